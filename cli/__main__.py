@@ -1,0 +1,3 @@
+from dprep.cli.main import main
+
+main()

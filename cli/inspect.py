@@ -1,0 +1,102 @@
+"""`dprep inspect`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, table
+from dprep.formats.errors import UsageError
+
+if TYPE_CHECKING:
+    from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
+
+_BAR_WIDTH = 40
+_IDS_SHOWN = 32
+
+
+def command(
+    path: Annotated[
+        str, Argument(metavar="PATH", help="A folder of shards, a shard's prefix, or a glob.")
+    ],
+    verify: Annotated[
+        bool, Option("--verify", help="Read every byte, and exit 1 if anything is wrong.")
+    ] = False,
+    doc: Annotated[
+        int | None, Option(metavar="N", help="Show document N, from 0, and where it came from.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="The tokenizer, if dprep did not write the shards.")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="The number that every id must be below.")
+    ] = None,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Describe or verify shards, whoever wrote them.
+
+    \b
+      dprep inspect tokens --verify
+      dprep inspect theirs/web_text_document --doc 12 --tokenizer openai-community/gpt2
+    """
+    console = Console(json, quiet)
+    if doc is not None:
+        if verify:
+            raise UsageError("--doc and --verify are separate questions", "Ask one at a time.")
+        document = preprocess.inspect_document(path, doc, tokenizer=tokenizer)
+        console.result(document, _describe_document(document))
+        return
+    report = preprocess.inspect(
+        path, verify=verify, tokenizer=tokenizer, vocab_size=vocab_size, progress=console.progress()
+    )
+    console.result(report, _describe_tokens(report), report.warnings)
+    if report.verify and not report.verify.ok:
+        console.findings(report.verify.findings)
+        raise typer.Exit(1)
+
+
+def _describe_tokens(report: "TokensReport") -> str:
+    lengths, verdict = report.lengths, report.verify
+    if verdict and not verdict.ok:
+        return f"{report.path} is damaged"
+    rows = [
+        ("shards", report.shards),
+        ("documents", report.documents),
+        ("sequences", report.sequences),
+        ("tokens", report.tokens),
+        ("dtype", report.dtype),
+        ("tokenizer", report.tokenizer),
+        ("vocabulary", report.vocab_size),
+        ("lengths", f"{lengths.min:,} to {lengths.max:,} tokens, mean {lengths.mean:,.1f}"),
+        ("verified", ", ".join(verdict.checked) if verdict else None),
+    ]
+    return "\n".join([f"{report.path} ({report.kind})", table(rows), *_histogram(lengths)])
+
+
+def _histogram(lengths: "Lengths") -> list[str]:
+    if not (bins := lengths.histogram):
+        return []
+    most = max(each.documents for each in bins)
+    edge, count = len(f"{bins[-1].high:,}"), len(f"{most:,}")
+    return ["", "Documents by length in tokens"] + [
+        f"  {each.low:>{edge},} - {each.high:>{edge},}  {each.documents:>{count},}  "
+        + "#" * -(-each.documents * _BAR_WIDTH // most)
+        for each in bins
+    ]
+
+
+def _describe_document(report: "DocumentReport") -> str:
+    ids = [str(token_id) for token_id in report.ids]
+    if report.text is not None and len(ids) > _IDS_SHOWN:
+        ids[_IDS_SHOWN - 4 : -4] = ["..."]
+    rows = [
+        ("source", report.file and f"{report.file}, {report.numbering} {report.line}"),
+        ("shard", f"{report.shard}, document {report.document_in_shard}"),
+        ("tokens", len(report.ids)),
+        ("ids", " ".join(ids)),
+    ]
+    text = "(pass --tokenizer to see the text)" if report.text is None else report.text
+    return f"Document {report.document}\n{table(rows)}\n\n{text}"

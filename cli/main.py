@@ -1,0 +1,68 @@
+"""The `dprep` command: its subcommands, and how a failure ends."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Annotated, NoReturn
+
+import typer
+
+from dprep.cli import inspect, megatron, tokenize
+from dprep.cli.output import Console
+from dprep.formats.errors import DprepError, UsageError
+
+app = typer.Typer(
+    name="dprep",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("tokenize", no_args_is_help=True)(tokenize.command)
+app.command("inspect", no_args_is_help=True)(inspect.command)
+app.add_typer(megatron.app, name="megatron")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"dprep {version('dprep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Prepare training data offline, so that a training job only opens files."""
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code."""
+    console = Console(as_json="--json" in arguments)
+    try:
+        app(arguments, prog_name="dprep")
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:
+            console.fail(DprepError("interrupted", "Run the same command to resume."))
+        return stop.code if isinstance(stop.code, int) else 1
+    except MemoryError:
+        console.fail(DprepError("out of memory", "Lower --workers, and run the command again."))
+        return 1
+    except DprepError as error:
+        console.fail(error)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def main() -> NoReturn:
+    code = run(sys.argv[1:])
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # Everything is on disk. A normal exit would wait for threads that are deep in a huge document.
+    os._exit(code)

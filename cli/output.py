@@ -1,0 +1,108 @@
+"""Results go to stdout, and everything else to stderr. Users' text is only ever shown as text."""
+
+import re
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from dprep.formats.errors import DprepError
+from dprep.formats.units import format_size
+from dprep.preprocess.progress import Progress
+
+# Control characters but tab and newline, and those that reorder a line.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LOG_SECONDS = 15
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def table(rows: Iterable[tuple[str, object]]) -> str:
+    """Labels and values in two columns. Rows without a value are left out."""
+    shown = [(label, f"{v:,}" if type(v) is int else v) for label, v in rows if v is not None]
+    width = max(len(label) for label, _ in shown)
+    return "\n".join(f"  {label:<{width}}  {value}" for label, value in shown)
+
+
+@dataclass(frozen=True)
+class Console:
+    as_json: bool = False
+    quiet: bool = False
+
+    def progress(self) -> Progress:
+        if self.quiet:
+            return Progress()
+        return _Bar() if sys.stderr.isatty() else _Log()
+
+    def result(self, report: object, text: str, warnings: Iterable[str] = ()) -> None:
+        if self.as_json:
+            _show_json(report)
+        elif not self.quiet:
+            show(text)
+        for warning in warnings:
+            show(f"warning: {warning}", sys.stderr)
+
+    def findings(self, findings: Iterable[str]) -> None:
+        for finding in findings:
+            show(f"error: {finding}", sys.stderr)
+
+    def fail(self, error: DprepError) -> None:
+        show(f"error: {error}", sys.stderr)
+        if self.as_json:
+            _show_json({"complete": False, "error": error.message, "cure": error.cure})
+
+
+def _show_json(report: object) -> None:
+    import json
+
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(report)), flush=True)
+
+
+class _Log(Progress):
+    """A line now and then, for a log file."""
+
+    def start(self, stage: str, total: int, done: int) -> None:
+        self._stage, self._total, self._done, self._done_before = stage, total, done, done
+        self._started = self._last_line = time.monotonic()
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if (now := time.monotonic()) - self._last_line >= _LOG_SECONDS and amount:
+            self._last_line = now
+            rate = (self._done - self._done_before) / (now - self._started)
+            minutes = (self._total - self._done) / rate / 60
+            self.note(
+                f"{self._stage}: {self._done / self._total:.0%} of {format_size(self._total)}, "
+                f"{format_size(rate)}/s, {minutes:,.1f} min left"
+            )
+
+    def note(self, message: str) -> None:
+        show(message, sys.stderr)
+
+
+class _Bar(Progress):
+    _bar: Any = None
+
+    def start(self, stage: str, total: int, done: int) -> None:
+        from tqdm import tqdm
+
+        self._bar = tqdm(
+            desc=stage, total=total, initial=done, unit="B", unit_scale=True, leave=False
+        )
+
+    def advance(self, amount: int) -> None:
+        self._bar.update(amount)
+
+    def finish(self) -> None:
+        self._bar.close()
+
+    def note(self, message: str) -> None:
+        show(message, sys.stderr)

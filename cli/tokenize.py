@@ -1,0 +1,157 @@
+"""`dprep tokenize`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, table
+from dprep.formats.corpus.records import InputFormat, TextUnit
+from dprep.formats.units import count_of, format_size
+from dprep.preprocess.choices import Dtype, SpecialTokens, TokenFormat
+
+if TYPE_CHECKING:
+    from dprep.preprocess.tokenizing.report import Preview, TokenizeReport
+
+
+def command(
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the shards go.")],
+    tokenizer: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="A hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
+            "a SentencePiece model, or `bytes`.",
+        ),
+    ],
+    text_key: Annotated[
+        str, Option(metavar="KEY", help="The key or column of the text, such as meta.body.")
+    ] = "text",
+    input_format: Annotated[
+        InputFormat | None, Option(help="Read every input as this.", show_default="by content")
+    ] = None,
+    text_unit: Annotated[TextUnit, Option(help="What a document is in plain text.")] = "line",
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="Read only the first N records.")
+    ] = None,
+    max_record_size: Annotated[
+        str, Option(metavar="SIZE", help="Refuse larger records.")
+    ] = "128MiB",
+    bos: Annotated[
+        bool | None,
+        Option(
+            "--bos/--no-bos",
+            help="Start each document with BOS.",
+            show_default="as the tokenizer does",
+        ),
+    ] = None,
+    eos: Annotated[bool, Option("--eos/--no-eos", help="End each document with EOS.")] = True,
+    eos_token: Annotated[
+        str | None, Option(metavar="TOKEN", help="The EOS.", show_default="from its config")
+    ] = None,
+    special_tokens: Annotated[
+        SpecialTokens | None,
+        Option(
+            help="Whether a special token's text inside a document becomes that token.",
+            show_default="parse, but text for a SentencePiece model",
+        ),
+    ] = None,
+    fast: Annotated[
+        bool, Option("--fast/--no-fast", help="Use fastokens where it is known to be exact.")
+    ] = True,
+    format: Annotated[TokenFormat, Option(help="The format of the shards.")] = "megatron",
+    dtype: Annotated[
+        Dtype | None, Option(help="The type of the ids.", show_default="uint16 or int32")
+    ] = None,
+    shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
+    on_error: options.OnErrorFlag = "fail",
+    max_errors: options.MaxErrors = None,
+    workers: options.Workers = None,
+    memory: options.Memory = None,
+    overwrite: options.Overwrite = False,
+    ignore_mtime: options.IgnoreMtime = False,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Tokenize a corpus into .bin/.idx shards.
+
+    Run the same command again to resume it.
+
+    \b
+      dprep tokenize corpus/ -o tokens --tokenizer openai-community/gpt2
+      dprep tokenize 'web/*.parquet' -o tokens --tokenizer ./llama --text-key content
+    """
+    console = Console(json, quiet)
+    report = preprocess.tokenize(
+        inputs,
+        output,
+        tokenizer=tokenizer,
+        text_key=text_key,
+        input_format=input_format,
+        text_unit=text_unit,
+        limit=limit,
+        max_record_size=max_record_size,
+        bos=bos,
+        eos=eos,
+        eos_token=eos_token,
+        special_tokens=special_tokens,
+        fast=fast,
+        format=format,
+        dtype=dtype,
+        shard_size=shard_size,
+        on_error=on_error,
+        max_errors=max_errors,
+        workers=workers,
+        memory=memory,
+        overwrite=overwrite,
+        ignore_mtime=ignore_mtime,
+        dry_run=dry_run,
+        progress=console.progress(),
+    )
+    console.result(report, describe(report), report.warnings)
+
+
+def describe(report: "TokenizeReport") -> str:
+    added = [
+        f"{n} {i}" for n, i in (("BOS", report.bos_id), ("EOS", report.eos_id)) if i is not None
+    ]
+    shared = [
+        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        ("tokenizer", f"{report.tokenizer}, adding {' and '.join(added) or 'no BOS or EOS'}"),
+        ("engine", report.engine + (f", since {report.engine_note}" if report.engine_note else "")),
+    ]
+    if report.plan:
+        return f"Would write {report.path}\n{table([*shared, *_plan_rows(report, report.plan)])}"
+    records = f"{report.read:,} read, {report.empty:,} empty, {report.rejected:,} rejected"
+    rows = [
+        *shared,
+        ("records", records),
+        ("documents", report.documents),
+        ("tokens", f"{report.tokens:,} ({report.dtype})"),
+        ("output", f"{count_of(report.shards, 'shard')}, {format_size(report.output_bytes)}"),
+    ]
+    return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"
+
+
+def _plan_rows(report: "TokenizeReport", plan: "Preview") -> list[tuple[str, object]]:
+    largest = format_size(max(plan.shard_input_bytes))
+    return [
+        ("formats", "; ".join(f"{name} ({count:,})" for name, count in plan.formats.items())),
+        ("output", f"{count_of(report.shards, 'shard')}, from tasks of up to {largest} of input"),
+        *(
+            (
+                stage.name,
+                f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
+                f"{stage.processes} at a time on {count_of(stage.threads, 'core')}",
+            )
+            for stage in plan.stages
+        ),
+        ("tokens", f"about {plan.estimated_tokens:,} ({report.dtype})"),
+        (
+            "disk",
+            f"about {format_size(plan.disk_needed)} needed, {format_size(plan.disk_free)} free",
+        ),
+    ]

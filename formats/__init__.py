@@ -1,0 +1,1 @@
+"""Bytes on disk: how each format is read, written and checked."""

@@ -1,0 +1,1 @@
+"""Raw text corpora: recognising a file, and reading its records."""

@@ -1,0 +1,117 @@
+"""CSV and TSV with a header. Python's reader is used because it keeps count of lines."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from dprep.formats.corpus.keys import as_text, find_column, missing_key
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
+from dprep.formats.corpus.source import Dialect, PieceStream
+from dprep.formats.errors import InputError
+from dprep.formats.text import LongLine, whole_lines
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+
+def split_rows(lines: Iterable[str], dialect: Dialect) -> "Reader":
+    csv.field_size_limit(2**31 - 1)  # our own limit is on the record
+    return csv.reader(
+        lines,
+        delimiter=dialect.delimiter,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+
+
+class _Lines:
+    """Feeds the CSV reader, keeping the lines of the row that it is on."""
+
+    def __init__(self, stream: PieceStream, options: ReadOptions) -> None:
+        self.row: list[str] = []
+        self.row_size = 0
+        self._stream = stream
+        self._options = options
+
+    def start_row(self) -> None:
+        self.row, self.row_size = [], 0
+
+    def __iter__(self) -> Iterator[str]:
+        crlf = self._stream.piece.source.newline == "\r\n"
+        for block in whole_lines(self._stream.text(), self._options.max_record_size):
+            # In either case the row's end cannot be told from a line break inside quotes.
+            if isinstance(block, LongLine):
+                raise self._options.too_large()
+            for line in io.BytesIO(block.replace(b"\r\n", b"\n") if crlf else block):
+                self.row_size += len(line)
+                if self.row_size > self._options.max_record_size + 1:
+                    raise self._options.too_large()
+                self.row.append(line.decode("utf-8", "surrogateescape"))
+                yield self.row[-1]
+
+
+def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
+    dialect = stream.piece.source.dialect
+    lines = _Lines(stream, options)
+    feed = iter(lines)
+    records, size = Records(span=len(list(islice(feed, dialect.title_lines)))), 0
+    rows = split_rows(feed, dialect)
+    header: list[str] = []
+    column = 0
+    try:
+        while True:
+            lines.start_row()
+            line = records.span + 1
+            try:
+                row = next(rows)
+            except StopIteration:
+                break
+            except csv.Error as error:
+                problem = _bad_quoting(error, dialect)
+                if len(lines.row) > 1 or not header:  # other rows may have been swallowed
+                    raise problem from error
+                records.reject(line, problem, lines.row[0])
+            else:
+                if not header:
+                    if any(row):
+                        header, column = row, _text_column(row, options.text_key)
+                elif lines.row[0].strip() or len(row) == len(header) > 1:
+                    try:
+                        records.add(line, _cell(row, len(header), column, options))
+                    except InputError as error:
+                        records.reject(line, error, "".join(lines.row))
+            records.span += len(lines.row)
+            if (size := size + lines.row_size) >= CHUNK_BYTES:
+                yield Chunk.parsed(size, records)
+                records, size = Records(), 0
+    except InputError:
+        yield Chunk.parsed(size, records)
+        raise
+    yield Chunk.parsed(size, records)
+
+
+def _text_column(header: list[str], key: str) -> int:
+    if (column := find_column(key, header)) is None:
+        raise missing_key(key, header, "column")
+    return column
+
+
+def _cell(row: list[str], width: int, column: int, options: ReadOptions) -> str | list[str]:
+    if not any(row):
+        return ""
+    if len(row) != width:
+        raise InputError(
+            f"expected {width} fields, as in the header, found {len(row)}",
+            "Put quotes around text that holds the separator or a line break.",
+        )
+    return as_text(row[column].encode("utf-8", "surrogateescape"), options)
+
+
+def _bad_quoting(error: csv.Error, dialect: Dialect) -> InputError:
+    reason = str(error).partition(" - ")[0].replace("\t", "\\t")
+    cure = 'Inside a quoted field, write a quote as "".'
+    if dialect.delimiter == "\t":
+        cure += " If this file never quotes its fields, pass --input-format tsv-raw."
+    return InputError(f"the row's quoting is broken ({reason})", cure)

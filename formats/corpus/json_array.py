@@ -1,0 +1,119 @@
+"""JSON arrays, and objects that follow one another over several lines, in flat memory."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+from numba import njit
+
+from dprep.formats.corpus.json_records import JsonRecordParser
+from dprep.formats.corpus.records import Chunk, ReadOptions, Records
+from dprep.formats.corpus.source import PieceStream
+from dprep.formats.errors import InputError
+
+# The scanner's state between blocks. Positions count from the start of the file.
+_IN_ARRAY, _DEPTH, _IN_STRING, _ESCAPED, _LINE, _START, _START_LINE, _POSITION = range(8)
+_NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b'\n"\\,'
+_OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
+
+
+@njit(nogil=True, cache=True)
+def _scan(
+    block: npt.NDArray[np.uint8], state: npt.NDArray[np.int64], items: npt.NDArray[np.int64]
+) -> int:
+    """Fill `items` with the start, end and line of each item that ends in the block.
+
+    This only finds the edges. Whether an item is valid JSON is for its parser to say.
+    """
+    in_array, depth, in_string, escaped, line, start, start_line, position = state
+    count = 0
+    for byte in block:
+        end = -1
+        if byte == _NEWLINE:
+            line += 1
+        if in_string:
+            if escaped:
+                escaped = 0
+            elif byte == _BACKSLASH:
+                escaped = 1
+            elif byte == _QUOTE:
+                in_string = 0
+        elif byte == 32 or byte == 9 or byte == 13 or byte == _NEWLINE:
+            pass
+        elif depth == 0 and (byte == _COMMA or (in_array and byte == _CLOSE_LIST)):
+            end = position
+            in_array = in_array and byte == _COMMA
+        elif start < 0 and not in_array and byte == _OPEN_LIST:
+            in_array = 1
+        else:
+            if start < 0:
+                start, start_line = position, line
+            if byte == _QUOTE:
+                in_string = 1
+            elif byte in (_OPEN_OBJECT, _OPEN_LIST):
+                depth += 1
+            elif byte in (_CLOSE_OBJECT, _CLOSE_LIST):
+                depth = max(0, depth - 1)
+                if depth == 0:
+                    end = position + 1
+        if end >= 0 and start >= 0:
+            items[count] = start, end, start_line
+            count += 1
+            start = -1
+        position += 1
+    state[:] = in_array, depth, in_string, escaped, line, start, start_line, position
+    return count
+
+
+def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
+    parser = JsonRecordParser(options, bare_strings=True)
+    by_item = stream.piece.source.numbering == "item"
+    state = np.array([0, 0, 0, 0, 1, -1, 0, 0], np.int64)
+    held = bytearray()  # the unfinished item, then the new block
+    items_before = lines_before = 0
+    refused = False  # whether the unfinished item has been reported as too large
+    for block in stream.text():
+        held += block
+        found = np.empty((len(block) + 1, 3), np.int64)
+        items = found[: _scan(np.frombuffer(block, np.uint8), state, found)].copy()
+        items[:, :2] -= state[_POSITION] - len(held)
+        if refused and len(items):
+            items, refused = items[1:], False
+        unfinished = state[_POSITION] - state[_START] if state[_START] >= 0 else 0
+        if unfinished > options.max_record_size and not refused:
+            items, refused = np.vstack([items, [0, unfinished, state[_START_LINE]]]), True
+        if by_item:
+            items[:, 2] = np.arange(1, len(items) + 1)
+            span = len(items)
+        else:
+            items[:, 2] -= lines_before
+            span = int(state[_START_LINE] if unfinished else state[_LINE]) - 1 - lines_before
+        if len(items) or span:
+            parse = partial(_parse, parser, options, bytes(held), items, span, items_before)
+            yield Chunk(len(held), parse)
+        items_before += len(items)
+        lines_before += span
+        del held[: len(held) - (0 if refused else unfinished)]
+    if state[_IN_ARRAY] or state[_START] >= 0:
+        raise InputError(
+            "the JSON is truncated, or a quote or bracket opened here is never closed",
+            "Download or copy the file again, or mend the record.",
+        )
+
+
+def _parse(
+    parser: JsonRecordParser,
+    options: ReadOptions,
+    data: bytes,
+    items: npt.NDArray[np.int64],
+    span: int,
+    items_before: int,
+) -> Records:
+    records, view = Records(span), memoryview(data)
+    for number, (start, end, line) in enumerate(items.tolist(), items_before + 1):
+        if end - start > options.max_record_size:
+            records.reject(line, options.too_large())
+        else:
+            parser.parse_into(records, line, view[start:end], f"in record {number}, ")
+    return records

@@ -1,0 +1,70 @@
+"""One JSON record to its text."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from dprep.formats.corpus.keys import as_text, follow, not_utf8
+from dprep.formats.corpus.records import ReadOptions, Records
+from dprep.formats.errors import InputError, excerpt
+
+
+class JsonRecordParser:
+    """Decodes only the text where it can, and everything where it must explain a refusal."""
+
+    def __init__(self, options: ReadOptions, *, bare_strings: bool = False) -> None:
+        self._options = options
+        self._bare_strings = bare_strings
+        self._decode, self._text_of = _typed_decoder(options.text_key)
+
+    def parse_into(self, records: Records, line: int, record: memoryview, note: str = "") -> None:
+        """Add the record or its reject. A blank line is neither."""
+        try:
+            records.texts.append(self._text_of(self._decode(record)))
+            records.lines.append(line)
+        except (ValueError, RecursionError):
+            if data := bytes(record).removeprefix(b"\xef\xbb\xbf").strip():
+                try:
+                    records.add(line, self._parse_carefully(data))
+                except InputError as error:
+                    records.reject(line, InputError(note + error.message, error.cure), data)
+
+    def _parse_carefully(self, data: bytes) -> str | list[str]:
+        try:
+            # Python's own decoder also takes the NaN that its encoder writes in other fields.
+            value = json.loads(data.decode())
+        except UnicodeDecodeError as error:
+            raise not_utf8(error) from error
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}), "
+                f"near {excerpt(error.doc[max(0, error.pos - 20) : error.pos + 100])}"
+            ) from error
+        except RecursionError as error:
+            raise InputError("the record is nested too deeply") from error
+        except ValueError as error:
+            raise InputError("the record holds a number with thousands of digits") from error
+        if not (self._bare_strings and isinstance(value, str)):
+            value = follow(value, self._options.text_key)
+        return as_text(value, self._options)
+
+
+@lru_cache
+def _typed_decoder(key: str) -> tuple[Callable[[memoryview], object], Callable[[object], str]]:
+    steps = key.split(".")
+    kind: Any = str
+    try:
+        for step in reversed(steps):
+            kind = msgspec.defstruct("Record", [("value", kind)], rename={"value": step}, gc=False)
+    except ValueError:  # msgspec has no fields with quotes or backslashes in their names
+        kind = None
+    text_of = attrgetter(".".join(["value"] * len(steps)))
+    return (msgspec.json.Decoder(kind).decode if kind else _decline), text_of
+
+
+def _decline(record: memoryview) -> object:
+    raise ValueError("left to the careful parser")

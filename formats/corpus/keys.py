@@ -1,0 +1,79 @@
+"""Finding the text in a record by a dotted path, and saying exactly why it is not there."""
+
+from collections.abc import Iterable
+
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.errors import InputError, excerpt, list_choices
+from dprep.formats.text import NOT_UTF8_CURE
+
+_KINDS = {dict: "an object", list: "a list", bool: "true or false", type(None): "null"}
+
+
+def missing_key(key: str, present: Iterable[str], noun: str = "key") -> InputError:
+    return InputError(
+        f"there is no {noun} {key!r}. The {noun}s are: {list_choices(key, present)}",
+        f"Name the {noun} that holds the text with --text-key.",
+    )
+
+
+def not_utf8(error: UnicodeDecodeError) -> InputError:
+    return InputError(
+        f"expected UTF-8, found the byte 0x{error.object[error.start]:02x}", NOT_UTF8_CURE
+    )
+
+
+def find_column(key: str, names: list[str]) -> int | None:
+    """The one column called `key`, allowing for the letter case and spaces of typed headers."""
+    found = [index for index, name in enumerate(names) if name == key] or [
+        index for index, name in enumerate(names) if name.strip().casefold() == key.casefold()
+    ]
+    if len(found) > 1:
+        numbers = " and ".join(str(index + 1) for index in found)
+        raise InputError(f"columns {numbers} are each called {key!r}", "Rename all but one.")
+    return found[0] if found else None
+
+
+def follow(value: object, key: str, walked: str = "") -> object:
+    """The value at a path like `meta.text` or `messages.0.content`. Keys may hold dots too."""
+    step, _, rest = key.partition(".")
+    if isinstance(value, dict):
+        if step in value and (not rest or isinstance(value[step], dict | list)):
+            return follow(value[step], rest, f"{walked}{step}.") if rest else value[step]
+        if key in value:
+            return value[key]
+        raise missing_key(walked + key, (walked + name for name in value))
+    if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+        item = value[int(step)]
+        return follow(item, rest, f"{walked}{step}.") if rest else item
+    place = f" at {walked[:-1]!r}" if walked else ""
+    raise InputError(f"expected an object with the key {step!r}{place}, found {_kind(value)}")
+
+
+def as_text(value: object, options: ReadOptions) -> str | list[str]:
+    if options.lists and isinstance(value, list):
+        return [_as_string(item, options.text_key) for item in value]
+    return _as_string(value, options.text_key)
+
+
+def _as_string(value: object, key: str) -> str:
+    try:
+        if isinstance(value, bytes):
+            return value.decode()
+        if isinstance(value, str):
+            value.encode()
+            return value
+    except UnicodeDecodeError as error:
+        raise not_utf8(error) from error
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise InputError(f"the text holds {half!a}, which is half of a character") from error
+    cure = ""
+    if isinstance(value, dict):
+        cure = f"Name one of its keys: {list_choices(key, (f'{key}.{name}' for name in value))}."
+    raise InputError(f"expected a string at {key!r}, found {_kind(value)}", cure)
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, str):
+        return f"the string {excerpt(value)}"
+    return _KINDS.get(type(value)) or f"the value {excerpt(str(value))}"

@@ -1,0 +1,89 @@
+"""One way to read any piece of any corpus file, and to cut a file into pieces."""
+
+from collections.abc import Callable, Generator, Iterator
+
+from msgspec.structs import replace
+
+from dprep.formats.corpus.delimited import read_delimited
+from dprep.formats.corpus.lines import read_json_lines, read_text
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records, Reject
+from dprep.formats.corpus.source import Piece, PieceStream, Source
+from dprep.formats.errors import InputError
+from dprep.formats.text import next_line_start
+
+
+class PieceReader:
+    """A piece's chunks, in order. Damage that ends the file arrives as a last reject."""
+
+    def __init__(self, piece: Piece, options: ReadOptions, block_size: int = CHUNK_BYTES) -> None:
+        self._stream = PieceStream(piece, min(block_size, options.max_record_size))
+        self._options = options
+
+    @property
+    def consumed(self) -> int:
+        """How many bytes of the stored file have been read."""
+        return self._stream.consumed
+
+    def __iter__(self) -> Generator[Chunk, None, None]:
+        if (wanted := self._stream.piece.max_records) is None:
+            yield from self._chunks()
+            return
+        for chunk in self._chunks():
+            records = chunk.parse().first(wanted)
+            yield Chunk.parsed(chunk.size, records)
+            if not (wanted := wanted - len(records)):
+                return
+
+    def _chunks(self) -> Iterator[Chunk]:
+        source = self._stream.piece.source
+        try:
+            if source.problem:
+                raise InputError(*source.problem)
+            yield from _reader_of(source)(self._stream, self._options)
+        except InputError as error:
+            reject = Reject(1, error.message, error.cure, "", ends_file=True)
+            yield Chunk.parsed(0, Records(rejects=[reject]))
+
+
+def _reader_of(source: Source) -> Callable[[PieceStream, ReadOptions], Iterator[Chunk]]:
+    # numba and pyarrow each take longer to import than a small job takes to run.
+    match source.format:
+        case "jsonl":
+            return read_json_lines
+        case "text":
+            return read_text
+        case "csv" | "tsv" | "tsv-raw":
+            return read_delimited
+        case "json":
+            from dprep.formats.corpus.json_array import read_json_array
+
+            return read_json_array
+        case "parquet" | "arrow":
+            from dprep.formats.corpus.columnar import read_arrow, read_parquet
+
+            return read_parquet if source.format == "parquet" else read_arrow
+
+
+def cut(whole: Piece, options: ReadOptions, first_size: int, size: int) -> list[Piece]:
+    """Cut a file into pieces of about `size` bytes, if its format allows; the first is smaller."""
+    source = whole.source
+    if whole.size <= first_size or source.compression or source.problem:
+        return [whole]
+    if source.format == "parquet":
+        from dprep.formats.corpus.columnar import cut_row_groups
+
+        try:
+            return cut_row_groups(whole, first_size, size)
+        except InputError:  # its reader will report it
+            return [whole]
+    by_line = source.format == "jsonl" or (source.format, options.text_unit) == ("text", "line")
+    if not by_line or source.encoding != "utf-8" or source.newline == "\r":
+        return [whole]
+    pieces, start, room = [], 0, first_size
+    while start < whole.end:
+        end = whole.end
+        if start + room < end:
+            end = next_line_start(source.file.path, start + room)
+        pieces.append(replace(whole, start=start, end=end))
+        start, room = end, size
+    return pieces

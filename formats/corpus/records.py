@@ -1,0 +1,107 @@
+"""The words that every corpus reader shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from dprep.formats.errors import InputError
+from dprep.formats.units import MIB, format_size
+
+InputFormat = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-raw", "text"]
+TextUnit = Literal["line", "file"]
+
+CHUNK_BYTES = MIB
+"""Large enough to hide Python's overhead, and small enough to stay in a core's cache."""
+
+
+class ReadOptions(Struct, frozen=True):
+    text_key: str = "text"
+    input_format: InputFormat | None = None
+    text_unit: TextUnit = "line"
+    max_record_size: int = 128 * MIB
+    lists: bool = False
+    """Whether the text may be a list of strings, as in Megatron's sentence-split files."""
+
+    def too_large(self) -> InputError:
+        return InputError(
+            f"the record is larger than the limit of {format_size(self.max_record_size)}",
+            "Split it, or raise --max-record-size.",
+        )
+
+
+class Reject(NamedTuple):
+    line: int
+    reason: str
+    cure: str
+    record: str
+    ends_file: bool = False
+    """Whether nothing after it could be read."""
+
+
+@dataclass
+class Records:
+    """A chunk's records. Lines count from 1 at the start of the chunk."""
+
+    span: int = 0
+    """How many lines the chunk covers."""
+    texts: list[str] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    """Where each record starts."""
+    lists: dict[int, int] = field(default_factory=dict)
+    """For the records whose text is a list: their number, and how many of `texts` they own."""
+    rejects: list[Reject] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.lines) + len(self.rejects)
+
+    def add(self, line: int, text: str | list[str]) -> None:
+        if isinstance(text, str):
+            self.texts.append(text)
+        else:
+            self.lists[len(self.lines)] = len(text)
+            self.texts += text
+        self.lines.append(line)
+
+    def reject(self, line: int, error: InputError, record: bytes | str = "") -> None:
+        if isinstance(record, str):
+            record = record.encode("utf-8", "surrogateescape")
+        shown = record.decode("utf-8", "backslashreplace")
+        self.rejects.append(Reject(line, error.message, error.cure, shown))
+
+    def values(self) -> list[tuple[int, str | list[str]]]:
+        """Each record's line and text, as `add` took them."""
+        texts = iter(self.texts)
+        return [
+            (line, [next(texts) for _ in range(self.lists[n])] if n in self.lists else next(texts))
+            for n, line in enumerate(self.lines)
+        ]
+
+    def first(self, count: int) -> "Records":
+        """Only the first `count` records, good or bad."""
+        everything = [*self.values(), *((reject.line, reject) for reject in self.rejects)]
+        kept = Records(self.span)
+        for line, value in sorted(everything, key=lambda entry: entry[0])[:count]:
+            if isinstance(value, Reject):
+                kept.rejects.append(value)
+            else:
+                kept.add(line, value)
+        return kept
+
+
+class Chunk(NamedTuple):
+    """Bytes that were read in order, and can be parsed on any thread."""
+
+    size: int
+    parse: Callable[[], Records]
+
+    @classmethod
+    def parsed(cls, size: int, records: Records) -> "Chunk":
+        return cls(size, lambda: records)
+
+    @classmethod
+    def rejected(cls, error: InputError, record: bytes = b"") -> "Chunk":
+        records = Records(span=1)
+        records.reject(1, error, record)
+        return cls.parsed(len(record), records)

@@ -1,0 +1,234 @@
+"""What a file holds. Its content decides, and its extension only breaks a tie."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.compression import decompress, detect_compression
+from dprep.formats.corpus.delimited import split_rows
+from dprep.formats.corpus.keys import find_column
+from dprep.formats.corpus.records import InputFormat, ReadOptions
+from dprep.formats.corpus.source import Dialect, Source
+from dprep.formats.errors import InputError
+from dprep.formats.inputs import InputFile
+from dprep.formats.text import detect_encoding
+from dprep.formats.units import KIB
+
+_HEAD_BYTES = 32 * KIB
+_HEAD_ROWS = 30
+_MAX_TITLE_LINES = 10
+
+_EXTENSIONS: dict[str, InputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_NOT_CORPORA = {
+    "a zip archive or a spreadsheet": rb"PK\x03\x04",
+    "a tar archive": rb"[\s\S]{257}ustar[\0 ]",
+    "a pickle, which dprep never loads": rb"\x80[\x02-\x05]",
+    "a PDF": rb"%PDF-",
+    "an index of tokens": rb"MMIDIDX\0",
+    "a Git LFS pointer, not the data": rb"version https://git-lfs",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
+_ARRAY_START = re.compile(r'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*("\s*[,\]]|\\?\Z)|\]\s*\Z|\Z)')
+_COLUMN_NAME = re.compile(r"(?! )[\w .:/#()-]{0,40}")
+
+
+def claimed_format(path: str) -> InputFormat | None:
+    """The format that the file's name promises."""
+    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", path.lower())
+    return _EXTENSIONS.get(os.path.splitext(name)[1])
+
+
+def sniff(file: InputFile, options: ReadOptions) -> Source:
+    """Recognise a file. One that cannot be read comes back with its `problem`."""
+    source = Source(file, options.input_format or "text")
+    try:
+        head = storage.read(file.path, 0, _HEAD_BYTES)
+        if compression := detect_compression(head):
+            source = replace(source, compression=compression)
+            head = _decompressed_head(source)
+        source = _recognise(source, head, options)
+    except InputError as error:
+        source = replace(source, problem=(error.message, error.cure))
+    return replace(source, file=replace(file, read_as=str(source)))
+
+
+def _decompressed_head(source: Source) -> bytes:
+    assert source.compression
+    head = b""
+    blocks = storage.read_blocks(source.file.path, _HEAD_BYTES)
+    try:
+        for block in decompress(blocks, source.compression, _HEAD_BYTES):
+            if len(head := head + block) >= _HEAD_BYTES:
+                break
+    except InputError:
+        if not head:  # otherwise the reader meets the damage too, and can name its line
+            raise
+    return head
+
+
+def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
+    forced, claimed = options.input_format, claimed_format(source.file.path)
+    if columnar := _columnar_format(head, forced, claimed):
+        return replace(source, format=columnar, numbering="row")
+    encoding = detect_encoding(head)
+    text = head.decode(encoding, "replace").removeprefix("\ufeff")
+    if not forced:
+        _refuse_binary(head, text)
+    whole = len(head) < _HEAD_BYTES
+    if "\n" not in text and "\r" in text[:-1]:
+        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
+    elif text.partition("\n")[0].endswith("\r"):
+        source, text = replace(source, newline="\r\n"), text.replace("\r\n", "\n")
+    source = replace(source, encoding=encoding)
+
+    found = forced or _json_format(text.lstrip(), claimed)
+    if found == "json":
+        # On a file of one line, only the item's number tells records apart.
+        return replace(source, format="json", numbering="item" if _packed(text) else "line")
+    if found in ("jsonl", "text"):
+        return replace(source, format=found)
+    lines = [f"{line}\n" for line in text.split("\n")]
+    lines = lines if whole or len(lines) == 1 else lines[:-1]
+    if dialect := _dialect(lines, options.text_key, forced, claimed):
+        tabbed: InputFormat = "tsv" if dialect.quoted else "tsv-raw"
+        found = tabbed if dialect.delimiter == "\t" else "csv"
+        return replace(source, format=found, dialect=dialect)
+    return replace(source, format="text")
+
+
+def _columnar_format(
+    head: bytes, forced: InputFormat | None, claimed: InputFormat | None
+) -> InputFormat | None:
+    if forced:
+        return forced if forced in ("parquet", "arrow") else None
+    if head.startswith(b"PAR1") and (head[4:5] == b"\x15" or claimed == "parquet"):
+        return "parquet"
+    if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    return claimed if not head and claimed in ("parquet", "arrow") else None
+
+
+def _refuse_binary(head: bytes, text: str) -> None:
+    if known := [kind for kind, magic in _NOT_CORPORA.items() if re.match(magic, head)]:
+        kind = known[0]
+    elif detect_compression(head):
+        kind = "compressed twice"
+    elif len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):
+        kind = "binary data"
+    else:
+        return
+    raise InputError(
+        f"the file is {kind}",
+        "dprep reads JSON Lines, JSON, Parquet, Arrow, CSV, TSV and text, plain or as .gz, .zst, "
+        ".bz2 or .xz. Unpack or convert the file, leave it out, or pass --input-format.",
+    )
+
+
+def _json_format(text: str, claimed: InputFormat | None) -> InputFormat | None:
+    if _ARRAY_START.match(text) and (claimed in ("json", "jsonl") or _opens_array(text)):
+        return "json"
+    lines = [line for line in text.split("\n", _HEAD_ROWS)[:_HEAD_ROWS] if line.strip()]
+    if _OBJECT_START.match(text):
+        # An object that is still open at a line's end, between two tokens, is pretty-printed.
+        pretty = lines[0].rstrip().endswith(("{", "[", ",")) and len(lines) > 1
+        return "json" if pretty and not _OBJECT_START.match(lines[1]) else "jsonl"
+    objects = sum(bool(_OBJECT_START.match(line)) for line in lines)
+    if claimed in ("json", "jsonl") and (objects or text.startswith(("{", "[", '"'))):
+        return "json" if text.startswith("[") and not objects else "jsonl"
+    return "jsonl" if objects > 1 and 2 * objects > len(lines) else None
+
+
+def _opens_array(text: str) -> bool:
+    """False for prose that only starts like an array, such as `["Help"] is a song`."""
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return True
+    return text[end:].lstrip()[:1] in ("", "[")
+
+
+def _packed(text: str) -> bool:
+    first_line = text.lstrip().partition("\n")[0]
+    return first_line.startswith("[") and first_line.rstrip() not in ("[", "[{")
+
+
+def _dialect(
+    lines: list[str], key: str, forced: InputFormat | None, claimed: InputFormat | None
+) -> Dialect | None:
+    """How the lines split into a header and rows, or None if they are prose."""
+    told = forced or (claimed if claimed in ("csv", "tsv") else None)
+    delimiters = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}.get(forced or "", "\t,;|")
+    candidates = [
+        (dialect, _rows(lines[dialect.title_lines :], dialect))
+        for dialect in _dialects(lines, key, delimiters, forced)
+    ]
+    tables = [(dialect, rows) for dialect, rows in candidates if rows and len(rows[0]) > 1]
+    for dialect, (header, *rows) in tables:
+        agreeing = sum(len(row) == len(header) for row in rows)
+        if _has_key(key, header) and (told or 2 * agreeing > len(rows) > 0):
+            return dialect
+    # Without the key it is a table all the same, and its reader will list the columns.
+    for dialect, (header, *rows) in tables:
+        named = all(_COLUMN_NAME.fullmatch(name) for name in header)
+        regular = len(rows) > 0 and all(len(row) == len(header) for row in rows)
+        if not dialect.title_lines and ((named and regular) or (told and (named or regular))):
+            return dialect
+    first = next((line for line in lines if line.strip()), "").strip().strip('"')
+    if forced or (told and first and _COLUMN_NAME.fullmatch(first) and " " not in first):
+        return Dialect("," if told == "csv" else "\t", quoted=told != "tsv-raw")
+    return None
+
+
+def _dialects(
+    lines: list[str], key: str, delimiters: str, forced: InputFormat | None
+) -> Iterator[Dialect]:
+    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    for start, line in enumerate(lines[first : first + _MAX_TITLE_LINES + 1], first):
+        if start > first and key.casefold() not in line.casefold():
+            continue
+        for delimiter in filter(line.__contains__, delimiters):
+            dialect = Dialect(delimiter, forced != "tsv-raw", start if start > first else 0)
+            if delimiter == "\t" and not forced and _never_quotes(lines[start:]):
+                dialect = replace(dialect, quoted=False)
+            yield dialect
+
+
+def _never_quotes(lines: list[str]) -> bool:
+    """Whether tab-separated lines are regular as they stand, and broken if read as quoted."""
+    try:
+        list(split_rows(lines, Dialect("\t")))
+    except csv.Error:
+        return len({line.count("\t") for line in lines if line.strip()}) == 1
+    return False
+
+
+def _rows(lines: list[str], dialect: Dialect) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        for row in islice(filter(any, split_rows(lines, dialect)), _HEAD_ROWS):
+            rows.append(row)
+    return rows
+
+
+def _has_key(key: str, header: list[str]) -> bool:
+    try:
+        return find_column(key, header) is not None
+    except InputError:  # it is there twice, which the reader reports
+        return True

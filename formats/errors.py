@@ -1,0 +1,69 @@
+"""Every failure that dprep expects. The message names the place, and `cure` says what to do."""
+
+import importlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import ModuleType
+
+_NAMES_SHOWN = 30
+
+
+class DprepError(Exception):
+    def __init__(self, message: str, cure: str = "") -> None:
+        super().__init__(message, cure)
+        self.message = message
+        self.cure = cure
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.cure}" if self.cure else self.message
+
+
+class UsageError(DprepError):
+    """Options that make no sense, whatever the files hold."""
+
+
+class StorageError(DprepError):
+    """The operating system refused a read or a write."""
+
+
+class InputError(DprepError):
+    """An input that is missing, or does not hold what it should."""
+
+
+class TokenizerError(DprepError):
+    """A tokenizer that cannot be loaded or used as asked."""
+
+
+class DamagedError(DprepError):
+    """A prepared file that breaks a rule of its format."""
+
+
+class OutputError(DprepError):
+    """An output folder that holds unfinished work, or somebody else's."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DprepError(
+            f"this needs {module}, which is not installed",
+            f"In dprep's source folder, run: pip install '.[{extra}]'",
+        ) from error
+
+
+def excerpt(text: str, limit: int = 60) -> str:
+    """Quote the start of a user's text for a message."""
+    return repr(text) if len(text) <= limit else f"{text[:limit]!r}..."
+
+
+def list_choices(wanted: str, present: Iterable[str]) -> str:
+    """List the names that exist, and point to the one nearest to `wanted`."""
+    names = list(present)
+    listed = ", ".join(excerpt(name) for name in names[:_NAMES_SHOWN]) or "none"
+    if len(names) > _NAMES_SHOWN:
+        listed += f" and {len(names) - _NAMES_SHOWN} more"
+    by_folded = {name.casefold(): name for name in names[:1000]}
+    nearest = get_close_matches(wanted.casefold(), by_folded, n=1, cutoff=0.75)
+    return f"{listed} (did you mean {by_folded[nearest[0]]!r}?)" if nearest else listed

@@ -1,0 +1,115 @@
+"""From what a user typed to a list of files, and the identity of each."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError
+from dprep.formats.units import KIB
+
+_SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
+_MARKERS = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
+
+
+class InputFile(Struct, frozen=True):
+    path: str
+    size: int
+    mtime_ns: int
+    sample_checksum: str
+    read_as: str = ""
+
+    @property
+    def wholly_sampled(self) -> bool:
+        return self.size <= _SAMPLES * _SAMPLE_BYTES
+
+    def require_unchanged(self) -> None:
+        if storage.stat(self.path) != ("file", self.size, self.mtime_ns):
+            raise InputError(
+                f"{self.path} changed while it was being read",
+                "Wait until it is complete, then run the command again.",
+            )
+
+
+class Found(NamedTuple):
+    path: str
+    in_folder: bool
+    """Whether it was only met in a folder, rather than named or matched by a glob."""
+
+
+def natural_key(path: str) -> tuple[list[list[int | str]], str]:
+    """Sorts `day_2` before `day_10`."""
+    return [
+        [int(run) if odd % 2 else run for odd, run in enumerate(re.split(r"([0-9]+)", name))]
+        for name in path.split("/")
+    ], path
+
+
+def expand(arguments: Iterable[str | os.PathLike[str]], leave_out: str = "") -> list[Found]:
+    """Files in the order given, with folders and globs in natural order.
+
+    Folders are searched to any depth, except for hidden files and the folder `leave_out`.
+    """
+    found: dict[str, Found] = {}
+    for argument in arguments:
+        pattern = storage.absolute(argument)
+        literal = storage.stat(pattern) is not None
+        matches = [pattern] if literal else _glob(os.fspath(argument))
+        # `**` matches a folder and its files too, which is one mention of each.
+        files = {
+            file.path: file
+            for match in sorted(matches, key=natural_key)
+            if literal or not (leave_out and f"{match}/".startswith(f"{leave_out}/"))
+            for file in _files_at(match, leave_out)
+        }
+        if not files:
+            problem = "holds no files" if literal else "is not a file, and matches none"
+            raise InputError(f"{os.fspath(argument)} {problem}", "Check the path.")
+        if twice := next((path for path in files if path in found), None):
+            raise InputError(
+                f"{twice} is among the inputs twice, so its records would be repeated",
+                "Name each file once.",
+            )
+        found |= files
+    if not found:
+        raise InputError("there are no inputs", "Name a file, a folder or a glob.")
+    return list(found.values())
+
+
+def _glob(pattern: str) -> list[str]:
+    # Matched as typed, since the working folder's own name may hold brackets.
+    return [storage.absolute(match) for match in storage.glob(os.path.expanduser(pattern))]
+
+
+def _files_at(path: str, leave_out: str, parents: tuple[str, ...] = ()) -> Iterator[Found]:
+    if not storage.is_folder(path):
+        yield Found(path, in_folder=bool(parents))
+    elif (real := storage.real_path(path)) not in parents:  # a link may lead back up
+        for name in sorted(storage.list_folder(path), key=natural_key):
+            child = os.path.join(path, name)
+            if not _MARKERS.fullmatch(name) and child != leave_out:
+                yield from _files_at(child, leave_out, (*parents, real))
+
+
+def identify(path: str) -> InputFile:
+    """Size, time and a checksum of evenly spaced samples: cheap at any size."""
+    found = storage.stat(path)
+    if found is None:
+        raise InputError(f"{path} is missing, or is a link to nothing", "Restore it or remove it.")
+    if found.kind != "file":
+        raise InputError(
+            f"{path} is a pipe or a device, and dprep reads its inputs more than once",
+            "Save the data to a file first.",
+        )
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise InputError(f"the name {path!a} is not UTF-8", "Rename the file.")
+    if found.size <= _SAMPLES * _SAMPLE_BYTES:
+        samples = [storage.read(path, 0, found.size)]
+    else:
+        last = found.size - _SAMPLE_BYTES
+        starts = (last * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+        samples = [storage.read(path, start, _SAMPLE_BYTES) for start in starts]
+    return InputFile(path, found.size, found.mtime_ns, storage.checksum_of(*samples))

@@ -1,0 +1,170 @@
+"""What a job leaves beside its data: a plan first, a receipt per task, and a manifest last."""
+
+import os
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError, OutputError
+from dprep.formats.inputs import InputFile
+
+FORMAT_VERSION = 1
+
+Contents = TypeVar("Contents")
+Document = TypeVar("Document")
+
+
+class Recipe(Struct, kw_only=True):
+    """Everything that decides a job's bytes, and nothing about how it is run."""
+
+    job: str
+    algorithm: int
+    options: dict[str, Any]
+    inputs: list[InputFile]
+
+    def fingerprint(self) -> str:
+        inputs = [(file.size, file.sample_checksum, file.read_as) for file in self.inputs]
+        parts = self.job, self.algorithm, self.options, inputs
+        return storage.checksum_of(msgspec.json.encode(parts, order="sorted"))
+
+
+class OutputFile(Struct, frozen=True):
+    name: str
+    """Relative to the output folder."""
+    size: int
+    xxh3_128: str
+
+
+class Plan(Struct, kw_only=True):
+    format_version: int
+    recipe: Recipe
+    tasks: int
+    outputs: list[str]
+    """Every name that the job may write, so that files without a receipt are known as ours."""
+
+
+class Receipt(Struct, kw_only=True):
+    format_version: int
+    fingerprint: str
+    files: list[OutputFile]
+    result: Raw
+
+
+class Manifest(Struct, Generic[Contents], kw_only=True):
+    format_version: int
+    fingerprint: str
+    contents: Contents
+    files: list[OutputFile]
+    recipe: Recipe
+
+
+class Output(Struct, frozen=True):
+    """Where a job's files lie. `state` and `manifest` are relative to `folder`."""
+
+    folder: str
+    state: str = ".dprep"
+    manifest: str = "manifest.json"
+
+    @classmethod
+    def at_prefix(cls, prefix: str) -> "Output":
+        """For files that share a folder with others: all but the data is hidden beside them."""
+        folder, name = os.path.split(prefix)
+        return cls(folder, f".{name}.dprep", f".{name}.dprep/manifest.json")
+
+    def path(self, name: str) -> str:
+        if os.path.isabs(name) or ".." in name.split("/"):
+            raise DamagedError(f"the job in {self.folder} names {name}, which lies outside it")
+        return os.path.join(self.folder, name)
+
+    @property
+    def plan_path(self) -> str:
+        return self.path(f"{self.state}/plan.json")
+
+    @property
+    def receipts_folder(self) -> str:
+        return self.path(f"{self.state}/receipts")
+
+    @property
+    def staging_folder(self) -> str:
+        return self.path(f"{self.state}/staging")
+
+    @property
+    def scratch(self) -> str:
+        """The relative folder for files that only later stages need."""
+        return f"{self.state}/scratch"
+
+    def receipt_path(self, task: str) -> str:
+        return os.path.join(self.receipts_folder, f"{task}.json")
+
+    def read_plan(self) -> Plan | None:
+        return _read(self.plan_path, Plan)
+
+    def read_receipt(self, task: str) -> Receipt | None:
+        return _read(self.receipt_path(task), Receipt)
+
+    def read_manifest(self) -> Manifest[Raw] | None:
+        return _read(self.path(self.manifest), Manifest[Raw])
+
+    def read_contents(self, manifest: Manifest[Raw], kind: type[Contents]) -> Contents:
+        return _decode(self.path(self.manifest), manifest.contents, kind)
+
+    def finished_manifest(self) -> Manifest[Raw] | None:
+        """The manifest, or None if dprep never worked here. An unfinished job is refused."""
+        plan = self.read_plan()
+        try:
+            manifest = self.read_manifest()
+        except ForeignFileError:
+            if plan is not None:
+                raise
+            return None
+        if manifest is None and plan is not None:
+            done = len(storage.list_folder(self.receipts_folder))
+            raise OutputError(
+                f"{self.folder} holds an unfinished {plan.recipe.job} job: "
+                f"{done:,} of {plan.tasks:,} tasks are done, and there is no manifest",
+                "Run the same command again to finish it.",
+            )
+        return manifest
+
+    def write(self, path: str, document: Struct) -> None:
+        file = storage.StagedFile(path, self.staging_folder)
+        try:
+            file.write(msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n")
+            file.commit()
+        finally:
+            file.discard()
+
+
+class ForeignFileError(OutputError):
+    """A file with one of dprep's names that another program wrote."""
+
+
+class _Header(Struct):
+    format_version: int = 0
+
+
+def _read(path: str, kind: type[Document]) -> Document | None:
+    if storage.stat(path) is None:
+        return None
+    if b'"format_version"' not in storage.read(path, 0, 64):
+        raise ForeignFileError(
+            f"{path} was not written by dprep, or is damaged", "Move it, or choose another folder."
+        )
+    data = storage.read(path)
+    if (version := _decode(path, data, _Header).format_version) > FORMAT_VERSION:
+        raise OutputError(
+            f"{path} has format version {version}, and this dprep reads up to {FORMAT_VERSION}",
+            "Upgrade dprep.",
+        )
+    return _decode(path, data, kind)
+
+
+def _decode(path: str, data: bytes | Raw, kind: type[Document]) -> Document:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(
+            f"{path} is damaged: {error}", "Delete it, and run the command that wrote it again."
+        ) from error

@@ -1,0 +1,65 @@
+"""What a manifest says about tokenized data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from dprep.formats.corpus.source import Numbering
+
+TokenizerKind = Literal["bytes", "huggingface", "sentencepiece", "numbers"]
+
+
+class TokenizerInfo(Struct, frozen=True):
+    name: str
+    kind: TokenizerKind
+    checksum: str
+    """Of the tokenizer's content, wherever it was loaded from."""
+    vocab_size: int
+    """One more than the highest id."""
+    bos_id: int | None
+    """The id put before each document, if any."""
+    eos_id: int | None
+    """The id put after each document, if any."""
+    file: str | None
+    """The copy kept with the shards, so that they can be decoded anywhere."""
+
+
+class Stretch(Struct, frozen=True):
+    """Consecutive documents of a shard that came from one input file."""
+
+    input: int
+    documents: int
+    lines_before: int
+    """To be added to the lines in the shard's origins file."""
+    numbering: Numbering
+
+
+class Shard(Struct, frozen=True):
+    prefix: str
+    documents: int
+    sequences: int
+    tokens: int
+    origins: str | None
+    stretches: list[Stretch]
+
+
+class TokenCatalog(Struct, frozen=True, kw_only=True):
+    format: Literal["megatron"]
+    dtype: str
+    read: int
+    """Records read: `documents` + `empty` + `rejected`, less any empty ones kept as documents."""
+    documents: int
+    empty: int
+    rejected: int
+    tokens: int
+    engine: str
+    engine_note: str
+    """Why the fastest engine was not used."""
+    special_tokens: dict[str, int]
+    """How often the text of each special token was met inside documents."""
+    special_tokens_parsed: bool
+    cut_short: list[str]
+    """The input files that could not be read to their end."""
+    rejects_file: str | None
+    tokenizer: TokenizerInfo
+    shards: list[Shard]

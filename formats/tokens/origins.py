@@ -1,0 +1,63 @@
+"""Each document's line in its source file. Evenly spaced lines take no room at all."""
+
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError
+from dprep.formats.tokens.store import Counts, offsets_of
+
+SUFFIX = ".origins"
+
+_MAGIC_AND_VERSION = b"DPREPORG" + struct.pack("<I", 1)
+# Documents, bytes per step, the first line, and the smallest step. Then each step less that.
+_BLOCK = struct.Struct("<IBqq")
+_BLOCK_DOCUMENTS = 1 << 14
+
+
+class OriginsWriter:
+    def __init__(self, file: storage.StagedFile) -> None:
+        self._file = file
+        self._pending = np.empty(0, np.int64)
+        file.write(_MAGIC_AND_VERSION)
+
+    def append(self, lines: Counts) -> None:
+        self._pending = np.concatenate([self._pending, lines])
+        while len(self._pending) >= _BLOCK_DOCUMENTS:
+            self._write_block()
+
+    def finish(self) -> None:
+        if len(self._pending):
+            self._write_block()
+
+    def _write_block(self) -> None:
+        lines, self._pending = np.split(self._pending, [_BLOCK_DOCUMENTS])
+        steps = np.diff(lines)
+        smallest = int(steps.min()) if len(steps) else 0
+        spread = int((steps - smallest).max(initial=0))
+        width = np.min_scalar_type(spread).itemsize if spread else 0
+        self._file.write(_BLOCK.pack(len(lines), width, lines[0], smallest))
+        if width:
+            self._file.write((steps - smallest).astype(f"<u{width}"))
+
+
+def read_lines(path: str, first_document: int = 0) -> Iterator[Counts]:
+    """The lines of the documents from `first_document` on, a block at a time."""
+    damaged = DamagedError(f"{path} is damaged", "Delete it, and run the same command again.")
+    with storage.explained("read", path), storage.open_read(path) as file:
+        if file.read(len(_MAGIC_AND_VERSION)) != _MAGIC_AND_VERSION:
+            raise damaged
+        while header := file.read(_BLOCK.size):
+            if len(header) < _BLOCK.size:
+                raise damaged
+            count, width, first_line, smallest = _BLOCK.unpack(header)
+            if not 0 < count <= _BLOCK_DOCUMENTS or width not in (0, 1, 2, 4, 8):
+                raise damaged
+            if len(data := file.read((count - 1) * width)) < (count - 1) * width:
+                raise damaged
+            if first_document < count:
+                steps = np.frombuffer(data, f"<u{width}") if width else np.zeros(count - 1)
+                yield (first_line + offsets_of(steps.astype(np.int64) + smallest))[first_document:]
+            first_document = max(0, first_document - count)

@@ -1,0 +1,1 @@
+"""Training-time code. It opens what `dprep` built, and never builds anything."""

@@ -1,0 +1,21 @@
+"""The values that options may take. Light to import, so that `--help` stays quick."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from dprep.formats.errors import UsageError
+
+Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8"]
+OnError = Literal["fail", "skip"]
+SpecialTokens = Literal["parse", "text"]
+TokenFormat = Literal["megatron"]
+
+
+def check_choices(function: Callable[..., object], arguments: Mapping[str, object]) -> None:
+    """Hold a Python caller to the `Literal`s in a command's signature, as the CLI is held."""
+    for name, hint in get_type_hints(function).items():
+        for option in (hint, *get_args(hint)):
+            if get_origin(option) is Literal and name in arguments:
+                allowed = [*get_args(option), *([None] if option is not hint else [])]
+                if arguments[name] not in allowed:
+                    raise UsageError(f"{name}={arguments[name]!r}: expected one of {allowed}")

@@ -1,0 +1,1 @@
+"""`dprep inspect`: typed reports on prepared files, whoever wrote them."""

@@ -1,0 +1,133 @@
+"""Describe the shards at a path, verify them, or show one document."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.tokens.collection import Collection, find_shards
+from dprep.formats.tokens.store import Counts, TokenStore
+from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
+from dprep.preprocess.inspecting.verify import verify_shards
+from dprep.preprocess.progress import Progress
+from dprep.preprocess.tokenizer import load
+from dprep.preprocess.tokenizer.model import TokenizerModel
+
+PathLike = str | os.PathLike[str]
+
+
+def inspect(
+    path: PathLike,
+    *,
+    verify: bool = False,
+    tokenizer: PathLike | None = None,
+    vocab_size: int | None = None,
+    progress: Progress | None = None,
+) -> TokensReport:
+    """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
+    collection = find_shards(path)
+    info = collection.provenance.catalog.tokenizer if collection.provenance else None
+    known = load.load_tokenizer(tokenizer) if tokenizer else info
+    vocab_size = vocab_size or (known.vocab_size if known else None)
+    verdict = None
+    if verify:
+        verdict, stores = verify_shards(collection, vocab_size, progress or Progress())
+    else:
+        stores = [collection.open(prefix) for prefix in collection.prefixes]
+    dtypes = sorted({store.dtype.name for store in stores})
+    if collection.provenance:
+        dtypes = [collection.provenance.catalog.dtype]
+    return TokensReport(
+        kind="megatron",
+        path=os.fspath(path),
+        shards=len(collection.prefixes),
+        documents=sum(store.documents for store in stores),
+        sequences=sum(store.sequences for store in stores),
+        tokens=sum(store.tokens for store in stores),
+        dtype="+".join(dtypes),
+        lengths=_lengths(block for store in stores for block in store.document_lengths()),
+        tokenizer=known.name if known else None,
+        vocab_size=vocab_size,
+        warnings=_warnings(collection, stores),
+        verify=verdict,
+    )
+
+
+def inspect_document(
+    path: PathLike, number: int, *, tokenizer: PathLike | None = None
+) -> DocumentReport:
+    """Document `number`, counting from 0 through the shards in order."""
+    collection = find_shards(path)
+    prefix, within = _locate(collection, number)
+    ids = collection.open(prefix).document(within)
+    if ids.dtype.kind == "f":
+        raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
+    model = load.load_tokenizer(tokenizer) if tokenizer else _own_tokenizer(collection)
+    origin = collection.provenance.origin(prefix, within) if collection.provenance else None
+    return DocumentReport(
+        document=number,
+        shard=prefix,
+        document_in_shard=within,
+        ids=ids.tolist(),
+        text=model.decode(ids.tolist()) if model else None,
+        file=origin.file if origin else None,
+        line=origin.line if origin else None,
+        numbering=origin.numbering if origin else None,
+    )
+
+
+def _locate(collection: Collection, number: int) -> tuple[str, int]:
+    first = 0
+    for prefix in collection.prefixes:
+        known = collection.provenance.shards[prefix] if collection.provenance else None
+        count = (known or collection.open(prefix)).documents
+        if 0 <= number - first < count:
+            return prefix, number - first
+        first += count
+    raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
+
+
+def _own_tokenizer(collection: Collection) -> TokenizerModel | None:
+    if not collection.provenance:
+        return None
+    info = collection.provenance.catalog.tokenizer
+    if info.file is None:
+        return TokenizerModel(
+            name=info.name, kind=info.kind, checksum=info.checksum, vocab_size=info.vocab_size
+        )
+    path = collection.provenance.output.path(info.file)
+    if storage.checksum_of(content := storage.read(path)) != info.checksum:
+        raise DamagedError(f"{path} is not the tokenizer that was used", "Pass --tokenizer.")
+    if info.kind == "sentencepiece":
+        return load.from_sentencepiece(info.name, content)
+    return load.from_json(info.name, content.decode())
+
+
+def _lengths(blocks: Iterable[Counts]) -> Lengths:
+    by_bits = np.zeros(65, np.int64)
+    extremes: list[int] = []
+    tokens = 0
+    for lengths in blocks:
+        by_bits += np.bincount(np.frexp(lengths)[1], minlength=len(by_bits))
+        extremes = [min([int(lengths.min()), *extremes]), max([int(lengths.max()), *extremes])]
+        tokens += int(lengths.sum())
+    if not extremes:
+        return Lengths(0, 0.0, 0, [])
+    shortest, longest = extremes
+    histogram = [
+        LengthBin((1 << bits) // 2, (1 << bits) - 1, int(by_bits[bits]))
+        for bits in range(shortest.bit_length(), longest.bit_length() + 1)
+    ]
+    return Lengths(shortest, tokens / int(by_bits.sum()), longest, histogram)
+
+
+def _warnings(collection: Collection, stores: list[TokenStore]) -> list[str]:
+    warnings = [
+        f"{s.data_path} is empty, so Megatron cannot open it" for s in stores if not s.tokens
+    ]
+    if len({store.dtype for store in stores}) > 1:
+        warnings.append("the shards differ in dtype, so they may come from different tokenizers")
+    warnings += [f"{path} is not in the manifest, and was left out" for path in collection.strays]
+    return warnings

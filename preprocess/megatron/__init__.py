@@ -1,0 +1,1 @@
+"""Stand-ins for Megatron's own tools, with their flags, file names and bytes."""

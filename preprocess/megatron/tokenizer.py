@@ -1,0 +1,156 @@
+"""Megatron's tokenizer flags, and what each of its releases makes of them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dprep.formats import storage
+from dprep.formats.errors import UsageError
+from dprep.preprocess.tokenizer import load
+from dprep.preprocess.tokenizer.model import TokenizerModel
+
+_SENTENCEPIECE_TYPES = "SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer"
+_BERT_TYPES = "BertWordPieceLowerCase", "BertWordPieceCase"
+TYPES = (
+    "GPT2BPETokenizer",
+    "HuggingFaceTokenizer",
+    *_SENTENCEPIECE_TYPES,
+    *_BERT_TYPES,
+    "NullTokenizer",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronTokenizer:
+    """Each field is the Megatron flag of the same name."""
+
+    tokenizer_type: str
+    tokenizer_model: str | None = None
+    vocab_file: str | None = None
+    merge_file: str | None = None
+    vocab_size: int | None = None
+    tokenizer_special_tokens: tuple[str, ...] = ()
+    legacy_tokenizer: bool = False
+    include_special_tokens: bool | None = None
+    """--tokenizer-hf-include-special-tokens, or its --tokenizer-hf-no-... opposite."""
+    null_tokenizer_eod_id: int | None = None
+
+    def is_legacy(self, version: int) -> bool:
+        if self.legacy_tokenizer and version > 16:
+            raise UsageError(
+                f"Megatron 0.{version} has no --legacy-tokenizer",
+                "Pass the --megatron-version that you train with.",
+            )
+        return self.legacy_tokenizer or version <= 14
+
+    def required(self, flag: str) -> str:
+        if (value := getattr(self, flag)) is None:
+            raise UsageError(f"{self.tokenizer_type} needs --{flag.replace('_', '-')}")
+        return str(value)
+
+
+class Resolved(NamedTuple):
+    """`model.eos_id` is Megatron's EOD, and its template is applied to every sequence."""
+
+    model: TokenizerModel
+    parse_special: bool
+
+
+def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
+    kind, legacy = flags.tokenizer_type, flags.is_legacy(version)
+    if kind not in TYPES or (legacy and kind in _BERT_TYPES):
+        which = f"the legacy {kind}" if kind in TYPES else kind
+        raise UsageError(
+            f"dprep cannot promise Megatron's bytes for {which}",
+            "Use HuggingFaceTokenizer with the same vocabulary. "
+            f"The types that dprep knows are {', '.join(TYPES)}; BERT's from 0.15.",
+        )
+    if flags.tokenizer_special_tokens and (version < 16 or kind in _SENTENCEPIECE_TYPES):
+        raise UsageError(f"--tokenizer-special-tokens does not apply to {kind} in 0.{version}")
+    if kind == "NullTokenizer":
+        return Resolved(_null(flags, version), parse_special=False)
+    if kind in _SENTENCEPIECE_TYPES:
+        return _sentencepiece(flags, legacy)
+    if kind == "GPT2BPETokenizer":
+        model = _gpt2(flags, legacy)
+    elif kind in _BERT_TYPES:
+        model = _bert(flags)
+    else:
+        model = _huggingface(flags)
+    if legacy:
+        return Resolved(model, parse_special=kind != "GPT2BPETokenizer")
+    if kind != "BertWordPieceCase":  # Megatron drops the flag for this one
+        model = load.with_special_tokens(model, flags.tokenizer_special_tokens)
+    if not _applies_template(flags, version):
+        model = load.amended(model, added_before=(), added_after=())
+    return Resolved(model, parse_special=True)
+
+
+def _applies_template(flags: MegatronTokenizer, version: int) -> bool:
+    if version == 15 and flags.include_special_tokens:
+        raise UsageError("Megatron 0.15 has no --tokenizer-hf-include-special-tokens")
+    return version >= 17 if flags.include_special_tokens is None else flags.include_special_tokens
+
+
+def _null(flags: MegatronTokenizer, version: int) -> TokenizerModel:
+    size = int(flags.required("vocab_size")) + (version <= 17)
+    eod = size - 1 if flags.null_tokenizer_eod_id is None else flags.null_tokenizer_eod_id
+    if not 0 <= eod < size < 1 << 31:
+        raise UsageError(f"the EOD id {eod} must lie in a vocabulary of 1 to 2^31 ids, not {size}")
+    return TokenizerModel(
+        name="NullTokenizer", kind="numbers", checksum=f"null-{size}", vocab_size=size, eos_id=eod
+    )
+
+
+def _huggingface(flags: MegatronTokenizer) -> TokenizerModel:
+    if flags.vocab_file or flags.merge_file:
+        raise UsageError(
+            "with HuggingFaceTokenizer, what --vocab-file and --merge-file do depends on "
+            "the release of transformers",
+            "Leave them out, or use GPT2BPETokenizer.",
+        )
+    return load.load_tokenizer(flags.required("tokenizer_model"))
+
+
+def _gpt2(flags: MegatronTokenizer, legacy: bool) -> TokenizerModel:
+    if not (legacy or flags.vocab_file or flags.merge_file):
+        return load.load_tokenizer("openai-community/gpt2")
+    vocab, merges = (storage.absolute(flags.required(f)) for f in ("vocab_file", "merge_file"))
+    # The legacy reader takes the first line for a header, and the last for empty, unseen.
+    lines = slice(1, -1) if legacy else slice(None)
+    model = load.from_vocab_and_merges(f"{vocab},{merges}", vocab, merges, merge_lines=lines)
+    if legacy:
+        return model
+    model = load.with_special_tokens(model, [load.GPT2_EOS])
+    return load.amended(model, eos_id=model.token_id(load.GPT2_EOS))
+
+
+def _bert(flags: MegatronTokenizer) -> TokenizerModel:
+    cased = flags.tokenizer_type == "BertWordPieceCase"
+    path = storage.absolute(flags.required("vocab_file"))
+    model = load.from_wordpiece_vocab(path, lowercase=not cased)
+    return load.with_special_tokens(model, [f"<extra_id_{n}>" for n in range(100 * cased)])
+
+
+def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> Resolved:
+    path = storage.absolute(flags.required("tokenizer_model"))
+    model = load.from_sentencepiece(path, load.read_tokenizer_file(path))
+    if legacy and flags.tokenizer_type == "Llama2Tokenizer" and model.bos_id is not None:
+        model = load.amended(model, added_before=(model.bos_id,))
+    if legacy and flags.tokenizer_type == "SentencePieceTokenizer":
+        return Resolved(_with_legacy_markers(model), parse_special=True)
+    return Resolved(model, parse_special=False)
+
+
+def _with_legacy_markers(model: TokenizerModel) -> TokenizerModel:
+    pieces = model.sentencepiece
+    own = {"<PAD>": pieces.pad_id(), "<BOS>": pieces.bos_id(), "<EOS>": pieces.eos_id()}
+    markers = [pieces.id_to_piece(id_) if id_ >= 0 else name for name, id_ in own.items()]
+    special: dict[str, int] = {}
+    size = model.vocab_size
+    for marker in ["<CLS>", "<SEP>", "<EOD>", "<MASK>", *markers]:
+        known = model.token_id(marker)
+        special[marker] = size if known is None else known
+        size += known is None
+    return load.amended(
+        model, special_tokens=tuple(special.items()), vocab_size=size, eos_id=special["<EOD>"]
+    )

@@ -1,0 +1,17 @@
+"""How a running job is heard."""
+
+
+class Progress:
+    """Ignores everything. Subclass it to show what you need."""
+
+    def start(self, stage: str, total: int, done: int) -> None:
+        """A stage begins with `done` of its `total` bytes already behind it."""
+
+    def advance(self, amount: int) -> None:
+        """This many more bytes are done."""
+
+    def finish(self) -> None:
+        """The stage has ended, well or not."""
+
+    def note(self, message: str) -> None:
+        """Something that should not wait for the summary."""

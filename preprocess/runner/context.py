@@ -1,0 +1,103 @@
+"""Running one task, on whichever engine: stage its files, publish them, leave a receipt."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError
+from dprep.formats.manifest import FORMAT_VERSION, Output, OutputFile, Receipt
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.threads import Threads
+
+Result = TypeVar("Result")
+
+
+class Site(Struct, frozen=True):
+    """Which job a task belongs to."""
+
+    output: Output
+    fingerprint: str
+
+    def receipt(self, task: str) -> Receipt | None:
+        """The task's receipt, if it is this job's and its files are still whole."""
+        try:
+            receipt = self.output.read_receipt(task)
+        except DamagedError:
+            return None
+        if receipt and receipt.fingerprint == self.fingerprint and self.holds(receipt.files):
+            return receipt
+        return None
+
+    def holds(self, files: list[OutputFile]) -> bool:
+        return all(storage.file_size(self.output.path(file.name)) == file.size for file in files)
+
+
+class TaskContext:
+    """All that a task may touch besides its inputs."""
+
+    def __init__(
+        self,
+        task: Task[Any],
+        site: Site,
+        threads: Threads,
+        advance: Callable[[int], None],
+        cleanup: ExitStack,
+    ) -> None:
+        self.output = site.output
+        self.threads = threads
+        self.advance = advance
+        self.files: dict[str, storage.StagedFile] = {}
+        self._task = task
+        self._site = site
+        self._cleanup = cleanup
+
+    def create(self, name: str) -> storage.StagedFile:
+        assert name in self._task.outputs, f"{self._task.name} did not declare {name}"
+        file = storage.StagedFile(self.output.path(name), self.output.staging_folder)
+        self._cleanup.callback(file.discard)
+        self.files[name] = file
+        return file
+
+    def spill(self) -> storage.Spill:
+        spill = storage.Spill(self.output.staging_folder)
+        self._cleanup.callback(spill.close)
+        return spill
+
+    def find_result(self, task: str, kind: type[Result]) -> Result | None:
+        receipt = self._site.receipt(task)
+        return msgspec.json.decode(receipt.result, type=kind) if receipt else None
+
+    def result(self, task: str, kind: type[Result]) -> Result:
+        """What a task of an earlier stage returned."""
+        if (result := self.find_result(task, kind)) is None:
+            raise DamagedError(
+                f"the files of {task} in {self.output.folder} were removed or changed mid-job",
+                "Run the same command again.",
+            )
+        return result
+
+
+def perform(
+    task: Task[Any], site: Site, threads: Threads, advance: Callable[[int], None]
+) -> Receipt:
+    with ExitStack() as cleanup:
+        context = TaskContext(task, site, threads, advance, cleanup)
+        result = Raw(msgspec.json.encode(task.run(context)))
+        for file in context.files.values():
+            file.commit()
+    files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
+    return Receipt(
+        format_version=FORMAT_VERSION, fingerprint=site.fingerprint, files=files, result=result
+    )
+
+
+def execute(
+    task: Task[Any], site: Site, threads: Threads, advance: Callable[[int], None]
+) -> Receipt:
+    receipt = perform(task, site, threads, advance)
+    site.output.write(site.output.receipt_path(task.name), receipt)
+    return receipt

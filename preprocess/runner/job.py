@@ -1,0 +1,87 @@
+"""A job is a list of stages, each a list of serialisable tasks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
+
+from msgspec import Struct
+
+from dprep.formats.errors import UsageError
+from dprep.formats.manifest import Output, Recipe
+from dprep.formats.units import parse_size
+from dprep.preprocess.progress import Progress
+
+if TYPE_CHECKING:
+    from dprep.preprocess.runner.context import TaskContext
+
+Result = TypeVar("Result")
+
+
+class Task(Struct, Generic[Result], frozen=True, kw_only=True):
+    """Deterministic, and safe to run twice. Its result is kept in its receipt."""
+
+    name: str
+    outputs: tuple[str, ...]
+    """The files that it may create, relative to the output folder."""
+    size: int = 0
+    """The bytes that it works through, for progress."""
+
+    def run(self, context: "TaskContext") -> Result:
+        raise NotImplementedError
+
+    @classmethod
+    @cache
+    def result_type(cls) -> Any:
+        return get_type_hints(cls.run)["return"]
+
+
+@dataclass(frozen=True)
+class Stage(Generic[Result]):
+    """Tasks that may run side by side, once every earlier stage is done."""
+
+    name: str
+    tasks: Sequence[Task[Result]]
+    threads_per_task: int = 1
+    """How many cores one task can keep busy. Further cores take on further tasks."""
+    memory_per_task: int = 0
+    watch: Callable[[Result], None] = lambda result: None
+    """Sees every result, old or new, and may stop the job by raising."""
+
+
+@dataclass(frozen=True)
+class Job(Generic[Result]):
+    recipe: Recipe
+    output: Output
+    stages: Sequence[Stage[Any]]
+    summary: Task[Result]
+    """Runs last. Its result becomes the manifest's contents."""
+    may_replace_foreign: bool = False
+    """Whether `overwrite` also covers another program's files, as the user chose their names."""
+
+    @property
+    def tasks(self) -> list[Task[Any]]:
+        return [task for stage in self.stages for task in stage.tasks]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for task in (*self.tasks, self.summary) for name in task.outputs]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How a job is run. None of this can change its bytes."""
+
+    workers: int | None = None
+    memory: int | str | None = None
+    overwrite: bool = False
+    ignore_mtime: bool = False
+    progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.workers < 1:
+            raise UsageError(f"--workers {self.workers}: expected 1 or more")
+        self.memory_bytes()
+
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(self.memory, "--memory")

@@ -1,0 +1,109 @@
+"""The local engine: a few cores share one process, and more cores run tasks side by side."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Pipe, wait
+from typing import Any
+
+import msgspec
+
+from dprep.formats.errors import DprepError
+from dprep.preprocess.runner.context import Site, execute
+from dprep.preprocess.runner.job import RunOptions, Stage, Task
+from dprep.preprocess.runner.threads import Threads, available_cores
+from dprep.preprocess.runner.worker import Advanced, Failed, Order, Reply
+
+# Ctrl-C is the parent's to handle, from before the worker's slow imports.
+_WORKER_PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+from dprep.preprocess.runner.worker import serve
+serve(int(sys.argv[1]), int(sys.argv[2]))
+"""
+
+
+def share_cores(stage: Stage[Any], tasks: int, options: RunOptions) -> list[int]:
+    """How many threads each process gets."""
+    cores = options.workers or available_cores()
+    processes = max(1, min(tasks, math.ceil(cores / stage.threads_per_task)))
+    if (memory := options.memory_bytes()) and stage.memory_per_task:
+        processes = max(1, min(processes, memory // stage.memory_per_task))
+        cores = min(cores, processes * stage.threads_per_task)
+    return [len(range(process, cores, processes)) for process in range(processes)]
+
+
+def run_tasks(
+    tasks: Sequence[Task[Any]], site: Site, shares: list[int], advance: Callable[[int], None]
+) -> Generator[Task[Any], None, None]:
+    """Yield each task once its receipt is written. The first failure stops them all."""
+    if len(shares) == 1:
+        with closing(Threads(shares[0])) as threads:
+            for task in tasks:
+                execute(task, site, threads, advance)
+                yield task
+        return
+    waiting = iter(tasks)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(_Worker(share))) for share in shares]
+        for worker in workers:
+            worker.take(next(waiting, None), site)
+        while busy := [worker for worker in workers if worker.task]:
+            ready = wait([worker.connection for worker in busy])
+            for worker in busy:
+                if worker.connection in ready and (done := worker.hear(advance)):
+                    worker.take(next(waiting, None), site)
+                    yield done
+
+
+class _Worker:
+    def __init__(self, threads: int) -> None:
+        self.task: Task[Any] | None = None
+        self.connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _WORKER_PROGRAM, str(theirs.fileno()), str(threads)],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+
+    def take(self, task: Task[Any] | None, site: Site) -> None:
+        self.task = task
+        if task:
+            try:
+                self.connection.send_bytes(Order.encode(task, site))
+            except OSError:
+                raise self._died() from None
+
+    def hear(self, advance: Callable[[int], None]) -> Task[Any] | None:
+        """Handle one reply, and return the task if it is finished."""
+        try:
+            reply: Reply = msgspec.msgpack.decode(self.connection.recv_bytes(), type=Reply)
+        except (EOFError, OSError):
+            raise self._died() from None
+        if isinstance(reply, Failed):
+            raise reply.error()
+        if isinstance(reply, Advanced):
+            advance(reply.amount)
+            return None
+        return self.task
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self.connection.close()
+
+    def _died(self) -> DprepError:
+        assert self.task
+        self._process.kill()
+        code = self._process.wait()
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        return DprepError(
+            f"the worker for {self.task.name} died ({how})",
+            "Run the same command to resume. If memory ran out, lower --workers.",
+        )

@@ -1,0 +1,58 @@
+"""Parallel work inside one task."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from dprep.formats.units import MIB
+
+Item = TypeVar("Item")
+Mapped = TypeVar("Mapped")
+
+_BYTES_PER_THREAD = 16 * MIB
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores or 1, math.ceil(int(quota) / int(period)))
+    return cores or 1
+
+
+class Threads:
+    """Outlives its tasks, because tokenizers keep a warm cache in each thread."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._pool = ThreadPoolExecutor(count)
+
+    def map(
+        self,
+        function: Callable[[Item], Mapped],
+        items: Iterable[Item],
+        size: Callable[[Item], int] = lambda item: 0,
+    ) -> Iterator[Mapped]:
+        """Results in order, with few enough items under way that memory stays flat."""
+        under_way: deque[tuple[Future[Mapped], int]] = deque()
+        try:
+            for item in items:
+                under_way.append((self._pool.submit(function, item), size(item)))
+                while len(under_way) > 2 * self.count or (
+                    sum(held for _, held in under_way) > self.count * _BYTES_PER_THREAD
+                ):
+                    yield under_way.popleft()[0].result()
+            while under_way:
+                yield under_way.popleft()[0].result()
+        finally:
+            for future, _ in under_way:
+                future.cancel()
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)

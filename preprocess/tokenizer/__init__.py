@@ -1,0 +1,1 @@
+"""Tokenizers: finding and loading one, and choosing the engine that encodes with it."""

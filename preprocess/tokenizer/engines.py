@@ -1,0 +1,198 @@
+"""Text to ids. Every engine encodes on its caller's thread, and adds no BOS or EOS."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+from dprep.formats.errors import InputError, TokenizerError, excerpt
+from dprep.formats.tokens.store import Counts, Tokens, offsets_of
+from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizer.probes import probes
+from dprep.preprocess.tokenizer.structure import why_not_fast
+
+# `tokenizers` is some fifty times slower, so this share of the text costs 2% more time.
+_CHECKED_SHARE = 2500
+_LEAST_CHECKED = 64
+
+
+class Encoded(NamedTuple):
+    ids: Tokens
+    lengths: Counts
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls(np.fromiter(chain.from_iterable(rows), np.uint32, lengths.sum()), lengths)
+
+
+class Engine:
+    name: str
+    note = ""
+    """Why a faster engine was passed over."""
+
+    def encode(self, texts: list[str]) -> Encoded:
+        """Raises `InputError` if one of the texts cannot be encoded."""
+        raise NotImplementedError
+
+
+def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> Engine:
+    match model.kind:
+        case "bytes":
+            return _Bytes()
+        case "numbers":
+            return _Numbers(model.vocab_size)
+        case "sentencepiece":
+            return _SentencePiece(model, parse_special)
+    # Our threads each take a block. Pools inside the engines would only fight them for cores.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    reference = _Tokenizers(model, parse_special)
+    reason = why_not_fast(model.content) if fast else "--no-fast was given"
+    if reason is None:
+        try:
+            return _Fastokens(model, reference, parse_special)
+        except TokenizerError as error:
+            reason = error.message
+    reference.note = reason
+    return reference
+
+
+class _Bytes(Engine):
+    name = "bytes"
+
+    def encode(self, texts: list[str]) -> Encoded:
+        rows = [text.encode() for text in texts]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return Encoded(np.frombuffer(b"".join(rows), np.uint8), lengths)
+
+
+class _Numbers(Engine):
+    """Megatron's NullTokenizer: the text is the ids, with one space between them."""
+
+    name = "numbers"
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def encode(self, texts: list[str]) -> Encoded:
+        with suppress(ValueError, OverflowError):
+            encoded = Encoded.of([[int(word) for word in text.split(" ")] for text in texts])
+            if encoded.ids.max(initial=0) < self._vocab_size:
+                return encoded
+        raise InputError(f"expected ids from 0 to {self._vocab_size - 1}, one space apart")
+
+
+class _SentencePiece(Engine):
+    name = "sentencepiece"
+
+    def __init__(self, model: TokenizerModel, parse_special: bool) -> None:
+        self._pieces = model.sentencepiece
+        self._special = dict(model.special_tokens) if parse_special else {}
+        self._pattern = model.special_pattern
+
+    def encode(self, texts: list[str]) -> Encoded:
+        rows = self._pieces.encode(texts, num_threads=1) if texts else []
+        if self._special:
+            for number, text in enumerate(texts):
+                if len(parts := self._pattern.split(text)) > 1:
+                    rows[number] = list(chain.from_iterable(map(self._encode_part, parts)))
+        return Encoded.of(rows)
+
+    def _encode_part(self, part: str) -> list[int]:
+        return [self._special[part]] if part in self._special else list(self._pieces.encode(part))
+
+
+class _Tokenizers(Engine):
+    name = "tokenizers"
+
+    def __init__(self, model: TokenizerModel, parse_special: bool) -> None:
+        self._tokenizer = model.huggingface
+        if not parse_special:
+            self._tokenizer = type(self._tokenizer).from_buffer(model.content)
+            self._tokenizer.encode_special_tokens = True
+
+    def rows(self, texts: list[str]) -> list[list[int]]:
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except BaseException as error:
+            if not _is_engine_failure(error):
+                raise
+            raise InputError(f"the tokenizer cannot encode this text: {error}") from error
+        return [encoding.ids for encoding in encodings]
+
+    def encode(self, texts: list[str]) -> Encoded:
+        return Encoded.of(self.rows(texts))
+
+
+class _Fastokens(Engine):
+    """Never trusted alone: probed when loaded, and sampled against `tokenizers` in every batch."""
+
+    name = "fastokens"
+
+    def __init__(self, model: TokenizerModel, reference: _Tokenizers, parse_special: bool) -> None:
+        import fastokens
+
+        self._reference = reference
+        self._split_special = not parse_special
+        saved = msgspec.json.decode(model.content, type=dict[str, Raw])
+        saved["post_processor"] = Raw(b"null")
+        added = model.huggingface.get_added_tokens_decoder()
+        texts = probes([added[token_id].content for token_id in sorted(added)])
+        try:
+            self._tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(saved).decode())
+            found, expected = self._encode(texts), reference.encode(texts)
+        except BaseException as error:
+            if not _is_engine_failure(error):
+                raise
+            raise TokenizerError(f"fastokens cannot run it ({error})") from error
+        if not all(map(np.array_equal, found, expected)):
+            raise TokenizerError("fastokens gives other ids on a probe string")
+
+    def encode(self, texts: list[str]) -> Encoded:
+        try:
+            encoded = self._encode(texts)
+        except BaseException as error:
+            if not _is_engine_failure(error):
+                raise
+            return self._reference.encode(texts)
+        if texts:
+            self._check_sample(texts, encoded)
+        return encoded
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        ids, offsets = self._tokenizer.encode_batch_flat(
+            texts, split_special_tokens=self._split_special
+        )
+        return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+    def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
+        # The token count is as good as a random number, and the same on every run.
+        dice = len(encoded.ids)
+        chosen, budget = dice % len(texts), max(_LEAST_CHECKED, 3 * dice // _CHECKED_SHARE)
+        text = texts[chosen]
+        if dice % max(1, len(text)) < budget:  # a longer document is checked whole less often
+            start, end = offsets_of(encoded.lengths)[chosen : chosen + 2]
+            found = encoded.ids[start:end]
+        else:
+            start = dice % (len(text) - budget + 1)
+            text = text[start : start + budget]
+            found = self._encode([text]).ids
+        if found.tolist() != self._reference.rows([text])[0]:
+            raise TokenizerError(
+                f"fastokens and tokenizers give different ids for {excerpt(text)}",
+                "No shard of this job can be trusted. Run it again with --no-fast --overwrite.",
+            )
+
+
+def _is_engine_failure(error: BaseException) -> bool:
+    """A panic in Rust is not an `Exception`, and has no class that can be imported."""
+    if isinstance(error, MemoryError):
+        return False
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

@@ -1,0 +1,75 @@
+"""A Hugging Face hub name to a folder in the hub's local cache."""
+
+import logging
+import os
+import re
+
+from dprep.formats import storage
+from dprep.formats.errors import TokenizerError
+
+CONFIG_FILES = "tokenizer_config.json", "special_tokens_map.json", "config.json"
+SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
+
+_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?", re.ASCII)
+_PAIR = ["vocab.json", "merges.txt"]
+_FILE_SUFFIXES = ".json", ".txt", ".model"
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not name.endswith(_FILE_SUFFIXES)
+
+
+def hub_folder(name: str) -> str:
+    """A cached copy is used as it is: a job then resumes offline, and with the same ids."""
+    repository, _, revision = name.partition("@")
+    return _cached(repository, revision or "main") or _download(repository, revision or "main")
+
+
+def _cached(repository: str, revision: str) -> str | None:
+    # Reads the cache's documented layout, as importing the hub's client takes 0.2 s.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = os.path.join(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    if storage.file_size(reference := os.path.join(root, "refs", revision)):
+        revision = storage.read(reference).decode().strip()
+    folder = os.path.join(root, "snapshots", revision)
+    present = set(storage.list_folder(folder))
+    absent = set(storage.list_folder(os.path.join(root, ".no_exist", revision)))
+    settled = present | absent >= {"tokenizer_config.json", "config.json"}
+    return folder if settled and "tokenizer.json" in present else None
+
+
+def _download(repository: str, revision: str) -> str:
+    # The configs come first, so that an interrupted download never looks complete.
+    for name in CONFIG_FILES:
+        _fetch(repository, revision, name)
+    forms = [["tokenizer.json"], *([name] for name in SENTENCEPIECE_FILES), _PAIR]
+    for names in forms:
+        paths = [_fetch(repository, revision, name) for name in names]
+        if all(paths):
+            return os.path.dirname(paths[0] or "")
+    raise TokenizerError(
+        f"the tokenizer {repository} is not a local path, and the Hugging Face hub "
+        "has none that you may read under that name",
+        "Check the name. For a gated or private model, set HF_TOKEN; when offline, give a path.",
+    )
+
+
+def _fetch(repository: str, revision: str, name: str) -> str | None:
+    """The file's cached path, or None if the hub has no such file. A failed request raises."""
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return str(hf_hub_download(repository, name, revision=revision))
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        refused = getattr(response, "status_code", None) in (401, 403, 404)
+        if refused or (HF_HUB_OFFLINE and isinstance(error, errors.EntryNotFoundError)):
+            return None
+        raise TokenizerError(
+            f"the tokenizer {repository} is not a local path, and {name} could not be "
+            f"downloaded from the Hugging Face hub: {error.__cause__ or error}",
+            "Check the name and the network, or give the path of a local copy.",
+        ) from error

@@ -1,0 +1,283 @@
+"""From what a user names to a `TokenizerModel`."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.errors import TokenizerError
+from dprep.formats.text import detect_encoding
+from dprep.formats.units import MIB, format_size
+from dprep.preprocess.tokenizer import hub
+from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+MAX_FILE_SIZE = 512 * MIB
+GPT2_EOS = "<|endoftext|>"
+
+_FORMS = (
+    "Give a hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
+    "a SentencePiece model, or `bytes`."
+)
+_BYTES = TokenizerModel(
+    name="bytes", kind="bytes", checksum="bytes", vocab_size=BYTES_EOS + 1, eos_id=BYTES_EOS
+)
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> TokenizerModel:
+    name = os.fspath(name)
+    if name == "bytes":
+        return _BYTES
+    path = storage.absolute(name)
+    if storage.is_folder(path):
+        return _from_folder(path, path)
+    if storage.stat(path):
+        return _from_file(path, path)
+    if name.count(",") == 1:
+        vocab, merges = map(storage.absolute, name.split(","))
+        return _configured(from_vocab_and_merges(f"{vocab},{merges}", vocab, merges), vocab)
+    if hub.is_hub_name(name):
+        return _from_folder(name, hub.hub_folder(name))
+    raise TokenizerError(f"the tokenizer {name} does not exist", _FORMS)
+
+
+def _from_folder(name: str, folder: str) -> TokenizerModel:
+    present = storage.list_folder(folder)
+    standard = "tokenizer.json", *hub.SENTENCEPIECE_FILES, "vocab.json", *FILE_NAMES.values()
+    found = [file for file in standard if file in present][:1] or [
+        file for file in present if file.endswith((".model", "vocab.json"))
+    ]
+    if len(found) != 1:
+        problem = f"several tokenizers: {', '.join(found)}" if found else "no tokenizer"
+        raise TokenizerError(f"{folder} holds {problem}", _FORMS)
+    return _from_file(name, os.path.join(folder, found[0]))
+
+
+def _from_file(name: str, path: str) -> TokenizerModel:
+    data = read_tokenizer_file(path)
+    if data.startswith(b"\n") and b"\x15" in data[:128]:  # a list of pieces, each with a score
+        return _configured(from_sentencepiece(name, data), path)
+    text = _as_text(data)
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Raw])
+    except (ValueError, RecursionError) as error:
+        raise TokenizerError(
+            f"{path} is neither a SentencePiece model nor a tokenizer's JSON: {error}", _FORMS
+        ) from error
+    if bytes(memoryview(fields.get("model", Raw()))[:1]) == b"{":
+        return _configured(from_json(name, text), path)
+    folder, file = os.path.split(path)
+    merges = file.replace("vocab.json", "merges.txt").replace("encoder.json", "vocab.bpe")
+    if merges == file or not storage.stat(os.path.join(folder, merges)):
+        raise TokenizerError(f"{path} has no 'model', and no merges file lies beside it", _FORMS)
+    return _configured(from_vocab_and_merges(name, path, os.path.join(folder, merges)), path)
+
+
+def from_json(name: str, text: str) -> TokenizerModel:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # it raises nothing more exact
+        raise TokenizerError(f"`tokenizers` cannot load {name}: {error}", _FORMS) from error
+    return from_huggingface(name, tokenizer)
+
+
+def from_vocab_and_merges(
+    name: str, vocab_path: str, merges_path: str, merge_lines: slice = slice(None)
+) -> TokenizerModel:
+    """GPT-2's byte-level BPE, the one meaning that a bare pair of these files has."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    vocab_text, merges_text = (
+        _as_text(read_tokenizer_file(vocab_path)),
+        _as_text(read_tokenizer_file(merges_path)),
+    )
+    lines = [line.rstrip("\r") for line in merges_text.split("\n")[merge_lines]]
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    try:
+        vocab = msgspec.json.decode(vocab_text, type=dict[str, int])
+        tokenizer = Tokenizer(models.BPE(vocab, [(left, right) for left, right in merges]))
+    except Exception as error:
+        raise TokenizerError(
+            f"{vocab_path} and {merges_path} are not a BPE vocabulary and its merges: {error}",
+            _FORMS,
+        ) from error
+    if "Ġ" not in vocab:
+        raise TokenizerError(
+            f"{vocab_path} is not a byte-level vocabulary, so it does not say how to split text",
+            "Give the tokenizer's tokenizer.json instead.",
+        )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([GPT2_EOS] if GPT2_EOS in vocab else [])
+    return from_huggingface(name, tokenizer, eos_id=vocab.get(GPT2_EOS))
+
+
+def from_wordpiece_vocab(path: str, *, lowercase: bool) -> TokenizerModel:
+    """BERT's vocab.txt, with a token on each line."""
+    from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+
+    lines = _as_text(read_tokenizer_file(path)).removesuffix("\n").split("\n")
+    vocab = {token.rstrip("\r"): number for number, token in enumerate(lines)}
+    if missing := [token for token in ("[CLS]", "[SEP]", "[UNK]") if token not in vocab]:
+        raise TokenizerError(f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}")
+    saved = BertWordPieceTokenizer(vocab, lowercase=lowercase).to_str()
+    return amended(from_json(path, saved), eos_id=vocab["[SEP]"])
+
+
+class _Vocabulary(Struct):
+    vocab: dict[str, int] | list[Raw]
+    unk_token: str | None = None
+    unk_id: int | None = None
+
+
+class _Saved(Struct):
+    model: _Vocabulary
+
+
+def from_huggingface(
+    name: str, tokenizer: "Tokenizer", eos_id: int | None = None
+) -> TokenizerModel:
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    content = tokenizer.to_str().encode()
+    saved = msgspec.json.decode(content, type=_Saved).model
+    added = tokenizer.get_added_tokens_decoder()
+    ids = saved.vocab.values() if isinstance(saved.vocab, dict) else [len(saved.vocab) - 1]
+    before, after = _template(tokenizer)
+    model = TokenizerModel(
+        name=name,
+        kind="huggingface",
+        content=content,
+        checksum=storage.checksum_of(content),
+        vocab_size=max(0, *ids, *added, *before, *after) + 1,
+        special_tokens=tuple((t.content, id_) for id_, t in sorted(added.items()) if t.special),
+        unk_id=tokenizer.token_to_id(saved.unk_token) if saved.unk_token else saved.unk_id,
+        bos_id=before[0] if before else None,
+        eos_id=eos_id,
+        added_before=before,
+        added_after=after,
+    )
+    vars(model)["huggingface"] = tokenizer  # saves parsing it a second time
+    return model
+
+
+def _template(tokenizer: "Tokenizer") -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that the post-processor puts before and after a text."""
+    from tokenizers import Tokenizer, models
+
+    stand_in = Tokenizer(models.WordLevel({"x": 0}, "x"))
+    if tokenizer.post_processor is not None:
+        stand_in.post_processor = tokenizer.post_processor
+    encoding = stand_in.encode("x")
+    text = encoding.special_tokens_mask.index(0)
+    return tuple(encoding.ids[:text]), tuple(encoding.ids[text + 1 :])
+
+
+def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
+    checksum = storage.checksum_of(content)
+    bare = TokenizerModel(
+        name=name, kind="sentencepiece", content=content, checksum=checksum, vocab_size=0
+    )
+    try:
+        pieces = bare.sentencepiece
+    except (RuntimeError, ValueError) as error:
+        raise TokenizerError(f"sentencepiece cannot load {name}: {error}", _FORMS) from error
+    special = [
+        id_ for id_ in range(len(pieces)) if pieces.is_control(id_) or pieces.is_unknown(id_)
+    ]
+    return amended(
+        bare,
+        vocab_size=len(pieces),
+        special_tokens=tuple((pieces.id_to_piece(id_), id_) for id_ in special),
+        unk_id=pieces.unk_id(),
+        bos_id=pieces.bos_id() if pieces.bos_id() >= 0 else None,
+        eos_id=pieces.eos_id() if pieces.eos_id() >= 0 else None,
+    )
+
+
+def amended(model: TokenizerModel, **changes: Any) -> TokenizerModel:
+    """A copy that keeps the parsed tokenizer."""
+    copy = replace(model, **changes)
+    vars(copy).update(vars(model))
+    return copy
+
+
+def with_special_tokens(model: TokenizerModel, tokens: Sequence[str]) -> TokenizerModel:
+    """A `tokenizers` model in which these are special too, and added if they were unknown."""
+    from tokenizers import Tokenizer
+
+    if not (new := [token for token in tokens if token not in dict(model.special_tokens)]):
+        return model
+    tokenizer = Tokenizer.from_buffer(model.content)
+    tokenizer.add_special_tokens(new)
+    extended = from_huggingface(model.name, tokenizer)
+    return amended(extended, bos_id=model.bos_id, eos_id=model.eos_id)
+
+
+def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
+    """Take BOS and EOS from the configs beside a tokenizer, most specific first."""
+    folder, file = os.path.split(path)
+    standard = file in ("tokenizer.json", "vocab.json", *hub.SENTENCEPIECE_FILES)
+    # Beside a file of another name, the configs may belong to another tokenizer.
+    settings, token_map, network = (
+        _read_config(os.path.join(folder, name)) if standard else {} for name in hub.CONFIG_FILES
+    )
+
+    def named(role: str) -> str | None:
+        token = settings.get(role) or token_map.get(role)
+        token = token.get("content") if isinstance(token, dict) else token
+        return token if isinstance(token, str) else None
+
+    def find(role: str, known: int | None) -> int | None:
+        if token := named(role):
+            return model.token_id(token)
+        if known is not None or model.kind == "sentencepiece":
+            return known
+        number = network.get(f"{role}_id")
+        return number if type(number) is int and 0 <= number < model.vocab_size else None
+
+    from_pair = model.kind == "huggingface" and file.endswith("vocab.json")
+    if from_pair:  # only the configs can say which of its tokens are special
+        roles = (named(f"{role}_token") for role in ("bos", "eos", "unk", "pad", "mask"))
+        known = [token for token in roles if token and model.token_id(token) is not None]
+        model = with_special_tokens(model, known)
+    bos_id = find("bos_token", model.bos_id)
+    eos_id = find("eos_token", model.added_after[-1] if model.added_after else model.eos_id)
+    before = model.added_before
+    lacks_template = from_pair or model.kind == "sentencepiece"
+    if lacks_template and settings.get("add_bos_token") is True and bos_id is not None:
+        before = (bos_id,)
+    return amended(model, bos_id=bos_id, eos_id=eos_id, added_before=before)
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    if not storage.stat(path):
+        return {}
+    try:
+        config = json.loads(_as_text(read_tokenizer_file(path)))
+    except (ValueError, RecursionError) as error:
+        raise TokenizerError(f"{path} is not valid JSON: {error}", "Mend or remove it.") from error
+    return config if isinstance(config, dict) else {}
+
+
+def read_tokenizer_file(path: str) -> bytes:
+    if (storage.file_size(path) or 0) > MAX_FILE_SIZE:
+        raise TokenizerError(
+            f"{path} is over {format_size(MAX_FILE_SIZE)}, too large for a tokenizer", _FORMS
+        )
+    return storage.read(path)
+
+
+def _as_text(data: bytes) -> str:
+    return data.decode(detect_encoding(data), "replace").removeprefix("\ufeff")

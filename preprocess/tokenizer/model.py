@@ -1,0 +1,93 @@
+"""A tokenizer as plain data, so that it travels with a task and workers need no hub."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from dprep.formats.errors import import_extra
+from dprep.formats.tokens.catalog import TokenizerKind
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+BYTES_EOS = 256
+FILE_NAMES: dict[TokenizerKind, str] = {
+    "huggingface": "dprep-tokenizer.json",
+    "sentencepiece": "dprep-tokenizer.model",
+}
+
+
+class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
+    name: str
+    kind: TokenizerKind
+    content: bytes = b""
+    """A tokenizer.json or a SentencePiece model."""
+    checksum: str
+    vocab_size: int
+    """One more than the highest id."""
+    special_tokens: tuple[tuple[str, int], ...] = ()
+    unk_id: int | None = None
+    bos_id: int | None = None
+    eos_id: int | None = None
+    added_before: tuple[int, ...] = ()
+    """What the tokenizer itself puts before a text, when asked to add special tokens."""
+    added_after: tuple[int, ...] = ()
+
+    @cached_property
+    def huggingface(self) -> "Tokenizer":
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_buffer(self.content)
+
+    @cached_property
+    def sentencepiece(self) -> Any:
+        module = import_extra("sentencepiece", "sentencepiece")
+        return module.SentencePieceProcessor(model_proto=self.content)
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the text of special tokens, the longest first."""
+        tokens = sorted(dict(self.special_tokens), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+
+    def token_id(self, token: str) -> int | None:
+        match self.kind:
+            case "huggingface":
+                return self.huggingface.token_to_id(token)
+            case "sentencepiece":
+                found: int = self.sentencepiece.piece_to_id(token)
+                return found if self.sentencepiece.id_to_piece(found) == token else None
+            case "bytes":
+                return data[0] if len(data := token.encode()) == 1 else None
+            case "numbers":
+                return None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, with special tokens spelt out and unknown ids as `<id N>`."""
+        named = {token_id: token for token, token_id in self.special_tokens}
+        if self.kind == "bytes":
+            named[BYTES_EOS] = "<eos>"
+        parts: list[str] = []
+        run: list[int] = []
+        for token_id in ids:
+            known = 0 <= token_id < self.vocab_size
+            if known and (self.kind == "huggingface" or token_id not in named):
+                run.append(token_id)
+            else:
+                parts += self._decode_ordinary(run), named.get(token_id, f"<id {token_id}>")
+                run = []
+        return "".join([*parts, self._decode_ordinary(run)])
+
+    def _decode_ordinary(self, ids: list[int]) -> str:
+        match self.kind:
+            case "huggingface":
+                return self.huggingface.decode(ids, skip_special_tokens=False)
+            case "sentencepiece":
+                return str(self.sentencepiece.decode(ids)) if ids else ""
+            case "bytes":
+                return bytes(ids).decode("utf-8", "replace")
+            case "numbers":
+                return " ".join(map(str, ids))

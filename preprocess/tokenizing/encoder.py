@@ -1,0 +1,155 @@
+"""Records to framed documents: the work that one thread does on one block."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats.corpus.records import Records, Reject
+from dprep.formats.errors import InputError
+from dprep.formats.tokens.store import Counts, Documents, offsets_of
+from dprep.preprocess.tokenizer.engines import Encoded, choose_engine
+from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizing.sentences import Punkt, sentence_splitter
+
+
+class Framing(Struct, frozen=True):
+    before: tuple[int, ...] = ()
+    """Ids put before each sequence."""
+    after: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+    """Ids put after a document's last sequence."""
+    keep_empty: bool = False
+    """Megatron's rule: a text without tokens is still framed, and is still a document."""
+
+    @property
+    def bos_id(self) -> int | None:
+        return self.before[0] if self.before else None
+
+    @property
+    def eos_id(self) -> int | None:
+        return closing[-1] if (closing := self.after + self.end) else None
+
+
+class EncodeOptions(Struct, frozen=True):
+    tokenizer: TokenizerModel
+    framing: Framing
+    dtype: str
+    parse_special: bool = True
+    fast: bool = True
+    punkt: Punkt | None = None
+
+
+class Batch(NamedTuple):
+    """A chunk's documents. Lines count from 1 at the start of the chunk."""
+
+    documents: Documents
+    lines: Counts
+    span: int
+    read: int
+    empty: int
+    rejects: list[Reject]
+    special_tokens: Counter[str]
+
+
+class Encoder:
+    def __init__(self, options: EncodeOptions) -> None:
+        model = options.tokenizer
+        self.engine = choose_engine(model, parse_special=options.parse_special, fast=options.fast)
+        self._options = options
+        self._split = sentence_splitter(options.punkt) if options.punkt else None
+        self._special_ids = np.array([id_ for _, id_ in model.special_tokens], np.uint32)
+
+    def encode(self, records: Records) -> Batch:
+        if self._split:
+            records = self._in_sentences(records)
+        try:
+            encoded = self.engine.encode(records.texts)
+        except InputError:
+            records = self._encodable(records)
+            encoded = self.engine.encode(records.texts)
+        counts = np.ones(len(records.lines), np.int64)
+        counts[list(records.lists)] = list(records.lists.values())
+        documents = frame(encoded, counts, self._options.framing, self._options.dtype)
+        lines = np.array(records.lines, np.int64)
+        filled = documents.sequence_counts > 0
+        if not self._options.framing.keep_empty:
+            lines = lines[filled]
+            counts = documents.sequence_counts[filled]
+            documents = Documents(documents.tokens, documents.sequence_lengths, counts)
+        return Batch(
+            documents,
+            lines,
+            records.span,
+            read=len(records),
+            empty=len(filled) - int(filled.sum()),
+            rejects=records.rejects,
+            special_tokens=self._count_special(records.texts, encoded),
+        )
+
+    def _in_sentences(self, records: Records) -> Records:
+        assert self._split
+        split = Records(records.span, rejects=records.rejects)
+        for line, text in records.values():
+            split.add(line, self._split(text) if isinstance(text, str) else text)
+        return split
+
+    def _encodable(self, records: Records) -> Records:
+        kept = Records(records.span, rejects=list(records.rejects))
+        for line, text in records.values():
+            texts = [text] if isinstance(text, str) else text
+            try:
+                self.engine.encode(texts)
+                kept.add(line, text)
+            except InputError as error:
+                kept.reject(line, error, "\n".join(texts))
+        kept.rejects.sort()
+        return kept
+
+    def _count_special(self, texts: list[str], encoded: Encoded) -> Counter[str]:
+        if not len(self._special_ids):
+            return Counter()
+        suspects: Iterable[str] = texts
+        if self._options.parse_special:  # looking through ids is far quicker than through text
+            low, high = self._special_ids.min(), self._special_ids.max()
+            places = np.flatnonzero(encoded.ids - low <= high - low)
+            places = places[np.isin(encoded.ids[places], self._special_ids)]
+            numbers = np.searchsorted(offsets_of(encoded.lengths), places, "right") - 1
+            suspects = (texts[number] for number in set(numbers.tolist()))
+        find = self._options.tokenizer.special_pattern.findall
+        return Counter(token for text in suspects for token in find(text))
+
+
+@lru_cache(maxsize=1)
+def encoder_for(options: EncodeOptions) -> Encoder:
+    """One for all the tasks of a process: it is slow to load, and its caches are warm."""
+    return Encoder(options)
+
+
+def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Documents:
+    """Add the framing ids. Document `d` owns `counts[d]` texts, and tokenless ones vanish."""
+    around = len(framing.before) + len(framing.after)
+    kept = encoded.lengths + (around if framing.keep_empty else 0) > 0
+    boundaries = offsets_of(kept)[offsets_of(counts)]
+    counts = np.diff(boundaries)
+    last_sequences = boundaries[1:][counts > 0] - 1
+
+    bare = encoded.lengths[kept]
+    lengths = bare + around
+    lengths[last_sequences] += len(framing.end)
+    offsets = offsets_of(lengths)
+    tokens = np.empty(offsets[-1], dtype)
+    is_text = np.ones(len(tokens), np.bool_)
+    for places, ids in (
+        (offsets[:-1], framing.before),
+        (offsets[:-1] + len(framing.before) + bare, framing.after),
+        (offsets[last_sequences + 1] - len(framing.end), framing.end),
+    ):
+        for shift, token_id in enumerate(ids):
+            tokens[places + shift] = token_id
+            is_text[places + shift] = False
+    tokens[is_text] = encoded.ids.astype(dtype)
+    return Documents(tokens, lengths, counts)

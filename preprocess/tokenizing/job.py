@@ -1,0 +1,128 @@
+"""The parts that `tokenize` and Megatron's `preprocess-data` build their jobs from."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.source import Piece, Source
+from dprep.formats.manifest import Recipe
+from dprep.formats.tokens import megatron
+from dprep.formats.units import MIB
+from dprep.preprocess.runner.job import Stage
+from dprep.preprocess.tokenizer.model import FILE_NAMES
+from dprep.preprocess.tokenizing import rejects
+from dprep.preprocess.tokenizing.encoder import EncodeOptions
+from dprep.preprocess.tokenizing.plan import find_sources, plan_shards, refuse_unreadable
+from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult, ShardTask, shard_name
+
+ALGORITHM = 1
+"""Raise it with any change that alters the bytes written for the same inputs and options."""
+
+# Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
+_THREADS_PER_TASK = 4
+_MEMORY_PER_TASK = 600 * MIB
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    sources: list[Source]
+    shards: list[list[Piece]]
+    reading: ReadOptions
+    encoding: EncodeOptions
+    policy: rejects.RejectPolicy
+    warnings: list[str]
+
+    @classmethod
+    def plan(
+        cls,
+        inputs: Iterable[str | os.PathLike[str]],
+        output_folder: str,
+        reading: ReadOptions,
+        encoding: EncodeOptions,
+        policy: rejects.RejectPolicy,
+        shard_size: int,
+        limit: int | None = None,
+    ) -> "Tokenization":
+        sources, warnings = find_sources(inputs, reading, output_folder)
+        shards = plan_shards(sources, reading, shard_size, limit)
+        sources = sources[: shards[-1][-1].input + 1]
+        if policy.on_error == "fail":
+            refuse_unreadable(sources)
+        return cls(sources, shards, reading, encoding, policy, warnings)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for shard in self.shards for piece in shard]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def recipe(self, job: str, **own_options: object) -> Recipe:
+        """Options are named as their flags, which is how a refusal will name them."""
+        options = {
+            "tokenizer": self.encoding.tokenizer.checksum,
+            "special_tokens": "parse" if self.encoding.parse_special else "text",
+            "fast": self.encoding.fast,
+            "dtype": self.encoding.dtype,
+            "max_record_size": self.reading.max_record_size,
+        }
+        inputs = [source.file for source in self.sources]
+        return Recipe(job=job, algorithm=ALGORITHM, options=options | own_options, inputs=inputs)
+
+    def summary_fields(self, named: dict[str, ShardFiles], folder: str = "") -> dict[str, Any]:
+        """The arguments of a `SummaryTask` that keeps its own files in `folder`."""
+        copy = FILE_NAMES.get(self.encoding.tokenizer.kind)
+        rejects_file, tokenizer_file = folder + rejects.FILE_NAME, copy and folder + copy
+        return {
+            "name": "summary",
+            "outputs": tuple(filter(None, (rejects_file, tokenizer_file))),
+            "shards": named,
+            "input_paths": [source.file.path for source in self.sources],
+            "encoding": self.encoding,
+            "rejects_file": rejects_file,
+            "tokenizer_file": tokenizer_file,
+        }
+
+    def name_shards(self, files_of: Callable[[str], ShardFiles]) -> dict[str, ShardFiles]:
+        names = (shard_name(number, len(self.shards)) for number in range(len(self.shards)))
+        return {name: files_of(name) for name in names}
+
+    def stage(self, named: dict[str, ShardFiles]) -> Stage[ShardResult]:
+        tasks = [
+            ShardTask(
+                name=name,
+                outputs=(
+                    *(files.prefix + s for s in megatron.SUFFIXES),
+                    files.origins,
+                    files.rejects,
+                ),
+                size=sum(piece.size for piece in pieces),
+                number=number,
+                total=len(self.shards),
+                pieces=pieces,
+                files=files,
+                reading=self.reading,
+                encoding=self.encoding,
+                policy=self.policy,
+            )
+            for number, (pieces, (name, files)) in enumerate(
+                zip(self.shards, named.items(), strict=True)
+            )
+        ]
+        rejected = 0
+
+        def watch(result: ShardResult) -> None:
+            nonlocal rejected
+            self.policy.check_total(rejected := rejected + result.rejected)
+
+        return Stage("tokenize", tasks, self._threads_per_task(), _MEMORY_PER_TASK, watch)
+
+    def _threads_per_task(self) -> int:
+        """Where one thread does most of a task's work, only more tasks can use more cores."""
+        if self.encoding.punkt or self.encoding.tokenizer.kind == "numbers":
+            return 1
+        slow = sum(p.size for p in self.pieces if p.source.compression in ("bzip2", "xz"))
+        return 1 if 2 * slow > self.size else _THREADS_PER_TASK

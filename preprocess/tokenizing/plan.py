@@ -1,0 +1,83 @@
+"""Which files are read, and which part of which goes to which shard."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dprep.formats.corpus.reader import PieceReader, cut
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.sniff import claimed_format, sniff
+from dprep.formats.corpus.source import Piece, Source
+from dprep.formats.errors import InputError
+from dprep.formats.inputs import expand, identify
+from dprep.formats.units import count_of
+
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
+    re.IGNORECASE,
+)
+
+
+def find_sources(
+    inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, output_folder: str
+) -> tuple[list[Source], list[str]]:
+    """The files to read, and a warning for anything about them that may surprise."""
+    found = expand(inputs, leave_out=output_folder)
+    sources = [sniff(identify(file.path), options) for file in found]
+    paperwork = {
+        file.path
+        for file in found
+        if file.in_folder and _PAPERWORK.fullmatch(os.path.basename(file.path))
+    }
+    warnings = []
+    if any(s.format != "text" and s.file.path not in paperwork for s in sources):
+        sources = [source for source in sources if source.file.path not in paperwork]
+        if paperwork:
+            warnings.append(f"left out, as notes on the data: {name_files(sorted(paperwork))}")
+    texts = [s.file.path for s in sources if s.format == "text" and s.file.size and not s.problem]
+    mixed = any(source.format != "text" for source in sources)
+    odd = [path for path in texts if mixed or claimed_format(path)]
+    if odd and not options.input_format:
+        warnings.append(f"read as plain text, which may not be meant: {name_files(odd)}")
+    return sources, warnings
+
+
+def name_files(paths: list[str]) -> str:
+    more = f" and {count_of(len(paths) - 3, 'other file')}" if len(paths) > 3 else ""
+    return ", ".join(paths[:3]) + more
+
+
+def plan_shards(
+    sources: list[Source], options: ReadOptions, shard_size: int, limit: int | None = None
+) -> list[list[Piece]]:
+    """Fill each shard with about `shard_size` bytes of input, in order."""
+    shards: list[list[Piece]] = []
+    room = 0
+    for number, source in enumerate(sources):
+        whole = Piece(source, number, 0, source.file.size)
+        pieces = cut(whole, options, room if room > 0 else shard_size, shard_size)
+        for piece in pieces:
+            # A piece that was cut to fit may run over by a line or a row group.
+            fits = piece.size <= room or (room > 0 and len(pieces) > 1 and piece is pieces[0])
+            if not shards or (piece.size and not fits):
+                shards.append([])
+                room = shard_size
+            room -= piece.size
+            if limit is not None:
+                last = replace(piece, max_records=limit)
+                limit -= sum(len(chunk.parse()) for chunk in PieceReader(last, options))
+                if not limit:
+                    shards[-1].append(last)
+                    return shards
+            shards[-1].append(piece)
+    return shards
+
+
+def refuse_unreadable(sources: Iterable[Source]) -> None:
+    for source in sources:
+        if source.problem:
+            reason, cure = source.problem
+            raise InputError(f"{source.file.path}: {reason}", cure)

@@ -1,0 +1,52 @@
+"""Records that were left out, and the limit on how many may be."""
+
+from msgspec import Struct
+
+from dprep.formats.errors import InputError, UsageError
+from dprep.preprocess.choices import OnError
+
+FILE_NAME = "rejects.jsonl"
+
+
+class RejectPolicy(Struct, frozen=True):
+    """Not part of a job's recipe: it decides whether a shard is finished, never its bytes."""
+
+    on_error: OnError = "fail"
+    max_errors: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_errors is not None and (self.max_errors < 0 or self.on_error == "fail"):
+            raise UsageError("--max-errors takes a count from 0, and needs --on-error skip")
+
+    def allows(self, rejected: int) -> bool:
+        if self.on_error == "fail":
+            return rejected == 0
+        return self.max_errors is None or rejected <= self.max_errors
+
+    def check_total(self, rejected: int, latest: str = "") -> None:
+        if not self.allows(rejected):
+            limit = (
+                "--on-error fail" if self.max_errors is None else f"--max-errors {self.max_errors}"
+            )
+            raise InputError(
+                f"this job has rejected more records than {limit} allows ({rejected:,} so far)"
+                + (f". The latest:\n{latest}" if latest else ""),
+                "To accept that, run it with --on-error skip, and a higher --max-errors or none.",
+            )
+
+
+class PendingReject(Struct):
+    """As a shard task saves it. The line counts from the start of the task's piece."""
+
+    input: int
+    line: int
+    reason: str
+    record: str
+
+
+class SavedReject(Struct):
+    file: str
+    line: int
+    reason: str
+    record: str
+    format_version: int = 1

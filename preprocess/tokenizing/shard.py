@@ -1,0 +1,200 @@
+"""The task that turns pieces of input into one shard: read in order, encode in parallel."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.corpus.reader import PieceReader
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Reject
+from dprep.formats.corpus.source import Numbering, Piece
+from dprep.formats.errors import InputError
+from dprep.formats.text import count_lines
+from dprep.formats.tokens.megatron import MegatronWriter
+from dprep.formats.tokens.origins import OriginsWriter
+from dprep.formats.tokens.store import TokenWriter
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.tokenizing.encoder import Batch, EncodeOptions, encoder_for
+from dprep.preprocess.tokenizing.rejects import PendingReject, RejectPolicy
+
+_MAX_CHUNKS_PER_BLOCK = 256
+
+
+class PieceResult(Struct):
+    input: int
+    start: int
+    end: int
+    rows_before: int | None
+    """Known in advance for Parquet, and for text only once the earlier pieces are read."""
+    numbering: Numbering
+    lines: int = 0
+    documents: int = 0
+
+    @classmethod
+    def unread(cls, piece: Piece) -> "PieceResult":
+        rows_before = piece.rows_before if piece.row_groups else None
+        return cls(piece.input, piece.start, piece.end, rows_before, piece.source.numbering)
+
+
+class ShardResult(Struct, kw_only=True):
+    pieces: list[PieceResult]
+    engine: str
+    engine_note: str
+    written: bool = False
+    """False if there were no documents, since Megatron cannot open an empty shard."""
+    read: int = 0
+    empty: int = 0
+    rejected: int = 0
+    documents: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    special_tokens: dict[str, int] = {}
+    cut_short: list[int] = []
+
+
+class ShardFiles(Struct, frozen=True):
+    prefix: str
+    origins: str
+    rejects: str
+
+
+class _Block(NamedTuple):
+    """About a thread's worth of chunks, each with the number of its piece."""
+
+    chunks: list[tuple[int, Chunk]]
+    size: int
+    consumed: int
+
+
+def shard_name(number: int, total: int) -> str:
+    return f"shard-{number:0{max(5, len(str(total - 1)))}d}"
+
+
+class ShardTask(Task[ShardResult], frozen=True):
+    number: int
+    total: int
+    pieces: list[Piece]
+    files: ShardFiles
+    reading: ReadOptions
+    encoding: EncodeOptions
+    policy: RejectPolicy
+
+    def run(self, context: TaskContext) -> ShardResult:
+        encoder = encoder_for(self.encoding)
+
+        def encode(block: _Block) -> tuple[list[tuple[int, Batch]], int]:
+            batches = [(piece, encoder.encode(chunk.parse())) for piece, chunk in block.chunks]
+            return batches, block.consumed
+
+        result = ShardResult(
+            pieces=[PieceResult.unread(piece) for piece in self.pieces],
+            engine=encoder.engine.name,
+            engine_note=encoder.engine.note,
+        )
+        sink = _Sink(self, context, result)
+        for batches, consumed in context.threads.map(encode, self._blocks(), lambda b: b.size):
+            for piece, batch in batches:
+                sink.add(piece, batch)
+            context.advance(consumed)
+        for piece_read in self.pieces:
+            piece_read.source.file.require_unchanged()
+        sink.finish()
+        return result
+
+    def _blocks(self) -> Iterator[_Block]:
+        """Small files are gathered, so that they keep the threads as busy as a large one."""
+        chunks: list[tuple[int, Chunk]] = []
+        size = finished = reported = 0
+        for number, piece in enumerate(self.pieces):
+            reader = PieceReader(piece, self.reading)
+            for chunk in reader:
+                chunks.append((number, chunk))
+                size += chunk.size
+                if size >= CHUNK_BYTES // 2 or len(chunks) >= _MAX_CHUNKS_PER_BLOCK:
+                    consumed = finished + reader.consumed
+                    yield _Block(chunks, size, consumed - reported)
+                    chunks, size, reported = [], 0, consumed
+            finished += piece.size
+        yield _Block(chunks, size, finished - reported)
+
+    def lines_before(self, piece: Piece, context: TaskContext) -> int:
+        """Earlier shards' receipts know most of it, and the rest is counted."""
+        if piece.row_groups:
+            return piece.rows_before
+        lines, position = 0, piece.start
+        for number in reversed(range(self.number if position else 0)):
+            earlier = context.find_result(shard_name(number, self.total), ShardResult)
+            if earlier and (last := earlier.pieces[-1]).input == piece.input:
+                lines += last.lines + count_lines(piece.source.file.path, last.end, position)
+                position = last.start
+            if not position:
+                break
+        return lines + count_lines(piece.source.file.path, 0, position)
+
+
+class _Sink:
+    """Takes batches in order, writes them, and keeps the shard's accounts."""
+
+    def __init__(self, task: ShardTask, context: TaskContext, result: ShardResult) -> None:
+        self._task = task
+        self._context = context
+        self._result = result
+        self._special_tokens: Counter[str] = Counter()
+        self._writers: tuple[TokenWriter, OriginsWriter] | None = None
+        self._rejects: storage.StagedFile | None = None
+
+    def add(self, piece: int, batch: Batch) -> None:
+        result, position = self._result, self._result.pieces[piece]
+        for reject in batch.rejects:
+            self._reject(self._task.pieces[piece], position.lines + reject.line, reject)
+        if len(batch.documents):
+            tokens, origins = self._writers or self._open()
+            tokens.append(batch.documents)
+            origins.append(position.lines + batch.lines)
+        position.lines += batch.span
+        position.documents += len(batch.documents)
+        result.read += batch.read
+        result.empty += batch.empty
+        self._special_tokens.update(batch.special_tokens)
+
+    def finish(self) -> None:
+        result = self._result
+        result.special_tokens = dict(sorted(self._special_tokens.items()))
+        if self._writers:
+            tokens, origins = self._writers
+            tokens.finish()
+            origins.finish()
+            result.written = True
+            result.documents, result.sequences = tokens.documents, tokens.sequences
+            result.tokens = tokens.tokens
+
+    def _open(self) -> tuple[TokenWriter, OriginsWriter]:
+        files, context = self._task.files, self._context
+        self._writers = (
+            MegatronWriter(context, files.prefix, self._task.encoding.dtype),
+            OriginsWriter(context.create(files.origins)),
+        )
+        return self._writers
+
+    def _reject(self, piece: Piece, line: int, reject: Reject) -> None:
+        task, result = self._task, self._result
+        result.rejected += 1
+        if not task.policy.allows(result.rejected):
+            line += task.lines_before(piece, self._context)
+            place = f"{piece.source.file.path}, {piece.source.numbering} {line}"
+            if task.policy.on_error == "skip":
+                task.policy.check_total(result.rejected, f"{place}: {reject.reason}")
+            skip = "the rest of the file" if reject.ends_file else "such records"
+            raise InputError(
+                f"{place}: {reject.reason}",
+                f"{reject.cure} To leave out {skip}, pass --on-error skip.".lstrip(),
+            )
+        if reject.ends_file:
+            result.cut_short.append(piece.input)
+        self._rejects = self._rejects or self._context.create(task.files.rejects)
+        pending = PendingReject(piece.input, line, reject.reason, reject.record)
+        self._rejects.write(msgspec.json.encode(pending) + b"\n")

@@ -1,0 +1,115 @@
+"""The last step of a tokenizing job: total the shards' receipts into the manifest's catalog."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError
+from dprep.formats.text import whole_lines
+from dprep.formats.tokens.catalog import Shard, Stretch, TokenCatalog, TokenizerInfo
+from dprep.formats.units import MIB
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.tokenizing.encoder import EncodeOptions
+from dprep.preprocess.tokenizing.rejects import PendingReject, SavedReject
+from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult
+
+
+class SummaryTask(Task[TokenCatalog], frozen=True):
+    shards: dict[str, ShardFiles]
+    """By the name of the task that wrote them."""
+    input_paths: list[str]
+    encoding: EncodeOptions
+    rejects_file: str
+    tokenizer_file: str | None
+
+    def run(self, context: TaskContext) -> TokenCatalog:
+        results = [context.result(name, ShardResult) for name in self.shards]
+        stretches = list(_stretches(results))
+        read, rejected = sum(r.read for r in results), sum(r.rejected for r in results)
+        if rejected:
+            self._save_rejects(context, results, stretches, nothing_else=rejected == read)
+        if self.tokenizer_file:
+            context.create(self.tokenizer_file).write(self.encoding.tokenizer.content)
+        special_tokens = sum((Counter(r.special_tokens) for r in results), Counter[str]())
+        return TokenCatalog(
+            format="megatron",
+            dtype=self.encoding.dtype,
+            read=read,
+            documents=sum(result.documents for result in results),
+            empty=sum(result.empty for result in results),
+            rejected=rejected,
+            tokens=sum(result.tokens for result in results),
+            engine="+".join(sorted({result.engine for result in results})),
+            engine_note=max(result.engine_note for result in results),
+            special_tokens=dict(special_tokens.most_common()),
+            special_tokens_parsed=self.encoding.parse_special,
+            cut_short=[self.input_paths[n] for result in results for n in result.cut_short],
+            rejects_file=self.rejects_file if rejected else None,
+            tokenizer=self._tokenizer_info(),
+            shards=self.published(
+                [
+                    Shard(files.prefix, r.documents, r.sequences, r.tokens, files.origins, own)
+                    for files, r, own in zip(self.shards.values(), results, stretches, strict=True)
+                    if r.written
+                ]
+            ),
+        )
+
+    def published(self, shards: list[Shard]) -> list[Shard]:
+        """The shards as they lie in the output, for jobs that rework them in a later stage."""
+        return shards
+
+    def _tokenizer_info(self) -> TokenizerInfo:
+        model, framing = self.encoding.tokenizer, self.encoding.framing
+        return TokenizerInfo(
+            model.name,
+            model.kind,
+            model.checksum,
+            model.vocab_size,
+            framing.bos_id,
+            framing.eos_id,
+            self.tokenizer_file,
+        )
+
+    def _save_rejects(
+        self,
+        context: TaskContext,
+        results: list[ShardResult],
+        stretches: list[list[Stretch]],
+        *,
+        nothing_else: bool,
+    ) -> None:
+        saved = context.create(self.rejects_file)
+        decoder = msgspec.json.Decoder(PendingReject)
+        for files, result, own in zip(self.shards.values(), results, stretches, strict=True):
+            if not result.rejected:
+                continue
+            lines_before = {stretch.input: stretch.lines_before for stretch in own}
+            blocks = storage.read_blocks(context.output.path(files.rejects), MIB)
+            for block in whole_lines(blocks, limit=1 << 62):
+                assert isinstance(block, bytes)
+                for reject in decoder.decode_lines(block):
+                    path = self.input_paths[reject.input]
+                    line = lines_before[reject.input] + reject.line
+                    if nothing_else:
+                        raise InputError(
+                            f"every record was rejected. The first:\n"
+                            f"{path}, line {line}: {reject.reason}",
+                            "Check --text-key and --input-format.",
+                        )
+                    entry = SavedReject(path, line, reject.reason, reject.record)
+                    saved.write(msgspec.json.encode(entry) + b"\n")
+
+
+def _stretches(results: list[ShardResult]) -> Iterator[list[Stretch]]:
+    lines_read: Counter[int] = Counter()
+    for result in results:
+        own = []
+        for piece in result.pieces:
+            before = lines_read[piece.input] if piece.rows_before is None else piece.rows_before
+            own.append(Stretch(piece.input, piece.documents, before, piece.numbering))
+            lines_read[piece.input] += piece.lines
+        yield own

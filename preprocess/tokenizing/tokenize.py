@@ -1,0 +1,132 @@
+"""`dprep tokenize`."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+
+from dprep.formats import storage
+from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
+from dprep.formats.errors import TokenizerError, UsageError
+from dprep.formats.manifest import Output
+from dprep.formats.tokens import origins
+from dprep.formats.units import parse_size
+from dprep.preprocess.choices import Dtype, OnError, SpecialTokens, TokenFormat, check_choices
+from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.tokenizer.load import load_tokenizer
+from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizing import rejects
+from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing
+from dprep.preprocess.tokenizing.job import Tokenization
+from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
+from dprep.preprocess.tokenizing.shard import ShardFiles
+from dprep.preprocess.tokenizing.summary import SummaryTask
+
+PathLike = str | os.PathLike[str]
+
+
+def tokenize(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    tokenizer: PathLike,
+    text_key: str = "text",
+    input_format: InputFormat | None = None,
+    text_unit: TextUnit = "line",
+    limit: int | None = None,
+    max_record_size: int | str = "128MiB",
+    bos: bool | None = None,
+    eos: bool = True,
+    eos_token: str | None = None,
+    special_tokens: SpecialTokens | None = None,
+    fast: bool = True,
+    format: TokenFormat = "megatron",
+    dtype: Dtype | None = None,
+    shard_size: int | str = "4GB",
+    on_error: OnError = "fail",
+    max_errors: int | None = None,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    overwrite: bool = False,
+    ignore_mtime: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> TokenizeReport:
+    """Tokenize files, folders and globs into shards in `output`, or resume doing so.
+
+    The arguments are the flags of `dprep tokenize`; see docs/tokenize.md.
+    """
+    check_choices(tokenize, locals())
+    if limit is not None and limit < 1:
+        raise UsageError(f"--limit {limit}: expected 1 or more")
+    run = RunOptions(workers, memory, overwrite, ignore_mtime, progress or Progress())
+    policy = rejects.RejectPolicy(on_error, max_errors)
+    shard_bytes = parse_size(shard_size, "--shard-size")
+    record_bytes = parse_size(max_record_size, "--max-record-size")
+    reading = ReadOptions(text_key, input_format, text_unit, record_bytes)
+    target = Output(storage.absolute(output))
+
+    model = load_tokenizer(tokenizer)
+    framing = Framing(before=_bos_ids(model, bos), end=_eos_ids(model, eos, eos_token))
+    # sentencepiece itself never parses special tokens, and its ids are the ones promised.
+    special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
+    encoding = EncodeOptions(model, framing, _dtype(model, dtype), special_tokens == "parse", fast)
+
+    named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    work = Tokenization.plan(
+        named_inputs, target.folder, reading, encoding, policy, shard_bytes, limit
+    )
+    recipe = work.recipe(
+        "tokenize",
+        text_key=text_key,
+        input_format=input_format,
+        text_unit=text_unit,
+        limit=limit,
+        bos=framing.before,
+        eos=framing.end,
+        format=format,
+        shard_size=shard_bytes,
+    )
+    named = work.name_shards(
+        lambda name: ShardFiles(name, name + origins.SUFFIX, f"{target.scratch}/{name}.rejects")
+    )
+    job = Job(recipe, target, [work.stage(named)], SummaryTask(**work.summary_fields(named)))
+    return carry_out(work, job, run, path=target.folder, dry_run=dry_run)
+
+
+def _bos_ids(model: TokenizerModel, wanted: bool | None) -> tuple[int, ...]:
+    if wanted is False:
+        return ()
+    if model.added_before or wanted is None:
+        return model.added_before
+    if model.bos_id is None:
+        raise TokenizerError(f"the tokenizer {model.name} has no BOS token", "Leave out --bos.")
+    return (model.bos_id,)
+
+
+def _eos_ids(model: TokenizerModel, wanted: bool, token: str | None) -> tuple[int, ...]:
+    if not wanted:
+        if token is not None:
+            raise UsageError("--eos-token contradicts --no-eos", "Leave out one of them.")
+        return ()
+    if (eos_id := model.eos_id if token is None else model.token_id(token)) is not None:
+        return (eos_id,)
+    problem = "does not say which token is its EOS" if token is None else f"has no token {token!r}"
+    special = ", ".join(text for text, _ in model.special_tokens[:12])
+    raise TokenizerError(
+        f"the tokenizer {model.name} {problem}",
+        "Name one with --eos-token, or pass --no-eos."
+        + (f" Its special tokens include: {special}" if special else ""),
+    )
+
+
+def _dtype(model: TokenizerModel, wanted: Dtype | None) -> str:
+    highest = model.vocab_size - 1
+    fitting = "uint16" if highest <= np.iinfo(np.uint16).max else "int32"
+    if highest > np.iinfo(wanted or fitting).max:
+        raise TokenizerError(
+            f"--dtype {wanted or fitting} is too narrow: {model.name} has ids up to {highest:,}",
+            "Leave out --dtype, or choose a wider one.",
+        )
+    return wanted or fitting
