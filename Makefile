@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/dprep inspect build/demo/tokens --doc 2
 
 test: $(VENV)/.tested
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 2 $(TESTS)
 
 lint: $(VENV)/.tested
 	$(BIN)/ruff check .

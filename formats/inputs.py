@@ -104,12 +104,13 @@ def identify(path: str) -> InputFile:
             f"{path} is a pipe or a device, and dprep reads its inputs more than once",
             "Save the data to a file first.",
         )
-    if any("\ud800" <= character <= "\udfff" for character in path):
+    if re.search("[\ud800-\udfff]", path):
         raise InputError(f"the name {path!a} is not UTF-8", "Rename the file.")
-    if found.size <= _SAMPLES * _SAMPLE_BYTES:
-        samples = [storage.read(path, 0, found.size)]
-    else:
-        last = found.size - _SAMPLE_BYTES
-        starts = (last * index // (_SAMPLES - 1) for index in range(_SAMPLES))
-        samples = [storage.read(path, start, _SAMPLE_BYTES) for start in starts]
-    return InputFile(path, found.size, found.mtime_ns, storage.checksum_of(*samples))
+    return InputFile(path, found.size, found.mtime_ns, sample_checksum(path, found.size))
+
+
+def sample_checksum(path: str, size: int) -> str:
+    if size <= _SAMPLES * _SAMPLE_BYTES:
+        return storage.checksum_of(storage.read(path, 0, size))
+    starts = ((size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+    return storage.checksum_of(*storage.read_ranges(path, starts, _SAMPLE_BYTES))

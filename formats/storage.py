@@ -8,7 +8,7 @@ import shutil
 import stat as modes
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
@@ -106,6 +106,11 @@ def read(path: str, start: int = 0, size: int = -1) -> bytes:
     with explained("read", path), open(path, "rb") as file:
         file.seek(start)
         return file.read(size)
+
+
+def read_ranges(path: str, starts: Iterable[int], size: int) -> list[bytes]:
+    with explained("read", path), open(path, "rb", buffering=0) as file:
+        return [os.pread(file.fileno(), size, start) for start in starts]
 
 
 def make_folder(folder: str) -> None:

@@ -70,6 +70,12 @@ class Records:
         shown = record.decode("utf-8", "backslashreplace")
         self.rejects.append(Reject(line, error.message, error.cure, shown))
 
+    def text_counts(self) -> list[int]:
+        counts = [1] * len(self.lines)
+        for number, count in self.lists.items():
+            counts[number] = count
+        return counts
+
     def values(self) -> list[tuple[int, str | list[str]]]:
         """Each record's line and text, as `add` took them."""
         texts = iter(self.texts)

@@ -89,7 +89,7 @@ def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
         return replace(source, format=columnar, numbering="row")
     encoding = detect_encoding(head)
     text = head.decode(encoding, "replace").removeprefix("\ufeff")
-    if not forced:
+    if not forced and not _OBJECT_START.match(text):
         _refuse_binary(head, text)
     whole = len(head) < _HEAD_BYTES
     if "\n" not in text and "\r" in text[:-1]:

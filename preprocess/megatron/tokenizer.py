@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
+from dprep.preprocess.megatron.auto_tokenizer import load_as_megatron_would
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -71,18 +72,18 @@ def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
     if kind in _SENTENCEPIECE_TYPES:
         return _sentencepiece(flags, legacy)
     if kind == "GPT2BPETokenizer":
-        model = _gpt2(flags, legacy)
+        model, parse_special = _gpt2(flags, legacy), not legacy
     elif kind in _BERT_TYPES:
-        model = _bert(flags)
+        model, parse_special = _bert(flags), True
     else:
-        model = _huggingface(flags)
+        model, parse_special = _huggingface(flags)
     if legacy:
-        return Resolved(model, parse_special=kind != "GPT2BPETokenizer")
+        return Resolved(model, parse_special)
     if kind != "BertWordPieceCase":  # Megatron drops the flag for this one
         model = load.with_special_tokens(model, flags.tokenizer_special_tokens)
     if not _applies_template(flags, version):
         model = load.amended(model, added_before=(), added_after=())
-    return Resolved(model, parse_special=True)
+    return Resolved(model, parse_special)
 
 
 def _applies_template(flags: MegatronTokenizer, version: int) -> bool:
@@ -101,14 +102,14 @@ def _null(flags: MegatronTokenizer, version: int) -> TokenizerModel:
     )
 
 
-def _huggingface(flags: MegatronTokenizer) -> TokenizerModel:
+def _huggingface(flags: MegatronTokenizer) -> tuple[TokenizerModel, bool]:
     if flags.vocab_file or flags.merge_file:
         raise UsageError(
             "with HuggingFaceTokenizer, what --vocab-file and --merge-file do depends on "
             "the release of transformers",
             "Leave them out, or use GPT2BPETokenizer.",
         )
-    return load.load_tokenizer(flags.required("tokenizer_model"))
+    return load_as_megatron_would(flags.required("tokenizer_model"))
 
 
 def _gpt2(flags: MegatronTokenizer, legacy: bool) -> TokenizerModel:

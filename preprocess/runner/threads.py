@@ -14,7 +14,8 @@ from dprep.formats.units import MIB
 Item = TypeVar("Item")
 Mapped = TypeVar("Mapped")
 
-_BYTES_PER_THREAD = 16 * MIB
+_BYTES_UNDER_WAY = 16 * MIB
+_BYTES_IN_A_LIFE = 128 * MIB
 
 
 def available_cores() -> int:
@@ -27,11 +28,15 @@ def available_cores() -> int:
 
 
 class Threads:
-    """Outlives its tasks, because tokenizers keep a warm cache in each thread."""
+    """Tokenizers keep a cache of words in each thread, which only the thread's end frees.
+
+    So threads outlive their tasks, to stay warm, and are renewed now and then, to stay small.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count)
+        self._age = 0
 
     def map(
         self,
@@ -43,9 +48,10 @@ class Threads:
         under_way: deque[tuple[Future[Mapped], int]] = deque()
         try:
             for item in items:
+                self._grow_older(size(item))
                 under_way.append((self._pool.submit(function, item), size(item)))
                 while len(under_way) > 2 * self.count or (
-                    sum(held for _, held in under_way) > self.count * _BYTES_PER_THREAD
+                    sum(held for _, held in under_way) > self.count * _BYTES_UNDER_WAY
                 ):
                     yield under_way.popleft()[0].result()
             while under_way:
@@ -53,6 +59,12 @@ class Threads:
         finally:
             for future, _ in under_way:
                 future.cancel()
+
+    def _grow_older(self, size: int) -> None:
+        self._age += size
+        if self._age > self.count * _BYTES_IN_A_LIFE:
+            self._pool.shutdown()
+            self._pool, self._age = ThreadPoolExecutor(self.count), size
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

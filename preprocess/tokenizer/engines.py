@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import msgspec
@@ -14,10 +14,10 @@ from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.probes import probes
-from dprep.preprocess.tokenizer.structure import why_not_fast
+from dprep.preprocess.tokenizer.structure import MISREAD, why_not_fast
 
-# `tokenizers` is some fifty times slower, so this share of the text costs 2% more time.
-_CHECKED_SHARE = 2500
+# `tokenizers` is so much slower that checking a character for this many tokens costs about 3%.
+_TOKENS_PER_CHECKED = 1600
 _LEAST_CHECKED = 64
 
 
@@ -156,14 +156,20 @@ class _Fastokens(Engine):
             raise TokenizerError("fastokens gives other ids on a probe string")
 
     def encode(self, texts: list[str]) -> Encoded:
+        runs = [
+            (self._reference.encode if misread else self._encode_checked)(list(run))
+            for misread, run in groupby(texts, lambda text: MISREAD in text)
+        ] or [Encoded.of([])]
+        return runs[0] if len(runs) == 1 else Encoded(*map(np.concatenate, zip(*runs, strict=True)))
+
+    def _encode_checked(self, texts: list[str]) -> Encoded:
         try:
             encoded = self._encode(texts)
         except BaseException as error:
             if not _is_engine_failure(error):
                 raise
             return self._reference.encode(texts)
-        if texts:
-            self._check_sample(texts, encoded)
+        self._check_sample(texts, encoded)
         return encoded
 
     def _encode(self, texts: list[str]) -> Encoded:
@@ -175,7 +181,7 @@ class _Fastokens(Engine):
     def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
         # The token count is as good as a random number, and the same on every run.
         dice = len(encoded.ids)
-        chosen, budget = dice % len(texts), max(_LEAST_CHECKED, 3 * dice // _CHECKED_SHARE)
+        chosen, budget = dice % len(texts), max(_LEAST_CHECKED, dice // _TOKENS_PER_CHECKED)
         text = texts[chosen]
         if dice % max(1, len(text)) < budget:  # a longer document is checked whole less often
             start, end = offsets_of(encoded.lengths)[chosen : chosen + 2]

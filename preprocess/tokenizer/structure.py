@@ -24,6 +24,9 @@ SPLIT_PATTERNS = {
     ),
 }
 
+MISREAD = "'ſ"
+"""Only `tokenizers` folds the long s into (?i:'s), so texts that hold this are left to it."""
+
 Step = dict[str, Any]
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}

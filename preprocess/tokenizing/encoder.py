@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
+from itertools import chain, compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -43,15 +45,19 @@ class EncodeOptions(Struct, frozen=True):
     punkt: Punkt | None = None
 
 
-class Batch(NamedTuple):
-    """A chunk's documents. Lines count from 1 at the start of the chunk."""
+class Account(NamedTuple):
+    """What became of one chunk's records. Lines count from 1 at the start of the chunk."""
 
-    documents: Documents
-    lines: Counts
+    document_lines: list[int]
     span: int
     read: int
     empty: int
     rejects: list[Reject]
+
+
+class Batch(NamedTuple):
+    documents: Documents
+    accounts: list[Account]
     special_tokens: Counter[str]
 
 
@@ -63,32 +69,31 @@ class Encoder:
         self._split = sentence_splitter(options.punkt) if options.punkt else None
         self._special_ids = np.array([id_ for _, id_ in model.special_tokens], np.uint32)
 
-    def encode(self, records: Records) -> Batch:
+    def encode(self, chunks: list[Records]) -> Batch:
+        """Several chunks share one call, since a call costs as much as a small file does."""
         if self._split:
-            records = self._in_sentences(records)
+            chunks = [self._in_sentences(records) for records in chunks]
         try:
-            encoded = self.engine.encode(records.texts)
+            return self._encode(chunks)
         except InputError:
-            records = self._encodable(records)
-            encoded = self.engine.encode(records.texts)
-        counts = np.ones(len(records.lines), np.int64)
-        counts[list(records.lists)] = list(records.lists.values())
-        documents = frame(encoded, counts, self._options.framing, self._options.dtype)
-        lines = np.array(records.lines, np.int64)
+            return self._encode([self._encodable(records) for records in chunks])
+
+    def _encode(self, chunks: list[Records]) -> Batch:
+        framing = self._options.framing
+        texts = list(chain.from_iterable(records.texts for records in chunks))
+        counts = np.array([n for records in chunks for n in records.text_counts()], np.int64)
+        encoded = self.engine.encode(texts)
+        documents = frame(encoded, counts, framing, self._options.dtype)
         filled = documents.sequence_counts > 0
-        if not self._options.framing.keep_empty:
-            lines = lines[filled]
-            counts = documents.sequence_counts[filled]
-            documents = Documents(documents.tokens, documents.sequence_lengths, counts)
-        return Batch(
-            documents,
-            lines,
-            records.span,
-            read=len(records),
-            empty=len(filled) - int(filled.sum()),
-            rejects=records.rejects,
-            special_tokens=self._count_special(records.texts, encoded),
-        )
+        if not framing.keep_empty:
+            documents = replace(documents, sequence_counts=documents.sequence_counts[filled])
+        accounts, flags = [], iter(filled.tolist())
+        for records in chunks:
+            with_tokens = list(compress(records.lines, islice(flags, len(records.lines))))
+            lines = records.lines if framing.keep_empty else with_tokens
+            empty = len(records.lines) - len(with_tokens)
+            accounts.append(Account(lines, records.span, len(records), empty, records.rejects))
+        return Batch(documents, accounts, self._count_special(texts, encoded))
 
     def _in_sentences(self, records: Records) -> Records:
         assert self._split

@@ -34,7 +34,7 @@ def _per_stored_byte(piece: Piece, reading: ReadOptions, encoder: Encoder) -> tu
     stored = piece.size
     with closing(iter(reader)) as chunks:
         for chunk in chunks:
-            documents = encoder.encode(chunk.parse()).documents
+            documents = encoder.encode([chunk.parse()]).documents
             tokens += len(documents.tokens)
             sequences += len(documents.sequence_lengths)
             if (size := size + chunk.size) >= _SAMPLE_BYTES:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from dprep.formats import storage
@@ -21,6 +22,7 @@ from dprep.preprocess.runner.job import Task
 from dprep.preprocess.tokenizing.encoder import Batch, EncodeOptions, encoder_for
 from dprep.preprocess.tokenizing.rejects import PendingReject, RejectPolicy
 
+_LEAST_BLOCK = CHUNK_BYTES * 3 // 4
 _MAX_CHUNKS_PER_BLOCK = 256
 
 
@@ -62,12 +64,15 @@ class ShardFiles(Struct, frozen=True):
     rejects: str
 
 
-class _Block(NamedTuple):
-    """About a thread's worth of chunks, each with the number of its piece."""
+@dataclass
+class _Block:
+    """About a thread's worth of chunks."""
 
-    chunks: list[tuple[int, Chunk]]
-    size: int
-    consumed: int
+    chunks: list[Chunk] = field(default_factory=list)
+    pieces: list[int] = field(default_factory=list)
+    """The number of each chunk's piece."""
+    size: int = 0
+    consumed: int = 0
 
 
 def shard_name(number: int, total: int) -> str:
@@ -86,9 +91,8 @@ class ShardTask(Task[ShardResult], frozen=True):
     def run(self, context: TaskContext) -> ShardResult:
         encoder = encoder_for(self.encoding)
 
-        def encode(block: _Block) -> tuple[list[tuple[int, Batch]], int]:
-            batches = [(piece, encoder.encode(chunk.parse())) for piece, chunk in block.chunks]
-            return batches, block.consumed
+        def encode(block: _Block) -> tuple[list[int], Batch, int]:
+            return block.pieces, encoder.encode([c.parse() for c in block.chunks]), block.consumed
 
         result = ShardResult(
             pieces=[PieceResult.unread(piece) for piece in self.pieces],
@@ -96,9 +100,10 @@ class ShardTask(Task[ShardResult], frozen=True):
             engine_note=encoder.engine.note,
         )
         sink = _Sink(self, context, result)
-        for batches, consumed in context.threads.map(encode, self._blocks(), lambda b: b.size):
-            for piece, batch in batches:
-                sink.add(piece, batch)
+        for pieces, batch, consumed in context.threads.map(
+            encode, self._blocks(), lambda b: b.size
+        ):
+            sink.add(pieces, batch)
             context.advance(consumed)
         for piece_read in self.pieces:
             piece_read.source.file.require_unchanged()
@@ -107,19 +112,19 @@ class ShardTask(Task[ShardResult], frozen=True):
 
     def _blocks(self) -> Iterator[_Block]:
         """Small files are gathered, so that they keep the threads as busy as a large one."""
-        chunks: list[tuple[int, Chunk]] = []
-        size = finished = reported = 0
+        block = _Block()
         for number, piece in enumerate(self.pieces):
-            reader = PieceReader(piece, self.reading)
+            reader, reported = PieceReader(piece, self.reading), 0
             for chunk in reader:
-                chunks.append((number, chunk))
-                size += chunk.size
-                if size >= CHUNK_BYTES // 2 or len(chunks) >= _MAX_CHUNKS_PER_BLOCK:
-                    consumed = finished + reader.consumed
-                    yield _Block(chunks, size, consumed - reported)
-                    chunks, size, reported = [], 0, consumed
-            finished += piece.size
-        yield _Block(chunks, size, finished - reported)
+                block.chunks.append(chunk)
+                block.pieces.append(number)
+                block.size += chunk.size
+                if block.size >= _LEAST_BLOCK or len(block.chunks) >= _MAX_CHUNKS_PER_BLOCK:
+                    block.consumed += reader.consumed - reported
+                    yield block
+                    block, reported = _Block(), reader.consumed
+            block.consumed += piece.size - reported
+        yield block
 
     def lines_before(self, piece: Piece, context: TaskContext) -> int:
         """Earlier shards' receipts know most of it, and the rest is counted."""
@@ -147,18 +152,21 @@ class _Sink:
         self._writers: tuple[TokenWriter, OriginsWriter] | None = None
         self._rejects: storage.StagedFile | None = None
 
-    def add(self, piece: int, batch: Batch) -> None:
-        result, position = self._result, self._result.pieces[piece]
-        for reject in batch.rejects:
-            self._reject(self._task.pieces[piece], position.lines + reject.line, reject)
+    def add(self, pieces: list[int], batch: Batch) -> None:
+        result, lines = self._result, []
+        for piece, account in zip(pieces, batch.accounts, strict=True):
+            position = result.pieces[piece]
+            for reject in account.rejects:
+                self._reject(self._task.pieces[piece], position.lines + reject.line, reject)
+            lines.append(position.lines + np.array(account.document_lines, np.int64))
+            position.lines += account.span
+            position.documents += len(account.document_lines)
+            result.read += account.read
+            result.empty += account.empty
         if len(batch.documents):
             tokens, origins = self._writers or self._open()
             tokens.append(batch.documents)
-            origins.append(position.lines + batch.lines)
-        position.lines += batch.span
-        position.documents += len(batch.documents)
-        result.read += batch.read
-        result.empty += batch.empty
+            origins.append(np.concatenate(lines))
         self._special_tokens.update(batch.special_tokens)
 
     def finish(self) -> None:

@@ -1,0 +1,274 @@
+"""Every format gives the same documents, each with the line that it came from."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import pickle
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dprep.formats.compression import zstd
+from dprep.formats.corpus.reader import PieceReader
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.sniff import sniff
+from dprep.formats.corpus.source import Piece
+from dprep.formats.inputs import identify
+from tests.support import jsonl, prose, write
+
+TEXTS = ["plain", 'a "quoted", word', "two\nlines", "tab\there", "日本語 🙂 [{\\", *prose(20)]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+def read(path, block_size=1 << 20, **options):
+    """The texts by line, and the rejects by line."""
+    options = ReadOptions(**options)
+    source = sniff(identify(str(path)), options)
+    good, bad, before = [], [], 0
+    for chunk in PieceReader(Piece(source, 0, 0, source.file.size), options, block_size):
+        records = chunk.parse()
+        good += [(before + line, text) for line, text in records.values()]
+        bad += [(before + reject.line, reject.reason) for reject in records.rejects]
+        before += records.span
+    return good, bad
+
+
+def texts_of(path, **options):
+    good, bad = read(path, **options)
+    assert not bad
+    return [text for _, text in good]
+
+
+def delimited(rows, delimiter=","):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def parquet(table, **options):
+    pq.write_table(table, out := io.BytesIO(), **options)
+    return out.getvalue()
+
+
+def arrow(table, new=pa.ipc.new_file):
+    with new(out := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+    return out.getvalue()
+
+
+TEXT_FORMATS = {
+    "jsonl": jsonl(TEXTS).decode(),
+    "minified array": json.dumps(ROWS),
+    "pretty array": json.dumps(ROWS, indent=2, ensure_ascii=False) + "\n",
+    "array of strings": json.dumps(TEXTS, indent=1),
+    "pretty objects": "\n".join(json.dumps(row, indent=2) for row in ROWS) + "\n",
+    "csv": delimited(ROWS),
+    "semicolons": delimited(ROWS, ";"),
+    "tsv": delimited(ROWS, "\t"),
+}
+TABLE = pa.Table.from_pylist(ROWS)
+FORMATS = {name: text.encode() for name, text in TEXT_FORMATS.items()} | {
+    "parquet": parquet(TABLE, row_group_size=6),
+    "arrow file": arrow(TABLE),
+    "arrow stream": arrow(TABLE, pa.ipc.new_stream),
+}
+SAVED_AS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16, crlf, gzip": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "blank lines around": lambda text: f"\n\n{text}\n \n".encode(),
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zstd.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("name", FORMATS)
+def test_content_decides_the_format_and_the_compression(tmp_path, name, pack):
+    for file in ("data", "data.txt", "data.jsonl.gz", "data.csv", "data.parquet"):
+        assert texts_of(write(tmp_path / file, pack(FORMATS[name]))) == TEXTS
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize("name", [*TEXT_FORMATS, "text"])
+def test_the_way_a_file_was_saved_changes_nothing(tmp_path, name, saved_as):
+    texts = prose(20) if name == "text" else TEXTS
+    content = TEXT_FORMATS.get(name) or "\n".join(texts) + "\n"
+    assert texts_of(write(tmp_path / "data", SAVED_AS[saved_as](content))) == texts
+
+
+@given(st.lists(st.text(), min_size=1), st.sampled_from([None, 0, 2]), st.integers(1, 50))
+def test_an_array_does_not_depend_on_block_edges(tmp_path, texts, indent, block_size):
+    rows = [{"meta": [{"x": text}], "text": text} for text in texts]
+    path = write(tmp_path / "a.json", json.dumps(rows, indent=indent, ensure_ascii=False))
+    step, first = (1, 1) if indent is None else (8, 2)
+    expected = [(first + step * number, text) for number, text in enumerate(texts)]
+    assert read(path, block_size) == (expected, [])
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r")), min_size=1))
+def test_any_text_survives_csv(tmp_path, texts):
+    path = write(tmp_path / "a.csv", delimited([{"id": 1, "text": text} for text in texts]))
+    assert texts_of(path, input_format="csv") == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a", '\n{"text": "a"}\n\n\n{"text": "b"}', [(2, "a"), (5, "b")]),
+        ("a", 'id,text\n1,"a\nb"\n\n2,c\n', [(2, "a\nb"), (5, "c")]),
+        ("a", "one\n\n  \ntwo\n", [(1, "one"), (4, "two")]),
+        ("a", '{"text": "a", "score": NaN}\n\ufeff{"text": "b"}\n', [(1, "a"), (2, "b")]),
+        ("a.csv", "Export of May\n\nId; Text \n1;a\n", [(4, "a")]),
+        ("a.csv", "sep=;\nid;text\n1;a\n", [(3, "a")]),
+        ("a.csv", 'id,text\n1,"a\r\nb"\n', [(2, "a\r\nb")]),
+        ("a.tsv", 'id\ttext\n1\t"Hi" he said\n2\t"b\n', [(2, '"Hi" he said'), (3, '"b')]),
+        # One word over one column: only the extension can tell a header from prose.
+        ("a.csv", "text\nhello\n", [(2, "hello")]),
+        ("a.txt", "text\nhello\n", [(1, "text"), (2, "hello")]),
+        ("a.txt", "[1] A note\n{braces}\n", [(1, "[1] A note"), (2, "{braces}")]),
+        ("a.txt", '["Help"] is a song\n', [(1, '["Help"] is a song')]),
+        ("a.txt", "Hello, world\nBye, now\n", [(1, "Hello, world"), (2, "Bye, now")]),
+        ("a.jsonl", "Only prose here.\n", [(1, "Only prose here.")]),
+        ("a.txt", "PAR1 is a protein\n", [(1, "PAR1 is a protein")]),
+        ("a.json", "[]", []),
+        ("a.jsonl", "", []),
+    ],
+)
+def test_documents_and_their_lines(tmp_path, name, content, expected):
+    assert read(write(tmp_path / name, content)) == (expected, [])
+
+
+def test_a_named_format_overrides_the_content(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"text": "a"}\r\n\r\n{"text": "b"}\r\n')
+    assert texts_of(path, input_format="text") == ['{"text": "a"}', '{"text": "b"}']
+    whole = texts_of(path, input_format="text", text_unit="file")
+    assert whole == ['{"text": "a"}\n\n{"text": "b"}\n']
+
+
+NESTED = [{"meta": {"body": "a", "n": 1}, "turns": [{"say": "b"}], "flat.key": "c", 'q"': "d"}]
+
+
+@pytest.mark.parametrize(
+    ("key", "text"), [("meta.body", "a"), ("turns.0.say", "b"), ("flat.key", "c"), ('q"', "d")]
+)
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(NESTED[0]),
+        json.dumps(NESTED),
+        parquet(pa.Table.from_pylist(NESTED)),
+        arrow(pa.Table.from_pylist(NESTED)),
+    ],
+    ids=["jsonl", "json", "parquet", "arrow"],
+)
+def test_dotted_keys(tmp_path, content, key, text):
+    assert texts_of(write(tmp_path / "a", content), text_key=key) == [text]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pa.large_string(), pa.binary(), pa.string_view(), pa.dictionary(pa.int8(), pa.string())],
+)
+@pytest.mark.parametrize("save", [parquet, arrow])
+def test_every_arrow_type_of_text(tmp_path, kind, save):
+    table = pa.table({"text": pa.array(TEXTS, kind)})
+    assert texts_of(write(tmp_path / "a", save(table))) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (b'{"text": "cut', "invalid JSON at column 10"),
+        (b'{"text": "a"} {"text": "b"}', "Extra data"),
+        (b'{"Text": "a", "id": 1}', "The keys are: 'Text', 'id' (did you mean 'Text'?)"),
+        (b'{"text": null}', "expected a string at 'text', found null"),
+        (b'{"text": 7}', "found the value '7'"),
+        (b'{"text": ["a"]}', "found a list"),
+        (b"[1]", "expected an object"),
+        (b'{"text": "caf\xe9"}', "expected UTF-8, found the byte 0xe9"),
+        (b'{"text": "\\ud83d"}', "half of a character"),
+        (b'{"a": ' + b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(10),
+)
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_bad_json_line_costs_only_itself(tmp_path, record, reason, position):
+    lines = [b'{"text": "x"}'] * 3
+    lines[position] = record
+    good, [(line, found)] = read(write(tmp_path / "a.jsonl", b"\n".join(lines)))
+    assert (len(good), line) == (2, position + 1)
+    assert reason in found
+
+
+@pytest.mark.parametrize(
+    ("content", "documents", "line", "reason"),
+    [
+        (b"id,text\n1,a\n2,b,c\n3,d\n", 2, 3, "expected 2 fields, as in the header, found 3"),
+        (b"id,text\n1,a\n2,caf\xe9\n3,d\n", 2, 3, "0xe9"),
+        (b'id,text\n1,a\n2,"b"c\n3,d\n', 2, 3, "quoting is broken"),
+        (b'id,text\n1,a\n3,d\n2,"never closed\n4,e\n', 2, 4, "quoting is broken"),
+        (b"id,body\n1,a\n", 0, 1, "The columns are: 'id', 'body'"),
+        (b"text,text\na,b\n", 0, 1, "columns 1 and 2"),
+        (b"fine\ncaf\xe9\nfine\n", 2, 2, "0xe9"),
+        (b'[\n{"text": "a"},\n{"text": nope},\n{"text": "b"}]', 2, 3, "in record 2, invalid JSON"),
+        (b'[\n{"text": "a"},\n{"text": "b', 1, 3, "truncated"),
+        (b'[\n{"text": "a"},\n', 1, 3, "truncated"),
+        (parquet(pa.table({"text": ["a", None, "b"]})), 2, 2, "found null"),
+        (parquet(pa.table({"body": ["a"]})), 0, 1, "The columns are: 'body'"),
+        (FORMATS["parquet"][:-9], 0, 1, "truncated or corrupt"),
+        (FORMATS["arrow file"][:-9], 0, 1, "truncated or corrupt"),
+        (FORMATS["arrow stream"][:-8], len(TEXTS), len(TEXTS) + 1, "no end marker"),
+        (gzip.compress(jsonl("abc"))[:-4], 3, 4, "gzip data is truncated"),
+        (pickle.dumps(TEXTS), 0, 1, "a pickle"),
+        (b"PK\x03\x04 and so on", 0, 1, "zip"),
+        (bytes(range(1, 256)) * 4, 0, 1, "binary"),
+        (b"version https://git-lfs.github.com/spec/v1\n", 0, 1, "Git LFS pointer"),
+    ],
+    ids=range(20),
+)
+def test_damage_is_named_with_its_line(tmp_path, content, documents, line, reason):
+    good, [(found_line, found)] = read(write(tmp_path / "a", content))
+    assert (len(good), found_line) == (documents, line)
+    assert reason in found
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (jsonl(["a", "x" * 999, "b"]), 2),
+        ("a\n" + "x" * 999 + "\nb", 2),
+        (json.dumps([{"text": text} for text in ("a", "x" * 999, "b")], indent=0), 5),
+        (json.dumps([{"text": text} for text in ("a", "x" * 120, "b")]), 2),
+        (parquet(pa.table({"text": ["a", "x" * 999, "b"]})), 2),
+    ],
+    ids=range(5),
+)
+def test_a_record_over_the_limit_costs_only_itself(tmp_path, content, line):
+    good, [(found_line, reason)] = read(write(tmp_path / "a", content), max_record_size=100)
+    assert ([text for _, text in good], found_line) == (["a", "b"], line)
+    assert "limit of 100 B" in reason
+
+
+@pytest.mark.parametrize("start", [b'{"text": "', b'[{"text": "', b'id,text\n1,a\n2,"', b"prose "])
+def test_a_huge_record_is_never_held(tmp_path, start):
+    read(write(tmp_path / "warm", start))
+    path = write(tmp_path / "a.csv", zstd.compress(start + b"x" * (100 << 20)))
+    tracemalloc.start()
+    _, bad = read(path, 1 << 16, max_record_size=1 << 20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "larger than the limit" in bad[0][1]
+    assert peak < 10 << 20

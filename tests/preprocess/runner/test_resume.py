@@ -1,0 +1,125 @@
+"""The same command resumes, and any other is refused."""
+
+import os
+import shutil
+
+import pytest
+
+from dprep.formats.errors import InputError, OutputError
+from dprep.preprocess import Progress, inspect, tokenize
+from tests.support import jsonl, prose, read_texts, visible_files, write
+
+TEXTS = prose(1500)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "in.jsonl", jsonl(TEXTS))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run(source, out):
+    return lambda **options: tokenize(
+        source, out, **{"tokenizer": "bytes", "shard_size": "50kB", "workers": 2} | options
+    )
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_a_finished_job_is_not_touched(run, out):
+    first, before = run(), stamps(out)
+    again = run(workers=1, memory="1GB")
+    assert (first.built, again.built, again.tokens) == (True, False, first.tokens)
+    assert stamps(out) == before
+
+
+def test_only_a_missing_or_cut_shard_is_made_again(run, out):
+    run()
+    expected = visible_files(out)
+    (out / "shard-00001.idx").unlink()
+    os.truncate(out / "shard-00002.bin", 10)
+    assert run().tasks_run == 2
+    assert visible_files(out) == expected
+
+
+def test_other_options_are_named_and_overwrite_spares_other_files(run, out):
+    run()
+    write(out / "notes.txt", "mine")
+    write(out / "shard-99999.txt", "mine too")
+    before = visible_files(out)
+    with pytest.raises(OutputError, match=r"(?s)--eos was \[256\].*--shard-size was 50000"):
+        run(shard_size="1GB", eos=False)
+    assert visible_files(out) == before
+    run(shard_size="1GB", overwrite=True)
+    shard = {f"shard-00000.{suffix}" for suffix in ("bin", "idx", "origins")}
+    assert visible_files(out).keys() == shard | {"manifest.json", "notes.txt", "shard-99999.txt"}
+
+
+@pytest.mark.parametrize("name", ["shard-00000.bin", "manifest.json"])
+def test_somebody_elses_file_is_never_replaced(run, out, name):
+    write(out / name, '{"mine": true}')
+    with pytest.raises(OutputError, match=name):
+        run(overwrite=True)
+    assert visible_files(out) == {name: b'{"mine": true}'}
+
+
+def test_a_changed_input_is_named(run, source):
+    run()
+    write(source, jsonl(TEXTS[1:]))
+    with pytest.raises(OutputError, match=r"in\.jsonl changed in size"):
+        run()
+    write(source, jsonl(TEXTS[::-1]))
+    with pytest.raises(OutputError, match=r"in\.jsonl changed in content"):
+        run()
+
+
+def test_an_edit_between_the_samples_is_noticed_by_its_time(run, source):
+    run()
+    data = source.read_bytes()
+    write(source, data[:12_000] + data[12_000:].replace(b"fox", b"cat", 1))
+    with pytest.raises(OutputError, match=r"(?s)modification time.*--ignore-mtime"):
+        run()
+    assert not run(ignore_mtime=True).built
+
+
+def test_an_input_that_changes_mid_run_is_not_published(run, source, out):
+    class Meddler(Progress):
+        def advance(self, amount):
+            os.utime(source, ns=(1, 1))
+
+    with pytest.raises(InputError, match="changed while it was being read"):
+        run(progress=Meddler())
+    assert not visible_files(out)
+
+
+def test_mending_the_input_needs_no_overwrite_when_nothing_was_finished(run, source, out):
+    write(source, b"{broken\n" + jsonl(TEXTS))
+    with pytest.raises(InputError):
+        run()
+    write(source, jsonl(TEXTS))
+    run()
+    assert read_texts(out) == TEXTS
+
+
+def test_the_visible_files_alone_are_a_whole_output(run, out, tmp_path):
+    run()
+    shutil.rmtree(out / ".dprep")
+    assert not run().built
+    assert inspect(shutil.copytree(out, tmp_path / "moved"), verify=True).verify.ok
+    assert run(shard_size="1GB", overwrite=True).shards == len(list(out.glob("*.bin"))) == 1
+
+
+def test_a_newer_format_is_refused(run, out):
+    run()
+    manifest = out / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    for action in (run, lambda: inspect(out)):
+        with pytest.raises(OutputError, match="Upgrade dprep"):
+            action()

@@ -1,0 +1,229 @@
+"""Ids are exactly those of `tokenizers`, whichever engine does the work."""
+
+import functools
+import json
+import os
+import random
+import sys
+import unicodedata
+
+import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from dprep.formats.errors import TokenizerError
+from dprep.preprocess import tokenize
+from dprep.preprocess.tokenizer import engines
+from dprep.preprocess.tokenizer.load import from_json, load_tokenizer
+from dprep.preprocess.tokenizer.probes import AWKWARD
+from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
+from tests.support import GPT2, jsonl, prose, read_ids, write
+
+SWEEP_SEED = int(os.environ.get("FULL_SWEEP", 0))
+"""FULL_SWEEP=1, 2, ... sweeps every code point, each number with another vocabulary."""
+
+PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
+# Name, engine, dtype, BOS, EOS.
+PUBLISHED = [
+    (GPT2, "fastokens", "uint16", [], 50256),
+    (PYTHIA, "fastokens", "uint16", [], 0),
+    (SMOL, "fastokens", "uint16", [], 0),
+    ("FacebookAI/roberta-base", "fastokens", "uint16", [0], 2),
+    ("google-bert/bert-base-uncased", "tokenizers", "uint16", [101], 102),
+    ("google-t5/t5-small", "tokenizers", "uint16", [], 1),
+    ("FacebookAI/xlm-roberta-base", "tokenizers", "int32", [0], 2),
+]
+PIECES = [
+    *(word for text in AWKWARD[:-1] for word in text.split(" ") if len(word) < 40),
+    *" \t\n\r\0'.0aZé\u0301\u200d",
+    *("  ", "'s", "<s>", "</s>", "<mask>", "[SEP]", "[UNK]", "<|endoftext|>", "<extra_id_0>"),
+]
+
+
+def awkward_texts(count=600):
+    rng = random.Random(0)
+    mixes = ["".join(rng.choices(PIECES, k=rng.randint(1, 12))) for _ in range(count)]
+    return [*AWKWARD, *mixes, "", "x" * 20_000, " " * 20_000, " ".join(prose(600))]
+
+
+@pytest.mark.parametrize("special_tokens", ["parse", "text"])
+@pytest.mark.parametrize(("name", "engine", "dtype", "bos", "eos"), PUBLISHED)
+def test_published_tokenizers(tmp_path, name, engine, dtype, bos, eos, special_tokens):
+    texts = awkward_texts()
+    source = write(tmp_path / "in.jsonl", jsonl(texts))
+    report = tokenize(source, tmp_path / "out", tokenizer=name, special_tokens=special_tokens)
+
+    reference = Tokenizer.from_pretrained(name)
+    reference.encode_special_tokens = special_tokens == "text"
+    bare = [reference.encode(text, add_special_tokens=False).ids for text in texts]
+    assert read_ids(tmp_path / "out") == [[*bos, *ids, eos] for ids in bare if ids]
+    assert (report.engine, report.dtype, report.empty) == (engine, dtype, bare.count([]))
+
+
+@functools.cache
+def saved(name):
+    return load_tokenizer(name).content.decode()
+
+
+def edited(name, **changes):
+    return json.dumps(json.loads(saved(name)) | changes)
+
+
+def byte_level(**settings):
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True} | settings
+
+
+def revealing(name=GPT2, **changes):
+    """Every pair of bytes merges, so a word cut in another place soon gives other ids."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [[left, right] for left in alphabet for right in alphabet]
+    random.Random(SWEEP_SEED).shuffle(merges)
+    vocab = {token: n for n, token in enumerate([*alphabet, *map("".join, merges)])}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    return edited(name, **{"model": model} | changes)
+
+
+def split_by(regex):
+    split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [split, byte_level(use_regex=False)]}
+
+
+def llama_2_like(byte_fallback=True):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=byte_fallback))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator([*prose(200), *AWKWARD], trainer)
+    fields = json.loads(tokenizer.to_str())
+    return json.dumps(fields | {"pre_tokenizer": None, "added_tokens": fields["added_tokens"][:3]})
+
+
+def whole_words_first():
+    model = json.loads(saved(GPT2))["model"]
+    return model | {"ignore_merges": True, "merges": model["merges"][:20_000]}
+
+
+LLAMA_3 = split_by(SPLIT_PATTERNS["llama-3"])
+ADMITTED = {
+    "byte level": revealing,
+    "prefix space": lambda: revealing(pre_tokenizer=byte_level(add_prefix_space=True)),
+    "nfc": lambda: revealing(PYTHIA),
+    "digits": lambda: revealing(SMOL),
+    "llama-2": llama_2_like,
+    "llama-3": lambda: revealing(pre_tokenizer=LLAMA_3),
+    "whole words": lambda: edited(GPT2, pre_tokenizer=LLAMA_3, model=whole_words_first()),
+    "qwen-2": lambda: revealing(PYTHIA, pre_tokenizer=split_by(SPLIT_PATTERNS["qwen-2"])),
+    "o200k": lambda: revealing(pre_tokenizer=split_by(SPLIT_PATTERNS["o200k"])),
+}
+
+
+@functools.cache
+def unicode_sweep():
+    """Each code point where Unicode's properties change, or all of them for a full sweep."""
+
+    def properties(code):
+        return unicodedata.category(chr(code)), unicodedata.combining(chr(code))
+
+    return [
+        "a{0}'s 1{0}2  {0}e{0}\u0301\u0323 '{0}t{0}The'{0}e'l{0}x\n\n{0}".format(chr(code))
+        for code in range(1, sys.maxunicode + 1)
+        if not 0xD800 <= code < 0xE000
+        and (SWEEP_SEED or code % 499 == 0 or properties(code) != properties(code - 1))
+    ]
+
+
+@pytest.mark.parametrize("structure", ADMITTED)
+def test_admitted_structures_are_exact_across_unicode(structure):
+    model = from_json(structure, ADMITTED[structure]())
+    fast = engines.choose_engine(model, parse_special=True, fast=True)
+    reference = engines.choose_engine(model, parse_special=True, fast=False)
+    assert (fast.name, reference.name) == ("fastokens", "tokenizers"), fast.note
+    texts = [*awkward_texts(2000), "İſ'ſDON'T", *unicode_sweep()]
+    for start in range(0, len(texts), 20_000):
+        batch = texts[start : start + 20_000]
+        found, expected = fast.encode(batch), reference.encode(batch)
+        assert found.lengths.tolist() == expected.lengths.tolist()
+        assert (found.ids == expected.ids).all()
+
+
+def test_every_split_pattern_is_swept():
+    assert SPLIT_PATTERNS.keys() <= ADMITTED.keys()
+
+
+def added(*tokens):
+    plain = {"single_word": False, "lstrip": False, "rstrip": False, "special": False}
+    return [plain | {"id": 60_000 + n} | token for n, token in enumerate(tokens)]
+
+
+@pytest.mark.parametrize(
+    ("make", "engine"),
+    [
+        (
+            lambda: edited(
+                GPT2,
+                added_tokens=added(
+                    {"content": "a<x", "normalized": True}, {"content": "<x>", "normalized": False}
+                ),
+            ),
+            "tokenizers",
+        ),
+        (
+            lambda: edited(
+                GPT2,
+                added_tokens=added({"content": "<x>", "normalized": False, "single_word": True}),
+            ),
+            "tokenizers",
+        ),
+        (lambda: edited(GPT2, pre_tokenizer=None), "tokenizers"),
+        (lambda: edited(GPT2, normalizer={"type": "NFKC"}), "tokenizers"),
+        (lambda: edited(GPT2, pre_tokenizer=split_by(r"\w+")), "tokenizers"),
+        (lambda: llama_2_like(byte_fallback=False), "tokenizers"),
+        # Saving again through `tokenizers` cures ids that are out of sequence or already taken.
+        (
+            lambda: edited(
+                GPT2,
+                added_tokens=added(
+                    {"content": "<x>", "normalized": False}, {"content": "the", "normalized": False}
+                ),
+            ),
+            "fastokens",
+        ),
+    ],
+)
+def test_edited_tokenizers_keep_their_ids(tmp_path, make, engine):
+    path, texts = write(tmp_path / "edited.json", make()), ["a<x> other", "a\nb ﬁ", "日本 <x>"]
+    source = write(tmp_path / "in.jsonl", jsonl(texts))
+    report = tokenize(source, tmp_path / "out", tokenizer=path, eos=False)
+    reference = Tokenizer.from_file(str(path))
+    assert read_ids(tmp_path / "out") == [reference.encode(text).ids for text in texts]
+    assert report.engine == engine
+    assert bool(report.engine_note) == (engine == "tokenizers")
+
+
+def sabotage(monkeypatch, trigger):
+    """Make the fast engine wrong on texts that hold `trigger`."""
+    honest = engines._Fastokens._encode
+    monkeypatch.setattr(
+        engines._Fastokens,
+        "_encode",
+        lambda self, texts: honest(self, [text.replace(trigger, "?") for text in texts]),
+    )
+
+
+def test_a_failed_probe_hands_the_work_to_tokenizers(monkeypatch):
+    sabotage(monkeypatch, "日本語")
+    engine = engines.choose_engine(load_tokenizer(GPT2), parse_special=True, fast=True)
+    assert engine.name == "tokenizers"
+    assert "probe" in engine.note
+
+
+@pytest.mark.parametrize("repeats", [1, 5000])
+def test_a_failed_sample_stops_the_job(tmp_path, monkeypatch, repeats):
+    sabotage(monkeypatch, "zebra")
+    source = write(tmp_path / "in.jsonl", jsonl(["a zebra " * repeats] * 5))
+    with pytest.raises(TokenizerError, match="--no-fast"):
+        tokenize(source, tmp_path / "out", tokenizer=GPT2)
+    assert not list((tmp_path / "out").glob("[!.]*"))
+    assert tokenize(source, tmp_path / "out", tokenizer=GPT2, fast=False).engine == "tokenizers"
