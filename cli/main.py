@@ -56,6 +56,10 @@ def run(arguments: list[str]) -> int:
     except DprepError as error:
         console.fail(error)
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:  # all other files are reached through storage
+        with suppress(OSError):
+            Console().fail(DprepError(f"cannot write the result: {error.strerror or error}"))
+        return 1
     return 0
 
 

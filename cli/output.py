@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from dprep.formats.errors import DprepError
@@ -34,11 +34,16 @@ def table(rows: Iterable[tuple[str, object]]) -> str:
 class Console:
     as_json: bool = False
     quiet: bool = False
+    _warned: set[str] = field(default_factory=set)
 
     def progress(self) -> Progress:
-        if self.quiet:
-            return Progress()
-        return _Bar() if sys.stderr.isatty() else _Log()
+        kind = _Quiet if self.quiet else _Bar if sys.stderr.isatty() else _Log
+        return kind(self)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            show(f"warning: {warning}", sys.stderr)
 
     def result(self, report: object, text: str, warnings: Iterable[str] = ()) -> None:
         if self.as_json:
@@ -46,7 +51,7 @@ class Console:
         elif not self.quiet:
             show(text)
         for warning in warnings:
-            show(f"warning: {warning}", sys.stderr)
+            self.warn(warning)
 
     def findings(self, findings: Iterable[str]) -> None:
         for finding in findings:
@@ -66,7 +71,15 @@ def _show_json(report: object) -> None:
     print(json.dumps(msgspec.to_builtins(report)), flush=True)
 
 
-class _Log(Progress):
+class _Quiet(Progress):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def warn(self, warning: str) -> None:
+        self._console.warn(warning)
+
+
+class _Log(_Quiet):
     """A line now and then, for a log file."""
 
     def start(self, stage: str, total: int, done: int) -> None:
@@ -88,7 +101,7 @@ class _Log(Progress):
         show(message, sys.stderr)
 
 
-class _Bar(Progress):
+class _Bar(_Log):
     _bar: Any = None
 
     def start(self, stage: str, total: int, done: int) -> None:
@@ -103,6 +116,3 @@ class _Bar(Progress):
 
     def finish(self) -> None:
         self._bar.close()
-
-    def note(self, message: str) -> None:
-        show(message, sys.stderr)

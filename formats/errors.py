@@ -30,6 +30,14 @@ class InputError(DprepError):
     """An input that is missing, or does not hold what it should."""
 
 
+class ConfigError(DprepError):
+    """A config that is malformed, or asks for what the data cannot give."""
+
+
+class NotBuiltError(DprepError):
+    """A config whose files have not been built."""
+
+
 class TokenizerError(DprepError):
     """A tokenizer that cannot be loaded or used as asked."""
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -48,50 +48,48 @@ def natural_key(path: str) -> tuple[list[list[int | str]], str]:
     ], path
 
 
-def expand(arguments: Iterable[str | os.PathLike[str]], leave_out: str = "") -> list[Found]:
+def expand(
+    arguments: Iterable[str | os.PathLike[str]], leave_out: Set[str] = frozenset()
+) -> list[Found]:
     """Files in the order given, with folders and globs in natural order.
 
-    Folders are searched to any depth, except for hidden files and the folder `leave_out`.
+    Folders are searched to any depth, except for hidden files. No folder or glob yields the
+    paths in `leave_out`.
     """
-    found: dict[str, Found] = {}
+    found: list[Found] = []
     for argument in arguments:
         pattern = storage.absolute(argument)
         literal = storage.stat(pattern) is not None
-        matches = [pattern] if literal else _glob(os.fspath(argument))
+        matches = [pattern] if literal else sorted(storage.glob(pattern), key=natural_key)
         # `**` matches a folder and its files too, which is one mention of each.
         files = {
             file.path: file
-            for match in sorted(matches, key=natural_key)
-            if literal or not (leave_out and f"{match}/".startswith(f"{leave_out}/"))
-            for file in _files_at(match, leave_out)
+            for match in matches
+            for file in _files_at(match)
+            if file.path == pattern or file.path not in leave_out
         }
         if not files:
             problem = "holds no files" if literal else "is not a file, and matches none"
             raise InputError(f"{os.fspath(argument)} {problem}", "Check the path.")
-        if twice := next((path for path in files if path in found), None):
-            raise InputError(
-                f"{twice} is among the inputs twice, so its records would be repeated",
-                "Name each file once.",
-            )
-        found |= files
+        found += files.values()
     if not found:
         raise InputError("there are no inputs", "Name a file, a folder or a glob.")
-    return list(found.values())
+    return found
 
 
-def _glob(pattern: str) -> list[str]:
-    # Matched as typed, since the working folder's own name may hold brackets.
-    return [storage.absolute(match) for match in storage.glob(os.path.expanduser(pattern))]
+def repeated(paths: Iterable[str]) -> list[str]:
+    """The paths that lead to the same file as an earlier one."""
+    first: dict[str, int] = {}
+    return [p for n, p in enumerate(paths) if first.setdefault(storage.real_path(p), n) != n]
 
 
-def _files_at(path: str, leave_out: str, parents: tuple[str, ...] = ()) -> Iterator[Found]:
+def _files_at(path: str, parents: tuple[str, ...] = ()) -> Iterator[Found]:
     if not storage.is_folder(path):
         yield Found(path, in_folder=bool(parents))
     elif (real := storage.real_path(path)) not in parents:  # a link may lead back up
         for name in sorted(storage.list_folder(path), key=natural_key):
-            child = os.path.join(path, name)
-            if not _MARKERS.fullmatch(name) and child != leave_out:
-                yield from _files_at(child, leave_out, (*parents, real))
+            if not _MARKERS.fullmatch(name):
+                yield from _files_at(os.path.join(path, name), (*parents, real))
 
 
 def identify(path: str) -> InputFile:

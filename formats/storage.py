@@ -85,7 +85,12 @@ def list_folder(folder: str) -> list[str]:
 
 
 def glob(pattern: str) -> list[str]:
-    return globbing.glob(pattern, recursive=True)
+    """The matches of an absolute pattern. Folders that exist are not taken for patterns."""
+    root = os.path.dirname(pattern)
+    while not is_folder(root):
+        root = os.path.dirname(root)
+    matches = globbing.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
+    return [os.path.normpath(os.path.join(root, match)) for match in matches]
 
 
 def open_read(path: str) -> BinaryIO:
@@ -116,6 +121,18 @@ def read_ranges(path: str, starts: Iterable[int], size: int) -> list[bytes]:
 def make_folder(folder: str) -> None:
     with explained("create the folder", folder):
         os.makedirs(folder, exist_ok=True)
+
+
+def link(existing: str, path: str) -> bool:
+    """Give a file a second name, if the file system can."""
+    make_folder(os.path.dirname(path))
+    remove(path)
+    try:
+        os.link(existing, path)
+    except OSError:
+        return False
+    sync_folder(os.path.dirname(path))
+    return True
 
 
 def remove(path: str) -> None:
@@ -178,6 +195,14 @@ class Spill:
             self.file.write(data)  # type: ignore[arg-type]
             self.file.flush()
 
+    def rewind(self) -> None:
+        """Write over it from the start."""
+        self.file.seek(0)
+
+    def read(self, start: int, size: int) -> bytes:
+        with explained("read", self._place):
+            return os.pread(self.file.fileno(), size, start)
+
     def blocks(self, size: int) -> Iterator[bytes]:
         with explained("read", self._place):
             self.file.seek(0)
@@ -206,6 +231,13 @@ def checksum_of(*parts: Bytes) -> str:
     checksum = Checksum()
     for part in parts:
         checksum.update(part)
+    return str(checksum)
+
+
+def checksum_file(path: str) -> str:
+    checksum = Checksum()
+    for block in read_blocks(path, MIB):
+        checksum.update(block)
     return str(checksum)
 
 

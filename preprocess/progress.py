@@ -15,3 +15,6 @@ class Progress:
 
     def note(self, message: str) -> None:
         """Something that should not wait for the summary."""
+
+    def warn(self, warning: str) -> None:
+        """One of the report's warnings, known before the work starts."""

@@ -24,9 +24,9 @@ def shuffle(array: npt.NDArray[Any], state: np.random.RandomState) -> None:
         state.shuffle(array)
         return
     saved: Any = state.get_state()
-    name, key, position, *gaussian = saved
+    name, key, position, has_gauss, gauss = saved
     position = _shuffle(array.view(f"u{array.itemsize}"), key, position)
-    state.set_state((name, key, position, *gaussian))
+    state.set_state((name, key, position, has_gauss, gauss))
 
 
 @njit(nogil=True, cache=True)

@@ -16,7 +16,8 @@ from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Record
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
 
-_MAX_BATCH_ROWS = 1024
+# Repeated values are stored once, so a row may be far larger than its share of the file.
+_MAX_BATCH_ROWS = 128
 
 
 def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
@@ -43,7 +44,9 @@ def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
 def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     piece = stream.piece
     with _opened(stream) as file:
-        table = pq.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False)
+        table = pq.ParquetFile(
+            file, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
         fields, rest = _locate(table.schema_arrow, options)
         numbers = range(*piece.row_groups or [table.num_row_groups])
         groups = {number: table.metadata.row_group(number) for number in numbers}
@@ -70,6 +73,8 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
             yield from _chunks(batch, fields, rest, options)
+        if is_stream and file.read(1):
+            raise pa.ArrowInvalid("more data follows the stream's end")
         file.seek(-8, 2)
         if is_stream and not file.read().endswith(b"\0\0\0\0"):
             raise pa.ArrowInvalid("the stream has no end marker")

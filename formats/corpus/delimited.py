@@ -60,6 +60,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     rows = split_rows(feed, dialect)
     header: list[str] = []
     column = 0
+    guessed_quoting = dialect.delimiter == "\t" and not options.input_format
     try:
         while True:
             lines.start_row()
@@ -77,6 +78,11 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                 if not header:
                     if any(row):
                         header, column = row, _text_column(row, options.text_key)
+                elif guessed_quoting and _could_be_rows(lines.row, len(header)):
+                    raise InputError(
+                        f"a quote joins {len(lines.row)} lines that could each be a row",
+                        "Pass --input-format tsv if fields are quoted, or else tsv-raw.",
+                    )
                 elif lines.row[0].strip() or len(row) == len(header) > 1:
                     try:
                         records.add(line, _cell(row, len(header), column, options))
@@ -94,8 +100,13 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
 
 def _text_column(header: list[str], key: str) -> int:
     if (column := find_column(key, header)) is None:
-        raise missing_key(key, header, "column")
+        error = missing_key(key, header, "column")
+        raise InputError(error.message, f"{error.cure} For plain text, pass --input-format text.")
     return column
+
+
+def _could_be_rows(lines: list[str], width: int) -> bool:
+    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _cell(row: list[str], width: int, column: int, options: ReadOptions) -> str | list[str]:

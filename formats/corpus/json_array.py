@@ -31,6 +31,8 @@ def _scan(
     for byte in block:
         end = -1
         if byte == _NEWLINE:
+            if in_string:  # its quote was never closed, so no later edge can be trusted
+                break
             line += 1
         if in_string:
             if escaped:
@@ -67,17 +69,17 @@ def _scan(
 
 
 def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    parser = JsonRecordParser(options, bare_strings=True)
+    parser = JsonRecordParser(options, bare_strings=options.text_key == ReadOptions().text_key)
     by_item = stream.piece.source.numbering == "item"
     state = np.array([0, 0, 0, 0, 1, -1, 0, 0], np.int64)
     held = bytearray()  # the unfinished item, then the new block
-    items_before = lines_before = 0
+    items_before = lines_before = size = 0
     refused = False  # whether the unfinished item has been reported as too large
     for block in stream.text():
         held += block
         found = np.empty((len(block) + 1, 3), np.int64)
         items = found[: _scan(np.frombuffer(block, np.uint8), state, found)].copy()
-        items[:, :2] -= state[_POSITION] - len(held)
+        items[:, :2] -= (size := size + len(block)) - len(held)
         if refused and len(items):
             items, refused = items[1:], False
         unfinished = state[_POSITION] - state[_START] if state[_START] >= 0 else 0
@@ -94,6 +96,8 @@ def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk
             yield Chunk(len(held), parse)
         items_before += len(items)
         lines_before += span
+        if state[_POSITION] < size:
+            break
         del held[: len(held) - (0 if refused else unfinished)]
     if state[_IN_ARRAY] or state[_START] >= 0:
         raise InputError(

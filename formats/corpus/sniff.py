@@ -1,29 +1,24 @@
 """What a file holds. Its content decides, and its extension only breaks a tie."""
 
-import csv
 import json
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
 from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.compression import decompress, detect_compression
-from dprep.formats.corpus.delimited import split_rows
-from dprep.formats.corpus.keys import find_column
+from dprep.formats.corpus.dialect import find_dialect
 from dprep.formats.corpus.records import InputFormat, ReadOptions
-from dprep.formats.corpus.source import Dialect, Source
-from dprep.formats.errors import InputError
+from dprep.formats.corpus.source import Source
+from dprep.formats.errors import InputError, excerpt
 from dprep.formats.inputs import InputFile
 from dprep.formats.text import detect_encoding
 from dprep.formats.units import KIB
 
 _HEAD_BYTES = 32 * KIB
 _HEAD_ROWS = 30
-_MAX_TITLE_LINES = 10
 
 _EXTENSIONS: dict[str, InputFormat] = {
     ".jsonl": "jsonl",
@@ -46,7 +41,9 @@ _NOT_CORPORA = {
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
 _ARRAY_START = re.compile(r'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*("\s*[,\]]|\\?\Z)|\]\s*\Z|\Z)')
-_COLUMN_NAME = re.compile(r"(?! )[\w .:/#()-]{0,40}")
+_ARRAY_PER_LINE = re.compile(r"\[[^\n]*\n\s*\[")
+_JSON_KEY = re.compile(r'\{\s*"[^"\n]{1,80}"\s*:')
+_LINE_END = re.compile(r"\r*\n|\r")
 
 
 def claimed_format(path: str) -> InputFormat | None:
@@ -91,26 +88,38 @@ def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
     text = head.decode(encoding, "replace").removeprefix("\ufeff")
     if not forced and not _OBJECT_START.match(text):
         _refuse_binary(head, text)
-    whole = len(head) < _HEAD_BYTES
-    if "\n" not in text and "\r" in text[:-1]:
-        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
-    elif text.partition("\n")[0].endswith("\r"):
+    if (first_end := _LINE_END.search(text)) and first_end[0] == "\r\n":
         source, text = replace(source, newline="\r\n"), text.replace("\r\n", "\n")
+    elif first_end and first_end[0] == "\r" and text[:-1].count("\r") > text.count("\n"):
+        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
     source = replace(source, encoding=encoding)
 
-    found = forced or _json_format(text.lstrip(), claimed)
+    # A whole file may hold anything: source code often starts like JSON, or like a table.
+    whole_files = options.text_unit == "file" and not claimed
+    found = forced or ("text" if whole_files else _json_format(text.lstrip(), claimed))
     if found == "json":
         # On a file of one line, only the item's number tells records apart.
         return replace(source, format="json", numbering="item" if _packed(text) else "line")
     if found in ("jsonl", "text"):
         return replace(source, format=found)
-    lines = [f"{line}\n" for line in text.split("\n")]
-    lines = lines if whole or len(lines) == 1 else lines[:-1]
-    if dialect := _dialect(lines, options.text_key, forced, claimed):
+    whole = len(head) < _HEAD_BYTES
+    if dialect := find_dialect(text, options.text_key, forced, claimed, whole=whole):
         tabbed: InputFormat = "tsv" if dialect.quoted else "tsv-raw"
         found = tabbed if dialect.delimiter == "\t" else "csv"
         return replace(source, format=found, dialect=dialect)
+    if claimed and (text := text.strip()):
+        _refuse_impostor(text, claimed, whole)
     return replace(source, format="text")
+
+
+def _refuse_impostor(text: str, claimed: InputFormat, whole: bool) -> None:
+    """Prose may be misnamed, but an error page or broken JSON must not pass for prose."""
+    one_short_line = whole and "\n" not in text and len(text) < 200
+    if text.startswith("<") or one_short_line or _JSON_KEY.search(text):
+        raise InputError(
+            f"it is named as {claimed}, but is not: it starts with {excerpt(text)}",
+            "Download or mend it. If it is plain text, pass --input-format text.",
+        )
 
 
 def _columnar_format(
@@ -142,6 +151,8 @@ def _refuse_binary(head: bytes, text: str) -> None:
 
 
 def _json_format(text: str, claimed: InputFormat | None) -> InputFormat | None:
+    if _ARRAY_PER_LINE.match(text) and _is_json(text.partition("\n")[0]):
+        return "jsonl"
     if _ARRAY_START.match(text) and (claimed in ("json", "jsonl") or _opens_array(text)):
         return "json"
     lines = [line for line in text.split("\n", _HEAD_ROWS)[:_HEAD_ROWS] if line.strip()]
@@ -153,6 +164,12 @@ def _json_format(text: str, claimed: InputFormat | None) -> InputFormat | None:
     if claimed in ("json", "jsonl") and (objects or text.startswith(("{", "[", '"'))):
         return "json" if text.startswith("[") and not objects else "jsonl"
     return "jsonl" if objects > 1 and 2 * objects > len(lines) else None
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text) is not None
+    return False
 
 
 def _opens_array(text: str) -> bool:
@@ -167,68 +184,3 @@ def _opens_array(text: str) -> bool:
 def _packed(text: str) -> bool:
     first_line = text.lstrip().partition("\n")[0]
     return first_line.startswith("[") and first_line.rstrip() not in ("[", "[{")
-
-
-def _dialect(
-    lines: list[str], key: str, forced: InputFormat | None, claimed: InputFormat | None
-) -> Dialect | None:
-    """How the lines split into a header and rows, or None if they are prose."""
-    told = forced or (claimed if claimed in ("csv", "tsv") else None)
-    delimiters = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}.get(forced or "", "\t,;|")
-    candidates = [
-        (dialect, _rows(lines[dialect.title_lines :], dialect))
-        for dialect in _dialects(lines, key, delimiters, forced)
-    ]
-    tables = [(dialect, rows) for dialect, rows in candidates if rows and len(rows[0]) > 1]
-    for dialect, (header, *rows) in tables:
-        agreeing = sum(len(row) == len(header) for row in rows)
-        if _has_key(key, header) and (told or 2 * agreeing > len(rows) > 0):
-            return dialect
-    # Without the key it is a table all the same, and its reader will list the columns.
-    for dialect, (header, *rows) in tables:
-        named = all(_COLUMN_NAME.fullmatch(name) for name in header)
-        regular = len(rows) > 0 and all(len(row) == len(header) for row in rows)
-        if not dialect.title_lines and ((named and regular) or (told and (named or regular))):
-            return dialect
-    first = next((line for line in lines if line.strip()), "").strip().strip('"')
-    if forced or (told and first and _COLUMN_NAME.fullmatch(first) and " " not in first):
-        return Dialect("," if told == "csv" else "\t", quoted=told != "tsv-raw")
-    return None
-
-
-def _dialects(
-    lines: list[str], key: str, delimiters: str, forced: InputFormat | None
-) -> Iterator[Dialect]:
-    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    for start, line in enumerate(lines[first : first + _MAX_TITLE_LINES + 1], first):
-        if start > first and key.casefold() not in line.casefold():
-            continue
-        for delimiter in filter(line.__contains__, delimiters):
-            dialect = Dialect(delimiter, forced != "tsv-raw", start if start > first else 0)
-            if delimiter == "\t" and not forced and _never_quotes(lines[start:]):
-                dialect = replace(dialect, quoted=False)
-            yield dialect
-
-
-def _never_quotes(lines: list[str]) -> bool:
-    """Whether tab-separated lines are regular as they stand, and broken if read as quoted."""
-    try:
-        list(split_rows(lines, Dialect("\t")))
-    except csv.Error:
-        return len({line.count("\t") for line in lines if line.strip()}) == 1
-    return False
-
-
-def _rows(lines: list[str], dialect: Dialect) -> list[list[str]]:
-    rows: list[list[str]] = []
-    with suppress(csv.Error):
-        for row in islice(filter(any, split_rows(lines, dialect)), _HEAD_ROWS):
-            rows.append(row)
-    return rows
-
-
-def _has_key(key: str, header: list[str]) -> bool:
-    try:
-        return find_column(key, header) is not None
-    except InputError:  # it is there twice, which the reader reports
-        return True

@@ -14,6 +14,8 @@ class TokenizerInfo(Struct, frozen=True):
     kind: TokenizerKind
     checksum: str
     """Of the tokenizer's content, wherever it was loaded from."""
+    vocabulary: str
+    """A checksum of which token has which id, whatever form the tokenizer was saved in."""
     vocab_size: int
     """One more than the highest id."""
     bos_id: int | None

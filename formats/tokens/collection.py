@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dprep.formats import storage
@@ -14,6 +14,8 @@ from dprep.formats.tokens import megatron, origins
 from dprep.formats.tokens.catalog import Shard, TokenCatalog
 from dprep.formats.tokens.store import TokenStore
 
+_JOBS = "tokenize", "megatron preprocess-data"
+
 
 class Origin(NamedTuple):
     file: str
@@ -23,13 +25,12 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of shards that dprep wrote."""
+    """What a manifest knows of its shards. The keys are absolute."""
 
     output: Output
     catalog: TokenCatalog
     shards: dict[str, Shard]
-    """By absolute prefix."""
-    files: list[OutputFile]
+    files: dict[str, OutputFile]
     inputs: list[InputFile]
 
     def origin(self, prefix: str, document: int) -> Origin | None:
@@ -46,29 +47,75 @@ class Provenance:
         raise DamagedError(f"{path} holds fewer documents than its shard")
 
 
+class ShardFinder:
+    """Reads each manifest once, however many paths lead to it. An unfinished job is refused."""
+
+    def __init__(self) -> None:
+        self._known: dict[Output, Provenance | None] = {}
+
+    def prefixes(self, place: str) -> list[str]:
+        """The shards of a folder, a manifest, a prefix, either file of a pair, or a glob."""
+        if os.path.basename(place) == Output("").manifest:
+            place = os.path.dirname(place)
+        # Megatron keeps its own cache in a folder that has the prefix's name.
+        if any(storage.stat(place + suffix) for suffix in megatron.SUFFIXES):
+            return [place]
+        if own := self.of_job(Output(place)) or self.of_job(Output.at_prefix(place)):
+            return list(own.shards)
+        if storage.is_folder(place):
+            found = pairs_in(place)
+        else:
+            matches = [place] if storage.stat(place) else storage.glob(place)
+            folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
+            inside = [prefix for folder in folders for prefix in self.prefixes(folder)]
+            found = sorted({*_prefixes(matches), *inside}, key=natural_key)
+        if not found:
+            problem = "holds no .bin/.idx shards" if storage.stat(place) else "does not exist"
+            raise InputError(f"{place} {problem}", "Name a folder of shards, or a shard's prefix.")
+        return found
+
+    def provenance(self, prefix: str) -> Provenance | None:
+        own = self.of_job(Output.at_prefix(prefix)) or self.of_job(Output(os.path.dirname(prefix)))
+        return own if own and prefix in own.shards else None
+
+    def of_job(self, output: Output) -> Provenance | None:
+        if output not in self._known:
+            self._known[output] = _read_provenance(output)
+        return self._known[output]
+
+
 @dataclass(frozen=True)
 class Collection:
-    prefixes: list[str]
-    provenance: Provenance | None
-    strays: list[str] = field(default_factory=list)
+    shards: dict[str, Provenance | None]
+    """By prefix, in order."""
+    jobs: list[Provenance]
+    strays: list[str]
     """Shards in a dprep folder that its manifest does not list."""
 
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Collection":
+        place, finder = storage.absolute(path), ShardFinder()
+        shards = {prefix: finder.provenance(prefix) for prefix in finder.prefixes(place)}
+        folder = finder.of_job(Output(place))
+        jobs = {job.output: job for job in (folder, *shards.values()) if job}
+        strays = [prefix for prefix in pairs_in(place) if prefix not in shards] if folder else []
+        return cls(shards, list(jobs.values()), strays)
+
     def recorded_files(self) -> dict[str, OutputFile]:
-        """The manifest's entries by path: all of them, or those of the shards that were named."""
-        if not (known := self.provenance):
-            return {}
-        whole, named = len(self.prefixes) == len(known.shards), set(self.prefixes)
-        files = {known.output.path(file.name): file for file in known.files}
-        return {p: f for p, f in files.items() if whole or os.path.splitext(p)[0] in named}
+        """The manifests' entries: all of a whole job's, or else those of the shards named."""
+        return {
+            path: file
+            for job in self.jobs
+            for whole in [job.shards.keys() <= self.shards.keys()]
+            for path, file in job.files.items()
+            if whole or os.path.splitext(path)[0] in self.shards
+        }
 
     def open(self, prefix: str) -> TokenStore:
         store = megatron.MegatronStore(prefix)
-        if self.provenance:
-            shard = self.provenance.shards[prefix]
-            found = store.documents, store.tokens, store.dtype.name
-            if found != (
-                expected := (shard.documents, shard.tokens, self.provenance.catalog.dtype)
-            ):
+        if job := self.shards[prefix]:
+            expected = job.shards[prefix].documents, job.shards[prefix].tokens, job.catalog.dtype
+            if (found := (store.documents, store.tokens, store.dtype.name)) != expected:
                 raise DamagedError(
                     f"{prefix}: the manifest gives documents, tokens and dtype as {expected}, "
                     f"but the shard has {found}",
@@ -77,31 +124,8 @@ class Collection:
         return store
 
 
-def find_shards(path: str | os.PathLike[str]) -> Collection:
-    """Resolve a folder, a manifest, a prefix, either file of a pair, or a glob."""
-    place = storage.absolute(path)
-    if os.path.basename(place) == Output("").manifest:
-        place = os.path.dirname(place)
-    if storage.is_folder(place):
-        present = _prefixes(os.path.join(place, name) for name in storage.list_folder(place))
-        if provenance := _provenance(Output(place)):
-            strays = [prefix for prefix in present if prefix not in provenance.shards]
-            return Collection(list(provenance.shards), provenance, strays)
-    else:
-        candidates = [place, *(place + suffix for suffix in megatron.SUFFIXES)]
-        present = _prefixes(list(filter(storage.stat, candidates)) or storage.glob(place))
-    first = present[0] if present else place
-    provenance = _provenance(Output.at_prefix(first))
-    if present and not provenance:
-        provenance = _provenance(Output(os.path.dirname(first)))
-    if provenance and provenance.shards.keys() >= {first, *present}:
-        return Collection(present or [first], provenance)
-    if not present:
-        problem = "holds no .bin/.idx shards" if storage.stat(place) else "does not exist"
-        raise InputError(
-            f"{os.fspath(path)} {problem}", "Name a folder of shards, or a shard's prefix."
-        )
-    return Collection(present, None)
+def pairs_in(folder: str) -> list[str]:
+    return _prefixes(os.path.join(folder, name) for name in storage.list_folder(folder))
 
 
 def _prefixes(paths: Iterable[str]) -> list[str]:
@@ -109,9 +133,10 @@ def _prefixes(paths: Iterable[str]) -> list[str]:
     return sorted({stem for stem, suffix in pairs if suffix in megatron.SUFFIXES}, key=natural_key)
 
 
-def _provenance(output: Output) -> Provenance | None:
-    if (manifest := output.finished_manifest()) is None:
+def _read_provenance(output: Output) -> Provenance | None:
+    if (manifest := output.finished_manifest()) is None or manifest.recipe.job not in _JOBS:
         return None
     catalog = output.read_contents(manifest, TokenCatalog)
     shards = {output.path(shard.prefix): shard for shard in catalog.shards}
-    return Provenance(output, catalog, shards, manifest.files, manifest.recipe.inputs)
+    files = {output.path(file.name): file for file in manifest.files}
+    return Provenance(output, catalog, shards, files, manifest.recipe.inputs)

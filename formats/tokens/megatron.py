@@ -1,6 +1,7 @@
 """Megatron's `.bin` and `.idx`. docs/formats.md gives the layout."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy.typing as npt
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.tokens.store import Counts, Documents, FileMaker, Tokens, offsets_of
+from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.store import Counts, Documents, FileMaker, Lookup, Tokens, offsets_of
 from dprep.formats.units import MIB
 
 SUFFIXES = ".bin", ".idx"
@@ -83,10 +85,43 @@ class MegatronStore:
         start, end = self._byte_positions(self._boundaries(number, number + 2)).tolist()
         return self._read_tokens(start, end)
 
-    def document_lengths(self) -> Iterator[Counts]:
-        for first in range(0, self.documents, _ENTRIES):
-            boundaries = self._boundaries(first, min(first + _ENTRIES, self.documents) + 1)
+    def tokens_before(self, document: int) -> int:
+        position = self._byte_positions(self._boundaries(document, document + 1))
+        return int(position[0]) // self.dtype.itemsize
+
+    def document_lengths(self, first: int = 0, last: int | None = None) -> Iterator[Counts]:
+        last = self.documents if last is None else last
+        for start in range(first, last, _ENTRIES):
+            boundaries = self._boundaries(start, min(start + _ENTRIES, last) + 1)
             yield np.diff(self._byte_positions(boundaries)) // self.dtype.itemsize
+
+    def sequence_lengths(self, first: int, last: int) -> Iterator[npt.NDArray[np.int32]]:
+        start, end = (_HEADER.size + _LENGTH.itemsize * at for at in (first, last))
+        for block in storage.read_blocks(self.index_path, _BLOCK_BYTES, start, end):
+            yield np.frombuffer(block, _LENGTH)
+
+    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
+        width, sequences, tokens = self.dtype.itemsize, self.sequences, self.tokens
+        offsets = files.values(self.index_path, self._offsets_at, sequences, _OFFSET)
+        boundaries = files.values(self.index_path, self._boundaries_at, self.documents + 1, _OFFSET)
+
+        def extent(unit: int) -> tuple[int, int]:
+            first, last = (
+                (unit, unit + 1) if by_sequence else (boundaries[unit], boundaries[unit + 1])
+            )
+            return (
+                offsets[first] // width if first < sequences else tokens,
+                offsets[last] // width if last < sequences else tokens,
+            )
+
+        def document_of(unit: int) -> tuple[int, int]:
+            if not by_sequence:
+                return unit, extent(unit)[0]
+            document = bisect_right(range(self.documents), unit, key=boundaries.__getitem__) - 1
+            return document, extent(boundaries[document])[0]
+
+        data = files.values(self.data_path, 0, tokens, self.dtype)
+        return Lookup(data, self.dtype, extent, document_of)
 
     def batches(self) -> Iterator[Documents]:
         for first in range(0, self.documents, _ENTRIES):

@@ -1,13 +1,14 @@
 """A token store is a sequence of documents. Only a format's own module knows its bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.random_access import RandomAccess, Values
 
 Tokens: TypeAlias = npt.NDArray[Any]
 Counts: TypeAlias = npt.NDArray[np.int64]
@@ -52,6 +53,17 @@ class TokenWriter(Protocol):
     def finish(self) -> None: ...
 
 
+class Lookup(NamedTuple):
+    """Random access to a store's units: its documents, or else its sequences."""
+
+    tokens: Values
+    dtype: np.dtype[Any]
+    extent: Callable[[int], tuple[int, int]]
+    """Where in `tokens` a unit starts and ends."""
+    document_of: Callable[[int], tuple[int, int]]
+    """The document that holds a unit, and where in `tokens` that starts."""
+
+
 class TokenStore(Protocol):
     """Opening one checks all that can be checked in constant time."""
 
@@ -64,7 +76,11 @@ class TokenStore(Protocol):
 
     def document(self, number: int) -> Tokens: ...
 
-    def document_lengths(self) -> Iterator[Counts]: ...
+    def tokens_before(self, document: int) -> int: ...
+
+    def document_lengths(self, first: int = 0, last: int | None = None) -> Iterator[Counts]: ...
+
+    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup: ...
 
     def batches(self) -> Iterator[Documents]: ...
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.tokens.collection import Collection, find_shards
+from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import verify_shards
@@ -27,26 +27,26 @@ def inspect(
     progress: Progress | None = None,
 ) -> TokensReport:
     """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
-    collection = find_shards(path)
-    info = collection.provenance.catalog.tokenizer if collection.provenance else None
+    collection = Collection.at(path)
+    infos = [job.catalog.tokenizer for job in collection.jobs]
+    agreed = all(collection.shards.values()) and len({info.vocabulary for info in infos}) == 1
+    info = infos[0] if agreed else None
     known = load.load_tokenizer(tokenizer) if tokenizer else info
     vocab_size = vocab_size or (known.vocab_size if known else None)
     verdict = None
     if verify:
         verdict, stores = verify_shards(collection, vocab_size, progress or Progress())
     else:
-        stores = [collection.open(prefix) for prefix in collection.prefixes]
-    dtypes = sorted({store.dtype.name for store in stores})
-    if collection.provenance:
-        dtypes = [collection.provenance.catalog.dtype]
+        stores = [collection.open(prefix) for prefix in collection.shards]
+    dtypes = {store.dtype.name for store in stores} | {job.catalog.dtype for job in collection.jobs}
     return TokensReport(
         kind="megatron",
         path=os.fspath(path),
-        shards=len(collection.prefixes),
+        shards=len(collection.shards),
         documents=sum(store.documents for store in stores),
         sequences=sum(store.sequences for store in stores),
         tokens=sum(store.tokens for store in stores),
-        dtype="+".join(dtypes),
+        dtype="+".join(sorted(dtypes)),
         lengths=_lengths(block for store in stores for block in store.document_lengths()),
         tokenizer=known.name if known else None,
         vocab_size=vocab_size,
@@ -59,13 +59,14 @@ def inspect_document(
     path: PathLike, number: int, *, tokenizer: PathLike | None = None
 ) -> DocumentReport:
     """Document `number`, counting from 0 through the shards in order."""
-    collection = find_shards(path)
+    collection = Collection.at(path)
     prefix, within = _locate(collection, number)
     ids = collection.open(prefix).document(within)
     if ids.dtype.kind == "f":
         raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
-    model = load.load_tokenizer(tokenizer) if tokenizer else _own_tokenizer(collection)
-    origin = collection.provenance.origin(prefix, within) if collection.provenance else None
+    job = collection.shards[prefix]
+    model = load.load_tokenizer(tokenizer) if tokenizer else _own_tokenizer(job) if job else None
+    origin = job.origin(prefix, within) if job else None
     return DocumentReport(
         document=number,
         shard=prefix,
@@ -80,24 +81,19 @@ def inspect_document(
 
 def _locate(collection: Collection, number: int) -> tuple[str, int]:
     first = 0
-    for prefix in collection.prefixes:
-        known = collection.provenance.shards[prefix] if collection.provenance else None
-        count = (known or collection.open(prefix)).documents
+    for prefix, job in collection.shards.items():
+        count = (job.shards[prefix] if job else collection.open(prefix)).documents
         if 0 <= number - first < count:
             return prefix, number - first
         first += count
     raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
 
 
-def _own_tokenizer(collection: Collection) -> TokenizerModel | None:
-    if not collection.provenance:
-        return None
-    info = collection.provenance.catalog.tokenizer
+def _own_tokenizer(job: Provenance) -> TokenizerModel:
+    info = job.catalog.tokenizer
     if info.file is None:
-        return TokenizerModel(
-            name=info.name, kind=info.kind, checksum=info.checksum, vocab_size=info.vocab_size
-        )
-    path = collection.provenance.output.path(info.file)
+        return TokenizerModel.built_in(info.name, info.kind, info.vocab_size, info.eos_id)
+    path = job.output.path(info.file)
     if storage.checksum_of(content := storage.read(path)) != info.checksum:
         raise DamagedError(f"{path} is not the tokenizer that was used", "Pass --tokenizer.")
     if info.kind == "sentencepiece":

@@ -9,7 +9,6 @@ from dprep.formats.errors import DamagedError
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.collection import Collection
 from dprep.formats.tokens.store import TokenStore
-from dprep.formats.units import MIB
 from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.progress import Progress
 
@@ -20,7 +19,7 @@ def verify_shards(
     """The verdict, and the shards whose index is sound."""
     findings: list[str] = []
     stores: list[TokenStore] = []
-    for prefix in collection.prefixes:
+    for prefix in collection.shards:
         try:
             stores.append(collection.open(prefix))
         except DamagedError as error:
@@ -50,14 +49,8 @@ def check_file(path: str, recorded: OutputFile, checksum: str | None = None) -> 
         yield f"{path}: the manifest lists it, but it is missing"
     elif size != recorded.size:
         yield f"{path}: its size is {size:,} bytes, but the manifest gives {recorded.size:,}"
-    else:
-        if checksum is None:
-            running = storage.Checksum()
-            for block in storage.read_blocks(path, MIB):
-                running.update(block)
-            checksum = str(running)
-        if checksum != recorded.xxh3_128:
-            yield f"{path}: its checksum is {checksum}, but the manifest gives {recorded.xxh3_128}"
+    elif (checksum := checksum or storage.checksum_file(path)) != recorded.xxh3_128:
+        yield f"{path}: its checksum is {checksum}, but the manifest gives {recorded.xxh3_128}"
 
 
 def _check_ids(

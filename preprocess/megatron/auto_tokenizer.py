@@ -25,12 +25,16 @@ print(json.dumps([loaded.backend_tokenizer.to_str(), eod, not loaded.split_speci
 """
 
 
+def has_transformers() -> bool:
+    return importlib.util.find_spec("transformers") is not None
+
+
 def load_as_megatron_would(name: str) -> tuple[TokenizerModel, bool]:
     """The tokenizer, and whether it parses special-token text."""
     folder = storage.absolute(name)
     if not storage.stat(folder) and hub.is_hub_name(name):
         folder = hub.hub_folder(name)
-    if not storage.is_folder(folder) or not importlib.util.find_spec("transformers"):
+    if not storage.is_folder(folder) or not has_transformers():
         return load.load_tokenizer(name), True
     asked = subprocess.run(
         [sys.executable, "-P", "-c", _PROGRAM, folder],

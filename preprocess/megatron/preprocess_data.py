@@ -64,12 +64,17 @@ def preprocess_data(
     check_choices(preprocess_data, locals())
     if partitions < 1:
         raise UsageError(f"--partitions {partitions}: expected 1 or more")
+    if on_error == "skip" and len(set(json_keys)) > 1:
+        raise UsageError(
+            "--on-error skip could drop a record for one of --json-keys and keep it for another",
+            "Mend the input, or run one key at a time if their documents need not line up.",
+        )
     run = RunOptions(workers, None, overwrite, ignore_mtime, progress or Progress())
     policy = RejectPolicy(on_error, max_errors)
     record_bytes = parse_size(max_record_size, "--max-record-size")
     version = minor_version(megatron_version)
 
-    model, parse_special = resolve(tokenizer, version)
+    model, parse_special, doubts = resolve(tokenizer, version)
     if append_eod and model.eos_id is None:
         raise TokenizerError(f"the tokenizer {model.name} has no EOD", "Leave out --append-eod.")
     end = (model.eos_id,) if append_eod and model.eos_id is not None else ()
@@ -87,7 +92,10 @@ def preprocess_data(
     for key in dict.fromkeys(json_keys):
         prefix = storage.absolute(f"{os.fspath(output_prefix)}_{key}_{level}")
         reading = ReadOptions(key, max_record_size=record_bytes, lists=True)
-        work = Tokenization.plan([input], "", reading, encoding, policy, part_size)
+        work = Tokenization.plan(
+            [input], Output.at_prefix(prefix), reading, encoding, policy, part_size
+        )
+        work.warnings.extend(doubts)
         job = _job(work, prefix, hands=1 if keep_sequential_samples else partitions)
         outputs[key] = carry_out(work, job, run, path=prefix, dry_run=dry_run)
     return PreprocessDataReport(f"0.{version}", outputs)

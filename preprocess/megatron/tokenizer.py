@@ -1,11 +1,12 @@
 """Megatron's tokenizer flags, and what each of its releases makes of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
-from dprep.preprocess.megatron.auto_tokenizer import load_as_megatron_would
+from dprep.preprocess.megatron.auto_tokenizer import has_transformers, load_as_megatron_would
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -54,6 +55,8 @@ class Resolved(NamedTuple):
 
     model: TokenizerModel
     parse_special: bool
+    doubts: tuple[str, ...] = ()
+    """Why Megatron's own bytes might differ."""
 
 
 def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
@@ -77,13 +80,27 @@ def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
         model, parse_special = _bert(flags), True
     else:
         model, parse_special = _huggingface(flags)
+    doubts = tuple(_doubts(flags, model, legacy))
     if legacy:
-        return Resolved(model, parse_special)
+        return Resolved(model, parse_special, doubts)
     if kind != "BertWordPieceCase":  # Megatron drops the flag for this one
         model = load.with_special_tokens(model, flags.tokenizer_special_tokens)
     if not _applies_template(flags, version):
         model = load.amended(model, added_before=(), added_after=())
-    return Resolved(model, parse_special)
+    return Resolved(model, parse_special, doubts)
+
+
+def _doubts(flags: MegatronTokenizer, model: TokenizerModel, legacy: bool) -> Iterator[str]:
+    if flags.tokenizer_type == "HuggingFaceTokenizer" and not has_transformers():
+        yield (
+            "transformers is not installed, so tokenizer.json was used as it stands. Megatron "
+            "loads it through transformers, which gives other ids for a few tokenizers"
+        )
+    if flags.tokenizer_type == "GPT2BPETokenizer" and not legacy and model.vocab_size != 50257:
+        yield (
+            "your vocabulary was used, but with transformers 5 Megatron ignores --vocab-file "
+            "and takes GPT-2's. Train with HuggingFaceTokenizer, so that its EOD is yours"
+        )
 
 
 def _applies_template(flags: MegatronTokenizer, version: int) -> bool:
@@ -97,9 +114,7 @@ def _null(flags: MegatronTokenizer, version: int) -> TokenizerModel:
     eod = size - 1 if flags.null_tokenizer_eod_id is None else flags.null_tokenizer_eod_id
     if not 0 <= eod < size < 1 << 31:
         raise UsageError(f"the EOD id {eod} must lie in a vocabulary of 1 to 2^31 ids, not {size}")
-    return TokenizerModel(
-        name="NullTokenizer", kind="numbers", checksum=f"null-{size}", vocab_size=size, eos_id=eod
-    )
+    return TokenizerModel.built_in("NullTokenizer", "numbers", size, eod)
 
 
 def _huggingface(flags: MegatronTokenizer) -> tuple[TokenizerModel, bool]:

@@ -22,11 +22,25 @@ def earlier_plan(output: Output) -> Plan | None:
     return Plan(format_version=FORMAT_VERSION, recipe=manifest.recipe, tasks=0, outputs=names)
 
 
+def own_files(output: Output) -> set[str]:
+    """The paths that an earlier job here may have written, which are never inputs."""
+    earlier = earlier_plan(output)
+    return set(map(output.path, [output.manifest, *earlier.outputs])) if earlier else set()
+
+
 def can_resume(job: Job[Any], options: RunOptions) -> bool:
     """True if earlier work here counts, and False to start afresh. Raises if neither is allowed."""
     output = job.output
+    if job.in_cache:
+        return not options.overwrite
     earlier = earlier_plan(output)
-    _refuse_foreign_files(job, set(earlier.outputs if earlier else ()), options)
+    ours = set(earlier.outputs if earlier else ())
+    doomed = set(map(output.path, [*ours, *job.outputs]))
+    if lost := next((file.path for file in job.recipe.inputs if file.path in doomed), None):
+        raise OutputError(
+            f"{lost} is an input, and the job would replace it", "Choose another output."
+        )
+    _refuse_foreign_files(job, ours, options)
     if earlier is None:
         return False
     finished = storage.stat(output.path(output.manifest)) is not None
@@ -57,7 +71,10 @@ def claim(job: Job[Any], options: RunOptions) -> None:
         output.write(output.plan_path, earlier)
         storage.remove(output.path(output.manifest))
         storage.sync_folder(output.folder)
-    if not resuming:
+    if not resuming and job.in_cache:
+        for task in job.tasks:
+            storage.remove(output.receipt_path(task.name))
+    elif not resuming:
         storage.remove_folder(output.receipts_folder)
         storage.sync_folder(output.path(output.state))
         storage.remove_folder(output.path(output.scratch))

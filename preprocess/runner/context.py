@@ -22,15 +22,20 @@ class Site(Struct, frozen=True):
     output: Output
     fingerprint: str
 
-    def receipt(self, task: str) -> Receipt | None:
+    def receipt(self, task: str, fingerprint: str | None = None) -> Receipt | None:
         """The task's receipt, if it is this job's and its files are still whole."""
         try:
             receipt = self.output.read_receipt(task)
         except DamagedError:
             return None
-        if receipt and receipt.fingerprint == self.fingerprint and self.holds(receipt.files):
-            return receipt
-        return None
+        ours = receipt and receipt.fingerprint == (fingerprint or self.fingerprint)
+        return receipt if receipt and ours and self.holds(receipt.files) else None
+
+    def retract(self, task: Task[Any]) -> None:
+        """Remove what is left of a task, starting with what marks it as done."""
+        storage.remove(self.output.receipt_path(task.name))
+        for name in reversed(task.outputs):
+            storage.remove(self.output.path(name))
 
     def holds(self, files: list[OutputFile]) -> bool:
         return all(storage.file_size(self.output.path(file.name)) == file.size for file in files)
@@ -51,6 +56,7 @@ class TaskContext:
         self.threads = threads
         self.advance = advance
         self.files: dict[str, storage.StagedFile] = {}
+        self.adopted: list[OutputFile] = []
         self._task = task
         self._site = site
         self._cleanup = cleanup
@@ -62,18 +68,31 @@ class TaskContext:
         self.files[name] = file
         return file
 
+    def adopt(self, donor: Output, files: list[OutputFile]) -> bool:
+        """Share another output's files of the same names, if they are sound and can be linked."""
+        assert {file.name for file in files} <= set(self._task.outputs)
+        for file in files:
+            path = self.output.path(file.name)
+            linked = storage.link(donor.path(file.name), path)
+            if not linked or storage.checksum_file(path) != file.xxh3_128:
+                return False
+        self.adopted += files
+        return True
+
     def spill(self) -> storage.Spill:
         spill = storage.Spill(self.output.staging_folder)
         self._cleanup.callback(spill.close)
         return spill
 
-    def find_result(self, task: str, kind: type[Result]) -> Result | None:
-        receipt = self._site.receipt(task)
+    def find_result(
+        self, task: str, kind: type[Result], fingerprint: str | None = None
+    ) -> Result | None:
+        receipt = self._site.receipt(task, fingerprint)
         return msgspec.json.decode(receipt.result, type=kind) if receipt else None
 
-    def result(self, task: str, kind: type[Result]) -> Result:
+    def result(self, task: str, kind: type[Result], fingerprint: str | None = None) -> Result:
         """What a task of an earlier stage returned."""
-        if (result := self.find_result(task, kind)) is None:
+        if (result := self.find_result(task, kind, fingerprint)) is None:
             raise DamagedError(
                 f"the files of {task} in {self.output.folder} were removed or changed mid-job",
                 "Run the same command again.",
@@ -91,7 +110,10 @@ def perform(
             file.commit()
     files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
     return Receipt(
-        format_version=FORMAT_VERSION, fingerprint=site.fingerprint, files=files, result=result
+        format_version=FORMAT_VERSION,
+        fingerprint=task.fingerprint or site.fingerprint,
+        files=context.adopted + files,
+        result=result,
     )
 
 

@@ -26,6 +26,8 @@ class Task(Struct, Generic[Result], frozen=True, kw_only=True):
     """The files that it may create, relative to the output folder."""
     size: int = 0
     """The bytes that it works through, for progress."""
+    fingerprint: str | None = None
+    """What decides its bytes, for a task that jobs in one cache may have in common."""
 
     def run(self, context: "TaskContext") -> Result:
         raise NotImplementedError
@@ -58,6 +60,8 @@ class Job(Generic[Result]):
     """Runs last. Its result becomes the manifest's contents."""
     may_replace_foreign: bool = False
     """Whether `overwrite` also covers another program's files, as the user chose their names."""
+    in_cache: bool = False
+    """Whether its folder is a cache: other jobs' files stay, and stale ones are replaced."""
 
     @property
     def tasks(self) -> list[Task[Any]]:

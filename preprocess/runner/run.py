@@ -63,7 +63,10 @@ def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
     previews = []
     for stage in job.stages:
         total = len(stage.tasks)
-        done = sum(bool(finished or (resuming and site.receipt(t.name))) for t in stage.tasks)
+        done = sum(
+            bool(finished or (resuming and site.receipt(t.name, t.fingerprint)))
+            for t in stage.tasks
+        )
         shares = share_cores(stage, total - done, options)
         previews.append(StagePreview(stage.name, total, done, len(shares), sum(shares)))
     return previews
@@ -71,7 +74,7 @@ def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
 
 def _finished(job: Job[Result], site: Site, options: RunOptions) -> Outcome[Result] | None:
     manifest = can_resume(job, options) and job.output.read_manifest()
-    if not manifest or not site.holds(manifest.files):
+    if not manifest or manifest.fingerprint != site.fingerprint or not site.holds(manifest.files):
         return None
     contents = job.output.read_contents(manifest, job.summary.result_type())
     return Outcome(contents, manifest.files, tasks_run=0, built=False)
@@ -109,7 +112,7 @@ def _run_stage(
     """Run the tasks that have no receipt, and return how many they were."""
 
     def accept(task: Task[Any]) -> bool:
-        if receipt := site.receipt(task.name):
+        if receipt := site.receipt(task.name, task.fingerprint):
             receipts[task.name] = receipt
             stage.watch(_result(task, receipt))
         return receipt is not None
@@ -117,6 +120,8 @@ def _run_stage(
     pending = [task for task in stage.tasks if not accept(task)]
     if not pending:
         return 0
+    for task in pending:
+        site.retract(task)
     progress, total = options.progress, sum(task.size for task in stage.tasks)
     if done := len(stage.tasks) - len(pending):
         progress.note(f"resuming {stage.name}: {done:,} of {len(stage.tasks):,} tasks are done")

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -59,6 +60,16 @@ class Threads:
         finally:
             for future, _ in under_way:
                 future.cancel()
+
+    def start(self, function: Callable[[], Mapped]) -> Future[Mapped]:
+        return self._pool.submit(function)
+
+    def ahead(self, items: Iterator[Item]) -> Iterator[Item]:
+        """The same items, each made on another thread while the one before is in use."""
+        coming = self.start(lambda: list(islice(items, 1)))
+        while made := coming.result():
+            coming = self.start(lambda: list(islice(items, 1)))
+            yield made[0]
 
     def _grow_older(self, size: int) -> None:
         self._age += size

@@ -26,15 +26,12 @@ _FORMS = (
     "Give a hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
     "a SentencePiece model, or `bytes`."
 )
-_BYTES = TokenizerModel(
-    name="bytes", kind="bytes", checksum="bytes", vocab_size=BYTES_EOS + 1, eos_id=BYTES_EOS
-)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> TokenizerModel:
     name = os.fspath(name)
     if name == "bytes":
-        return _BYTES
+        return TokenizerModel.built_in("bytes", "bytes", BYTES_EOS + 1, BYTES_EOS)
     path = storage.absolute(name)
     if storage.is_folder(path):
         return _from_folder(path, path)
@@ -134,7 +131,7 @@ def from_wordpiece_vocab(path: str, *, lowercase: bool) -> TokenizerModel:
 
 
 class _Vocabulary(Struct):
-    vocab: dict[str, int] | list[Raw]
+    vocab: dict[str, int] | list[tuple[str, float]]
     unk_token: str | None = None
     unk_id: int | None = None
 
@@ -153,14 +150,18 @@ def from_huggingface(
     content = tokenizer.to_str().encode()
     saved = msgspec.json.decode(content, type=_Saved).model
     added = tokenizer.get_added_tokens_decoder()
-    ids = saved.vocab.values() if isinstance(saved.vocab, dict) else [len(saved.vocab) - 1]
+    ids = saved.vocab
+    if isinstance(ids, list):
+        ids = {piece: id_ for id_, (piece, _) in enumerate(ids)}
+    ids |= {token.content: id_ for id_, token in sorted(added.items())}
     before, after = _template(tokenizer)
     model = TokenizerModel(
         name=name,
         kind="huggingface",
         content=content,
         checksum=storage.checksum_of(content),
-        vocab_size=max(0, *ids, *added, *before, *after) + 1,
+        vocabulary=_vocabulary_checksum(ids),
+        vocab_size=max(0, *ids.values(), *added, *before, *after) + 1,
         special_tokens=tuple((t.content, id_) for id_, t in sorted(added.items()) if t.special),
         unk_id=tokenizer.token_to_id(saved.unk_token) if saved.unk_token else saved.unk_id,
         bos_id=before[0] if before else None,
@@ -185,10 +186,7 @@ def _template(tokenizer: "Tokenizer") -> tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
-    checksum = storage.checksum_of(content)
-    bare = TokenizerModel(
-        name=name, kind="sentencepiece", content=content, checksum=checksum, vocab_size=0
-    )
+    bare = replace(TokenizerModel.built_in(name, "sentencepiece", 0, None), content=content)
     try:
         pieces = bare.sentencepiece
     except (RuntimeError, ValueError) as error:
@@ -198,12 +196,21 @@ def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
     ]
     return amended(
         bare,
+        checksum=storage.checksum_of(content),
+        vocabulary=_vocabulary_checksum(
+            {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
+        ),
         vocab_size=len(pieces),
         special_tokens=tuple((pieces.id_to_piece(id_), id_) for id_ in special),
         unk_id=pieces.unk_id(),
         bos_id=pieces.bos_id() if pieces.bos_id() >= 0 else None,
         eos_id=pieces.eos_id() if pieces.eos_id() >= 0 else None,
     )
+
+
+def _vocabulary_checksum(ids: dict[str, int]) -> str:
+    """`ids` must be in rising order, as both libraries give them."""
+    return storage.checksum_of(msgspec.json.encode(ids))
 
 
 def amended(model: TokenizerModel, **changes: Any) -> TokenizerModel:

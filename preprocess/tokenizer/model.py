@@ -26,6 +26,7 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
     content: bytes = b""
     """A tokenizer.json or a SentencePiece model."""
     checksum: str
+    vocabulary: str
     vocab_size: int
     """One more than the highest id."""
     special_tokens: tuple[tuple[str, int], ...] = ()
@@ -35,6 +36,15 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
     added_before: tuple[int, ...] = ()
     """What the tokenizer itself puts before a text, when asked to add special tokens."""
     added_after: tuple[int, ...] = ()
+
+    @classmethod
+    def built_in(
+        cls, name: str, kind: TokenizerKind, size: int, eos_id: int | None
+    ) -> "TokenizerModel":
+        label = f"{kind}-{size}"
+        return cls(
+            name=name, kind=kind, checksum=label, vocabulary=label, vocab_size=size, eos_id=eos_id
+        )
 
     @cached_property
     def huggingface(self) -> "Tokenizer":

@@ -7,9 +7,10 @@ from typing import Any
 
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece, Source
-from dprep.formats.manifest import Recipe
+from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens import megatron
 from dprep.formats.units import MIB
+from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Stage
 from dprep.preprocess.tokenizer.model import FILE_NAMES
 from dprep.preprocess.tokenizing import rejects
@@ -38,14 +39,14 @@ class Tokenization:
     def plan(
         cls,
         inputs: Iterable[str | os.PathLike[str]],
-        output_folder: str,
+        output: Output,
         reading: ReadOptions,
         encoding: EncodeOptions,
         policy: rejects.RejectPolicy,
         shard_size: int,
         limit: int | None = None,
     ) -> "Tokenization":
-        sources, warnings = find_sources(inputs, reading, output_folder)
+        sources, warnings = find_sources(inputs, reading, own_files(output))
         shards = plan_shards(sources, reading, shard_size, limit)
         sources = sources[: shards[-1][-1].input + 1]
         if policy.on_error == "fail":

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import expand, identify
+from dprep.formats.inputs import expand, identify, repeated
 from dprep.formats.units import count_of
 
 _PAPERWORK = re.compile(
@@ -22,10 +22,10 @@ _PAPERWORK = re.compile(
 
 
 def find_sources(
-    inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, output_folder: str
+    inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, leave_out: Set[str]
 ) -> tuple[list[Source], list[str]]:
     """The files to read, and a warning for anything about them that may surprise."""
-    found = expand(inputs, leave_out=output_folder)
+    found = expand(inputs, leave_out)
     sources = [sniff(identify(file.path), options) for file in found]
     paperwork = {
         file.path
@@ -42,6 +42,10 @@ def find_sources(
     odd = [path for path in texts if mixed or claimed_format(path)]
     if odd and not options.input_format:
         warnings.append(f"read as plain text, which may not be meant: {name_files(odd)}")
+    if titled := [source.file.path for source in sources if source.dialect.title_lines]:
+        warnings.append(f"lines above the header were passed over in {name_files(titled)}")
+    if again := repeated(source.file.path for source in sources):
+        warnings.append(f"read more than once, so their records repeat: {name_files(again)}")
     return sources, warnings
 
 

@@ -84,6 +84,8 @@ def carry_out(
             return replace(
                 report, shards=shards, engine=engine.name, engine_note=engine.note, plan=plan
             )
+    for warning in work.warnings:
+        options.progress.warn(warning)
     outcome = run_job(job, options)
     catalog = outcome.contents
     work.policy.check_total(catalog.rejected)

@@ -68,6 +68,7 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             model.name,
             model.kind,
             model.checksum,
+            model.vocabulary,
             model.vocab_size,
             framing.bos_id,
             framing.eos_id,

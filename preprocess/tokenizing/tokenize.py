@@ -74,9 +74,7 @@ def tokenize(
     encoding = EncodeOptions(model, framing, _dtype(model, dtype), special_tokens == "parse", fast)
 
     named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    work = Tokenization.plan(
-        named_inputs, target.folder, reading, encoding, policy, shard_bytes, limit
-    )
+    work = Tokenization.plan(named_inputs, target, reading, encoding, policy, shard_bytes, limit)
     recipe = work.recipe(
         "tokenize",
         text_key=text_key,

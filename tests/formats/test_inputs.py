@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import expand, identify
+from dprep.formats.inputs import expand, identify, repeated
 from tests.support import write
 
 
@@ -31,12 +31,12 @@ def test_a_link_back_up_is_not_followed(tmp_path):
     assert names(tmp_path, tmp_path) == ["inner/a"]
 
 
-def test_missing_and_repeated_inputs_are_refused(tmp_path):
+def test_missing_inputs_are_refused_and_repeated_ones_noticed(tmp_path):
     file = write(tmp_path / "a", "x")
     with pytest.raises(InputError, match=r"\*\.gz is not a file"):
         expand([file, tmp_path / "*.gz"])
-    with pytest.raises(InputError, match="twice"):
-        expand([file, tmp_path])
+    (tmp_path / "link").symlink_to(file)
+    assert repeated(found.path for found in expand([tmp_path])) == [str(tmp_path / "link")]
 
 
 def test_a_pipe_is_refused_without_waiting_for_it(tmp_path):

@@ -141,7 +141,12 @@ def test_any_text_survives_csv(tmp_path, texts):
         ("a.txt", "[1] A note\n{braces}\n", [(1, "[1] A note"), (2, "{braces}")]),
         ("a.txt", '["Help"] is a song\n', [(1, '["Help"] is a song')]),
         ("a.txt", "Hello, world\nBye, now\n", [(1, "Hello, world"), (2, "Bye, now")]),
-        ("a.jsonl", "Only prose here.\n", [(1, "Only prose here.")]),
+        ("a.jsonl", "Only prose.\nHere.\n", [(1, "Only prose."), (2, "Here.")]),
+        ("a.txt", "Hi\nA, text, b\nC, d, e\n", [(1, "Hi"), (2, "A, text, b"), (3, "C, d, e")]),
+        ("a.txt", "\tone\n\ttwo\n", [(1, "\tone"), (2, "\ttwo")]),
+        ("a.csv", "text\nsome|text\nb|c\n", [(2, "some|text"), (3, "b|c")]),
+        ("a.csv", ",text\n0,a\n", [(2, "a")]),
+        ("a.csv", 'id,text\r1,"a\nb"\r2,c\r', [(2, "a\nb"), (4, "c")]),
         ("a.txt", "PAR1 is a protein\n", [(1, "PAR1 is a protein")]),
         ("a.json", "[]", []),
         ("a.jsonl", "", []),
@@ -149,6 +154,47 @@ def test_any_text_survives_csv(tmp_path, texts):
 )
 def test_documents_and_their_lines(tmp_path, name, content, expected):
     assert read(write(tmp_path / name, content)) == (expected, [])
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_first_row_longer_than_what_is_sniffed(tmp_path, delimiter):
+    for texts in (["long\n" * 9000, "b"], ["a", "x" * 40_000 + "\nend"]):
+        content = delimited([{"id": 1, "text": text} for text in texts], delimiter)
+        assert texts_of(write(tmp_path / "a.dat", content)) == texts
+
+
+@pytest.mark.parametrize("content", ['{"a": 1}\n{"a": 2}\n', "a\tb\n1\t2\n"])
+def test_whole_files_are_text_whatever_they_start_with(tmp_path, content):
+    assert texts_of(write(tmp_path / "a.py", content), text_unit="file") == [content]
+
+
+def test_an_array_on_each_line_is_a_record(tmp_path):
+    path = write(tmp_path / "a.jsonl", '["id1", "hello"]\n["id2", "world"]\n')
+    assert texts_of(path, text_key="1") == ["hello", "world"]
+    assert [line for line, _ in read(path)[1]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.parquet", "<html>\n403 Forbidden\n</html>", "named as parquet"),
+        ("a.jsonl.gz", "Entry not found", "named as jsonl"),
+        ("a.json", '// notes\n[\n {\n  "text": "a"\n }\n]', "named as json"),
+        ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n3,c,video\n", "no column 'text'"),
+        ("a.tsv", 'id\ttext\n1\t"starts\n2\t5 feet 3"\n3\tlast\n', "could each be a row"),
+        ("a.json", '[\n{"text": "a},\n{"text": "b"},\n{"text": "c}\n]', "never closed"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, name, content, reason):
+    good, [(_, found)] = read(write(tmp_path / name, content))
+    assert not good
+    assert reason in found
+
+
+def test_parquet_page_checksums_are_checked(tmp_path):
+    content = parquet(pa.table({"text": ["hello"]}), compression=None, write_page_checksum=True)
+    _, [(_, reason)] = read(write(tmp_path / "a", content.replace(b"hello", b"XXXXX")))
+    assert "checksum" in reason
 
 
 def test_a_named_format_overrides_the_content(tmp_path):
@@ -231,13 +277,14 @@ def test_a_bad_json_line_costs_only_itself(tmp_path, record, reason, position):
         (FORMATS["parquet"][:-9], 0, 1, "truncated or corrupt"),
         (FORMATS["arrow file"][:-9], 0, 1, "truncated or corrupt"),
         (FORMATS["arrow stream"][:-8], len(TEXTS), len(TEXTS) + 1, "no end marker"),
+        (FORMATS["arrow stream"] * 2, len(TEXTS), len(TEXTS) + 1, "more data follows"),
         (gzip.compress(jsonl("abc"))[:-4], 3, 4, "gzip data is truncated"),
         (pickle.dumps(TEXTS), 0, 1, "a pickle"),
         (b"PK\x03\x04 and so on", 0, 1, "zip"),
         (bytes(range(1, 256)) * 4, 0, 1, "binary"),
         (b"version https://git-lfs.github.com/spec/v1\n", 0, 1, "Git LFS pointer"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_damage_is_named_with_its_line(tmp_path, content, documents, line, reason):
     good, [(found_line, found)] = read(write(tmp_path / "a", content))

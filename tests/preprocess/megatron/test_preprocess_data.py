@@ -219,6 +219,7 @@ def test_split_sentences(run, tmp_path, monkeypatch, keep_newlines):
         (["--tokenizer-type", "TikTokenizer"], 2, "cannot promise Megatron's bytes"),
         (["--tokenizer-type", "HuggingFaceTokenizer"], 2, "needs --tokenizer-model"),
         ([*NULL, "--tokenizer-metadata", "m.json"], 2, "cannot honour --tokenizer-metadata"),
+        ([*NULL, "--json-keys", "a", "b", "--on-error", "skip"], 2, "one key at a time"),
         ([*NULL, "--no-such-flag"], 2, "--no-such-flag"),
         ([*NULL, "--megatron-version", "0.9"], 2, "knows Megatron 0.12 to 0.21"),
         ([*NULL, "--split-sentences", "--lang", "elvish"], 1, "nltk.downloader punkt_tab"),

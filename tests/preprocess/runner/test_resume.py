@@ -123,3 +123,18 @@ def test_a_newer_format_is_refused(run, out):
     for action in (run, lambda: inspect(out)):
         with pytest.raises(OutputError, match="Upgrade dprep"):
             action()
+
+
+def test_the_output_may_be_the_input_folder(source, tmp_path):
+    for built in (True, False):
+        for inputs in (tmp_path, tmp_path / "*"):
+            report = tokenize(inputs, tmp_path, tokenizer="bytes")
+            assert (report.files, report.built) == (1, built and inputs == tmp_path)
+
+
+def test_a_job_never_removes_its_own_input(run, source, out):
+    write(source, jsonl("a") + b"{bad\n")
+    run(on_error="skip")
+    with pytest.raises(OutputError, match="is an input"):
+        tokenize(out / "rejects.jsonl", out, tokenizer="bytes", text_key="record", overwrite=True)
+    assert (out / "rejects.jsonl").exists()

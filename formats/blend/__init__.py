@@ -1,0 +1,1 @@
+"""Blends: their config and key, their sources, and the samples that their indices give."""

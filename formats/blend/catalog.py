@@ -1,0 +1,58 @@
+"""What a manifest says about a built blend. docs/formats.md describes its arrays."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from dprep.formats.blend.config import Split
+
+JOB = "blend build"
+STREAM_ARRAYS = "document_index.npy", "sample_index.npy", "shuffle_index.npy"
+BLEND_ARRAYS = "dataset_index.npy", "dataset_sample_index.npy"
+
+
+class SourceEntry(Struct, frozen=True, kw_only=True):
+    name: str
+    paths: list[str]
+    relative_paths: list[str]
+    """From the blend's folder, for when the whole tree has been moved."""
+    fingerprint: str
+    weight: float
+    eod_id: int | None
+    shard_documents: list[int]
+
+
+class Stream(Struct, frozen=True, kw_only=True):
+    """The shuffled samples of one source in one split, or of one shard in Megatron's order."""
+
+    files: str
+    """What the names of its arrays start with."""
+    key: str
+    """Equal keys mean equal arrays."""
+    source: int
+    shard: int | None = None
+    """If set, `document_index` counts this shard's sequences, not the source's documents."""
+    tokens: int
+    """In one epoch."""
+    samples_per_epoch: int
+    samples: int
+    drawn: int
+
+
+class SplitIndex(Struct, frozen=True, kw_only=True):
+    samples: int
+    files: str
+    streams: list[Stream]
+
+
+class BlendCatalog(Struct, frozen=True, kw_only=True):
+    key: str
+    config: dict[str, Any]
+    """The canonical config, whose MD5 is `key`."""
+    sequence_length: int
+    dtype: str | None
+    """Of the tokens, if all shards agree."""
+    sources: list[SourceEntry]
+    splits: dict[Split, SplitIndex]
+    megatron_flags: list[str] | None
+    warnings: list[str]

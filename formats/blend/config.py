@@ -1,0 +1,216 @@
+"""A blend's YAML, and the canonical form whose MD5 names its folder."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal
+
+from dprep.formats import storage
+from dprep.formats.config import Section, Value, read_config
+
+KEY_VERSION = 1
+"""Raise it with any change that alters a blend's samples for the same config and data."""
+
+MAX_SOURCES = 32_766  # `dataset_index` is int16, as Megatron's is
+
+Split = Literal["train", "valid", "test"]
+SPLITS: tuple[Split, ...] = "train", "valid", "test"
+
+_LENGTHS = "steps", "samples", "tokens"
+_KEYS = (
+    *("sequence_length", "global_batch_size", *_LENGTHS, "seed", "split", "eval_samples"),
+    *("cache_dir", "sources", "packing", "megatron"),
+)
+_SOURCE_KEYS = "path", "weight", "max_epochs", "eod_id", "tokenizer"
+MEGATRON_PATHS = "tokenizer_model", "vocab_file", "merge_file"
+MEGATRON_SWITCHES = (
+    *("legacy_tokenizer", "trust_remote_code", "use_gigatoken"),
+    *("tokenizer_hf_use_fast", "tokenizer_hf_include_special_tokens"),
+    *("tokenizer_hf_no_use_fast", "tokenizer_hf_no_include_special_tokens"),
+)
+_MEGATRON_COUNTS = {"vocab_size": 1, "eval_interval": 1, "eval_iters": 0}
+_MEGATRON_KEYS = "version", "tokenizer_type", *MEGATRON_PATHS, *_MEGATRON_COUNTS, *MEGATRON_SWITCHES
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    name: str
+    paths: list[str]
+    """Absolute, and perhaps globs."""
+    weight: Fraction | None
+    """Its share, out of 1."""
+    max_epochs: Fraction | None
+    eod_id: int | None
+    tokenizer: str | None
+
+
+@dataclass(frozen=True)
+class BlendConfig:
+    path: str
+    sequence_length: int
+    global_batch_size: int | None
+    samples: int
+    seed: int
+    split: tuple[Fraction, ...]
+    """The shares of train, valid and test, out of 1."""
+    eval_samples: int | None
+    cache_dir: str
+    sources: list[SourceConfig]
+    """In order of name."""
+    megatron: dict[str, str] | None
+
+    def locate(self, name: str) -> str:
+        """A path beside the config if there is one, or else the name: it may be a hub's."""
+        path = _beside(self.path, name)
+        return path if storage.stat(path) else name
+
+    def canonical(self, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+        sources = {
+            source.name: {
+                "data": fingerprints[source.name],
+                "weight": _spelt(source.weight),
+                "max_epochs": _spelt(source.max_epochs),
+                "eod_id": source.eod_id,
+                "tokenizer": source.tokenizer,
+            }
+            for source in self.sources
+        }
+        return {
+            "key_version": KEY_VERSION,
+            "sequence_length": self.sequence_length,
+            "global_batch_size": self.global_batch_size,
+            "samples": self.samples,
+            "seed": self.seed,
+            "split": ",".join(map(str, self.whole_split())),
+            "eval_samples": self.eval_samples,
+            "sources": sources,
+            "megatron": self.megatron,
+        }
+
+    def whole_split(self) -> list[int]:
+        """The split in whole numbers, out of 100 or 1000 where it can be."""
+        least = math.lcm(*(share.denominator for share in self.split))
+        total = next((total for total in (100, 1000) if total % least == 0), least)
+        return [int(share * total) for share in self.split]
+
+
+def key_of(canonical: Mapping[str, Any]) -> str:
+    text = json.dumps(canonical, sort_keys=True, separators=(",", ":"))
+    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
+    """Each field in which two canonical configs differ."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+    elif isinstance(old, dict) or isinstance(new, dict):
+        yield f"{name} is {'new' if old is None else 'gone'}"
+    elif old != new and name.endswith(".data"):
+        yield f"the data of {name.removesuffix('.data')} has changed"
+    elif old != new:
+        name = "samples (from steps, samples or tokens)" if name == "samples" else name
+        yield f"{name} was {old}, and is now {new}".replace("None", "not set")
+
+
+def load_config(path: str | os.PathLike[str]) -> BlendConfig:
+    path = storage.absolute(path)
+    top = read_config(path).mapping(_KEYS)
+    if (packing := top.get("packing", Value.text)) not in (None, "concat"):
+        raise top["packing"].error(f"expected concat, found {packing!r}")
+    sequence_length = top["sequence_length"].count(2, 2**31 - 2)
+    batch = top.get("global_batch_size", Value.count)
+    seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
+    split = top.get("split", _split) or (Fraction(1), Fraction(0), Fraction(0))
+    if "eval_samples" in top.entries and split[0] == 1:
+        raise top["eval_samples"].error(
+            "the valid and test splits are empty", "Give them a share, as in `split: 98,1,1`."
+        )
+    if "megatron" in top.entries:
+        top["global_batch_size"].count()
+    return BlendConfig(
+        path,
+        sequence_length,
+        batch,
+        _samples(top, sequence_length),
+        1234 if seed is None else seed,
+        split,
+        top.get("eval_samples", Value.count),
+        _beside(path, top.get("cache_dir", Value.text) or "cache"),
+        _sources(top["sources"], path),
+        top.get("megatron", _megatron),
+    )
+
+
+def _samples(top: Section, sequence_length: int) -> int:
+    if len(given := [key for key in _LENGTHS if key in top.entries]) != 1:
+        found = " and ".join(given) or "none"
+        raise top.place.error(f"expected one of steps, samples and tokens, found {found}")
+    if given == ["samples"]:
+        return top["samples"].count()
+    batch, count = top["global_batch_size"].count(), top[given[0]].count()
+    return batch * (count if given == ["steps"] else -(-count // (batch * sequence_length)))
+
+
+def _split(value: Value) -> tuple[Fraction, ...]:
+    shares = [part.number() for part in value.split(r"\s*[,/]\s*|\s+")]
+    if not 1 <= len(shares) <= len(SPLITS) or not shares[0]:
+        raise value.error("expected the shares of train, valid and test, with train's above 0")
+    return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
+
+
+def _sources(value: Value, config_path: str) -> list[SourceConfig]:
+    named = value.mapping().entries
+    if not 1 <= len(named) <= MAX_SOURCES:
+        raise value.error(f"expected 1 to {MAX_SOURCES:,} sources, found {len(named):,}")
+    sections = {
+        name: entry.mapping(_SOURCE_KEYS) if entry.is_mapping else Section(entry, {"path": entry})
+        for name, entry in sorted(named.items())
+    }
+    weighted = any("weight" in section.entries for section in sections.values())
+    weights = {name: section["weight"].number() for name, section in sections.items() if weighted}
+    if weighted and not (total := sum(weights.values())):
+        raise value.error("every weight is 0")
+    return [
+        SourceConfig(
+            name,
+            [_beside(config_path, item.text()) for item in section["path"].items()],
+            weights[name] / total if weighted else None,
+            section.get("max_epochs", Value.number),
+            section.get("eod_id", lambda value: value.count(0)),
+            section.get("tokenizer", Value.text),
+        )
+        for name, section in sections.items()
+    ]
+
+
+def _megatron(value: Value) -> dict[str, str]:
+    section = value.mapping(_MEGATRON_KEYS)
+    settings = {key: section[key].text() for key in ("version", "tokenizer_type")}
+    for key, entry in section.entries.items():
+        if key in _MEGATRON_COUNTS:
+            settings[key] = str(entry.count(_MEGATRON_COUNTS[key]))
+        elif key not in MEGATRON_SWITCHES:
+            settings[key] = entry.text()
+        elif entry.text().lower() in ("true", "yes"):
+            settings[key] = "true"
+        elif entry.text().lower() not in ("false", "no"):
+            raise entry.error("expected true or false")
+    return settings
+
+
+def _beside(config_path: str, name: str) -> str:
+    if "://" not in name:
+        name = os.path.join(os.path.dirname(config_path), os.path.expanduser(name))
+    return storage.absolute(name)
+
+
+def _spelt(number: Fraction | None) -> str | None:
+    """Exactly: as a decimal if it is one, and otherwise as a fraction."""
+    if number is None:
+        return None
+    return str(float(number)) if Fraction(str(float(number))) == number else str(number)

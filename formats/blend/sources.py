@@ -1,0 +1,77 @@
+"""A source's shards, and a fingerprint of them that every rank can afford at start-up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError, DprepError, InputError
+from dprep.formats.inputs import sample_checksum
+from dprep.formats.tokens import megatron
+from dprep.formats.tokens.catalog import TokenizerInfo
+from dprep.formats.tokens.collection import Provenance, ShardFinder
+from dprep.formats.tokens.store import TokenStore
+
+
+class SourceShard(NamedTuple):
+    prefix: str
+    provenance: Provenance | None
+    fingerprint: str
+    stats: list[storage.Stat]
+
+    @property
+    def tokenizer(self) -> TokenizerInfo | None:
+        return self.provenance.catalog.tokenizer if self.provenance else None
+
+    def open(self) -> TokenStore:
+        """Refuses a shard that was replaced since it was fingerprinted."""
+        if _stats(self.prefix) != self.stats:
+            raise DamagedError(
+                f"{self.prefix} changed while it was in use", "Build the blend again, and restart."
+            )
+        return megatron.MegatronStore(self.prefix)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    shards: list[SourceShard]
+    fingerprint: str
+
+
+def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> Source:
+    try:
+        prefixes = [prefix for path in paths for prefix in finder.prefixes(path)]
+        shards = [identify_shard(prefix, finder) for prefix in prefixes]
+        if not shards:
+            raise InputError("it has no shards", "Leave it out, or check its path.")
+    except DprepError as error:
+        raise type(error)(f"source {name}: {error.message}", error.cure) from error
+    fingerprint = storage.checksum_of(*(shard.fingerprint.encode() for shard in shards))
+    return Source(name, shards, fingerprint)
+
+
+def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
+    """dprep's shards are known by their manifest's checksums, and others by samples."""
+    provenance, stats = finder.provenance(prefix), _stats(prefix)
+    parts = []
+    for suffix, found in zip(megatron.SUFFIXES, stats, strict=True):
+        path = prefix + suffix
+        recorded = provenance.files.get(path) if provenance else None
+        if recorded and recorded.size != found.size:
+            raise DamagedError(
+                f"{path}: its size is {found.size:,} bytes, not the recorded {recorded.size:,}",
+                "Run the command that wrote it again.",
+            )
+        checksum = recorded.xxh3_128 if recorded else sample_checksum(path, found.size)
+        parts.append(f"{found.size} {checksum} ".encode())
+    return SourceShard(prefix, provenance, storage.checksum_of(*parts), stats)
+
+
+def _stats(prefix: str) -> list[storage.Stat]:
+    stats = []
+    for suffix in megatron.SUFFIXES:
+        if not (found := storage.stat(prefix + suffix)):
+            raise DamagedError(f"{prefix}{suffix} is missing", "Restore it, or tokenize again.")
+        stats.append(found)
+    return stats
