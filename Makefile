@@ -6,9 +6,13 @@ PACKAGES := cli formats loaders preprocess
 .PHONY: demo test lint bench clean
 
 demo: $(VENV)/.installed
-	$(BIN)/dprep tokenize examples/corpus -o build/demo/tokens --tokenizer bytes --overwrite
-	$(BIN)/dprep inspect build/demo/tokens --verify
-	$(BIN)/dprep inspect build/demo/tokens --doc 2
+	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
+	$(BIN)/dprep tokenize examples/corpus/weather.csv -o build/demo/weather --tokenizer bytes --overwrite
+	$(BIN)/dprep inspect build/demo/notes --verify
+	$(BIN)/dprep inspect build/demo/notes --doc 2
+	cp examples/blend.yaml build/demo/
+	$(BIN)/dprep blend build build/demo/blend.yaml
+	$(BIN)/python examples/first_batch.py build/demo/blend.yaml
 
 test: $(VENV)/.tested
 	$(BIN)/pytest --numprocesses 2 $(TESTS)
@@ -22,7 +26,8 @@ lint: $(VENV)/.tested
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
 bench: $(VENV)/.benched
-	$(BIN)/python -m benchmarks.tokenizing $(BENCH)
+	$(BIN)/python -m benchmarks.tokenizing
+	$(BIN)/python -m benchmarks.blending
 
 clean:
 	rm -rf build dprep.egg-info $(VENV)

@@ -6,11 +6,12 @@ import typer
 from typer import Argument, Option
 
 from dprep import preprocess
-from dprep.cli import options
+from dprep.cli import blend, options
 from dprep.cli.output import Console, table
 from dprep.formats.errors import UsageError
 
 if TYPE_CHECKING:
+    from dprep.preprocess.blending.report import BlendReport
     from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
 
 _BAR_WIDTH = 40
@@ -18,9 +19,7 @@ _IDS_SHOWN = 32
 
 
 def command(
-    path: Annotated[
-        str, Argument(metavar="PATH", help="A folder of shards, a shard's prefix, or a glob.")
-    ],
+    path: Annotated[str, Argument(metavar="PATH", help="Shards, or a blend's config or folder.")],
     verify: Annotated[
         bool, Option("--verify", help="Read every byte, and exit 1 if anything is wrong.")
     ] = False,
@@ -36,7 +35,7 @@ def command(
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Describe or verify shards, whoever wrote them.
+    """Describe or verify a built blend, or shards, whoever wrote them.
 
     \b
       dprep inspect tokens --verify
@@ -52,16 +51,24 @@ def command(
     report = preprocess.inspect(
         path, verify=verify, tokenizer=tokenizer, vocab_size=vocab_size, progress=console.progress()
     )
-    console.result(report, _describe_tokens(report), report.warnings)
+    console.result(report, _describe(report), report.warnings)
     if report.verify and not report.verify.ok:
         console.findings(report.verify.findings)
         raise typer.Exit(1)
 
 
+def _describe(report: "TokensReport | BlendReport") -> str:
+    from dprep.preprocess.inspecting.reports import TokensReport
+
+    if report.verify and not report.verify.ok:
+        return f"{report.path} is damaged"
+    if isinstance(report, TokensReport):
+        return _describe_tokens(report)
+    return blend.describe(f"{report.path} (blend)", report)
+
+
 def _describe_tokens(report: "TokensReport") -> str:
     lengths, verdict = report.lengths, report.verify
-    if verdict and not verdict.ok:
-        return f"{report.path} is damaged"
     rows = [
         ("shards", report.shards),
         ("documents", report.documents),

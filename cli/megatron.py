@@ -1,60 +1,24 @@
 """`dprep megatron`. Its flags are parsed by argparse, as Megatron's are."""
 
-import argparse
-from typing import TYPE_CHECKING, get_args
+import shlex
+from typing import get_args
 
 import typer
 
 from dprep import preprocess
-from dprep.cli.output import Console
+from dprep.cli.output import Console, table
 from dprep.cli.tokenize import describe
-from dprep.formats.errors import UsageError
+from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import OnError
-
-if TYPE_CHECKING:
-    from dprep.preprocess import MegatronTokenizer
+from dprep.preprocess.megatron.flags import FlagParser, MegatronTokenizer
 
 app = typer.Typer(
     help="Stand-ins for Megatron's tools, with their flags and their bytes.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+_VERSION_HELP = "default: the installed megatron-core's, else the newest"
 _UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-
-# Each with its number of values. These cannot change a byte of preprocess_data.py's output.
-_WITHOUT_EFFECT = {
-    "--log-interval": 1,
-    "--padded-vocab-size": 1,
-    "--no-pad-vocab-size": 0,
-    "--vocab-extra-ids": 1,
-    "--chat-template": 1,
-    "--null-tokenizer-pad-id": 1,
-    "--tokenizer-hf-use-fast": 0,
-    "--tokenizer-hf-no-use-fast": 0,
-    "--trust-remote-code": 0,
-    "--use-gigatoken": 0,
-    "--tiktoken-pattern": 1,
-    "--tiktoken-num-special-tokens": 1,
-    "--tiktoken-special-tokens": "+",
-    "--workers-to-check": "+",
-    "--max-documents": 1,
-}
-_REFUSED = {
-    "--tokenizer-metadata": 1,
-    "--tokenizer-sentencepiece-legacy": 0,
-    "--no-tokenizer-sentencepiece-ignore-extra-whitespaces": 0,
-    "--find-optimal-num-workers": 0,
-}
-
-
-class _Ignore(argparse.Action):
-    def __call__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-
-class _Refuse(argparse.Action):
-    def __call__(self, *arguments: object, **keywords: object) -> None:
-        raise UsageError(f"dprep cannot honour {self.option_strings[0]}", "Leave it out.")
 
 
 @app.command("preprocess-data", context_settings=_UNPARSED)
@@ -62,7 +26,7 @@ def preprocess_data(context: typer.Context) -> None:
     """Megatron's tools/preprocess_data.py."""
     flags = vars(_preprocess_data_parser().parse_args(context.args))
     console = Console(flags.pop("json"), flags.pop("quiet"))
-    tokenizer = _pop_tokenizer(flags)
+    tokenizer = MegatronTokenizer.taken_from(flags)
     report = preprocess.preprocess_data(**flags, tokenizer=tokenizer, progress=console.progress())
     outputs = report.outputs.values()
     text = "\n".join(
@@ -71,13 +35,45 @@ def preprocess_data(context: typer.Context) -> None:
     console.result(report, text, [warning for output in outputs for warning in output.warnings])
 
 
-def _pop_tokenizer(flags: dict[str, object]) -> "MegatronTokenizer":
-    kind = preprocess.MegatronTokenizer
-    return kind(**{name: flags.pop(name) for name in kind.__dataclass_fields__})  # type: ignore[arg-type]
+@app.command("prepare-cache", context_settings=_UNPARSED)
+def prepare_cache(context: typer.Context) -> None:
+    """Fill --data-cache-path for a pretrain_gpt.py command line."""
+    own, theirs = _prepare_cache_parser().parse_known_args(context.args)
+    flags = vars(own)
+    console = Console(flags.pop("json"), flags.pop("quiet"))
+    report = preprocess.prepare_cache(theirs, **flags, progress=console.progress())
+    title = "Would fill" if not report.complete else "Filled" if report.built else "Cached:"
+    facts = [
+        ("Megatron", report.megatron_version),
+        ("index size", format_size(report.index_bytes)),
+        ("memory", f"{format_size(report.memory_needed)} for the largest task"),
+        *(
+            (s.split, f"{s.samples:,} samples from {count_of(s.datasets, 'dataset')}, as {s.name}")
+            for s in report.splits
+        ),
+        ("train with", shlex.join(report.flags) or None),
+    ]
+    console.result(report, f"{title} {report.path}\n{table(facts)}", report.warnings)
 
 
-def _preprocess_data_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _prepare_cache_parser() -> FlagParser:
+    parser = FlagParser(
+        prog="dprep megatron prepare-cache",
+        usage="%(prog)s [OPTIONS] <the flags of pretrain_gpt.py>",
+        description="Writes the index files that Megatron would build into --data-cache-path, "
+        "with its names and bytes. Flags that do not concern data are ignored.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--megatron-version", metavar="0.N", help=_VERSION_HELP)
+    parser.add_argument("--workers", type=int, metavar="N", help="default: all cores")
+    parser.add_argument("--memory", metavar="SIZE", help="default: all of it")
+    for flag in ("--overwrite", "--dry-run", "--json", "--quiet"):
+        parser.add_argument(flag, action="store_true")
+    return parser
+
+
+def _preprocess_data_parser() -> FlagParser:
+    parser = FlagParser(
         prog="dprep megatron preprocess-data",
         description="Writes the files of Megatron's tools/preprocess_data.py, byte for byte.",
     )
@@ -93,24 +89,12 @@ def _preprocess_data_parser() -> argparse.ArgumentParser:
     add("--partitions", type=int, default=1, help="gives Megatron's order of documents")
     add("--keep-sequential-samples", action="store_true")
 
-    add = parser.add_argument_group("tokenizer").add_argument
-    add("--tokenizer-type", required=True)
-    add("--tokenizer-model")
-    add("--vocab-file")
-    add("--merge-file")
-    add("--vocab-size", type=int)
-    add("--tokenizer-special-tokens", nargs="+", default=(), metavar="TOKEN")
-    add("--legacy-tokenizer", action="store_true")
-    for no, wanted in (("", True), ("no-", False)):
-        flag = f"--tokenizer-hf-{no}include-special-tokens"
-        add(flag, dest="include_special_tokens", action="store_const", const=wanted)
-    add("--null-tokenizer-eod-id", type=int)
-    for action, table in ((_Ignore, _WITHOUT_EFFECT), (_Refuse, _REFUSED)):
-        for flag, count in table.items():
-            add(flag, action=action, nargs=count, default=argparse.SUPPRESS, help=argparse.SUPPRESS)  # type: ignore[arg-type]
+    parser.add_tokenizer_flags()
+    parser.ignore({"--log-interval": 1, "--workers-to-check": "+", "--max-documents": 1})
+    parser.refuse({"--find-optimal-num-workers": 0})
 
     add = parser.add_argument_group("dprep's own, as in `dprep tokenize`").add_argument
-    add("--megatron-version", help="default: the installed megatron-core's, else the newest")
+    add("--megatron-version", metavar="0.N", help=_VERSION_HELP)
     add("--max-record-size", default="128MiB")
     add("--no-fast", dest="fast", action="store_false")
     add("--on-error", choices=get_args(OnError), default="fail")

@@ -30,6 +30,16 @@ def table(rows: Iterable[tuple[str, object]]) -> str:
     return "\n".join(f"  {label:<{width}}  {value}" for label, value in shown)
 
 
+def columns(rows: Iterable[Iterable[object]]) -> str:
+    """Names on the left, and figures to the right."""
+    cells = [[f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
+        for name, *figures in cells
+    )
+
+
 @dataclass(frozen=True)
 class Console:
     as_json: bool = False

@@ -1,7 +1,8 @@
 """Every failure that dprep expects. The message names the place, and `cure` says what to do."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from types import ModuleType
 
@@ -50,15 +51,25 @@ class OutputError(DprepError):
     """An output folder that holds unfinished work, or somebody else's."""
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+class MissingExtraError(DprepError, ImportError):
+    """An optional dependency that is not installed."""
+
+
+@contextmanager
+def extra_needed(extra: str) -> Iterator[None]:
+    """Around the import of an optional dependency: says how to install it."""
     try:
-        return importlib.import_module(module)
+        yield
     except ImportError as error:
-        raise DprepError(
-            f"this needs {module}, which is not installed",
+        raise MissingExtraError(
+            f"this needs {error.name or extra}, which is not installed",
             f"In dprep's source folder, run: pip install '.[{extra}]'",
         ) from error
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    with extra_needed(extra):
+        return importlib.import_module(module)
 
 
 def excerpt(text: str, limit: int = 60) -> str:

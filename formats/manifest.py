@@ -1,6 +1,7 @@
 """What a job leaves beside its data: a plan first, a receipt per task, and a manifest last."""
 
 import os
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -109,6 +110,13 @@ class Output(Struct, frozen=True):
 
     def read_contents(self, manifest: Manifest[Raw], kind: type[Contents]) -> Contents:
         return _decode(self.path(self.manifest), manifest.contents, kind)
+
+    def job(self) -> str | None:
+        """Which of dprep's jobs worked here last, if any."""
+        with suppress(ForeignFileError):
+            found = self.read_plan() or self.read_manifest()
+            return found.recipe.job if found else None
+        return None
 
     def finished_manifest(self) -> Manifest[Raw] | None:
         """The manifest, or None if dprep never worked here. An unfinished job is refused."""

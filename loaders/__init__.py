@@ -1,1 +1,20 @@
 """Training-time code. It opens what `dprep` built, and never builds anything."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dprep.loaders.blend import BlendDataset, build_dataloader
+    from dprep.loaders.sampler import RankSampler
+
+__all__ = ["BlendDataset", "RankSampler", "build_dataloader"]
+
+# Imported on first use, so that each loader needs only its own extra.
+_MODULES = {"BlendDataset": "blend", "build_dataloader": "blend", "RankSampler": "sampler"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -4,25 +4,33 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dprep.preprocess.blending.build import build_blend, plan_blend
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document
+    from dprep.preprocess.megatron.flags import MegatronTokenizer
+    from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
-    from dprep.preprocess.megatron.tokenizer import MegatronTokenizer
     from dprep.preprocess.progress import Progress
     from dprep.preprocess.tokenizing.tokenize import tokenize
 
 __all__ = [
     "MegatronTokenizer",
     "Progress",
+    "build_blend",
     "inspect",
     "inspect_document",
+    "plan_blend",
+    "prepare_cache",
     "preprocess_data",
     "tokenize",
 ]
 
 # Imported on first use, so that a command pays only for its own libraries.
 _MODULES = {
-    "MegatronTokenizer": "megatron.tokenizer",
+    "MegatronTokenizer": "megatron.flags",
     "Progress": "progress",
+    "build_blend": "blending.build",
+    "plan_blend": "blending.build",
+    "prepare_cache": "megatron.prepare_cache",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",
     "preprocess_data": "megatron.preprocess_data",

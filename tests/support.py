@@ -6,8 +6,12 @@ import random
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+import yaml
 
 ROOT = Path(__file__).parent.parent
 DPREP = [sys.executable, "-m", "dprep.cli"]
@@ -72,3 +76,48 @@ def megatron_shard(prefix, documents, dtype, multimodal=False):
 
 def visible_files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def megatrons_tokenizer(**flags):
+    megatron_formats()
+    from megatron.core.tokenizers.text.utils.build_tokenizer import build_tokenizer
+
+    unset = ["tokenizer_model", "vocab_file", "merge_file", "vocab_size", "tokenizer_metadata"]
+    off = ["tokenizer_hf_use_fast", "tokenizer_hf_include_special_tokens", "trust_remote_code"]
+    defaults = dict.fromkeys([*unset, "tokenizer_special_tokens"])
+    defaults |= dict.fromkeys([*off, "tokenizer_sentencepiece_legacy"], False)
+    return build_tokenizer(SimpleNamespace(**defaults | flags))
+
+
+def megatrons_datasets(sizes, **settings):
+    """What megatron-core builds, or finds in its cache, for train, valid and test."""
+    megatron_formats()
+    from megatron.core.datasets import blended_megatron_dataset_builder as builder
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+
+    off = ["reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"]
+    config = GPTDatasetConfig(**dict.fromkeys(off, False) | settings)
+    # A blend asks for its rank even without a process group.
+    with mock.patch("torch.distributed.get_rank", return_value=0), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return builder.BlendedMegatronDatasetBuilder(
+            GPTDataset, sizes, lambda: True, config
+        ).build()
+
+
+def numbered_source(folder, lengths, shards=1, first=0):
+    """Shards in which each token tells its place: `1000 * document + offset`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    documents = [[[1000 * n + at for at in range(size)]] for n, size in enumerate(lengths, first)]
+    for shard in range(shards):
+        share = documents[len(documents) * shard // shards : len(documents) * (shard + 1) // shards]
+        megatron_shard(folder / f"part{shard}", share, np.int32)
+    return folder
+
+
+def blend_config(folder, name="blend.yaml", **settings):
+    return write(folder / name, yaml.safe_dump({"sequence_length": 8} | settings, sort_keys=False))
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}

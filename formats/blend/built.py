@@ -84,13 +84,21 @@ def cached_blends(cache_dir: str) -> Iterator[StoredBlend]:
                 yield blend
 
 
-def open_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[Source]]:
+def is_blend(place: str) -> bool:
+    """Whether a path is a blend's config or folder, finished or not."""
+    if not storage.is_folder(place):
+        return place.lower().endswith((".yaml", ".yml"))
+    return Output(place).job() == JOB
+
+
+def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[Source] | None]:
+    """The blend, and its sources if it was found by its config."""
     place = storage.absolute(path)
     if storage.is_folder(place):
         Output(place).finished_manifest()
         if not (blend := StoredBlend.read(place)):
             raise InputError(f"{place} is not a built blend", "Give a blend's config or folder.")
-        return blend, blend.current_sources()
+        return blend, None
     request = BlendRequest.read(place)
     if not (blend := StoredBlend.read(request.folder)):
         raise _miss(request)

@@ -26,17 +26,14 @@ class Stream(Struct, frozen=True, kw_only=True):
     """The shuffled samples of one source in one split, or of one shard in Megatron's order."""
 
     files: str
-    """What the names of its arrays start with."""
-    key: str
-    """Equal keys mean equal arrays."""
+    """What the names of its arrays start with. Empty if nothing is drawn."""
     source: int
     shard: int | None = None
     """If set, `document_index` counts this shard's sequences, not the source's documents."""
-    tokens: int
+    tokens: int = 0
     """In one epoch."""
-    samples_per_epoch: int
-    samples: int
-    drawn: int
+    samples_per_epoch: int = 0
+    drawn: int = 0
 
 
 class SplitIndex(Struct, frozen=True, kw_only=True):
@@ -54,5 +51,6 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     """Of the tokens, if all shards agree."""
     sources: list[SourceEntry]
     splits: dict[Split, SplitIndex]
+    index_bytes: int
     megatron_flags: list[str] | None
     warnings: list[str]

@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import Struct
 
 from dprep.formats import npy, storage
-from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
 from dprep.formats.errors import ConfigError, DamagedError, InputError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.megatron import MegatronStore
@@ -54,10 +53,6 @@ class InterleaveTask(Task[list[int]], frozen=True):
     def arrays(samples: int) -> Arrays:
         return [("<i2", (samples,)), ("<i8", (samples,))]
 
-    @staticmethod
-    def names(files: str) -> tuple[str, ...]:
-        return tuple(files + name for name in BLEND_ARRAYS)
-
     def run(self, context: TaskContext) -> list[int]:
         files = create_arrays(context, self.outputs, self.arrays(self.samples))
         drawn = np.zeros(len(self.weights), np.int64)
@@ -79,6 +74,18 @@ class InterleaveTask(Task[list[int]], frozen=True):
         return [int(count) for count in drawn]
 
 
+class TextTask(Task[None], frozen=True):
+    text: str
+
+    @classmethod
+    def of(cls, name: str, text: str) -> "TextTask":
+        checksum = storage.checksum_of(text.encode())
+        return cls(name=checksum, outputs=(name,), fingerprint=checksum, text=text)
+
+    def run(self, context: TaskContext) -> None:
+        context.create(self.outputs[0]).write(self.text.encode())
+
+
 class Slice(Struct, frozen=True):
     """Documents `first` up to `last` of a shard."""
 
@@ -87,8 +94,11 @@ class Slice(Struct, frozen=True):
     last: int
 
 
-class EpochsTask(Task[None], frozen=True):
-    """One source's samples in one split. Every epoch shuffles its documents, then its samples."""
+class EpochsTask(Task[bool], frozen=True):
+    """One source's samples in one split. Every epoch shuffles its documents, then its samples.
+
+    Returns whether the arrays came from the donor.
+    """
 
     slices: list[Slice]
     first_document: int
@@ -112,19 +122,19 @@ class EpochsTask(Task[None], frozen=True):
         rows = samples + self.epochs
         # The longest document is not known yet, but it is refused if it needs more than int32.
         return [
-            (_index_type(self.first_document + self.documents), (entries,)),
-            (_index_type(entries), (rows, 2)),
-            (_index_type(rows), (samples,)),
+            (index_type(self.first_document + self.documents), (entries,)),
+            (index_type(entries), (rows, 2)),
+            (index_type(rows), (samples,)),
         ]
 
-    @staticmethod
-    def names(files: str) -> tuple[str, ...]:
-        return tuple(files + name for name in STREAM_ARRAYS)
-
-    def run(self, context: TaskContext) -> None:
+    def run(self, context: TaskContext) -> bool:
         if self.donor and context.adopt(Output(self.donor[0]), self.donor[1]):
             context.advance(self.size)
-            return
+            return True
+        self._build(context)
+        return False
+
+    def _build(self, context: TaskContext) -> None:
         arrays = self.arrays()
         files = create_arrays(context, self.outputs, arrays)
         documents_type, rows_type, shuffle_type = (dtype for dtype, _ in arrays)
@@ -180,5 +190,5 @@ class EpochsTask(Task[None], frozen=True):
         return entries
 
 
-def _index_type(highest: int) -> str:
+def index_type(highest: int) -> str:
     return "<i4" if highest < 2**31 else "<i8"

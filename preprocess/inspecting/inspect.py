@@ -6,9 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from dprep.formats import storage
+from dprep.formats.blend.built import is_blend
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.store import Counts, TokenStore
+from dprep.preprocess.blending.report import BlendReport
+from dprep.preprocess.inspecting.blend import inspect_blend
 from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import verify_shards
 from dprep.preprocess.progress import Progress
@@ -25,8 +28,10 @@ def inspect(
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
     progress: Progress | None = None,
-) -> TokensReport:
+) -> TokensReport | BlendReport:
     """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
+    if is_blend(place := storage.absolute(path)):
+        return inspect_blend(place, verify=verify, progress=progress or Progress())
     collection = Collection.at(path)
     infos = [job.catalog.tokenizer for job in collection.jobs]
     agreed = all(collection.shards.values()) and len({info.vocabulary for info in infos}) == 1

@@ -14,8 +14,9 @@ from dprep.formats.tokens import megatron, origins
 from dprep.formats.tokens.catalog import TokenCatalog
 from dprep.formats.units import GIB, MIB, parse_size
 from dprep.preprocess.choices import OnError, check_choices
+from dprep.preprocess.megatron.flags import MegatronTokenizer
 from dprep.preprocess.megatron.join import JoinedSummaryTask, JoinTask
-from dprep.preprocess.megatron.tokenizer import MegatronTokenizer, resolve
+from dprep.preprocess.megatron.tokenizer import resolve
 from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.job import Job, RunOptions, Stage

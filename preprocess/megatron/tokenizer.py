@@ -1,53 +1,23 @@
 """Megatron's tokenizer flags, and what each of its releases makes of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
 from dprep.preprocess.megatron.auto_tokenizer import has_transformers, load_as_megatron_would
+from dprep.preprocess.megatron.flags import SENTENCEPIECE_TYPES, MegatronTokenizer
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
-_SENTENCEPIECE_TYPES = "SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer"
 _BERT_TYPES = "BertWordPieceLowerCase", "BertWordPieceCase"
 TYPES = (
     "GPT2BPETokenizer",
     "HuggingFaceTokenizer",
-    *_SENTENCEPIECE_TYPES,
+    *SENTENCEPIECE_TYPES,
     *_BERT_TYPES,
     "NullTokenizer",
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class MegatronTokenizer:
-    """Each field is the Megatron flag of the same name."""
-
-    tokenizer_type: str
-    tokenizer_model: str | None = None
-    vocab_file: str | None = None
-    merge_file: str | None = None
-    vocab_size: int | None = None
-    tokenizer_special_tokens: tuple[str, ...] = ()
-    legacy_tokenizer: bool = False
-    include_special_tokens: bool | None = None
-    """--tokenizer-hf-include-special-tokens, or its --tokenizer-hf-no-... opposite."""
-    null_tokenizer_eod_id: int | None = None
-
-    def is_legacy(self, version: int) -> bool:
-        if self.legacy_tokenizer and version > 16:
-            raise UsageError(
-                f"Megatron 0.{version} has no --legacy-tokenizer",
-                "Pass the --megatron-version that you train with.",
-            )
-        return self.legacy_tokenizer or version <= 14
-
-    def required(self, flag: str) -> str:
-        if (value := getattr(self, flag)) is None:
-            raise UsageError(f"{self.tokenizer_type} needs --{flag.replace('_', '-')}")
-        return str(value)
 
 
 class Resolved(NamedTuple):
@@ -68,11 +38,12 @@ def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
             "Use HuggingFaceTokenizer with the same vocabulary. "
             f"The types that dprep knows are {', '.join(TYPES)}; BERT's from 0.15.",
         )
-    if flags.tokenizer_special_tokens and (version < 16 or kind in _SENTENCEPIECE_TYPES):
+    if flags.tokenizer_special_tokens and (version < 16 or kind in SENTENCEPIECE_TYPES):
         raise UsageError(f"--tokenizer-special-tokens does not apply to {kind} in 0.{version}")
     if kind == "NullTokenizer":
-        return Resolved(_null(flags, version), parse_special=False)
-    if kind in _SENTENCEPIECE_TYPES:
+        null = TokenizerModel.built_in(kind, "numbers", *flags.null_vocabulary(version))
+        return Resolved(null, parse_special=False)
+    if kind in SENTENCEPIECE_TYPES:
         return _sentencepiece(flags, legacy)
     if kind == "GPT2BPETokenizer":
         model, parse_special = _gpt2(flags, legacy), not legacy
@@ -109,14 +80,6 @@ def _applies_template(flags: MegatronTokenizer, version: int) -> bool:
     return version >= 17 if flags.include_special_tokens is None else flags.include_special_tokens
 
 
-def _null(flags: MegatronTokenizer, version: int) -> TokenizerModel:
-    size = int(flags.required("vocab_size")) + (version <= 17)
-    eod = size - 1 if flags.null_tokenizer_eod_id is None else flags.null_tokenizer_eod_id
-    if not 0 <= eod < size < 1 << 31:
-        raise UsageError(f"the EOD id {eod} must lie in a vocabulary of 1 to 2^31 ids, not {size}")
-    return TokenizerModel.built_in("NullTokenizer", "numbers", size, eod)
-
-
 def _huggingface(flags: MegatronTokenizer) -> tuple[TokenizerModel, bool]:
     if flags.vocab_file or flags.merge_file:
         raise UsageError(
@@ -148,6 +111,12 @@ def _bert(flags: MegatronTokenizer) -> TokenizerModel:
 
 
 def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> Resolved:
+    if flags.tokenizer_sentencepiece_legacy or not flags.ignore_extra_whitespaces:
+        raise UsageError(
+            "dprep cannot honour --tokenizer-sentencepiece-legacy or "
+            "--no-tokenizer-sentencepiece-ignore-extra-whitespaces",
+            "Leave it out.",
+        )
     path = storage.absolute(flags.required("tokenizer_model"))
     model = load.from_sentencepiece(path, load.read_tokenizer_file(path))
     if legacy and flags.tokenizer_type == "Llama2Tokenizer" and model.bos_id is not None:

@@ -1,5 +1,6 @@
 """A job is a list of stages, each a list of serialisable tasks."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -28,6 +29,11 @@ class Task(Struct, Generic[Result], frozen=True, kw_only=True):
     """The bytes that it works through, for progress."""
     fingerprint: str | None = None
     """What decides its bytes, for a task that jobs in one cache may have in common."""
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it holds beyond a process's usual needs."""
+        return 0
 
     def run(self, context: "TaskContext") -> Result:
         raise NotImplementedError
@@ -86,6 +92,9 @@ class RunOptions:
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"--workers {self.workers}: expected 1 or more")
         self.memory_bytes()
+
+    def memory_allowed(self) -> int:
+        return self.memory_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory, "--memory")

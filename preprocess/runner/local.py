@@ -31,8 +31,8 @@ def share_cores(stage: Stage[Any], tasks: int, options: RunOptions) -> list[int]
     """How many threads each process gets."""
     cores = options.workers or available_cores()
     processes = max(1, min(tasks, math.ceil(cores / stage.threads_per_task)))
-    if (memory := options.memory_bytes()) and stage.memory_per_task:
-        processes = max(1, min(processes, memory // stage.memory_per_task))
+    processes = max(1, min(processes, options.memory_allowed() // max(1, stage.memory_per_task)))
+    if options.memory:
         cores = min(cores, processes * stage.threads_per_task)
     return [len(range(process, cores, processes)) for process in range(processes)]
 

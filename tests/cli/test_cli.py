@@ -69,7 +69,15 @@ def imported_by(*arguments):
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["tokenize"], ["inspect"], ["megatron", "preprocess-data"]]
+    "command",
+    [
+        [],
+        ["tokenize"],
+        ["inspect"],
+        ["blend", "build"],
+        ["megatron", "prepare-cache"],
+        ["megatron", "preprocess-data"],
+    ],
 )
 def test_help_imports_nothing_heavy(command):
     assert not imported_by(*command, "--help")

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,16 @@ from dprep.preprocess import inspect, inspect_document
 from dprep.preprocess.megatron import preprocess_data, versions
 from dprep.preprocess.tokenizer.hub import hub_folder
 from dprep.preprocess.tokenizer.probes import AWKWARD
-from tests.support import GPT2, jsonl, megatron_formats, megatron_shard, prose, shared, write
+from tests.support import (
+    GPT2,
+    jsonl,
+    megatron_formats,
+    megatron_shard,
+    megatrons_tokenizer,
+    prose,
+    shared,
+    write,
+)
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
 TEXTS = [*AWKWARD, "", ["Two sentences.", "", "Here."], [], [""], "a<|endoftext|></s>[SEP] <x>b"]
@@ -29,17 +37,6 @@ def run(dprep, tmp_path):
         )
 
     return invoke
-
-
-def megatrons_tokenizer(**flags):
-    megatron_formats()
-    from megatron.core.tokenizers.text.utils.build_tokenizer import build_tokenizer
-
-    unset = ["tokenizer_model", "vocab_file", "merge_file", "vocab_size", "tokenizer_metadata"]
-    off = ["tokenizer_hf_use_fast", "tokenizer_hf_include_special_tokens", "trust_remote_code"]
-    defaults = dict.fromkeys([*unset, "tokenizer_special_tokens"])
-    defaults |= dict.fromkeys([*off, "tokenizer_sentencepiece_legacy"], False)
-    return build_tokenizer(SimpleNamespace(**defaults | flags))
 
 
 def documents_of(texts, encode, eod):

@@ -7,7 +7,7 @@ import pytest
 
 from dprep.formats.errors import InputError, OutputError
 from dprep.preprocess import Progress, inspect, tokenize
-from tests.support import jsonl, prose, read_texts, visible_files, write
+from tests.support import jsonl, prose, read_texts, stamps, visible_files, write
 
 TEXTS = prose(1500)
 
@@ -27,10 +27,6 @@ def run(source, out):
     return lambda **options: tokenize(
         source, out, **{"tokenizer": "bytes", "shard_size": "50kB", "workers": 2} | options
     )
-
-
-def stamps(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
 def test_a_finished_job_is_not_touched(run, out):

@@ -1,0 +1,160 @@
+"""A built blend as a torch dataset."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats import storage
+from dprep.formats.blend.built import find_blend
+from dprep.formats.blend.config import Split
+from dprep.formats.blend.samples import SampleIndex
+from dprep.formats.errors import DamagedError, UsageError, extra_needed
+from dprep.loaders.sampler import RankSampler
+
+with extra_needed("torch"):
+    import torch
+    from torch.utils.data import DataLoader, Dataset
+
+Item = dict[str, torch.Tensor]
+
+
+class BlendDataset(Dataset[Item]):
+    """The samples of a blend, from its config or its built folder. See docs/loaders.md.
+
+    An item has Megatron's keys, and the options have Megatron's meanings. Indexing by a list
+    gives a whole batch at once.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        split: Split = "train",
+        *,
+        eod_mask_loss: bool = False,
+        reset_position_ids: bool = False,
+        reset_attention_mask: bool = False,
+        create_attention_mask: bool | None = None,
+        eod_id: int | None = None,
+        pad_id: int | None = None,
+        mmap: bool = True,
+    ) -> None:
+        self.path = storage.absolute(path)
+        self.split = split
+        self.eod_mask_loss = eod_mask_loss
+        self.reset_position_ids = reset_position_ids
+        self.reset_attention_mask = reset_attention_mask
+        self.create_attention_mask = (
+            reset_attention_mask if create_attention_mask is None else create_attention_mask
+        )
+        self.eod_id = eod_id
+        self.pad_id = pad_id
+        self.mmap = mmap
+        self._opened: tuple[SampleIndex, npt.NDArray[np.int64]] | None = None
+        self.key: str | None = None
+        self._length = len(self._open()[0])
+
+    @property
+    def index(self) -> SampleIndex:
+        return self._open()[0]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, sample: int | Sequence[int]) -> Item:
+        if isinstance(sample, Sequence):
+            return {key: torch.from_numpy(rows) for key, rows in self._batch(sample).items()}
+        return {key: torch.from_numpy(rows[0, ...]) for key, rows in self._batch([sample]).items()}
+
+    def __getitems__(self, samples: Sequence[int]) -> list[Item]:
+        batch = self[list(samples)]
+        rows = zip(*(tensor.unbind() for tensor in batch.values()), strict=True)
+        return [dict(zip(batch, row, strict=True)) for row in rows]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None}
+
+    def _batch(self, samples: Sequence[int]) -> dict[str, npt.NDArray[Any]]:
+        index, eod_ids = self._open()
+        windows, streams = index.read(samples)
+        tokens, labels = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+        loss_mask = np.empty(tokens.shape, np.float32)
+        loss_mask.fill(1)
+        positions = np.empty_like(tokens)
+        positions[:] = steps = np.arange(tokens.shape[1])
+        batch: dict[str, npt.NDArray[Any]] = {
+            "tokens": tokens,
+            "labels": labels,
+            "loss_mask": loss_mask,
+            "position_ids": positions,
+            "dataset_id": np.array(streams, np.int64),
+        }
+        if self.create_attention_mask:
+            batch["attention_mask"] = np.tile(steps > steps[:, None], (len(samples), 1, 1, 1))
+        if self._needs_eod:
+            self._mark_documents(batch, tokens == eod_ids[streams, None])
+        if self.pad_id is not None:
+            loss_mask[labels == self.pad_id] = 0
+            tokens[tokens == self.pad_id] = labels[labels == self.pad_id] = 0
+        return batch
+
+    def _mark_documents(self, batch: dict[str, npt.NDArray[Any]], ends: npt.NDArray[Any]) -> None:
+        if self.eod_mask_loss:
+            batch["loss_mask"][ends] = 0
+        if self.reset_position_ids or self.reset_attention_mask:
+            steps = np.arange(ends.shape[1])
+            starts = np.zeros(ends.shape, np.int64)
+            np.maximum.accumulate(ends[:, :-1] * steps[1:], axis=1, out=starts[:, 1:])
+            if self.reset_position_ids:
+                batch["position_ids"] -= starts
+            if self.reset_attention_mask and self.create_attention_mask:
+                batch["attention_mask"] |= steps < starts[:, None, :, None]
+
+    @property
+    def _needs_eod(self) -> bool:
+        return self.eod_mask_loss or self.reset_position_ids or self.reset_attention_mask
+
+    def _open(self) -> tuple[SampleIndex, npt.NDArray[np.int64]]:
+        """The index, and each stream's EOD. A copy in another process opens them anew."""
+        if self._opened is None:
+            blend, sources = find_blend(self.path)
+            if self.key not in (None, blend.catalog.key):
+                raise DamagedError(f"{self.path} or its data changed while it was in use")
+            self.key = blend.catalog.key
+            sources = sources or blend.current_sources()
+            index = SampleIndex(blend, sources, self.split, use_mmap=self.mmap)
+            self._opened = (
+                index,
+                np.array(self._eod_ids(index) if self._needs_eod else [], np.int64),
+            )
+        return self._opened
+
+    def _eod_ids(self, index: SampleIndex) -> list[int]:
+        found = []
+        for stream in index.streams:
+            source = index.catalog.sources[stream.source]
+            if (eod_id := source.eod_id if self.eod_id is None else self.eod_id) is None:
+                raise UsageError(
+                    f"the EOD of source {source.name} is not known",
+                    "Pass eod_id, or state the source's eod_id in the config.",
+                )
+            found.append(eod_id)
+        return found
+
+
+def build_dataloader(
+    data: BlendDataset,
+    micro_batch_size: int,
+    rank: int = 0,
+    world_size: int = 1,
+    consumed_samples: int = 0,
+    num_workers: int = 0,
+    **options: Any,
+) -> DataLoader[Item]:
+    """One rank's micro-batches, each read in one call. `options` go to torch's `DataLoader`."""
+    sampler = RankSampler(len(data), micro_batch_size, rank, world_size, consumed_samples)
+    if options.get("collate_fn"):  # which expects a list of items
+        return DataLoader(data, batch_sampler=sampler, num_workers=num_workers, **options)
+    return DataLoader(data, batch_size=None, sampler=sampler, num_workers=num_workers, **options)

@@ -1,0 +1,117 @@
+"""A built blend for a Lightning Trainer, which resumes it from a checkpoint."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dprep.formats.blend.config import Split
+from dprep.formats.errors import UsageError, extra_needed
+
+with extra_needed("lightning"):
+    from lightning.pytorch import LightningDataModule
+    from torch.utils.data import DataLoader, DistributedSampler
+
+from dprep.loaders.blend import BlendDataset, Item
+from dprep.loaders.sampler import RankSampler
+
+
+class BlendDataModule(LightningDataModule):
+    """One epoch is the whole blend. `dataset_options` go to `BlendDataset`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        micro_batch_size: int,
+        *,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        **dataset_options: Any,
+    ) -> None:
+        super().__init__()
+        self.train_data = BlendDataset(path, "train", **dataset_options)
+        self.micro_batch_size = micro_batch_size
+        self.consumed_samples = 0
+        self._consumed_batches = 0
+        self._dataset_options = dataset_options
+        self._loader_options: dict[str, Any] = {
+            "num_workers": num_workers,
+            "pin_memory": pin_memory,
+        }
+
+    def train_dataloader(self) -> DataLoader[Item]:
+        return self._loader(self.train_data, _Batches(self._rest_of_training, self._epoch_length))
+
+    def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
+        return self._evaluation("valid")
+
+    def test_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
+        return self._evaluation("test")
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        # Counted here, where a batch reaches the model: workers read well ahead of that.
+        if self.trainer and self.trainer.training:
+            self.consumed_samples += self.micro_batch_size * self._place()[1]
+            self._consumed_batches += 1
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "key": self.train_data.key,
+            "consumed_samples": self.consumed_samples,
+            "consumed_batches": self._consumed_batches,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
+        if fitting and state_dict["key"] != self.train_data.key:
+            raise UsageError(
+                f"the checkpoint was trained on blend {state_dict['key']}, "
+                f"and this is {self.train_data.key}, whose order is another",
+                "Resume with that blend, or load only the model's weights.",
+            )
+        self.consumed_samples = state_dict["consumed_samples"]
+        self._consumed_batches = state_dict["consumed_batches"]
+
+    def _place(self) -> tuple[int, int]:
+        """The data-parallel rank and size: under model parallelism, not the global ones."""
+        if self.trainer is None:
+            return 0, 1
+        given = self.trainer.distributed_sampler_kwargs or {}
+        return given.get("rank", 0), given.get("num_replicas", 1)
+
+    def _sampler(self, data: BlendDataset, consumed: int = 0) -> RankSampler:
+        return RankSampler(len(data), self.micro_batch_size, *self._place(), consumed)
+
+    def _rest_of_training(self) -> RankSampler:
+        if not len(self._sampler(self.train_data, self.consumed_samples)):  # a further epoch
+            self.consumed_samples = self._consumed_batches = 0
+        return self._sampler(self.train_data, self.consumed_samples)
+
+    def _epoch_length(self) -> int:
+        """Lightning carries on counting from a checkpoint, so the batches behind it count too."""
+        return self._consumed_batches + len(self._sampler(self.train_data, self.consumed_samples))
+
+    def _evaluation(self, split: Split) -> DataLoader[Item] | list[DataLoader[Item]]:
+        if split not in self.train_data.index.catalog.splits:
+            return []
+        data = BlendDataset(self.train_data.path, split, **self._dataset_options)
+        sampler = self._sampler(data)
+        return self._loader(data, _Batches(lambda: sampler, sampler.__len__))
+
+    def _loader(self, data: BlendDataset, batches: "_Batches") -> DataLoader[Item]:
+        return DataLoader(data, batch_size=None, sampler=batches, **self._loader_options)
+
+
+class _Batches(DistributedSampler[list[int]]):
+    """Its base class tells Lightning that the data is already shared out among the ranks."""
+
+    def __init__(self, sampler: Callable[[], RankSampler], length: Callable[[], int]) -> None:
+        self._sampler = sampler
+        self._length = length
+        self.shuffle = False
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self._sampler())
+
+    def __len__(self) -> int:
+        return self._length()

@@ -1,0 +1,45 @@
+"""Which samples a rank takes."""
+
+from collections.abc import Iterator
+
+from dprep.formats.errors import UsageError
+
+
+class RankSampler:
+    """Contiguous micro-batches, dealt to the ranks in turn, less an incomplete last round.
+
+    The ranks together always take the next samples in order. So one integer, the samples
+    consumed by all ranks, resumes a run at any world size.
+    """
+
+    def __init__(
+        self,
+        total_samples: int,
+        micro_batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        consumed_samples: int = 0,
+    ) -> None:
+        if micro_batch_size < 1:
+            raise UsageError(f"micro_batch_size is {micro_batch_size}: expected 1 or more")
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank is {rank}: expected 0 to {world_size - 1}, below world_size")
+        if not 0 <= consumed_samples <= total_samples:
+            raise UsageError(
+                f"consumed_samples is {consumed_samples}: expected 0 to {total_samples}"
+            )
+        self.total_samples = total_samples
+        self.micro_batch_size = micro_batch_size
+        self.rank = rank
+        self.world_size = world_size
+        self.consumed_samples = consumed_samples
+
+    def __len__(self) -> int:
+        left = self.total_samples - self.consumed_samples
+        return left // (self.micro_batch_size * self.world_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        size = self.micro_batch_size
+        first, step = self.consumed_samples + self.rank * size, size * self.world_size
+        for start in range(first, first + len(self) * step, step):
+            yield list(range(start, start + size))

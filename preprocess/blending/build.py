@@ -1,0 +1,109 @@
+"""`dprep blend build` and `dprep blend plan`."""
+
+import dataclasses
+import os
+
+from msgspec.structs import replace
+
+from dprep.formats.blend.built import BlendRequest, StoredBlend
+from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
+from dprep.formats.blend.config import KEY_VERSION, Split
+from dprep.formats.manifest import Output, Recipe
+from dprep.preprocess.blending import checks
+from dprep.preprocess.blending.megatron_plan import plan_megatron_order
+from dprep.preprocess.blending.plan import BlendPlan, Inventory, plan_own_order
+from dprep.preprocess.blending.report import BlendReport, describe
+from dprep.preprocess.blending.stage import index_stage
+from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Job, RunOptions, Task
+from dprep.preprocess.runner.run import run_job
+
+
+class _CatalogTask(Task[BlendCatalog], frozen=True):
+    catalog: BlendCatalog
+    blends: dict[Split, tuple[str, str | None]]
+    """For each split whose draws are known only once built: its task's name and fingerprint."""
+
+    def run(self, context: TaskContext) -> BlendCatalog:
+        splits = dict(self.catalog.splits)
+        for split, (name, fingerprint) in self.blends.items():
+            drawn = zip(
+                splits[split].streams, context.result(name, list[int], fingerprint), strict=True
+            )
+            splits[split] = replace(splits[split], streams=[replace(s, drawn=n) for s, n in drawn])
+        return replace(self.catalog, splits=splits)
+
+
+def build_blend(
+    config: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> BlendReport:
+    """Write a config's indices under `cache_dir/<md5>/`, unless they are there."""
+    run = RunOptions(workers, memory, overwrite, progress=progress or Progress())
+    request = BlendRequest.read(config)
+    plan, catalog = _plan(request)
+    output = Output(request.folder)
+    stage = index_stage(plan.tasks, output, run)
+    # Megatron hashes paths, so its files are built again when the tree has moved.
+    options = {"key": request.key, "megatron": plan.megatron_flags}
+    recipe = Recipe(job=JOB, algorithm=KEY_VERSION, options=options, inputs=[])
+    blends = {split: (task.name, task.fingerprint) for split, task in plan.blends.items()}
+    summary = _CatalogTask(name="catalog", outputs=(), catalog=catalog, blends=blends)
+    reused = 0
+
+    def watch(result: object) -> None:
+        nonlocal reused
+        reused += result is True
+
+    outcome = run_job(
+        Job(recipe, output, [dataclasses.replace(stage, watch=watch)], summary, in_cache=True), run
+    )
+    report = describe(outcome.contents, request.folder, complete=True)
+    return replace(report, built=outcome.built, reused=reused)
+
+
+def plan_blend(config: str | os.PathLike[str]) -> BlendReport:
+    """What `build_blend` would build. It refuses what that would refuse, and writes nothing."""
+    request = BlendRequest.read(config)
+    _, catalog = _plan(request)
+    return describe(catalog, request.folder, complete=bool(StoredBlend.read(request.folder)))
+
+
+def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
+    inventory = Inventory.of(request)
+    eod_ids = checks.check_tokenizers(request)
+    checks.check_overlap(request)
+    plan = (plan_megatron_order if request.config.megatron else plan_own_order)(inventory)
+    dtypes = {store.dtype.name for stores in inventory.stores for store in stores}
+    entries = [
+        SourceEntry(
+            name=source.name,
+            paths=stated.paths,
+            relative_paths=[os.path.relpath(path, request.folder) for path in stated.paths],
+            fingerprint=source.fingerprint,
+            weight=float(inventory.weights[number]),
+            eod_id=eod_ids[number] if plan.eod_id is None else plan.eod_id,
+            shard_documents=[store.documents for store in inventory.stores[number]],
+        )
+        for number, (source, stated) in enumerate(
+            zip(request.sources, request.config.sources, strict=True)
+        )
+    ]
+    catalog = BlendCatalog(
+        key=request.key,
+        config=request.canonical,
+        sequence_length=request.config.sequence_length,
+        dtype=dtypes.pop() if len(dtypes) == 1 else None,
+        sources=entries,
+        splits=plan.splits,
+        index_bytes=sum(task.size for task in plan.tasks),
+        megatron_flags=plan.megatron_flags,
+        warnings=[],
+    )
+    checks.check_epochs(request, catalog)
+    return plan, replace(catalog, warnings=list(checks.doubts(request, catalog)))

@@ -1,0 +1,76 @@
+"""What makes a blend wrong, or suspect, although each of its sources is sound."""
+
+import os
+from collections.abc import Iterator
+
+from dprep.formats import storage
+from dprep.formats.blend.built import BlendRequest
+from dprep.formats.blend.catalog import BlendCatalog
+from dprep.formats.errors import ConfigError
+from dprep.preprocess.blending.report import usage
+from dprep.preprocess.tokenizer.load import load_tokenizer
+
+
+def check_tokenizers(request: BlendRequest) -> list[int | None]:
+    """Refuse different vocabularies, and return each source's EOD where it is known."""
+    users: dict[str, str] = {}
+    eod_ids = []
+    for source, stated in zip(request.sources, request.config.sources, strict=True):
+        known = [(t.vocabulary, t.name, t.eos_id) for s in source.shards if (t := s.tokenizer)]
+        if stated.tokenizer:
+            model = load_tokenizer(request.config.locate(stated.tokenizer))
+            known.append((model.vocabulary, model.name, model.eos_id))
+        for vocabulary, name, _ in known:
+            users.setdefault(vocabulary, f"source {source.name} uses {name}")
+        own = {eos_id for _, _, eos_id in known}
+        eod_ids.append(own.pop() if stated.eod_id is None and len(own) == 1 else stated.eod_id)
+    if len(users) > 1:
+        raise ConfigError(
+            f"the sources come from different tokenizers: {', and '.join(users.values())}",
+            "Tokenize them all with one.",
+        )
+    return eod_ids
+
+
+def check_overlap(request: BlendRequest) -> None:
+    """A shard met twice could put one document in both training and validation."""
+    owners: dict[str, tuple[str, str]] = {}
+    has_held_out = request.config.split[0] < 1
+    for source in request.sources:
+        own: set[str] = set()
+        for shard in source.shards:
+            path = storage.real_path(f"{shard.prefix}.bin")
+            name, fingerprint = owners.setdefault(path, (source.name, source.fingerprint))
+            if has_held_out and (path in own or fingerprint != source.fingerprint):
+                raise ConfigError(
+                    f"{shard.prefix} is in source {name} and again in source {source.name}, "
+                    "so its validation documents could reach training",
+                    "List each shard once.",
+                )
+            own.add(path)
+
+
+def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
+    for stated, use in zip(request.config.sources, usage(catalog, "train"), strict=True):
+        if (
+            stated.max_epochs is not None
+            and use.samples > stated.max_epochs * use.samples_per_epoch
+        ):
+            raise ConfigError(
+                f"source {stated.name} would be seen for {use.epochs:,.2f} epochs, "
+                f"more than its max_epochs of {float(stated.max_epochs):g}",
+                "Lower its weight, shorten the run, or raise max_epochs.",
+            )
+
+
+def doubts(request: BlendRequest, catalog: BlendCatalog) -> Iterator[str]:
+    for use in usage(catalog, "train"):
+        if not use.samples:
+            yield f"the weight of source {use.name} is too small to draw a sample"
+    if catalog.dtype is None:
+        yield "the shards differ in dtype, so they may come from different tokenizers"
+    settings = request.config.megatron or {}
+    used = {t.name for source in request.sources for s in source.shards if (t := s.tokenizer)}
+    model = settings.get("tokenizer_model")
+    if model and used and os.path.basename(model) not in map(os.path.basename, used):
+        yield f"Megatron will load {model}, and the data was tokenized with {min(used)}"

@@ -1,0 +1,105 @@
+"""A config's `megatron:` section, turned into the very flags that the cache is then built from."""
+
+import os
+from fractions import Fraction
+
+from dprep.formats.blend.catalog import SplitIndex, Stream
+from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
+from dprep.formats.errors import ConfigError, UsageError
+from dprep.preprocess.blending.plan import BlendPlan, Inventory
+from dprep.preprocess.blending.shares import apportion
+from dprep.preprocess.blending.tasks import TextTask
+from dprep.preprocess.megatron.cache_plan import CachePlanner
+from dprep.preprocess.megatron.training_flags import parse_training_flags
+from dprep.preprocess.megatron.versions import minor_version
+
+FOLDER = "megatron"
+_LIST_FILE = f"{FOLDER}/data-args.txt"
+_SHARDS_ON_A_COMMAND_LINE = 32
+
+
+def plan_megatron_order(inventory: Inventory) -> BlendPlan:
+    request = inventory.request
+    shards = {
+        (source, shard): weight * Fraction(store.tokens, total)
+        for source, (weight, stores) in enumerate(
+            zip(inventory.weights, inventory.stores, strict=True)
+        )
+        for total in [sum(store.tokens for store in stores)]
+        for shard, store in enumerate(stores)
+        if weight and store.tokens
+    }
+    pairs = [(repr(float(w)), request.sources[s].shards[n].prefix) for (s, n), w in shards.items()]
+    data_flags = ["--data-path", *(word for pair in pairs for word in pair)]
+    flags = _flags(inventory)
+    try:
+        version = minor_version((request.config.megatron or {})["version"])
+        data = parse_training_flags([*data_flags, *flags], version)
+        planned = CachePlanner(data, f"{FOLDER}/").splits()
+    except UsageError as error:
+        raise ConfigError(
+            f"{request.config.path}: megatron: {error.message}", error.cure
+        ) from error
+
+    plan = BlendPlan(tasks=[task for split in planned for task in split.tasks])
+    if data.tokenizer.tokenizer_type == "NullTokenizer":
+        plan.eod_id = data.tokenizer.null_vocabulary(version)[1]
+    if len(pairs) > _SHARDS_ON_A_COMMAND_LINE and all(len(p.split()) == 1 for _, p in pairs):
+        plan.tasks.append(TextTask.of(_LIST_FILE, "".join(f"{w} {p}\n" for w, p in pairs)))
+        data_flags = ["--data-args-path", os.path.join(request.folder, _LIST_FILE)]
+    plan.megatron_flags = [*data_flags, *flags]
+    for split in planned:
+        assert split.blend
+        # The build replaces this estimate with Megatron's own rounding.
+        drawn = apportion(split.samples, list(shards.values()))
+        streams = [
+            Stream(
+                files=f"{FOLDER}/{task.name}-",
+                source=source,
+                shard=shard,
+                tokens=task.tokens,
+                samples_per_epoch=task.samples_in(1),
+                drawn=count,
+            )
+            for (source, shard), task, count in zip(shards, split.datasets, drawn, strict=True)
+        ]
+        files = f"{FOLDER}/{split.blend.name}-"
+        plan.splits[split.split] = SplitIndex(samples=split.samples, files=files, streams=streams)
+        plan.blends[split.split] = split.blend
+    return plan
+
+
+def _flags(inventory: Inventory) -> list[str]:
+    config = inventory.request.config
+    settings, batch = dict(config.megatron or {}), config.global_batch_size or 1
+    del settings["version"]
+    steps, rest = divmod(config.samples, batch)
+    values = {
+        "data_cache_path": os.path.join(inventory.request.folder, FOLDER),
+        "split": ",".join(map(str, config.whole_split())),
+        "seq_length": config.sequence_length,
+        "seed": config.seed,
+        "global_batch_size": batch,
+        **({"train_samples": config.samples} if rest else {"train_iters": steps}),
+        "eval_iters": _eval_iters(inventory, batch),
+        "eval_interval": max(1, steps),
+    } | {k: config.locate(v) if k in MEGATRON_PATHS else v for k, v in settings.items()}
+    return [
+        word
+        for key, value in values.items()
+        for word in [
+            f"--{key.replace('_', '-')}",
+            *([] if key in MEGATRON_SWITCHES else [str(value)]),
+        ]
+    ]
+
+
+def _eval_iters(inventory: Inventory, batch: int) -> int:
+    config = inventory.request.config
+    if config.eval_samples:
+        return -(-config.eval_samples // batch)
+    if not (share := config.split[1] or config.split[2]):
+        return 0
+    used = (stores for stores, w in zip(inventory.stores, inventory.weights, strict=True) if w)
+    tokens = share * sum(store.tokens for stores in used for store in stores)
+    return max(1, int(tokens / config.sequence_length / batch))

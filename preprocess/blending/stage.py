@@ -1,0 +1,35 @@
+"""The one stage of a job that builds indices, checked against the memory and the disk."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dprep.formats import storage
+from dprep.formats.errors import ConfigError
+from dprep.formats.manifest import Output
+from dprep.formats.units import MIB, format_size
+from dprep.preprocess.runner.job import RunOptions, Stage, Task
+from dprep.preprocess.runner.threads import available_cores
+
+_BASE_MEMORY = 256 * MIB
+_THREADS_PER_TASK = 2
+# For less than this, starting more processes takes longer than the work.
+_WORTH_PROCESSES = 256 * MIB
+
+
+def index_stage(tasks: Iterable[Task[Any]], output: Output, options: RunOptions) -> Stage[Any]:
+    unique = sorted({task.name: task for task in tasks}.values(), key=lambda task: -task.size)
+    size = sum(task.size for task in unique)
+    needed = _BASE_MEMORY + max(task.memory for task in unique)
+    allowed = options.memory_allowed()
+    if needed > max(allowed, 2 * _BASE_MEMORY):
+        raise ConfigError(
+            f"Megatron's order needs {format_size(needed)} of memory for its largest dataset, "
+            f"and {format_size(allowed)} is allowed",
+            "Use smaller shards, more memory, or dprep's own order, whose memory is flat.",
+        )
+    if size > (free := storage.free_bytes(output.folder)):
+        options.progress.warn(
+            f"the indices take {format_size(size)}, and only {format_size(free)} is free"
+        )
+    threads = _THREADS_PER_TASK if size > _WORTH_PROCESSES else options.workers or available_cores()
+    return Stage("index", unique, threads, needed)

@@ -1,0 +1,204 @@
+"""The datasets that Megatron would build for a run, each under the hash that it would look for."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
+from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split
+from dprep.formats.blend.sources import identify_shard
+from dprep.formats.errors import ConfigError, UsageError
+from dprep.formats.tokens.collection import ShardFinder
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.preprocess.blending.tasks import InterleaveTask, array_bytes
+from dprep.preprocess.megatron.data_lists import DataList
+from dprep.preprocess.megatron.gpt_index import GptIndexTask
+from dprep.preprocess.megatron.identifiers import identifiers
+from dprep.preprocess.megatron.training_flags import TrainingData
+
+_DESCRIPTION = "description.txt"
+
+_Span = tuple[float, float]
+_Key = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PlannedSplit:
+    split: Split
+    asked: int | None
+    datasets: list[GptIndexTask]
+    blend: InterleaveTask | None
+
+    @property
+    def samples(self) -> int:
+        return self.blend.samples if self.blend else self.datasets[0].samples
+
+    @property
+    def tasks(self) -> list[GptIndexTask | InterleaveTask]:
+        return [*self.datasets, *([self.blend] if self.blend else [])]
+
+
+class CachePlanner:
+    """Files are named under `folder`, which is empty or ends in a slash."""
+
+    def __init__(self, data: TrainingData, folder: str = "") -> None:
+        self._data = data
+        self._folder = folder
+        self._tokenizer = identifiers(data.tokenizer, data.version)
+        self._matrix = None if data.split is None else _split_matrix(data.split)
+        self._finder = ShardFinder()
+        self._shards: dict[str, tuple[MegatronStore, str]] = {}
+
+    def splits(self) -> list[PlannedSplit]:
+        data, planned = self._data, []
+        for sizes in data.sizes:
+            spans = self._matrix or [(0.0, 1.0)] * len(SPLITS)
+            for split, size, span, listed in zip(SPLITS, sizes, spans, data.lists, strict=True):
+                if span is None or listed is None:
+                    continue
+                apart = data.separate_validation and split == "valid" and not self._matrix
+                # Only a lone prefix under --split keeps its weight, and so is a blend of one.
+                if apart or (len(listed.prefixes) == 1 and not (listed.weights and self._matrix)):
+                    alone = (self._dataset(prefix, split, span, size) for prefix in listed.prefixes)
+                    planned += [PlannedSplit(split, size, [task], None) for task, _ in alone]
+                else:
+                    planned.append(self._blend(listed, split, span, size))
+        return planned
+
+    def _blend(self, listed: DataList, split: Split, span: _Span, size: int | None) -> PlannedSplit:
+        if len(listed.prefixes) > MAX_SOURCES:
+            raise ConfigError(f"Megatron blends up to {MAX_SOURCES:,} shards", "Use larger shards.")
+        asks: Sequence[int | None] = [None] * len(listed.prefixes)
+        if listed.weights:
+            if size is None:
+                raise UsageError(f"Megatron cannot weight {split} data under --full-validation")
+            targets = [math.ceil(size * weight) for weight in _normalized(listed.weights)]
+            asks = [math.ceil(target * (1 + self._data.surplus)) for target in targets]
+        children = [
+            self._dataset(p, split, span, n) for p, n in zip(listed.prefixes, asks, strict=True)
+        ]
+        lengths = [task.samples for task, _ in children]
+        if listed.weights:
+            # Megatron normalizes twice, and the second time can change the last bit.
+            weights, samples = _normalized(_normalized(listed.weights)), sum(targets)
+        elif 0 in lengths:
+            raise _too_small(listed.prefixes[lengths.index(0)], split)
+        else:
+            weights = _normalized(lengths)
+            samples = sum(lengths) if size is None else min(size, sum(lengths))
+        exhaustive = size is None
+        name, description = _named(
+            {
+                "class": "BlendedDataset",
+                "datasets": [key for _, key in children],
+                "split": split,
+                "weights": lengths if exhaustive else weights,
+                "size": None if exhaustive else samples,
+            },
+            split,
+        )
+        blend = InterleaveTask(
+            name=name,
+            outputs=self._outputs(name, BLEND_ARRAYS),
+            size=array_bytes(InterleaveTask.arrays(samples)),
+            fingerprint=storage.checksum_of(np.array(lengths)),
+            weights=weights,
+            samples=samples,
+            quotas=lengths if exhaustive else None,
+            available=tuple(zip(listed.prefixes, lengths, strict=True)),
+            description=description,
+        )
+        return PlannedSplit(split, size, [task for task, _ in children], blend)
+
+    def _dataset(
+        self, prefix: str, split: Split, span: _Span, asked: int | None
+    ) -> tuple[GptIndexTask, _Key]:
+        data = self._data
+        store, fingerprint = self._shard(prefix)
+        first, last = (round(edge * float(store.sequences)) for edge in span)
+        tokens, checksum = 0, storage.Checksum()
+        for block in store.sequence_lengths(first, last):
+            tokens += int(block.sum(dtype=np.int64))
+            checksum.update(block)
+        if tokens < 2:
+            raise _too_small(prefix, split)
+        key = {
+            "class": "GPTDataset",
+            "dataset_path": prefix,
+            "num_samples": asked,
+            "index_split": split,
+            "random_seed": data.seed,
+            "sequence_length": data.sequence_length,
+            "split": data.split,
+            "split_matrix": self._matrix,
+            "tokenizer": self._tokenizer,
+        }
+        name, description = _named(key, split)
+        task = GptIndexTask(
+            name=name,
+            outputs=self._outputs(name, STREAM_ARRAYS),
+            fingerprint=f"{fingerprint}-{checksum}",
+            prefix=storage.absolute(prefix),
+            first=first,
+            last=last,
+            tokens=tokens,
+            asked=asked,
+            sequence_length=data.sequence_length,
+            seed=data.seed,
+            description=description,
+        )
+        return replace(task, size=array_bytes(task.arrays())), key
+
+    def _shard(self, prefix: str) -> tuple[MegatronStore, str]:
+        if prefix not in self._shards:
+            shard = identify_shard(storage.absolute(prefix), self._finder)
+            store = MegatronStore(shard.prefix)
+            if store.sequences >= 2**31:
+                raise ConfigError(f"{prefix} has 2^31 sequences or more, too many for Megatron")
+            self._shards[prefix] = store, shard.fingerprint
+        return self._shards[prefix]
+
+    def _outputs(self, name: str, arrays: Sequence[str]) -> tuple[str, ...]:
+        # The description goes last, since Megatron takes a set of files that exist for a hit.
+        return tuple(f"{self._folder}{name}-{file}" for file in (*arrays, _DESCRIPTION))
+
+
+def _named(key: _Key, split: Split) -> tuple[str, str]:
+    description = json.dumps(key, indent=4)
+    digest = hashlib.md5(description.encode(), usedforsecurity=False).hexdigest()
+    return f"{digest}-{key['class']}-{split}", description
+
+
+def _normalized(weights: Sequence[float]) -> list[float]:
+    """With NumPy's sum, which rounds differently from Python's."""
+    values = np.array(weights, np.float64)
+    shares: list[float] = (values / values.sum()).tolist()
+    return shares
+
+
+def _split_matrix(split: str) -> list[_Span | None]:
+    try:
+        shares = [float(number) for number in re.findall(r"[.0-9]+", split)]
+    except ValueError:
+        shares = []
+    if len(shares) > len(SPLITS) or not any(shares):
+        raise UsageError(f"--split {split}: expected the shares of train, valid and test")
+    # The first edge is the integer 0, and is hashed as one.
+    edges = accumulate(_normalized([*shares, 0.0, 0.0][: len(SPLITS)]), initial=0)
+    return [(low, high) if high > low else None for low, high in pairwise(edges)]
+
+
+def _too_small(prefix: str, split: Split) -> ConfigError:
+    return ConfigError(
+        f"the {split} split of {prefix} is empty: it has too few tokens for a sample",
+        f"Give {split} a larger share of the split, or 0.",
+    )

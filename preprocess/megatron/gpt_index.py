@@ -1,0 +1,103 @@
+"""The three arrays of a Megatron GPTDataset, with its bytes."""
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.units import MIB
+from dprep.preprocess.blending.tasks import Arrays, create_arrays, index_type, require_sound_index
+from dprep.preprocess.blending.windows import Windows
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.shuffle import shuffle
+
+_BLOCK = MIB
+_SEPARATE_BELOW = 0.8
+
+
+class GptIndexTask(Task[None], frozen=True):
+    """Sequences `first` up to `last` of a shard, repeated until they give `asked` samples."""
+
+    prefix: str
+    first: int
+    last: int
+    tokens: int
+    asked: int | None
+    sequence_length: int
+    seed: int
+    description: str
+
+    @property
+    def epochs(self) -> int:
+        return max(1, -(-((self.asked or 0) * self.sequence_length + 1) // self.tokens))
+
+    def samples_in(self, epochs: int) -> int:
+        return (epochs * self.tokens - 1) // self.sequence_length
+
+    @property
+    def samples(self) -> int:
+        return self.samples_in(self.epochs)
+
+    def arrays(self) -> Arrays:
+        entries = self.epochs * (self.last - self.first)
+        return [
+            ("<i4", (entries,)),
+            (index_type(entries), (self.samples + 1, 2)),
+            ("<u4" if self.samples < 2**32 - 2 else "<i8", (self.samples,)),
+        ]
+
+    @property
+    def memory(self) -> int:
+        """The permutations have to be held whole, to equal NumPy's."""
+        shuffle_width = np.dtype(self.arrays()[2][0]).itemsize
+        return 4 * (self.epochs + 1) * (self.last - self.first) + shuffle_width * self.samples
+
+    def run(self, context: TaskContext) -> None:
+        arrays, store = self.arrays(), MegatronStore(self.prefix)
+        documents_file, rows_file, shuffle_file = create_arrays(context, self.outputs, arrays)
+        loading = context.threads.start(lambda: self._lengths(store))
+        count, mixed = self.last - self.first, self._mixed_epochs()
+        state = np.random.RandomState(self.seed)
+        documents = np.empty((self.epochs, count), "<i4")
+        for start in range(0, count, _BLOCK):
+            end = min(start + _BLOCK, count)
+            documents[:, start:end] = np.arange(self.first + start, self.first + end)
+        for part in np.split(documents, [mixed]):
+            shuffle(part.reshape(-1), state)
+
+        def write_shuffle_index() -> None:
+            order = np.arange(self.samples, dtype=arrays[2][0])
+            for part in np.split(order, [self.samples_in(mixed)]):
+                shuffle(part, state)
+            shuffle_file.write(order)
+
+        lengths, windows = loading.result(), Windows(self.sequence_length, arrays[1][0])
+        header_size = rows_file.size
+        shuffling = context.threads.start(write_shuffle_index)
+        blocks = np.split(documents.reshape(-1), range(_BLOCK, documents.size, _BLOCK))
+        found = context.threads.map(lambda block: lengths.take(block - self.first), blocks)
+        for number, (block, block_lengths) in enumerate(zip(blocks, found, strict=True)):
+            documents_file.write(block)
+            for rows in windows.rows(block_lengths):
+                if rows_file.size == header_size and len(rows):
+                    rows[0] = 0  # even when the first sequences are empty
+                rows_file.write(rows)
+            context.advance(
+                self.size * (number + 1) // len(blocks) - self.size * number // len(blocks)
+            )
+        shuffling.result()
+        context.create(self.outputs[-1]).write(self.description.encode())
+
+    def _mixed_epochs(self) -> int:
+        """How many epochs are shuffled together. A last one that is little used stands apart."""
+        if self.epochs == 1 or self.asked is None:
+            return self.epochs
+        from_last = self.asked - self.samples_in(self.epochs - 1)
+        return self.epochs - (from_last < int(_SEPARATE_BELOW * self.samples_in(1)))
+
+    def _lengths(self, store: MegatronStore) -> npt.NDArray[np.int32]:
+        require_sound_index(store)
+        lengths, filled = np.empty(self.last - self.first, np.int32), 0
+        for block in store.sequence_lengths(self.first, self.last):
+            lengths[filled : (filled := filled + len(block))] = block
+        return lengths

@@ -1,0 +1,184 @@
+"""What a pretrain_gpt.py command line says about data."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dprep.formats.blend.config import SPLITS
+from dprep.formats.errors import UsageError
+from dprep.preprocess.megatron.data_lists import DataList, parse_list, read_list, read_split_lists
+from dprep.preprocess.megatron.flags import FlagParser, MegatronTokenizer
+
+Sizes = tuple[int, int | None, int]
+"""The samples asked of train, valid and test. None asks for all there are."""
+
+_FIRST_RELEASE = {
+    "mid_level_dataset_surplus": 13,
+    "full_validation": 14,
+    "multiple_validation_sets": 14,
+    "phase_transition_iterations": 16,
+    "eval_global_batch_size": 18,
+    "start_eval_at_iter": 18,
+}
+_REFUSED: dict[str, int | str] = {
+    **dict.fromkeys(["--mock-data", "--fim-data", "--sft", "--use-checkpoint-args"], 0),
+    **dict.fromkeys(["--yaml-cfg", "--step-batch-size-schedule"], "+"),
+    **dict.fromkeys(["--object-storage-cache-path", "--s3-cache-path"], 1),
+}
+# A flag that dprep does not know is taken to concern data if it sounds so, unless it is listed.
+_SOUNDS_LIKE_DATA = re.compile(r"data(?!-parallel)|tokenizer|blend|^--split|^--train-(?!sync)")
+_HARMLESS = re.compile(
+    r".*dataloader.*|--(no-data-sharding|num-dataset-builder-threads|per-dataset-sequences-path"
+    r"|data-per-class-fraction|save-tokenizer-assets|sft-tokenizer-prompt-format"
+    r"|(no-)?use-tokenizer-model-from-checkpoint-args|.*metadata.*)"
+)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    version: int
+    seed: int
+    sequence_length: int
+    tokenizer: MegatronTokenizer
+    cache: str
+    split: str | None
+    lists: list[DataList | None]
+    """One for each split. With `split`, they are all the same."""
+    sizes: list[Sizes]
+    """One for each phase."""
+    surplus: float
+    separate_validation: bool
+    list_copy: str | None
+    """The text of a --data-args-path file, if Megatron could not read the one given."""
+
+
+def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData:
+    flags, others = _parser().parse_known_args(arguments)
+    for flag in (word.partition("=")[0] for word in others if word.startswith("--")):
+        if _SOUNDS_LIKE_DATA.search(flag) and not _HARMLESS.fullmatch(flag):
+            raise UsageError(
+                f"{flag} seems to concern data, and dprep does not know it",
+                "If it cannot change Megatron's indices, leave it out here.",
+            )
+    for name, first in _FIRST_RELEASE.items():
+        if version < first and getattr(flags, name) is not None:
+            raise UsageError(
+                f"Megatron 0.{version} has no --{name.replace('_', '-')}",
+                "Pass the --megatron-version that you train with.",
+            )
+    if not 0 <= flags.seed < 2**32 or not 2 <= flags.seq_length < 2**31 - 1:
+        raise UsageError("expected --seed from 0 to 2^32 - 1, and --seq-length from 2 to 2^31 - 2")
+    split, lists, copy = _lists(flags)
+    surplus = flags.mid_level_dataset_surplus
+    return TrainingData(
+        version,
+        flags.seed,
+        flags.seq_length,
+        MegatronTokenizer.taken_from(dict(vars(flags))),
+        flags.data_cache_path,
+        split,
+        lists,
+        _sizes(flags, version),
+        0.005 if surplus is None else surplus,
+        bool(flags.multiple_validation_sets),
+        copy,
+    )
+
+
+def _parser() -> FlagParser:
+    parser = FlagParser(allow_abbrev=False, add_help=False)
+    parser.add_tokenizer_flags()
+    parser.refuse(_REFUSED)
+    add = parser.add_argument
+    add("--data-cache-path", required=True)
+    add("--seq-length", "--encoder-seq-length", type=int, required=True)
+    add("--seed", type=int, default=1234)
+    for name in ("data", *(f"{split}-data" for split in SPLITS)):
+        add(f"--{name}-path", nargs="*")
+    for name in ("split", "data-args-path", "per-split-data-args-path"):
+        add(f"--{name}")
+    for name in ("train-iters", "train-samples", "eval-interval", "start-eval-at-iter"):
+        add(f"--{name}", type=_count)
+    for name in ("global-batch-size", "eval-global-batch-size"):
+        add(f"--{name}", type=_count)
+    add("--eval-iters", type=_count, default=100)
+    add("--rampup-batch-size", type=_count, nargs=3)
+    add("--phase-transition-iterations", type=lambda text: sorted(map(_count, text.split(","))))
+    add("--mid-level-dataset-surplus", type=float)
+    for name in ("skip-train", "full-validation", "multiple-validation-sets"):
+        add(f"--{name}", action="store_true", default=None)
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.strip().replace("_", "").isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, found {text!r}")
+    return int(text)
+
+
+def _lists(flags: argparse.Namespace) -> tuple[str | None, list[DataList | None], str | None]:
+    per_split = {f"--{split}-data-path": getattr(flags, f"{split}_data_path") for split in SPLITS}
+    has_per_split = any(words is not None for words in per_split.values())
+    ways = flags.data_path, flags.data_args_path, flags.per_split_data_args_path, has_per_split
+    if sum(map(bool, ways)) != 1:
+        raise UsageError(
+            "expected exactly one of --data-path, --data-args-path, --per-split-data-args-path, "
+            "and --train-data-path with its companions"
+        )
+    if flags.data_path:
+        split = "969, 30, 1" if flags.split is None else flags.split
+        return split, [parse_list(flags.data_path, "--data-path")] * len(SPLITS), None
+    if bool(flags.data_args_path) != (flags.split is not None):
+        raise UsageError(
+            "Megatron needs --split with --data-args-path, and none with per-split data"
+        )
+    if flags.data_args_path:
+        found, copy = read_list(flags.data_args_path)
+        return flags.split, [found] * len(SPLITS), copy
+    if flags.per_split_data_args_path:
+        return None, read_split_lists(flags.per_split_data_args_path), None
+    return None, [None if w is None else parse_list(w, flag) for flag, w in per_split.items()], None
+
+
+def _sizes(flags: argparse.Namespace, version: int) -> list[Sizes]:
+    if not (batch := flags.global_batch_size):
+        raise UsageError(
+            "--global-batch-size is needed, since its default depends on the number of GPUs"
+        )
+    if bool(flags.train_iters) == bool(flags.train_samples):
+        raise UsageError("expected exactly one of --train-iters and --train-samples")
+    train = flags.train_samples or flags.train_iters * batch
+    per_evaluation = flags.eval_iters * (flags.eval_global_batch_size or batch)
+    valid = None if flags.full_validation else per_evaluation * _evaluations(flags, version)
+    phases = [0, *(step * batch for step in flags.phase_transition_iterations or ()), train]
+    if len(phases) > 2 and not (flags.train_samples and phases[-2] < train):
+        raise UsageError("--phase-transition-iterations must lie within --train-samples")
+    return [(end - start, valid, per_evaluation) for start, end in pairwise(phases) if end > start]
+
+
+def _evaluations(flags: argparse.Namespace, version: int) -> int:
+    if (flags.skip_train and version >= 16) or not flags.eval_iters:
+        return 1
+    if not (interval := flags.eval_interval) and version >= 21:
+        return 1
+    if not (interval := 1000 if interval is None and version < 16 else interval):
+        raise UsageError(f"Megatron 0.{version} needs an --eval-interval above 0")
+    skipped = (flags.start_eval_at_iter or 0) // interval
+    return int(max(0, _iterations(flags, version) // interval + 1 - skipped))
+
+
+def _iterations(flags: argparse.Namespace, version: int) -> int:
+    if flags.train_iters:
+        return int(flags.train_iters)
+    batch, iterations, consumed = flags.global_batch_size, 0, 0
+    if flags.rampup_batch_size and version < 18:  # later releases accept it, and ignore it
+        start, increment, ramp = flags.rampup_batch_size
+        if not (0 < start < batch and increment and ramp) or (batch - start) % increment:
+            raise UsageError("--rampup-batch-size must reach --global-batch-size in whole steps")
+        per_increment = ramp / ((batch - start) // increment)
+        while consumed <= min(ramp, flags.train_samples):
+            consumed += start + int(consumed / per_increment) * increment
+            iterations += 1
+    return int(iterations + max(0, flags.train_samples - consumed) // batch)

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from dprep.formats.errors import DprepError
+from dprep.loaders import BlendDataset
+from dprep.loaders.lightning import BlendDataModule
+from dprep.preprocess import build_blend
+from tests.support import ROOT, blend_config, numbered_source
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch):
+        self.trained += batch["tokens"].tolist()
+        return self.weight.square().sum()
+
+    def validation_step(self, batch):
+        self.validated += batch["tokens"].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(config, checkpoints, resume=None, size=2, workers=0, **options):
+    saving = ModelCheckpoint(checkpoints, "{step}", save_top_k=-1, every_n_train_steps=1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", callbacks=saving, **{"max_epochs": 1} | quiet | options
+    )
+    data = BlendDataModule(config, size, num_workers=workers)
+    trainer.fit(model := Recorder(), data, ckpt_path=resume and f"{checkpoints}/step={resume}.ckpt")
+    return model
+
+
+def build(folder, **settings):
+    numbered_source(folder / "a", [10] * 100)
+    build_blend(path := blend_config(folder, samples=40, sources={"a": "a"}, **settings))
+    return path, BlendDataset(path)[list(range(40))]["tokens"].tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"accumulate_grad_batches": 2}])
+def test_resuming_twice_repeats_and_skips_nothing(tmp_path, options):
+    config, expected = build(tmp_path)
+    first = fit(config, tmp_path, max_steps=3, **options)
+    second = fit(config, tmp_path, resume=3, max_steps=7, **options)
+    third = fit(config, tmp_path, resume=7, **options)
+    assert first.trained + second.trained + third.trained == expected
+
+
+def test_validation_does_not_count_and_a_further_epoch_starts_again(tmp_path):
+    config, expected = build(tmp_path, split="80,20", eval_samples=4)
+    first = fit(config, tmp_path, max_steps=6, val_check_interval=4)
+    valid = BlendDataset(config, "valid")[[0, 1, 2, 3]]["tokens"].tolist()
+    assert first.validated == valid * 2  # the sanity check, and step 4
+    second = fit(config, tmp_path, resume=6, max_epochs=2, val_check_interval=4)
+    assert first.trained + second.trained == expected * 2
+    assert fit(config, tmp_path, resume=20, max_epochs=2).trained == expected
+    assert fit(config, tmp_path, resume=25, max_epochs=2).trained == expected[10:]
+
+
+def test_a_checkpoint_of_another_blend_is_refused(tmp_path):
+    fit(build(tmp_path)[0], tmp_path, max_steps=1)
+    with pytest.raises(DprepError, match="whose order is another"):
+        fit(build(tmp_path, seed=1)[0], tmp_path, resume=1)
+
+
+def test_resuming_on_two_ranks(tmp_path):
+    config, expected = build(tmp_path)
+    fit(config, tmp_path, max_steps=4)
+    local = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": "1", "PYTHONPATH": str(ROOT)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, __file__, config, tmp_path],
+            env=os.environ | local | {"LOCAL_RANK": str(rank)},
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(2)
+    ]
+    seen = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
+    assert [row for pair in zip(*seen, strict=True) for row in pair] == expected[8:]
+
+
+if __name__ == "__main__":
+    # Met through a file, so that Lightning opens no store on the network.
+    rank, meeting_point = int(os.environ["LOCAL_RANK"]), f"file://{sys.argv[2]}/meet"
+    torch.distributed.init_process_group("gloo", meeting_point, rank=rank, world_size=2)
+    print(json.dumps(fit(*sys.argv[1:], resume=4, size=1, devices=2, strategy="ddp").trained))

@@ -1,0 +1,375 @@
+"""The installed megatron-core finds our files, and they are the ones that it would write."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dprep.formats.errors import DprepError
+from dprep.loaders import BlendDataset
+from dprep.preprocess import build_blend, inspect, prepare_cache
+from dprep.preprocess.megatron.data_lists import read_list
+from dprep.preprocess.megatron.identifiers import identifiers
+from dprep.preprocess.megatron.training_flags import parse_training_flags
+from tests.support import (
+    GPT2,
+    blend_config,
+    megatron_formats,
+    megatron_shard,
+    megatrons_datasets,
+    megatrons_tokenizer,
+    shared,
+    stamps,
+    visible_files,
+    write,
+)
+
+NULL = "--tokenizer-type", "NullTokenizer", "--vocab-size", 1000
+BASE = "--data-cache-path", "ours", "--seq-length", 4, "--global-batch-size", 2
+NOT_DATA = (
+    "--num-layers",
+    2,
+    "--lr",
+    "1e-4",
+    "--bf16",
+    "--data-parallel-random-init",
+    "--no-data-sharding",
+)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def prepare(*flags, version="0.16", **options):
+    return prepare_cache(flags, megatron_version=version, **options)
+
+
+def null_tokenizer():
+    return megatrons_tokenizer(tokenizer_type="NullTokenizer", vocab_size=1000)
+
+
+def blend_from(words):
+    megatron_formats()
+    from megatron.core.datasets.utils import get_blend_from_list
+
+    return get_blend_from_list(words)
+
+
+def random_shard(prefix, rng, documents):
+    def sequence():
+        return rng.choices([1000, *range(1, 12)], k=rng.choice([0, *[rng.randint(1, 30)] * 9]))
+
+    content = [[sequence() for _ in range(rng.choice([0, 1, 1, 1, 3]))] for _ in range(documents)]
+    return str(megatron_shard(prefix, content, rng.choice([np.uint16, np.int32])))
+
+
+def assert_megatron_hits(sizes, **settings):
+    """Also that what it builds for itself is the same, file for file."""
+    before = stamps(Path("ours"))
+    found = megatrons_datasets(sizes, path_to_cache="ours", **settings)
+    assert stamps(Path("ours")) == before
+    megatrons_datasets(sizes, path_to_cache="theirs", **settings)
+    assert visible_files(Path("ours")) == visible_files(Path("theirs"))
+    return found
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_command_lines(seed):
+    rng = random.Random(seed)
+    prefixes = [
+        random_shard(name, rng, rng.randint(90, 300)) for name in ["a", "./b", "ç", "d", "e"]
+    ]
+    full = seed % 8 == 0
+
+    def words():
+        chosen = rng.sample(prefixes, rng.choice([1, 2, 3, 5]))
+        if full or rng.random() < 0.3:
+            return chosen
+        return [w for p in chosen for w in (str(rng.choice([1, 30, rng.random()])), p)]
+
+    batch, iters, interval, evals = (
+        rng.randint(low, high) for low, high in [(1, 8), (1, 400), (5, 90), (0, 9)]
+    )
+    settings = {"random_seed": rng.randrange(2**32), "sequence_length": rng.randint(2, 20)}
+    flags = [*NULL, *NOT_DATA, "--data-cache-path=ours", "--global-batch-size", batch]
+    flags += ["--seed", settings["random_seed"], "--seq-length", settings["sequence_length"]]
+    flags += ["--eval-interval", interval, "--eval-iters", evals, *["--full-validation"] * full]
+    flags += ["--train-samples", iters * batch] if seed % 2 else ["--train-iters", iters]
+    if seed % 5 < 3:
+        listed, split = words(), rng.choice(["80,10,10", "3, 1", "100,0,0", "0.7,0,0.3", "1/1/1"])
+        settings |= {"blend": blend_from(listed), "split": split}
+        path = write(Path("list.txt"), "\n".join(listed))
+        flags += [
+            "--split",
+            split,
+            *(["--data-path", *listed] if seed % 5 else ["--data-args-path", path]),
+        ]
+    else:
+        lists = {"train": words(), "valid": words(), "test": rng.choice([None, words()])}
+        settings["blend_per_split"] = list(map(blend_from, lists.values()))
+        if full and seed % 16:
+            flags.append("--multiple-validation-sets")
+            settings |= {"multiple_validation_sets": True, "full_validation": True}
+        if seed % 5 == 3:
+            flags += [w for split, ws in lists.items() if ws for w in (f"--{split}-data-path", *ws)]
+        else:
+            lists["train"] = " ".join(lists["train"])
+            flags += ["--per-split-data-args-path", write(Path("lists.json"), json.dumps(lists))]
+    sizes = [
+        iters * batch,
+        None if full else (iters // interval + 1) * evals * batch,
+        evals * batch,
+    ]
+    assert prepare(*flags).built
+    assert_megatron_hits(sizes, tokenizer=null_tokenizer(), **settings)
+
+
+def test_large_shuffles_and_many_blocks(monkeypatch):
+    monkeypatch.setattr("dprep.preprocess.megatron.gpt_index._BLOCK", 999)
+    monkeypatch.setattr("dprep.preprocess.blending.windows._ROWS", 100)
+    prefix = random_shard("a", random.Random(0), 9000)
+    prepare(*NULL, *BASE, "--data-path", prefix, "--train-iters", 44_000, "--eval-iters", 0)
+    settings = {"blend": ([prefix], None), "split": "969, 30, 1", "sequence_length": 4}
+    assert_megatron_hits([88_000, 0, 0], tokenizer=null_tokenizer(), random_seed=1234, **settings)
+
+
+@pytest.fixture
+def example():
+    megatron_shard("a", [[[1] * size] for size in (5, 3, 7, 4, 6)], np.uint16)
+    megatron_shard("b", [[[1] * size] for size in (9, 2, 8)], np.uint16)
+    return *BASE, "--split", "100,0,0", "--eval-iters", 0
+
+
+@pytest.mark.parametrize(
+    ("version", "data", "digest"),
+    [
+        ("0.16", ["--train-iters", 4, "--data-path", "a"], "8ab240b55769d1a98412ded5a4cdc161"),
+        (
+            "0.16",
+            ["--train-iters", 5, "--data-path", 30, "a", 70, "b"],
+            "9731a101df55d62e75b894e145920632",
+        ),
+    ],
+)
+def test_hashes_that_megatron_gave(example, version, data, digest):
+    prepare(*example, *NULL, *data, version=version)
+    assert list(Path("ours").glob(f"{digest}-*-train-description.txt"))
+
+
+def test_every_releases_tokenizer_identifiers(example):
+    recorded = json.loads(shared("megatron-tokenizer-identifiers.json").read_text())
+    assert len(recorded) == 40
+    for entry in recorded:
+        flags = *example, *entry["flags"].split(), "--data-path", "a", "--train-iters", 1
+        [split] = prepare(*flags, version=entry["megatron_core"]).splits
+        described = json.loads(Path(f"ours/{split.name}-description.txt").read_text())
+        assert list(described["tokenizer"].items()) == list(entry["identifiers"].items())
+
+
+def parsed(*flags, version=16):
+    return parse_training_flags(list(map(str, [*BASE, "--data-path", "a", *flags])), version)
+
+
+def test_tokenizer_options_reach_the_key(sentencepiece_model):
+    hugging_face = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": GPT2}
+    pieces = {"tokenizer_type": "Llama2Tokenizer", "tokenizer_model": str(sentencepiece_model)}
+    for settings, switch in (
+        (hugging_face, "tokenizer_hf_use_fast"),
+        (pieces, "tokenizer_sentencepiece_legacy"),
+    ):
+        theirs = megatrons_tokenizer(**settings, **{switch: True}, tokenizer_special_tokens=["<x>"])
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+        flags += [f"--{switch.replace('_', '-')}", "--tokenizer-special-tokens", "<x>"]
+        ours = identifiers(parsed(*flags, "--train-iters=1", "--eval-iters=0").tokenizer, 16)
+        assert list(ours.items()) == list(theirs.unique_identifiers.items())
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "sizes"),
+    [
+        (21, "--train-iters 2500", [(5000, 200, 200)]),
+        (14, "--train-iters 2500", [(5000, 600, 200)]),
+        (16, "--train-samples 41 --eval-interval 10 --eval-iters 3", [(41, 18, 6)]),
+        (16, "--train-iters 20 --eval-interval 10 --skip-train", [(40, 200, 200)]),
+        (
+            18,
+            "--train-iters 30 --eval-interval 10 "
+            "--start-eval-at-iter 25 --eval-global-batch-size 5",
+            [(60, 1000, 500)],
+        ),
+        (
+            16,
+            "--train-samples 40 --eval-iters 0 --phase-transition-iterations 3,8",
+            [(6, 0, 0), (10, 0, 0), (24, 0, 0)],
+        ),
+    ],
+)
+def test_sizes(version, flags, sizes):
+    assert parsed(*NULL, *flags.split(), version=version).sizes == sizes
+
+
+@pytest.mark.parametrize("samples", [500, 30_000])
+def test_a_batch_size_ramp_counts_iterations_as_megatron_does(samples):
+    megatron_formats()
+    from megatron.core.num_microbatches_calculator import RampupBatchsizeNumMicroBatchesCalculator
+
+    calculator = RampupBatchsizeNumMicroBatchesCalculator(32, 1, 1, False, 0, 4, 4, 1000)
+    iterations = consumed = 0
+    while consumed <= min(1000, samples):
+        calculator.update(consumed, False)
+        consumed += calculator.get_current_global_batch_size()
+        iterations += 1
+    iterations += max(0, samples - consumed) // 32
+    flags = "--global-batch-size 32 --rampup-batch-size 4 4 1000 --eval-interval 1 --eval-iters 1"
+    data = parsed(*NULL, *flags.split(), "--train-samples", samples)
+    assert data.sizes == [(samples, (iterations + 1) * 32, 32)]
+
+
+def test_changed_data_is_rebuilt_and_nothing_else_is(example):
+    flags = *example, *NULL, "--train-iters", 5, "--data-path", 30, "a", 70, "b"
+    assert prepare(*flags).tasks_run == 3
+    before = stamps(Path("ours"))
+    assert not prepare(*flags).built
+    assert stamps(Path("ours")) == before
+    other = prepare(*flags, "--seed", 1)
+    assert not prepare(*flags).built
+    for path in Path("ours").glob("*description.txt"):
+        if '"random_seed": 1,' in path.read_text():
+            for file in Path("ours").glob(f"{path.name[:32]}*"):
+                file.unlink()
+
+    megatron_shard("b", [[[1] * size] for size in (9, 2, 8) * 4], np.uint16)
+    assert prepare(*flags).tasks_run == 2 < other.tasks_run
+    settings = {"blend": (["a", "b"], [30.0, 70.0]), "split": "100,0,0", "sequence_length": 4}
+    assert_megatron_hits([10, 0, 0], tokenizer=null_tokenizer(), random_seed=1234, **settings)
+
+
+def test_a_three_column_list_gets_a_copy_that_megatron_can_read(dprep, example):
+    listed = write(Path("list.txt"), "0.3 a books\r\n0.7 b web\r\n")
+    flags = *example, *NULL, "--train-iters", 5, "--data-args-path", listed
+    result = dprep("megatron", "prepare-cache", "--megatron-version", "0.16", *flags)
+    [copy] = Path("ours").absolute().glob("data-args-*.txt")
+    assert f"--data-args-path {copy}" in result.out
+    assert blend_from(copy.read_text().split()) == (["a", "b"], [0.3, 0.7])
+
+
+@pytest.mark.parametrize(("name", "shards"), [("books", 3), ("dolma", 2419)])
+def test_public_lists(name, shards):
+    found, copy = read_list(str(shared(f"blends/alcf/{name}.txt")))
+    assert len(found.prefixes) == shards
+    assert blend_from(copy.split()) == found
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--mock-data"], "cannot honour --mock-data"),
+        (["--fim-data"], "cannot honour --fim-data"),
+        (["--data-shuffle-window", 5], "--data-shuffle-window seems to concern data"),
+        (["--train-iter", 5], "--train-iter seems to concern data"),
+        (["--eval-global-batch-size", 4], "0.16 has no --eval-global-batch-size"),
+        (["--tokenizer-type", "TikTokenizer"], "cache key for TikTokenizer"),
+        (["--train-data-path", "a"], "exactly one of --data-path"),
+        (["--data-path", 1, "a", "b"], "a weight before every prefix"),
+        (["--data-path", 0, "a", 1, "b"], "weights above 0"),
+        (["--data-path", "c"], r"c\.bin is missing"),
+        (["--split", "99,1"], "the valid split of a is empty"),
+        (["--eval-iters", 1], "needs an --eval-interval"),
+        (["--train-iters", 10**13], "of memory"),
+    ],
+)
+def test_refusals(example, flags, message):
+    with pytest.raises(DprepError, match=message):
+        prepare(*example, *NULL, "--train-iters", 5, "--data-path", "a", *flags)
+    assert not Path("ours").exists()
+
+
+def flag_values(flags):
+    values = {}
+    for word in flags:
+        if word.startswith("--"):
+            current = values[word[2:]] = []
+        else:
+            current.append(word)
+    return values
+
+
+OPTIONS = ["eod_mask_loss", "reset_position_ids", "reset_attention_mask", "create_attention_mask"]
+
+
+@pytest.mark.parametrize(
+    ("shards", "options"), [(1, []), (3, OPTIONS), (33, OPTIONS[1::2]), (2, OPTIONS[::2])]
+)
+def test_a_megatron_section_gives_megatrons_files_and_samples(tmp_path, shards, options):
+    rng = random.Random(shards)
+    (tmp_path / "web").mkdir()
+    web = [random_shard(f"web/{number}", rng, 60) for number in range(shards)]
+    sources = {
+        "web": {"path": "web", "weight": 7},
+        "code": {"path": random_shard("code", rng, 90), "weight": 3},
+    }
+    section = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
+    settings = {"steps": 50, "global_batch_size": 4, "split": "60,20,20", "eval_samples": 10}
+    config = blend_config(tmp_path, sources=sources, megatron=section, **settings)
+    report = build_blend(config)
+    assert not build_blend(config).built
+    assert inspect(config, verify=True).verify.ok
+
+    given = flag_values(report.megatron_flags)
+    blend = blend_from(given.get("data-path") or Path(*given["data-args-path"]).read_text().split())
+    sizes = [inspect(prefix).tokens for prefix in web]
+    assert blend[1] == pytest.approx([0.3, *(0.7 * size / sum(sizes) for size in sizes)])
+    iters, batch, evals, interval, seed, length = (
+        int(*given[name])
+        for name in (
+            "train-iters",
+            "global-batch-size",
+            "eval-iters",
+            "eval-interval",
+            "seed",
+            "seq-length",
+        )
+    )
+    [cache] = given["data-cache-path"]
+    assert cache == f"{report.path}/megatron"
+    before, options = stamps(Path(cache)), {name: name in options for name in OPTIONS}
+    theirs = megatrons_datasets(
+        [iters * batch, (iters // interval + 1) * evals * batch, evals * batch],
+        blend=blend,
+        split=given["split"][0],
+        random_seed=seed,
+        sequence_length=length,
+        path_to_cache=cache,
+        tokenizer=null_tokenizer(),
+        **options,
+    )
+    assert stamps(Path(cache)) == before
+    for split, dataset in zip(["train", "valid", "test"], theirs, strict=True):
+        ours = BlendDataset(config, split, **options)
+        assert len(ours) == len(dataset)
+        assert report.splits[split].sources[0].samples == (dataset.dataset_index == 0).sum()
+        for sample in range(len(ours)):
+            item, expected = ours[sample], dataset[sample]
+            assert item.pop("dataset_id") == expected.pop("dataset_id")
+            assert item.keys() == expected.keys()
+            assert all(item[k].dtype == v.dtype and item[k].equal(v) for k, v in expected.items())
+            assert sum(span.length for span in ours.index.spans(sample)) == length + 1
+
+
+def test_a_moved_tree_keeps_its_samples_and_gets_new_megatron_files(tmp_path):
+    (tmp_path / "tree").mkdir()
+    random_shard("tree/a", random.Random(0), 50)
+    section = {"version": "0.20", "tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": GPT2}
+    settings = {"steps": 5, "global_batch_size": 2, "sources": {"a": "a"}, "megatron": section}
+    first = build_blend(config := blend_config(tmp_path / "tree", **settings))
+    expected = BlendDataset(config)[list(range(10))]["tokens"]
+    config = (tmp_path / "tree").rename(tmp_path / "moved") / "blend.yaml"
+    assert BlendDataset(config)[list(range(10))]["tokens"].equal(expected)
+    second = build_blend(config)
+    assert (second.key, second.built) == (first.key, True)
+    assert str(tmp_path / "moved/a") in second.megatron_flags
+    assert BlendDataset(config)[list(range(10))]["tokens"].equal(expected)
