@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ with extra_needed("torch"):
     from torch.utils.data import DataLoader, Dataset
 
 Item = dict[str, torch.Tensor]
+Array = npt.NDArray[Any]
+
+_steps = cache(np.arange)
 
 
 class BlendDataset(Dataset[Item]):
@@ -64,9 +68,11 @@ class BlendDataset(Dataset[Item]):
         return self._length
 
     def __getitem__(self, sample: int | Sequence[int]) -> Item:
-        if isinstance(sample, Sequence):
-            return {key: torch.from_numpy(rows) for key, rows in self._batch(sample).items()}
-        return {key: torch.from_numpy(rows[0, ...]) for key, rows in self._batch([sample]).items()}
+        if isinstance(sample, int | np.integer) or not np.ndim(sample):
+            windows, streams = self.index.read([int(sample)])  # type: ignore[arg-type]
+            return self._tensors(windows[0], np.array(streams[0], np.int64))
+        windows, streams = self.index.read(sample)
+        return self._tensors(windows, np.array(streams, np.int64))
 
     def __getitems__(self, samples: Sequence[int]) -> list[Item]:
         batch = self[list(samples)]
@@ -76,41 +82,38 @@ class BlendDataset(Dataset[Item]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}
 
-    def _batch(self, samples: Sequence[int]) -> dict[str, npt.NDArray[Any]]:
-        index, eod_ids = self._open()
-        windows, streams = index.read(samples)
-        tokens, labels = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
-        loss_mask = np.empty(tokens.shape, np.float32)
+    def _tensors(self, windows: Array, streams: Array) -> Item:
+        """For one sample, or for a batch along the first axis."""
+        tokens, labels = windows[..., :-1].astype(np.int64), windows[..., 1:].astype(np.int64)
+        loss_mask, positions = np.empty(tokens.shape, np.float32), np.empty(tokens.shape, np.int64)
         loss_mask.fill(1)
-        positions = np.empty_like(tokens)
-        positions[:] = steps = np.arange(tokens.shape[1])
-        batch: dict[str, npt.NDArray[Any]] = {
+        positions[...] = steps = _steps(tokens.shape[-1])
+        arrays: dict[str, Array] = {
             "tokens": tokens,
             "labels": labels,
             "loss_mask": loss_mask,
             "position_ids": positions,
-            "dataset_id": np.array(streams, np.int64),
+            "dataset_id": streams,
         }
         if self.create_attention_mask:
-            batch["attention_mask"] = np.tile(steps > steps[:, None], (len(samples), 1, 1, 1))
+            arrays["attention_mask"] = np.tile(steps > steps[:, None], (*streams.shape, 1, 1, 1))
         if self._needs_eod:
-            self._mark_documents(batch, tokens == eod_ids[streams, None])
+            self._mark_documents(arrays, tokens == self._open()[1][streams][..., None])
         if self.pad_id is not None:
             loss_mask[labels == self.pad_id] = 0
             tokens[tokens == self.pad_id] = labels[labels == self.pad_id] = 0
-        return batch
+        return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _mark_documents(self, batch: dict[str, npt.NDArray[Any]], ends: npt.NDArray[Any]) -> None:
+    def _mark_documents(self, arrays: dict[str, Array], ends: Array) -> None:
         if self.eod_mask_loss:
-            batch["loss_mask"][ends] = 0
+            arrays["loss_mask"][ends] = 0
         if self.reset_position_ids or self.reset_attention_mask:
-            steps = np.arange(ends.shape[1])
-            starts = np.zeros(ends.shape, np.int64)
-            np.maximum.accumulate(ends[:, :-1] * steps[1:], axis=1, out=starts[:, 1:])
+            steps, starts = _steps(ends.shape[-1]), np.zeros(ends.shape, np.int64)
+            np.maximum.accumulate(ends[..., :-1] * steps[1:], axis=-1, out=starts[..., 1:])
             if self.reset_position_ids:
-                batch["position_ids"] -= starts
+                arrays["position_ids"] -= starts
             if self.reset_attention_mask and self.create_attention_mask:
-                batch["attention_mask"] |= steps < starts[:, None, :, None]
+                arrays["attention_mask"] |= steps < starts[..., None, :, None]
 
     @property
     def _needs_eod(self) -> bool:

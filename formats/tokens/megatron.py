@@ -227,7 +227,8 @@ class MegatronStore:
 
     def _byte_positions(self, boundaries: Counts) -> Counts:
         """Where in the `.bin` each of these document boundaries lies."""
-        if boundaries[0] < 0 or boundaries[-1] > self.sequences or (np.diff(boundaries) < 0).any():
+        steps = np.diff(boundaries)
+        if boundaries[0] < 0 or boundaries[-1] > self.sequences or steps.min(initial=0) < 0:
             raise self._damaged(self._check_boundaries() or "a document boundary is out of range")
         positions = np.full(len(boundaries), self._data_size, np.int64)
         low, inside = 0, int(np.searchsorted(boundaries, self.sequences))
@@ -235,10 +236,12 @@ class MegatronStore:
             first = int(boundaries[low])
             high = min(inside, int(np.searchsorted(boundaries, first + _ENTRIES)))
             offsets = self._offsets(first, int(boundaries[high - 1]) + 1)
-            positions[low:high] = offsets[boundaries[low:high] - first]
+            one_each = len(offsets) == high - low and steps[low : high - 1].all()
+            positions[low:high] = offsets if one_each else offsets[boundaries[low:high] - first]
             low = high
-        edges = np.concatenate([[0], positions, [self._data_size]])
-        if (edges[1:] < edges[:-1]).any() or (positions % self.dtype.itemsize).any():
+        ordered = (positions[1:] >= positions[:-1]).all()
+        aligned = np.bitwise_or.reduce(positions) % self.dtype.itemsize == 0
+        if not (ordered and aligned and positions[0] >= 0 and positions[-1] <= self._data_size):
             raise self._damaged(self._check_sequences() or "a byte offset is out of range")
         return positions
 

@@ -18,6 +18,9 @@ Floats = npt.NDArray[np.float64]
 
 _BLOCK = 1 << 19
 _SPENT = 1e300
+_SCANNED_WHOLE = 96
+_LANES = 16
+_SLOT_BITS = (1 << 16) - 1
 
 
 def interleave(
@@ -42,7 +45,7 @@ def interleave(
         yield datasets, samples
 
 
-@njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})
+@njit(nogil=True, cache=True)
 def _fill(
     weights: Floats,
     limits: Floats,
@@ -56,47 +59,62 @@ def _fill(
 ) -> None:
     """Group g is `members[bounds[g]:bounds[g + 1]]`, and `members[turns[g]]` is next in it."""
     groups = len(weights)
-    window = max(1, int(groups**0.5))
-    margin = 0.5 / window
+    pruning = groups > _SCANNED_WHOLE
+    window = int(3 * groups**0.5) if pruning else len(datasets)
+    margin = 1 / groups**0.5
     near = np.empty(groups, np.uint32)
-    near_weights, near_rounds = np.empty(groups), np.empty(groups)
-    threshold, done = 0.0, 0
+    near_weights, near_rounds = np.zeros(groups + _LANES), np.empty(groups + _LANES)
+    threshold, done = 0.0 if pruning else -_SPENT, 0
     while done < len(datasets):
-        end = min(done + window, len(datasets)) if groups > 8 else len(datasets)
+        end = min(done + window, len(datasets))
         horizon = max(1.0, float(start + end - 1))
-        if groups <= 8:
-            threshold = -_SPENT
         count = 0
         for group in range(groups):
             near[np.uint32(count)] = group
             count += weights[group] * horizon - rounds[group] >= threshold
         for slot in range(count):
             near_weights[slot], near_rounds[slot] = weights[near[slot]], rounds[near[slot]]
-        lowest = _SPENT
-        while done < end:
+        padded = -(-count // _LANES) * _LANES
+        near_rounds[count:padded] = _SPENT
+        lowest, paid = threshold - 4 * margin if count == 0 else _SPENT, -1
+        while done < end and count:
             step = max(1.0, float(start + done))
-            best, second, winner = -_SPENT, -_SPENT, 0
-            for slot in range(count):
+            winner, clear = _leader(near_weights, near_rounds, padded, step, paid)
+            best = near_weights[winner] * step - near_rounds[winner]
+            for slot in range(0 if clear else count):  # a tie goes to the lowest dataset
                 behind = near_weights[slot] * step - near_rounds[slot]
-                second = max(second, min(best, behind))
-                winner = slot if behind > best else winner
-                best = max(best, behind)
+                lower = members[turns[near[slot]]] < members[turns[near[winner]]]
+                if behind > best or (behind == best and lower):
+                    best, winner = behind, np.uint32(slot)
             if best < threshold:
-                lowest = best if count and best > threshold - 1 else threshold - 4 * margin
+                lowest = threshold - margin
                 break
-            if second == best:  # a tie goes to the lowest dataset
-                for slot in range(count):
-                    tied = near_weights[slot] * step - near_rounds[slot] == best
-                    if tied and members[turns[near[slot]]] < members[turns[near[winner]]]:
-                        winner = slot
-            group = near[np.uint32(winner)]
+            group, paid = near[winner], -1
             datasets[np.uint64(done)] = members[np.uint64(turns[group])]
             samples[np.uint64(done)] = int(rounds[group])
             turns[group] += 1
             if turns[group] == bounds[group + 1]:
-                turns[group] = bounds[group]
-                rounds[group] = rounds[group] + 1 if rounds[group] + 1 < limits[group] else _SPENT
-                near_rounds[np.uint32(winner)] = rounds[group]
+                turns[group], paid = bounds[group], int(winner)
+                rounds[group] += 1
+                if rounds[group] >= limits[group]:
+                    rounds[group] = near_rounds[winner] = _SPENT
             lowest = min(lowest, best)
             done += 1
         threshold = lowest - margin
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _leader(
+    weights: Floats, rounds: Floats, count: int, step: float, paid: int
+) -> tuple[np.uint32, bool]:
+    """Count the last round of slot `paid`. Return the slot most behind, and whether clearly so.
+
+    Positive floats order as their bits do, and the slot rides in the lowest bits, so integer
+    maxima find it and the loop vectorises. They disagree if two scores share their upper bits.
+    """
+    last = first = np.int64(-(2**63))
+    for slot in range(count):
+        rounds[slot] += 1.0 if slot == paid else 0.0
+        score = np.float64(weights[slot] * step - rounds[slot] + 4).view(np.int64) & ~_SLOT_BITS
+        last, first = max(last, score | slot), max(first, score | (_SLOT_BITS - slot))
+    return np.uint32(last & _SLOT_BITS), bool(last ^ first == _SLOT_BITS)

@@ -9,7 +9,7 @@ from dprep.formats import storage
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.shuffle import shuffle
 
-_LEAST_BLOCK = 1 << 20
+_LEAST_BLOCK = 1 << 17
 
 
 def shuffled(

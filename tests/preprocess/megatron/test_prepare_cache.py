@@ -352,8 +352,10 @@ def test_a_megatron_section_gives_megatrons_files_and_samples(tmp_path, shards, 
         ours = BlendDataset(config, split, **options)
         assert len(ours) == len(dataset)
         assert report.splits[split].sources[0].samples == (dataset.dataset_index == 0).sum()
+        batch = ours.__getitems__(range(len(ours)))
         for sample in range(len(ours)):
             item, expected = ours[sample], dataset[sample]
+            assert all(value.equal(batch[sample][key]) for key, value in item.items())
             assert item.pop("dataset_id") == expected.pop("dataset_id")
             assert item.keys() == expected.keys()
             assert all(item[k].dtype == v.dtype and item[k].equal(v) for k, v in expected.items())
