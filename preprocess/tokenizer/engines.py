@@ -18,7 +18,7 @@ from dprep.preprocess.tokenizer.structure import MISREAD, why_not_fast
 
 # `tokenizers` is so much slower that checking a character for this many tokens costs about 3%.
 _TOKENS_PER_CHECKED = 1600
-_LEAST_CHECKED = 64
+_LEAST_CHECKED, _MOST_CHECKED = 64, 1 << 20
 
 
 class Encoded(NamedTuple):
@@ -183,7 +183,9 @@ class _Fastokens(Engine):
         dice = len(encoded.ids)
         chosen, budget = dice % len(texts), max(_LEAST_CHECKED, dice // _TOKENS_PER_CHECKED)
         text = texts[chosen]
-        if dice % max(1, len(text)) < budget:  # a longer document is checked whole less often
+        budget = min(budget, _MOST_CHECKED)
+        # The longer a document, the less often it is checked whole.
+        if len(text) <= _MOST_CHECKED and dice % max(1, len(text)) < budget:
             start, end = offsets_of(encoded.lengths)[chosen : chosen + 2]
             found = encoded.ids[start:end]
         else:
