@@ -13,6 +13,11 @@ from dprep.formats.units import KIB
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
 _MARKERS = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
+    re.IGNORECASE,
+)
 
 
 class InputFile(Struct, frozen=True):
@@ -38,6 +43,11 @@ class Found(NamedTuple):
     path: str
     in_folder: bool
     """Whether it was only met in a folder, rather than named or matched by a glob."""
+
+    @property
+    def is_paperwork(self) -> bool:
+        """Whether it looks like notes that came with the data."""
+        return self.in_folder and bool(_PAPERWORK.fullmatch(os.path.basename(self.path)))
 
 
 def natural_key(path: str) -> tuple[list[list[int | str]], str]:

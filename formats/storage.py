@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 import xxhash
 
@@ -113,6 +114,26 @@ def read_ranges(path: str, starts: Iterable[int], size: int) -> list[bytes]:
         return [os.pread(file.fileno(), size, start) for start in starts]
 
 
+def read_into(path: str, start: int, array: npt.NDArray[Any]) -> None:
+    """Fill a contiguous array with the bytes from `start` on."""
+    with explained("read", path), open(path, "rb", buffering=0) as file:
+        _fill(file.fileno(), start, array)
+
+
+def _fill(descriptor: int, start: int, array: npt.NDArray[Any]) -> None:
+    unfilled = array.data.cast("B") if array.size else memoryview(b"")
+    while unfilled:
+        if not (count := os.preadv(descriptor, [unfilled], start)):
+            raise OSError(f"it ends before byte {start + len(unfilled):,}")
+        unfilled, start = unfilled[count:], start + count
+
+
+def map_bytes(path: str) -> npt.NDArray[np.uint8]:
+    """A whole file as a read-only array, which holds one descriptor while it lives."""
+    with explained("read", path):
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+
+
 def make_folder(folder: str) -> None:
     with explained("create the folder", folder):
         os.makedirs(folder, exist_ok=True)
@@ -177,6 +198,10 @@ class Spill:
         with explained("write", self._place):
             self.file.write(data)  # type: ignore[arg-type]
             self.file.flush()
+
+    def read_into(self, start: int, array: npt.NDArray[Any]) -> None:
+        with explained("read", self._place):
+            _fill(self.file.fileno(), start, array)
 
     def blocks(self, size: int) -> Iterator[bytes]:
         with explained("read", self._place):

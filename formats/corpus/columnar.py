@@ -21,7 +21,7 @@ _MAX_BATCH_ROWS = 1024
 
 def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
     """Pieces of whole row groups. Their byte ranges only share out the file's size."""
-    with _opened(PieceStream(whole)) as file:
+    with opened(PieceStream(whole)) as file:
         table = pq.ParquetFile(file).metadata
     groups = [table.row_group(number) for number in range(table.num_row_groups)]
     weights = list(accumulate(max(1, group.total_byte_size) for group in groups))
@@ -42,7 +42,7 @@ def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
 
 def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     piece = stream.piece
-    with _opened(stream) as file:
+    with opened(stream) as file:
         table = pq.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False)
         fields, rest = _locate(table.schema_arrow, options)
         numbers = range(*piece.row_groups or [table.num_row_groups])
@@ -60,7 +60,7 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
 
 
 def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    with _opened(stream) as file:
+    with opened(stream) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
@@ -76,7 +76,7 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
 
 
 @contextmanager
-def _opened(stream: PieceStream) -> Iterator[IO[bytes]]:
+def opened(stream: PieceStream) -> Iterator[IO[bytes]]:
     source = stream.piece.source
     try:
         if source.compression:  # both formats need to seek

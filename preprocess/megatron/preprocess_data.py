@@ -18,10 +18,10 @@ from dprep.preprocess.megatron.join import JoinedSummaryTask, JoinTask
 from dprep.preprocess.megatron.tokenizer import MegatronTokenizer, resolve
 from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress
+from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing
 from dprep.preprocess.tokenizing.job import Tokenization
-from dprep.preprocess.tokenizing.rejects import RejectPolicy
 from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
 from dprep.preprocess.tokenizing.sentences import find_punkt
 from dprep.preprocess.tokenizing.shard import ShardFiles

@@ -10,9 +10,9 @@ from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.manifest import Recipe
 from dprep.formats.tokens import megatron
 from dprep.formats.units import MIB
+from dprep.preprocess import rejects
 from dprep.preprocess.runner.job import Stage
 from dprep.preprocess.tokenizer.model import FILE_NAMES
-from dprep.preprocess.tokenizing import rejects
 from dprep.preprocess.tokenizing.encoder import EncodeOptions
 from dprep.preprocess.tokenizing.plan import find_sources, plan_shards, refuse_unreadable
 from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult, ShardTask, shard_name

@@ -1,7 +1,6 @@
 """Which files are read, and which part of which goes to which shard."""
 
 import os
-import re
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -14,12 +13,6 @@ from dprep.formats.errors import InputError
 from dprep.formats.inputs import expand, identify
 from dprep.formats.units import count_of
 
-_PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
-    r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
-    re.IGNORECASE,
-)
-
 
 def find_sources(
     inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, output_folder: str
@@ -27,11 +20,7 @@ def find_sources(
     """The files to read, and a warning for anything about them that may surprise."""
     found = expand(inputs, leave_out=output_folder)
     sources = [sniff(identify(file.path), options) for file in found]
-    paperwork = {
-        file.path
-        for file in found
-        if file.in_folder and _PAPERWORK.fullmatch(os.path.basename(file.path))
-    }
+    paperwork = {file.path for file in found if file.is_paperwork}
     warnings = []
     if any(s.format != "text" and s.file.path not in paperwork for s in sources):
         sources = [source for source in sources if source.file.path not in paperwork]

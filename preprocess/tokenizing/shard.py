@@ -17,10 +17,10 @@ from dprep.formats.text import count_lines
 from dprep.formats.tokens.megatron import MegatronWriter
 from dprep.formats.tokens.origins import OriginsWriter
 from dprep.formats.tokens.store import TokenWriter
+from dprep.preprocess.rejects import PendingReject, RejectPolicy
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.tokenizing.encoder import Batch, EncodeOptions, encoder_for
-from dprep.preprocess.tokenizing.rejects import PendingReject, RejectPolicy
 
 _LEAST_BLOCK = CHUNK_BYTES * 3 // 4
 _MAX_CHUNKS_PER_BLOCK = 256

@@ -10,10 +10,10 @@ from dprep.formats.errors import InputError
 from dprep.formats.text import whole_lines
 from dprep.formats.tokens.catalog import Shard, Stretch, TokenCatalog, TokenizerInfo
 from dprep.formats.units import MIB
+from dprep.preprocess.rejects import PendingReject, SavedReject
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.tokenizing.encoder import EncodeOptions
-from dprep.preprocess.tokenizing.rejects import PendingReject, SavedReject
 from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult
 
 

@@ -11,12 +11,12 @@ from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import origins
 from dprep.formats.units import parse_size
+from dprep.preprocess import rejects
 from dprep.preprocess.choices import Dtype, OnError, SpecialTokens, TokenFormat, check_choices
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizing import rejects
 from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing
 from dprep.preprocess.tokenizing.job import Tokenization
 from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
