@@ -134,14 +134,19 @@ def _columnar_format(
     return claimed if not head and claimed in ("parquet", "arrow") else None
 
 
-def _refuse_binary(head: bytes, text: str) -> None:
+def binary_kind(head: bytes, text: str) -> str | None:
+    """What a file is, if it is not text."""
     if known := [kind for kind, magic in _NOT_CORPORA.items() if re.match(magic, head)]:
-        kind = known[0]
-    elif detect_compression(head):
-        kind = "compressed twice"
-    elif len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):
-        kind = "binary data"
-    else:
+        return known[0]
+    if detect_compression(head):
+        return "compressed twice"
+    if len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):
+        return "binary data"
+    return None
+
+
+def _refuse_binary(head: bytes, text: str) -> None:
+    if not (kind := binary_kind(head, text)):
         return
     raise InputError(
         f"the file is {kind}",
