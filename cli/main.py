@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dprep.cli import inspect, megatron, tokenize
+from dprep.cli import criteo, inspect, megatron, tokenize
 from dprep.cli.output import Console
 from dprep.formats.errors import DprepError, UsageError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("tokenize", no_args_is_help=True)(tokenize.command)
 app.command("inspect", no_args_is_help=True)(inspect.command)
+app.add_typer(criteo.app, name="criteo")
 app.add_typer(megatron.app, name="megatron")
 
 

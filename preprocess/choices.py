@@ -5,6 +5,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from dprep.formats.errors import UsageError
 
+CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8"]
 OnError = Literal["fail", "skip"]
 SpecialTokens = Literal["parse", "text"]

@@ -11,7 +11,6 @@ from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens import megatron
 from dprep.formats.units import MIB
 from dprep.preprocess import rejects
-
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Stage
 from dprep.preprocess.tokenizer.model import FILE_NAMES

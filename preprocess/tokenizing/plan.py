@@ -1,7 +1,6 @@
 """Which files are read, and which part of which goes to which shard."""
 
 import os
-import re
 from collections.abc import Iterable, Set
 
 from msgspec.structs import replace

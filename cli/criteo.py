@@ -1,0 +1,210 @@
+"""`dprep criteo convert`, and how `dprep inspect` shows what it writes."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, table
+from dprep.formats.criteo.choices import Dense, Distribution, Ids
+from dprep.formats.units import count_of, format_size
+from dprep.preprocess.choices import CriteoPreset
+
+if TYPE_CHECKING:
+    from dprep.preprocess.criteo.needs import Needs
+    from dprep.preprocess.criteo.report import ConvertReport
+    from dprep.preprocess.inspecting.criteo import CriteoReport
+
+app = typer.Typer(no_args_is_help=True, help="Criteo click logs, for torchrec and dlrm.")
+
+
+@app.command("convert", no_args_is_help=True)
+def convert(
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Day files, folders or globs, in order.")
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the arrays go.")],
+    ids: Annotated[
+        Ids | None,
+        Option(help="Number the ids from 2, or keep their hashes.", show_default="contiguous"),
+    ] = None,
+    min_count: Annotated[
+        int | None, Option(min=0, metavar="N", help="Values seen fewer times share the id 1.")
+    ] = None,
+    vocab_from: Annotated[
+        str | None, Option(metavar="DIR", help="Use an earlier output's ids and dense scale.")
+    ] = None,
+    dense: Annotated[
+        Dense | None,
+        Option(help="ln(x - m + 2), or ln(1 + x) with negatives as 0.", show_default="log"),
+    ] = None,
+    shuffle: Annotated[
+        bool | None,
+        Option("--shuffle/--no-shuffle", help="Shuffle all labelled days but the last together."),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(min=0, metavar="N", help="The shuffle's seed.", show_default="0")
+    ] = None,
+    table_sizes: Annotated[
+        str | None,
+        Option(metavar="N,...", help="The 26 embedding tables' rows.", show_default="as needed"),
+    ] = None,
+    multi_hot_sizes: Annotated[
+        str | None, Option(metavar="K,...", help="Also write this many ids for each feature.")
+    ] = None,
+    multi_hot_distribution: Annotated[
+        Distribution | None, Option(help="How the added ids are drawn.", show_default="uniform")
+    ] = None,
+    preset: Annotated[
+        CriteoPreset | None, Option(help="The settings of MLPerf DLRM-DCNv2. Flags override them.")
+    ] = None,
+    on_error: options.OnErrorFlag = "fail",
+    max_errors: options.MaxErrors = None,
+    workers: options.Workers = None,
+    memory: Annotated[str, Option(metavar="SIZE", help="Spill to disk to stay in this.")] = "4GB",
+    overwrite: options.Overwrite = False,
+    ignore_mtime: options.IgnoreMtime = False,
+    ignore_space: Annotated[
+        bool, Option("--ignore-space", help="Start although the disk or memory looks too small.")
+    ] = False,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Convert click logs into the .npy files that torchrec and dlrm read.
+
+    Run the same command again to resume it.
+
+    \b
+      dprep criteo convert train.txt test.txt -o kaggle
+      dprep criteo convert CriteoClickLogs/data -o terabyte --preset mlperf
+    """
+    console = Console(json, quiet)
+    report = preprocess.convert_criteo(
+        inputs,
+        output,
+        ids=ids,
+        min_count=min_count,
+        vocab_from=vocab_from,
+        dense=dense,
+        shuffle=shuffle,
+        seed=seed,
+        table_sizes=table_sizes,
+        multi_hot_sizes=multi_hot_sizes,
+        multi_hot_distribution=multi_hot_distribution,
+        preset=preset,
+        on_error=on_error,
+        max_errors=max_errors,
+        workers=workers,
+        memory=memory,
+        overwrite=overwrite,
+        ignore_mtime=ignore_mtime,
+        ignore_space=ignore_space,
+        dry_run=dry_run,
+        progress=console.progress(),
+    )
+    console.result(report, _describe(report), report.warnings)
+
+
+def _describe(report: "ConvertReport") -> str:
+    days = report.days
+    names = days[0].name if len(days) == 1 else f"{days[0].name} to {days[-1].name}"
+    shuffled = sum(day.shuffled for day in days)
+    shared = [
+        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        ("days", f"{len(days):,} ({names})" + (f", {shuffled:,} shuffled" if shuffled else "")),
+        ("unlabelled", ", ".join(day.name for day in days if not day.labelled) or None),
+        ("ids", report.ids + (f", {report.unseen:,} unseen" if report.unseen else "")),
+        ("dense", _formula(report.dense, report.dense_minimum)),
+        ("multi-hot", report.multi_hot and f"{sum(report.multi_hot.sizes):,} ids a row"),
+    ]
+    if report.plan:
+        return f"Would write {report.path}\n{table([*shared, *_plan_rows(report.plan)])}"
+    rows = [
+        *shared,
+        ("rows", f"{report.rows:,} written, {report.rejected:,} rejected"),
+        ("output", format_size(report.output_bytes)),
+    ]
+    title = f"{'Wrote' if report.built else 'Already finished:'} {report.path}"
+    return "\n".join([title, table(rows), *_trainer_flag(report.table_sizes)])
+
+
+def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
+    beyond = plan.permutation_bytes
+    return [
+        ("rows", f"about {plan.estimated_rows:,}"),
+        *(
+            (
+                stage.name,
+                f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
+                f"{stage.processes} at a time",
+            )
+            for stage in plan.stages
+        ),
+        ("output", f"about {format_size(plan.output_bytes)}"),
+        (
+            "disk",
+            f"about {format_size(plan.disk_needed)} needed, {format_size(plan.disk_free)} free",
+        ),
+        ("permutation", f"about {format_size(beyond)} of memory" if beyond else None),
+    ]
+
+
+def describe_inspection(report: "CriteoReport") -> str:
+    if report.verify and not report.verify.ok:
+        return f"{report.path} is damaged"
+    sampled = report.rows_examined < report.rows
+    rows = [
+        ("rows", report.rows),
+        ("click rate", _percent(report.click_rate)),
+        ("ids", report.ids),
+        ("dense", report.dense and _formula(report.dense, report.dense_minimum)),
+        ("multi-hot", report.multi_hot_sizes and ",".join(map(str, report.multi_hot_sizes))),
+        ("statistics", f"from a sample of {report.rows_examined:,} rows" if sampled else None),
+        ("verified", ", ".join(report.verify.checked) if report.verify else None),
+    ]
+    days = ((d.name, f"{d.rows:,}", _percent(d.click_rate) or "no labels") for d in report.days)
+    dense = (
+        (c.name, *("-" if v is None else f"{v:.3f}" for v in (c.min, c.mean, c.max, c.std)))
+        for c in report.dense_columns
+    )
+    sparse = (
+        (c.name, f"{c.min:,}", f"{c.max:,}", f"{c.table_size:,}" if c.table_size else "-")
+        for c in report.sparse_columns
+    )
+    return "\n".join(
+        [
+            f"{report.path} ({report.kind})",
+            table(rows),
+            *_grid(("day", "rows", "click rate"), days),
+            *_grid(("dense", "min", "mean", "max", "std"), dense),
+            *_grid(("sparse", "min", "max", "table size"), sparse),
+            *_trainer_flag(report.table_sizes),
+        ]
+    )
+
+
+def _formula(dense: Dense, minimum: int | None) -> str:
+    if dense == "log1p":
+        return "ln(1 + max(x, 0))"
+    return "ln(x - m + 2)" if minimum is None else f"ln(x + {2 - minimum})"
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.2%}"
+
+
+def _trainer_flag(sizes: list[int] | None) -> list[str]:
+    return ["", f"--num_embeddings_per_feature {','.join(map(str, sizes))}"] if sizes else []
+
+
+def _grid(header: Sequence[str], body: Iterable[Sequence[str]]) -> list[str]:
+    """Names to the left, and figures to the right."""
+    rows = [header, *body]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [""] + [
+        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+    ]

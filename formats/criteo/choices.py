@@ -1,0 +1,7 @@
+"""The ways that a conversion may be done. Light to import, so that `--help` stays quick."""
+
+from typing import Literal
+
+Ids = Literal["contiguous", "raw"]
+Dense = Literal["log", "log1p"]
+Distribution = Literal["uniform", "pareto"]

@@ -1,0 +1,60 @@
+"""A row's 40 values, and the names that headers give them.
+
+A value's slot is its place in the original logs: the label, 13 integers, then 26 ids.
+"""
+
+import re
+from collections.abc import Sequence
+
+from dprep.formats.errors import InputError, excerpt
+
+DENSE, SPARSE = 13, 26
+LABEL, FIRST_ID, SLOTS = 0, 1 + DENSE, 1 + DENSE + SPARSE
+IGNORED = -1
+"""The slot of a column that only numbers the rows."""
+NO_LABEL = -1
+
+DENSE_NAMES = [f"int_{number}" for number in range(DENSE)]
+SPARSE_NAMES = [f"cat_{number}" for number in range(SPARSE)]
+
+_FEATURE = re.compile(r"(?:(i|int|integerfeature)|c|cat|categoricalfeature)(\d{1,2})")
+_LABEL = re.compile(r"label|click(ed)?|target")
+_BOOKKEEPING = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
+_CURE = "Name the columns label, I1 to I13 and C1 to C26."
+
+
+def slot_name(slot: int) -> str:
+    if slot == LABEL:
+        return "label"
+    return f"I{slot}" if slot < FIRST_ID else f"C{slot - DENSE}"
+
+
+def is_header(names: Sequence[str]) -> bool:
+    # `c1` is also hexadecimal, so only the names of integers tell a header from a row.
+    return any((match := _FEATURE.fullmatch(_folded(name))) and match[1] for name in names)
+
+
+def slots_of(names: Sequence[str]) -> tuple[int, ...]:
+    """The slot of each named column. Features may count from 1, or from 0 as torchrec's do."""
+    features = [_FEATURE.fullmatch(_folded(name)) for name in names]
+    first = min([1, *(int(match[2]) for match in features if match)])
+    slots: list[int] = []
+    for name, match in zip(names, features, strict=True):
+        if match and int(match[2]) - first < (DENSE if match[1] else SPARSE):
+            slot = (1 if match[1] else FIRST_ID) + int(match[2]) - first
+        elif _LABEL.fullmatch(_folded(name)):
+            slot = LABEL
+        elif _BOOKKEEPING.fullmatch(_folded(name)):
+            slot = IGNORED
+        else:
+            raise InputError(f"column {len(slots) + 1} has the unknown name {excerpt(name)}", _CURE)
+        if slot != IGNORED and slot in slots:
+            raise InputError(f"column {len(slots) + 1} repeats {slot_name(slot)}", _CURE)
+        slots.append(slot)
+    if missing := [slot_name(slot) for slot in range(1, SLOTS) if slot not in slots]:
+        raise InputError(f"there is no column for {', '.join(missing)}", _CURE)
+    return tuple(slots)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_#\ufeff-]", "", name.casefold())

@@ -1,0 +1,68 @@
+"""The `.npz` of multi-hot ids: members `0.npy` to `25.npy`, stored so that they can be mapped."""
+
+import struct
+import zipfile
+from collections.abc import Iterable
+from typing import IO, cast
+
+import numpy as np
+
+from dprep.formats import npy, storage
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.rows import Int32s
+from dprep.formats.errors import DamagedError
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_CURE = "Delete it, and run the command that wrote it again."
+
+
+class _Stream:
+    """A staged file as zipfile wants it. It cannot seek, so sizes follow each member."""
+
+    def __init__(self, file: storage.StagedFile) -> None:
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        before = self._file.size
+        self._file.write(data)
+        return self._file.size - before
+
+    def flush(self) -> None:
+        pass
+
+
+def write_members(
+    file: storage.StagedFile, members: Iterable[tuple[tuple[int, int], Iterable[Int32s]]]
+) -> None:
+    """Write each feature from its shape and its blocks of rows."""
+    with zipfile.ZipFile(cast(IO[bytes], _Stream(file)), "w") as archive:
+        for feature, (shape, blocks) in enumerate(members):
+            # A bare ZipInfo has a fixed date, so the bytes do not depend on the clock.
+            with archive.open(zipfile.ZipInfo(f"{feature}.npy"), "w", force_zip64=True) as member:
+                member.write(npy.header(np.int32, shape))
+                for block in blocks:
+                    member.write(block.data.cast("B"))
+
+
+def read_layouts(path: str) -> list[npy.NpyLayout]:
+    """Where each feature's array lies in the file."""
+    try:
+        with storage.open_read(path) as file, zipfile.ZipFile(file) as archive:
+            members = [archive.getinfo(f"{feature}.npy") for feature in range(SPARSE)]
+        return [_layout(path, member) for member in members]
+    except (zipfile.BadZipFile, KeyError, ValueError, NotImplementedError, OSError) as error:
+        raise DamagedError(
+            f"{path} is not an archive of 0.npy to 25.npy: {error}", _CURE
+        ) from error
+
+
+def _layout(path: str, member: zipfile.ZipInfo) -> npy.NpyLayout:
+    if member.compress_type != zipfile.ZIP_STORED:
+        raise DamagedError(
+            f"{path} is compressed, so it cannot be mapped", "Write it with numpy.savez."
+        )
+    header = storage.read(path, member.header_offset, _LOCAL_HEADER.size)
+    if len(header) < _LOCAL_HEADER.size:
+        raise ValueError(f"{member.filename} starts past the end")
+    start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+    return npy.read_layout(path, start, start + member.file_size)

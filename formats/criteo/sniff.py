@@ -1,0 +1,169 @@
+"""How a file of click logs is laid out. Its content decides, never its name."""
+
+import csv
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.compression import detect_compression
+from dprep.formats.corpus.sniff import binary_kind
+from dprep.formats.corpus.source import Dialect, Piece, PieceStream, Source
+from dprep.formats.criteo.columns import DENSE, FIRST_ID, LABEL, SLOTS, is_header, slots_of
+from dprep.formats.errors import InputError, excerpt
+from dprep.formats.inputs import InputFile
+from dprep.formats.text import detect_encoding
+from dprep.formats.units import KIB
+
+_HEAD_BYTES = 256 * KIB
+_SAMPLE_LINES = 1000
+_MAX_TITLE_LINES = 10
+_DELIMITERS = "\t,;|"
+# No row of the published logs ends in more empty fields than this.
+_USUALLY_STRIPPED = 3
+_WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
+_SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
+
+
+class Table(Struct, frozen=True):
+    source: Source
+    slots: tuple[int, ...]
+    """What each of the file's columns holds."""
+    rows: int
+    """Exact for Parquet, and estimated for text."""
+    lines_above: int = 0
+    """The header, and any title above it."""
+    least_fields: int = 0
+    """Fewer than the columns where trailing delimiters may have been stripped."""
+
+    @property
+    def labelled(self) -> bool:
+        return LABEL in self.slots
+
+    def whole(self, number: int) -> Piece:
+        return Piece(self.source, number, 0, self.source.file.size)
+
+
+def sniff(file: InputFile) -> Table:
+    try:
+        compression = detect_compression(storage.read(file.path, 0, KIB))
+        source = Source(file, "text", compression)
+        head, share = _head(source)
+        if head.startswith(b"PAR1"):
+            from dprep.formats.criteo.parquet import describe
+
+            return describe(replace(source, format="parquet", numbering="row"))
+        return _text_table(source, head, share)
+    except InputError as error:
+        raise InputError(f"{file.path}: {error.message}", error.cure) from error
+
+
+def split_fields(line: str, delimiter: str) -> list[str]:
+    """The fields of a line, less quotes and padding. A blank line has none."""
+    line = line.removeprefix("\ufeff").rstrip("\r")  # a mark is where two files were joined
+    try:
+        quoted = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+        fields = next(quoted) if '"' in line else line.split(delimiter)
+    except csv.Error:
+        fields = line.split(delimiter)
+    fields = [field.strip() for field in fields]
+    return fields if any(fields) else []
+
+
+def _head(source: Source) -> tuple[bytes, float]:
+    """The first bytes, and what share of the file they are."""
+    stream = PieceStream(Piece(source, 0, 0, source.file.size), 8 * KIB)
+    head = bytearray()
+    try:
+        for block in stream.binary():
+            head += block
+            if len(head) >= _HEAD_BYTES:
+                return bytes(head), stream.consumed / source.file.size
+    except InputError:
+        if b"\n" not in head:  # otherwise the reader meets the damage too, and can name its line
+            raise
+    return bytes(head), 1.0
+
+
+def _text_table(source: Source, head: bytes, share: float) -> Table:
+    source = replace(source, encoding=detect_encoding(head))
+    text = head.decode(source.encoding, "replace")
+    if kind := binary_kind(head, text):
+        raise InputError(
+            f"the file is {kind}",
+            "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
+            "Unpack or convert the file, or leave it out.",
+        )
+    if "\n" not in text and "\r" in text[:-1]:
+        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
+    delimiter = max(_DELIMITERS, key=text.count)
+    source = replace(source, dialect=Dialect(delimiter))
+    lines = text.split("\n")
+    if len(head) >= _HEAD_BYTES and len(lines) > 1:
+        lines.pop()
+    rows = [split_fields(line, delimiter) for line in lines[:_SAMPLE_LINES]]
+    if not any(rows):
+        raise InputError("it holds no rows", "Leave it out.")
+    above = _lines_above(rows)
+    slots = slots_of(_names(rows[above - 1])) if above else _unnamed_slots(rows)
+    least = _least_fields([row for row in rows[above:] if row], slots)
+    return Table(source, slots, round(len(lines) / share), above, least)
+
+
+def _names(header: list[str]) -> list[str]:
+    while not header[-1]:
+        header = header[:-1]
+    return header
+
+
+def _lines_above(rows: list[list[str]]) -> int:
+    for number, row in enumerate(rows[: _MAX_TITLE_LINES + 1], 1):
+        if sum(map(bool, row)) > DENSE:
+            return number if is_header(row) else 0
+    return 0
+
+
+def _unnamed_slots(rows: list[list[str]]) -> tuple[int, ...]:
+    votes = [vote for row in rows if (vote := _has_label(row)) is not None]
+    if votes and 2 * sum(votes) != len(votes):
+        return tuple(range(0 if 2 * sum(votes) > len(votes) else 1, SLOTS))
+    line, row = next((line, row) for line, row in enumerate(rows, 1) if row)
+    if max(map(len, rows)) < SLOTS - 1 - _USUALLY_STRIPPED:
+        raise InputError(
+            f"expected Criteo's {SLOTS} fields, or {SLOTS - 1} without a label, but line {line} "
+            f"has {len(row)}, starting with {excerpt(row[0])}",
+            "Check that it is a click log, with tabs, commas or semicolons between its fields.",
+        )
+    raise InputError(
+        "cannot tell whether the first field is a label, or the first integer",
+        "Add a header: label (if there is one), I1 to I13 and C1 to C26.",
+    )
+
+
+def _has_label(row: list[str]) -> bool | None:
+    """With trailing tabs stripped, only the place where ids begin shows whether there is one."""
+    if len(row) <= FIRST_ID:
+        return None
+    boundary = row[DENSE]
+    if _WHOLE_ID.fullmatch(boundary) and not boundary.isdigit():
+        return False
+    if len(row) >= SLOTS:
+        return bool(row[SLOTS - 1]) or row[0] in ("0", "1", "0.0", "1.0")
+    if row[0] not in ("0", "1", "0.0", "1.0") or (len(row) == SLOTS - 1 and not row[-1]):
+        return False
+    if _SHORT_INTEGER.fullmatch(boundary) and _WHOLE_ID.fullmatch(row[FIRST_ID]):
+        return True
+    return None
+
+
+def _least_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
+    """A short row is damage in a file that keeps its trailing delimiters, and usual in others."""
+    if any(len(row) == len(slots) and not row[-1] for row in rows):
+        return len(slots)
+    through_numbers = max(column for column, slot in enumerate(slots, 1) if slot < FIRST_ID)
+    short = sum(len(row) < len(slots) for row in rows)
+    if short > max(2, len(rows) // 100):
+        return through_numbers
+    return max(through_numbers, len(slots) - _USUALLY_STRIPPED)

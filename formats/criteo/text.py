@@ -1,0 +1,114 @@
+"""Click logs as text: cut into whole lines on one thread, and parsed on any."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import numpy as np
+
+from dprep.formats.corpus.source import PieceStream
+from dprep.formats.criteo import scanner
+from dprep.formats.criteo.columns import FIRST_ID, is_header, slots_of
+from dprep.formats.criteo.rows import Chunk, Rows
+from dprep.formats.criteo.sniff import Table, split_fields
+from dprep.formats.errors import InputError, excerpt
+from dprep.formats.text import LongLine, whole_lines
+from dprep.formats.units import MIB
+
+BLOCK_BYTES = 4 * MIB
+"""Also the longest line. Each block costs a write for every column, so they are large."""
+
+_PART_OF_ID = re.compile(r"[0-9a-fA-F]{1,7}")
+_COPY_AGAIN = "If the file was cut short, download or copy it again."
+
+
+def read_text(table: Table, stream: PieceStream) -> Iterator[Chunk]:
+    above = 0 if stream.piece.start else table.lines_above
+    unterminated = False
+
+    def watched(blocks: Iterable[bytes]) -> Iterator[bytes]:
+        nonlocal unterminated
+        block = b"\n"
+        for block in blocks:
+            yield block
+        unterminated = not block.endswith((b"\r", b"\n"))
+
+    for block in whole_lines(watched(stream.text()), BLOCK_BYTES):
+        if isinstance(block, LongLine):
+            error = InputError("the line is longer than 4 MiB", "Check the file's line ends.")
+            yield Chunk(0, partial(Rows.rejected, error, block.head.decode(errors="replace")))
+            continue
+        if above:
+            *blanked, rest = block.split(b"\n", above)
+            block, above = b"\n" * len(blanked) + rest, above - len(blanked)
+        yield Chunk(len(block), partial(_parse_last if unterminated else parse_lines, table, block))
+
+
+def parse_lines(table: Table, block: bytes) -> Rows:
+    text = np.frombuffer(block, np.uint8)
+    rows = Rows.allocate(scanner.count_lines(text))
+    unknown = np.empty((len(rows), 3), np.int64)
+    listed, rows.padded = scanner.scan_lines(
+        text,
+        ord(table.source.dialect.delimiter),
+        np.array(table.slots, np.int32),
+        table.least_fields,
+        rows.numbers,
+        rows.ids,
+        unknown,
+    )
+    lines = (
+        (row, block[start:end].decode(errors="replace").rstrip("\r"))
+        for row, start, end in unknown[:listed].tolist()
+    )
+    rows.settle(lines, partial(checked_fields, table), table.slots)
+    return rows
+
+
+def checked_fields(table: Table, line: str) -> list[str]:
+    """A line's fields, if there are as many as there should be."""
+    fields, columns = split_fields(line, table.source.dialect.delimiter), len(table.slots)
+    if not fields or _repeats_header(table, fields):
+        return []
+    if any(fields[columns:]):
+        column = next(at for at in range(columns, len(fields)) if fields[at])
+        raise InputError(
+            f"column {column + 1}: expected {columns} fields, found {len(fields)}", "Mend the row."
+        )
+    if len(fields) < columns and (len(fields) < table.least_fields or _ends_mid_row(table, fields)):
+        raise InputError(
+            f"column {len(fields) + 1}: expected {columns} fields, found {len(fields)}",
+            f"Mend the row. {_COPY_AGAIN}",
+        )
+    return fields
+
+
+def _repeats_header(table: Table, fields: list[str]) -> bool:
+    """Files that were joined each bring their header."""
+    try:
+        return is_header(fields[:3]) and slots_of(fields) == table.slots
+    except InputError:
+        return False
+
+
+def _ends_mid_row(table: Table, fields: list[str]) -> bool:
+    """Stripping leaves a whole field at the end of a line, and truncation seldom does."""
+    last = fields[-1]
+    return not last or (table.slots[len(fields) - 1] >= FIRST_ID and _is_cut_id(fields))
+
+
+def _is_cut_id(fields: list[str]) -> bool:
+    return bool(_PART_OF_ID.fullmatch(fields[-1])) and any(len(field) == 8 for field in fields)
+
+
+def _parse_last(table: Table, block: bytes) -> Rows:
+    """A last line without its newline may be where a download stopped."""
+    line = block[:-1].decode(errors="replace")
+    fields = split_fields(line, table.source.dialect.delimiter)
+    if len(fields) == len(table.slots) and table.slots[-1] >= FIRST_ID and _is_cut_id(fields):
+        error = InputError(
+            f"column {len(fields)}: the file ends in the middle of the id {excerpt(fields[-1])}",
+            f"{_COPY_AGAIN} If the id is whole, end the line with a newline.",
+        )
+        return Rows.rejected(error, line)
+    return parse_lines(table, block)

@@ -1,0 +1,1 @@
+"""`dprep criteo convert`: parse, tally, number the ids, shuffle, write, expand."""

@@ -1,0 +1,109 @@
+"""`dprep criteo convert`."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.criteo.choices import Dense, Distribution, Ids
+from dprep.formats.errors import UsageError
+from dprep.formats.manifest import Output
+from dprep.formats.units import format_size
+from dprep.preprocess.choices import CriteoPreset, OnError, check_choices
+from dprep.preprocess.criteo import needs
+from dprep.preprocess.criteo.job import Conversion
+from dprep.preprocess.criteo.plan import find_days
+from dprep.preprocess.criteo.report import ConvertReport
+from dprep.preprocess.criteo.settings import Request, resolve
+from dprep.preprocess.progress import Progress
+from dprep.preprocess.rejects import RejectPolicy
+from dprep.preprocess.runner.claim import own_files
+from dprep.preprocess.runner.job import RunOptions
+from dprep.preprocess.runner.run import run_job
+
+PathLike = str | os.PathLike[str]
+
+
+def convert_criteo(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    ids: Ids | None = None,
+    min_count: int | None = None,
+    vocab_from: PathLike | None = None,
+    dense: Dense | None = None,
+    shuffle: bool | None = None,
+    seed: int | None = None,
+    table_sizes: str | Sequence[int] | None = None,
+    multi_hot_sizes: str | Sequence[int] | None = None,
+    multi_hot_distribution: Distribution | None = None,
+    preset: CriteoPreset | None = None,
+    on_error: OnError = "fail",
+    max_errors: int | None = None,
+    workers: int | None = None,
+    memory: int | str = "4GB",
+    overwrite: bool = False,
+    ignore_mtime: bool = False,
+    ignore_space: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """Convert click logs into torchrec's arrays in `output`, or resume doing so.
+
+    The arguments are the flags of `dprep criteo convert`; see docs/criteo.md. One that is None
+    follows `preset`, then `vocab_from`, then its default.
+    """
+    check_choices(convert_criteo, locals())
+    run = RunOptions(workers, memory, overwrite, ignore_mtime, progress or Progress())
+    policy = RejectPolicy(on_error, max_errors)
+    request = Request(
+        ids=ids,
+        min_count=min_count,
+        dense=dense,
+        shuffle=shuffle,
+        seed=seed,
+        table_sizes=table_sizes,
+        multi_hot_sizes=multi_hot_sizes,
+        multi_hot_distribution=multi_hot_distribution,
+    )
+    settings, target = resolve(request, preset, vocab_from), Output(storage.absolute(output))
+    if settings.saved and storage.real_path(settings.saved.folder) == storage.real_path(
+        target.folder
+    ):
+        raise UsageError("--vocab-from names the output itself", "Choose another output.")
+
+    named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    days, warnings = find_days(named_inputs, own_files(target))
+    work = Conversion(days, settings, policy, run)
+    if settings.seed is not None and not work.shuffled:
+        warnings.append("no input has labels, so --shuffle leaves every row in place")
+    job = work.job(target)
+    report = ConvertReport(
+        path=target.folder,
+        files=len(job.recipe.inputs),
+        input_bytes=sum(file.size for file in job.recipe.inputs),
+        days=work.estimated_days,
+        ids=settings.ids,
+        dense=settings.dense,
+        table_sizes=settings.table_sizes,
+        multi_hot=settings.multi_hot,
+        warnings=warnings,
+    )
+    needed = needs.estimate(work, job)
+    if dry_run:
+        return replace(report, plan=needed, warnings=[*warnings, *map(str, needed.shortfalls())])
+    for shortfall in () if ignore_space else needed.shortfalls():
+        raise shortfall
+    if needed.permutation_bytes:
+        size = format_size(needed.permutation_bytes)
+        run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
+    outcome = run_job(job, run)
+    policy.check_total(outcome.contents.rejected)
+    report = report.finished(outcome, target)
+    if preset and report.dense == "log" and report.dense_minimum != -1:
+        report.warnings.append(
+            f"the lowest integer is {report.dense_minimum}, so the dense values are not "
+            "MLPerf's ln(x + 3): these are not the Terabyte logs"
+        )
+    return report

@@ -1,0 +1,89 @@
+"""The disk and memory that a conversion takes, checked before it starts."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.criteo.catalog import CriteoCatalog
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.errors import DprepError, StorageError
+from dprep.formats.units import format_size
+from dprep.preprocess.criteo import shuffle
+from dprep.preprocess.criteo.job import ROW_BYTES, Conversion
+from dprep.preprocess.runner.job import Job, Stage
+from dprep.preprocess.runner.run import StagePreview, preview_job
+
+# Vocabularies, and what the running tasks spill.
+_SPARE_BYTES_PER_ROW = 16
+
+
+class Needs(Struct, frozen=True, kw_only=True):
+    stages: list[StagePreview]
+    estimated_rows: int
+    output_bytes: int
+    disk_needed: int
+    """At the peak, which includes scratch files, less what an earlier run has written."""
+    disk_free: int
+    permutation_bytes: int
+    """Memory beyond `--memory`, for as long as the permutation is drawn."""
+
+    def shortfalls(self) -> Iterator[DprepError]:
+        """Why the job would fail hours from now."""
+        cure = "If the estimate is wrong, pass --ignore-space."
+        if self.disk_needed > self.disk_free:
+            yield StorageError(
+                f"the job needs about {format_size(self.disk_needed)} more disk space, with its "
+                f"scratch files, and {format_size(self.disk_free)} is free",
+                f"Free some space, or choose another output. {cure}",
+            )
+        if self.permutation_bytes > (memory := _machine_memory()):
+            yield DprepError(
+                f"the permutation needs about {format_size(self.permutation_bytes)} of memory, "
+                f"at 4 bytes a row, and this machine has {format_size(memory)}",
+                f"Use a larger machine, or leave out --shuffle. {cure}",
+            )
+        # Terabyte is within 3% of the limit, which is closer than an estimate can tell.
+        if self.permutation_bytes // 4 > shuffle.MAX_ROWS * 5 // 4:
+            yield shuffle.too_many(self.permutation_bytes // 4)
+
+
+def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
+    stages = preview_job(job, work.run)
+    sizes = {stage.name: _bytes_written(work, stage) for stage in job.stages}
+    peak = sum(sizes.values()) + _SPARE_BYTES_PER_ROW * work.estimated_rows
+    if work.settings.multi_hot:
+        widest = SPARSE + max(work.settings.multi_hot.sizes)
+        peak += 4 * widest * max(day.estimated_rows for day in work.days) * stages[-1].processes
+    present = sum(storage.file_size(job.output.path(name)) or 0 for name in job.outputs)
+    pending = {stage.name for stage in stages if stage.done < stage.tasks}
+    return Needs(
+        stages=stages,
+        estimated_rows=work.estimated_rows,
+        output_bytes=sizes["write"] + sizes.get("multi-hot", 0),
+        disk_needed=max(0, peak - present) if pending else 0,
+        disk_free=storage.free_bytes(job.output.folder),
+        permutation_bytes=sizes["permute"] if "permute" in pending else 0,
+    )
+
+
+def _bytes_written(work: Conversion, stage: Stage[Any]) -> int:
+    sizes, wanted = work.settings.table_sizes, work.settings.multi_hot
+    if stage.name == "parse":
+        return ROW_BYTES * work.estimated_rows
+    if stage.name == "draw" and work.contiguous and not work.settings.saved and sizes and wanted:
+        rows = (min(size, work.estimated_rows) for size in sizes)
+        return 4 * sum(count * width for count, width in zip(rows, wanted.sizes, strict=True))
+    return sum(task.size for task in stage.tasks)
+
+
+def _machine_memory() -> int:
+    """All of it, or the container's limit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory

@@ -1,0 +1,95 @@
+"""The first stage: from text or Parquet to bare integers, with one file for each id column."""
+
+import msgspec
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.corpus.records import Reject
+from dprep.formats.corpus.source import Piece
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.reader import read_piece
+from dprep.formats.criteo.rows import Chunk, Rows
+from dprep.formats.errors import InputError
+from dprep.formats.text import count_lines
+from dprep.preprocess.criteo.plan import Part
+from dprep.preprocess.criteo.scratch import SCRATCH, hashes_file, numbers_file
+from dprep.preprocess.rejects import PendingReject, RejectPolicy
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+
+
+class Parsed(Struct):
+    rows: int = 0
+    minimum: int = -1
+    """The lower of -1 and the lowest integer."""
+    padded: int = 0
+    rejected: int = 0
+    lines: dict[int, int] = {}
+    """How many lines were read of each input."""
+    cut_short: list[int] = []
+
+
+def rejects_file(part: str) -> str:
+    return f"{SCRATCH}/{part}/rejects"
+
+
+def place(path: str, numbering: str, line: int, reason: str) -> str:
+    """Such as `day_0, line 7, column 3 (I2): expected an integer`."""
+    return f"{path}, {numbering} {line}{',' if reason.startswith('column ') else ':'} {reason}"
+
+
+class ParseTask(Task[Parsed], frozen=True):
+    part: Part
+    policy: RejectPolicy
+
+    @classmethod
+    def of(cls, part: Part, policy: RejectPolicy) -> "ParseTask":
+        hashes = (hashes_file(part.name, column) for column in range(SPARSE))
+        outputs = numbers_file(part.name), *hashes, rejects_file(part.name)
+        return cls(name=part.name, outputs=outputs, size=part.size, part=part, policy=policy)
+
+    def run(self, context: TaskContext) -> Parsed:
+        numbers = context.create(numbers_file(self.name))
+        columns = [context.create(hashes_file(self.name, column)) for column in range(SPARSE)]
+        result = Parsed()
+        for table, piece in self.part.pieces:
+            lines = 0
+            for rows, minimum, consumed in context.threads.map(_parse, read_piece(table, piece)):
+                for reject in rows.rejects:
+                    self._reject(context, result, piece, reject._replace(line=lines + reject.line))
+                numbers.write(rows.numbers)
+                for file, hashes in zip(columns, rows.ids, strict=True):
+                    file.write(hashes)
+                lines += rows.span
+                result.rows += len(rows)
+                result.padded += rows.padded
+                result.minimum = min(result.minimum, minimum)
+                context.advance(consumed)
+            result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
+            piece.source.file.require_unchanged()
+        return result
+
+    def _reject(self, context: TaskContext, result: Parsed, piece: Piece, reject: Reject) -> None:
+        result.rejected += 1
+        if not self.policy.allows(result.rejected):
+            path = piece.source.file.path
+            before = piece.rows_before if piece.row_groups else count_lines(path, 0, piece.start)
+            problem = place(path, piece.source.numbering, before + reject.line, reject.reason)
+            if self.policy.on_error == "skip":
+                self.policy.check_total(result.rejected, problem)
+            skip = "the rest of the file" if reject.ends_file else "such rows"
+            raise InputError(problem, f"{reject.cure} To leave out {skip}, pass --on-error skip.")
+        if reject.ends_file:
+            result.cut_short.append(piece.input)
+        name = rejects_file(self.name)
+        saved: storage.StagedFile = context.files.get(name) or context.create(name)
+        line = result.lines.get(piece.input, 0) + reject.line
+        pending = PendingReject(piece.input, line, reject.reason, reject.record)
+        saved.write(msgspec.json.encode(pending) + b"\n")
+
+
+def _parse(item: tuple[Chunk, int]) -> tuple[Rows, int, int]:
+    chunk, consumed = item
+    rows = chunk.parse()
+    # No label is below -1, so labels cannot lower it.
+    return rows, int(rows.numbers.min(initial=-1)), consumed

@@ -1,0 +1,146 @@
+"""Which files make which day, and which part of them each parsing task reads."""
+
+import os
+import re
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+from itertools import groupby
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dprep.formats.corpus.reader import cut
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.source import Piece
+from dprep.formats.criteo.sniff import Table, sniff
+from dprep.formats.errors import InputError
+from dprep.formats.inputs import expand, identify, natural_key
+
+PART_BYTES = 1_000_000_000
+"""The input of one parsing task, and so the most that an interruption loses."""
+
+_EXTENSIONS = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9]*)+$")
+_NUMBERED_DAY = re.compile(r"day_[0-9]+")
+
+
+class Part(Struct, frozen=True):
+    """Pieces of one day's files."""
+
+    name: str
+    day: int
+    pieces: list[tuple[Table, Piece]]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for _, piece in self.pieces)
+
+    @property
+    def estimated_rows(self) -> int:
+        return sum(
+            table.rows * piece.size // table.source.file.size for table, piece in self.pieces
+        )
+
+
+@dataclass(frozen=True)
+class InputDay:
+    name: str
+    tables: list[Table]
+
+    @property
+    def labelled(self) -> bool:
+        return self.tables[0].labelled
+
+    @property
+    def estimated_rows(self) -> int:
+        return sum(table.rows for table in self.tables)
+
+
+def find_days(
+    inputs: Iterable[str | os.PathLike[str]], leave_out: Set[str]
+) -> tuple[list[InputDay], list[str]]:
+    """The days in order, and a warning for anything about them that may surprise."""
+    found = expand(inputs, leave_out)
+    paths = [file.path for file in found if not file.is_paperwork]
+    if not paths:
+        raise InputError(f"the only inputs are notes, such as {found[0].path}", "Check the path.")
+    warnings = [f"left out, as notes on the data: {f.path}" for f in found if f.is_paperwork]
+    if paths == sorted(paths) != (natural := sorted(paths, key=natural_key)):
+        # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
+        paths = natural
+        warnings.append("the inputs were in alphabetical order, and are taken in natural order")
+    days: list[InputDay] = []
+    folders = 0
+    for folder, members in groupby(paths, _day_folder):
+        if folder:
+            days.append(_day(f"day_{folders}", members))
+            folders += 1
+        else:
+            days += [_day(_EXTENSIONS.sub("", os.path.basename(path)), [path]) for path in members]
+    _refuse_clashes(days)
+    numbered = [day.name for day in days if _NUMBERED_DAY.fullmatch(day.name)]
+    if numbered != sorted(numbered, key=natural_key):
+        warnings.append(f"the days are taken in the order given, so {numbered[-1]} is the last")
+    return days, warnings
+
+
+def plan_parts(days: list[InputDay]) -> list[Part]:
+    groups: list[tuple[int, list[tuple[Table, Piece]]]] = []
+    number = 0
+    for day_number, day in enumerate(days):
+        room = 0
+        for table in day.tables:
+            for piece in cut(table.whole(number), ReadOptions(), PART_BYTES, PART_BYTES):
+                if piece.size > room:
+                    groups.append((day_number, []))
+                    room = PART_BYTES
+                groups[-1][1].append((table, piece))
+                room -= piece.size
+            number += 1
+    return [Part(f"part-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
+
+
+def shuffled_days(days: list[InputDay]) -> list[int]:
+    """Every labelled day but the last, which is held out unless it is the only one."""
+    labelled = [number for number, day in enumerate(days) if day.labelled]
+    return labelled[:-1] or labelled
+
+
+def _day_folder(path: str) -> str | None:
+    folder = os.path.dirname(path)
+    return folder if os.path.basename(folder).startswith("day=") else None
+
+
+def _day(name: str, paths: Iterable[str]) -> InputDay:
+    tables = []
+    for path in paths:
+        table = sniff(identify(path))
+        # The name decides the output's, so a renamed input makes another job.
+        file = replace(table.source.file, read_as=f"{name} ({table.source})")
+        tables.append(replace(table, source=replace(table.source, file=file)))
+    if len({table.labelled for table in tables}) > 1:
+        unlabelled = next(table for table in tables if not table.labelled)
+        raise InputError(
+            f"{unlabelled.source.file.path} has no labels, but other files of its day have",
+            "Move it out of that folder.",
+        )
+    return InputDay(name, tables)
+
+
+def _refuse_clashes(days: list[InputDay]) -> None:
+    named: dict[str, InputDay] = {}
+    folders: set[str] = set()
+    for day in days:
+        path = day.tables[0].source.file.path
+        if (other := named.setdefault(day.name.casefold(), day)) is not day:
+            raise InputError(
+                f"{other.tables[0].source.file.path} and {path} would both be written as "
+                f"{day.name}_dense.npy",
+                "Rename one of them, or leave it out.",
+            )
+        if folder := _day_folder(path):
+            if folder in folders:
+                raise InputError(
+                    f"the files of {folder} are not next to each other among the inputs",
+                    "Name the folder instead of its files.",
+                )
+            folders.add(folder)

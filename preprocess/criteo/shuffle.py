@@ -1,0 +1,206 @@
+"""torchrec's shuffle, without holding the rows.
+
+The permutation is inverted, which gives each row its destination. Rows are then read in runs,
+and each run is saved sorted by bucket, a bucket being a range of destinations. A window of the
+output is whole buckets, so it is gathered with one read from each run.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from numba import njit
+
+from dprep.formats import storage
+from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
+from dprep.formats.criteo.rows import Hashes, Int32s
+from dprep.formats.errors import InputError
+from dprep.formats.units import KIB
+from dprep.preprocess.criteo.budget import Share
+from dprep.preprocess.criteo.scratch import SCRATCH, Tape, spans
+from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.shuffle import shuffle
+
+DESTINATIONS = f"{SCRATCH}/destinations"
+MAX_ROWS = 1 << 32
+RECORD_BYTES = 4 * (SLOTS + 1)
+"""A row's values, then its destination."""
+
+_BLOCK = 1 << 20
+_LEAST_BUCKET_BITS, _BUCKET_COUNT_BITS = 9, 16
+_GOOD_READ = 128 * KIB
+# A row under way is held as it was read, and again as it will be written.
+_BYTES_PER_ROW_UNDER_WAY = 3 * RECORD_BYTES
+
+
+def runs_file(part: str) -> str:
+    """Run after run: where each bucket starts and the last one ends, then the records."""
+    return f"{SCRATCH}/{part}/runs"
+
+
+def scatter_name(part: str) -> str:
+    return f"scatter-{part}"
+
+
+def too_many(rows: int) -> InputError:
+    return InputError(
+        f"--shuffle takes up to {MAX_ROWS:,} rows, and these days hold about {rows:,}",
+        "Convert fewer days at once.",
+    )
+
+
+@dataclass(frozen=True)
+class Buckets:
+    rows: int
+
+    @property
+    def bits(self) -> int:
+        return max(_LEAST_BUCKET_BITS, self.rows.bit_length() - _BUCKET_COUNT_BITS)
+
+    @property
+    def count(self) -> int:
+        return ((self.rows - 1) >> self.bits) + 1
+
+    def rows_at_once(self, memory: int, threads: int) -> int:
+        """The size of a run or a window. Larger ones make longer reads, and miss the cache."""
+        fitting = memory // ((2 * threads + 2) * _BYTES_PER_ROW_UNDER_WAY)
+        enough = math.isqrt(self.rows * _GOOD_READ // RECORD_BYTES)
+        return max(1, min(fitting, enough) >> self.bits) << self.bits
+
+
+class PermuteTask(Task[int], frozen=True):
+    seed: int
+
+    def run(self, context: TaskContext) -> int:
+        rows = context.result(TALLY, Tally).shuffled_rows
+        if rows > MAX_ROWS:
+            raise too_many(rows)
+        order = np.arange(rows, dtype=np.uint32)
+        shuffle(order, np.random.RandomState(self.seed))
+        # Inverted by way of the disk, so that one array is enough.
+        tape = Tape(context.spill())
+        tape.append(order)
+        sources, file = tape.cut(), context.create(DESTINATIONS)
+        for span in spans(range(rows), _BLOCK):
+            order[sources.read(span)] = np.arange(span.start, span.stop, dtype=np.uint32)
+        for span in spans(range(rows), _BLOCK):
+            file.write(order[span.start : span.stop])
+        context.advance(self.size)
+        return rows
+
+
+class ScatterTask(Task[int], frozen=True):
+    """Its result is the size of its runs."""
+
+    part: int
+    contiguous: bool
+    memory: int
+
+    def run(self, context: TaskContext) -> int:
+        tally = context.result(TALLY, Tally)
+        parsed = ParsedRows(context.output, tally, contiguous=self.contiguous)
+        buckets, part = Buckets(tally.shuffled_rows), tally.parts[self.part]
+        first = sum(earlier.rows for earlier in tally.parts[: self.part])
+        not_shuffled = tally.first_row(part.day) - tally.first_row(part.day, among_shuffled=True)
+        run_rows = buckets.rows_at_once(self.memory, context.threads.count)
+
+        def sort(rows: range) -> tuple[Hashes, Hashes]:
+            destinations = np.empty(len(rows), np.uint32)
+            offset = (rows.start - not_shuffled) * destinations.itemsize
+            storage.read_into(context.output.path(DESTINATIONS), offset, destinations)
+            starts = np.zeros(buckets.count + 1, np.uint32)
+            records = np.empty((len(rows), SLOTS + 1), np.uint32)
+            _sort_by_bucket(*parsed.read(rows), destinations, buckets.bits, starts, records)
+            return starts, records
+
+        file, share = context.create(runs_file(part.name)), Share(context.advance, self.size)
+        runs = spans(range(first, first + part.rows), run_rows)
+        for starts, records in context.threads.map(sort, runs):
+            file.write(starts)
+            file.write(records)
+            share.advance(len(records), part.rows)
+        return run_rows
+
+
+class _Run(NamedTuple):
+    path: str
+    offset: int
+    """Of its records."""
+    starts: Hashes
+    """The record at which each window starts, and the last one ends."""
+
+
+class ShuffledDay:
+    """A day's rows in their shuffled order, a window at a time."""
+
+    def __init__(self, context: TaskContext, tally: Tally, day: int, memory: int) -> None:
+        buckets = Buckets(tally.shuffled_rows)
+        first = tally.first_row(day, among_shuffled=True)
+        self._rows = range(first, first + tally.days[day].rows)
+        self._window_rows = buckets.rows_at_once(memory, context.threads.count)
+        self._aligned = first >> buckets.bits << buckets.bits
+        self.windows = range(-(-(self._rows.stop - self._aligned) // self._window_rows))
+        edges = self._aligned + np.arange(len(self.windows) + 1) * self._window_rows
+        self._runs = list(_runs(context, tally, np.minimum(edges >> buckets.bits, buckets.count)))
+
+    def read(self, window: int, dtype: npt.DTypeLike) -> tuple[Int32s, npt.NDArray[Any]]:
+        """The numbers and the ids, both by row."""
+        records, filled = np.empty((self._window_rows, SLOTS + 1), np.uint32), 0
+        for path, offset, starts in self._runs:
+            start, stop = starts[window : window + 2].tolist()
+            if count := stop - start:
+                storage.read_into(path, offset + start * RECORD_BYTES, records[filled:][:count])
+                filled += count
+        low = self._aligned + window * self._window_rows
+        rows = range(max(low, self._rows.start), min(low + self._window_rows, self._rows.stop))
+        numbers = np.empty((len(rows), FIRST_ID), np.int32)
+        ids = np.empty((len(rows), SPARSE), dtype)
+        _place(records[:filled], rows.start, numbers, ids)
+        return numbers, ids
+
+
+def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterator[_Run]:
+    starts = np.empty(Buckets(tally.shuffled_rows).count + 1, np.uint32)
+    for part in tally.parts:
+        if tally.days[part.day].shuffled:
+            path, offset = context.output.path(runs_file(part.name)), 0
+            for rows in spans(range(part.rows), context.result(scatter_name(part.name), int)):
+                storage.read_into(path, offset, starts)
+                yield _Run(path, offset + starts.nbytes, starts[edges])
+                offset += starts.nbytes + len(rows) * RECORD_BYTES
+
+
+@njit(nogil=True, cache=True)
+def _sort_by_bucket(
+    numbers: Int32s, ids: Hashes, destinations: Hashes, bits: int, starts: Hashes, records: Hashes
+) -> None:
+    for destination in destinations:
+        starts[(destination >> bits) + 1] += 1
+    for bucket in range(1, len(starts)):
+        starts[bucket] += starts[bucket - 1]
+    free = starts.copy()
+    for row in range(len(destinations)):
+        bucket = destinations[row] >> bits
+        place = free[bucket]
+        free[bucket] += 1
+        for slot in range(FIRST_ID):
+            records[place, slot] = numbers[row, slot]
+        for column in range(SPARSE):
+            records[place, FIRST_ID + column] = ids[column, row]
+        records[place, SLOTS] = destinations[row]
+
+
+@njit(nogil=True, cache=True)
+def _place(records: Hashes, first: int, numbers: Int32s, ids: npt.NDArray[Any]) -> None:
+    for record in range(len(records)):
+        row = records[record, SLOTS] - first
+        if 0 <= row < len(numbers):  # a bucket may reach into the next day or the last
+            for slot in range(FIRST_ID):
+                numbers[row, slot] = records[record, slot]
+            for column in range(SPARSE):
+                ids[row, column] = records[record, FIRST_ID + column]

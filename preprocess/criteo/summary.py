@@ -1,0 +1,37 @@
+"""The last step of a conversion: total the receipts into the manifest's catalog."""
+
+from dprep.formats.criteo.catalog import CriteoCatalog
+from dprep.formats.criteo.columns import SPARSE
+from dprep.preprocess import rejects
+from dprep.preprocess.criteo import vocabulary, write
+from dprep.preprocess.criteo.settings import Settings
+from dprep.preprocess.criteo.tally import TALLY, Tally
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+
+
+class SummaryTask(Task[CriteoCatalog], frozen=True):
+    settings: Settings
+
+    def run(self, context: TaskContext) -> CriteoCatalog:
+        settings, tally = self.settings, context.result(TALLY, Tally)
+        vocabularies = [
+            context.result(vocabulary.task_name(column), vocabulary.Vocabulary)
+            for column in range(SPARSE if settings.ids == "contiguous" else 0)
+        ]
+        sizes = [each.size for each in vocabularies] or None
+        return CriteoCatalog(
+            days=tally.days,
+            ids=settings.ids,
+            dense=settings.dense,
+            dense_minimum=write.dense_minimum(settings, tally),
+            vocabulary_sizes=sizes,
+            table_sizes=settings.table_sizes or sizes,
+            multi_hot=settings.multi_hot,
+            rejected=tally.rejected,
+            rejects_file=rejects.FILE_NAME if tally.rejected else None,
+            cut_short=tally.cut_short,
+            padded=tally.padded,
+            clamped=sum(context.result(write.task_name(n), int) for n in range(len(tally.days))),
+            unseen=sum(each.unseen for each in vocabularies),
+        )

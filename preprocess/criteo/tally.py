@@ -1,0 +1,129 @@
+"""The second stage: total what parsing found, so that later tasks read one receipt."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.criteo.catalog import Day
+from dprep.formats.criteo.columns import FIRST_ID, SPARSE
+from dprep.formats.criteo.rows import Hashes, Int32s
+from dprep.formats.errors import InputError
+from dprep.formats.manifest import Output
+from dprep.preprocess import rejects
+from dprep.preprocess.criteo.parse import Parsed, place, rejects_file
+from dprep.preprocess.criteo.scratch import Chain, hashes_file, ids_file, numbers_file
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+
+TALLY = "tally"
+
+
+class PartRows(Struct, frozen=True):
+    name: str
+    day: int
+    rows: int
+
+
+class Tally(Struct, frozen=True, kw_only=True):
+    """Rows are numbered through the whole job, in input order."""
+
+    days: list[Day]
+    parts: list[PartRows]
+    minimum: int
+    padded: int
+    rejected: int
+    cut_short: list[str]
+
+    @property
+    def rows(self) -> int:
+        return sum(day.rows for day in self.days)
+
+    @property
+    def shuffled_rows(self) -> int:
+        return sum(day.rows for day in self.days if day.shuffled)
+
+    def first_row(self, day: int, *, among_shuffled: bool = False) -> int:
+        return sum(each.rows for each in self.days[:day] if each.shuffled or not among_shuffled)
+
+    def hashes(self, output: Output, column: int) -> Chain:
+        paths = [output.path(hashes_file(part.name, column)) for part in self.parts]
+        return Chain(paths, [part.rows for part in self.parts])
+
+
+class ParsedRows:
+    """The job's rows in input order, with their final ids and their integers as they were."""
+
+    def __init__(self, output: Output, tally: Tally, *, contiguous: bool) -> None:
+        paths = [output.path(numbers_file(part.name)) for part in tally.parts]
+        self._numbers = Chain(paths, [part.rows for part in tally.parts])
+        self._columns = [
+            Chain([output.path(ids_file(column))], [tally.rows])
+            if contiguous
+            else tally.hashes(output, column)
+            for column in range(SPARSE)
+        ]
+
+    def read(self, rows: range) -> tuple[Int32s, Hashes]:
+        """The numbers by row, and the ids by column."""
+        numbers = np.empty((len(rows), FIRST_ID), np.int32)
+        ids = np.empty((SPARSE, len(rows)), np.uint32)
+        self._numbers.read_into(rows.start, numbers)
+        for column, chain in zip(ids, self._columns, strict=True):
+            chain.read_into(rows.start, column)
+        return numbers, ids
+
+
+class TallyTask(Task[Tally], frozen=True):
+    days: list[Day]
+    """With their rows yet to be counted."""
+    parts: dict[str, int]
+    """The day of each."""
+    inputs: list[tuple[str, str]]
+    """Each file's path, and whether it has lines or rows."""
+
+    def run(self, context: TaskContext) -> Tally:
+        results = {name: context.result(name, Parsed) for name in self.parts}
+        parts = [PartRows(name, day, results[name].rows) for name, day in self.parts.items()]
+        days = [
+            msgspec.structs.replace(day, rows=sum(p.rows for p in parts if p.day == number))
+            for number, day in enumerate(self.days)
+        ]
+        if rejected := sum(result.rejected for result in results.values()):
+            saved = context.create(rejects.FILE_NAME)
+            for day, numbering, reject in self._rejects(context.output, results):
+                if not days[day].rows:
+                    first = place(reject.file, numbering, reject.line, reject.reason)
+                    raise InputError(
+                        f"every row of {days[day].name} was rejected. The first:\n{first}",
+                        "Mend the file, or leave it out.",
+                    )
+                saved.write(msgspec.json.encode(reject) + b"\n")
+        if empty := [day.name for day in days if not day.rows]:
+            raise InputError(f"{empty[0]} holds no rows", "Leave it out.")
+        return Tally(
+            days=days,
+            parts=parts,
+            minimum=min(result.minimum for result in results.values()),
+            padded=sum(result.padded for result in results.values()),
+            rejected=rejected,
+            cut_short=[self.inputs[n][0] for result in results.values() for n in result.cut_short],
+        )
+
+    def _rejects(
+        self, output: Output, results: dict[str, Parsed]
+    ) -> Iterator[tuple[int, str, rejects.SavedReject]]:
+        lines_before: Counter[int] = Counter()
+        for name, result in results.items():
+            if result.rejected:
+                with storage.open_read(output.path(rejects_file(name))) as file:
+                    for entry in file:
+                        pending = msgspec.json.decode(entry, type=rejects.PendingReject)
+                        path, numbering = self.inputs[pending.input]
+                        line = lines_before[pending.input] + pending.line
+                        saved = rejects.SavedReject(path, line, pending.reason, pending.record)
+                        yield self.parts[name], numbering, saved
+            lines_before.update(result.lines)
