@@ -3,12 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli formats loaders preprocess
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-criteo clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus -o build/demo/tokens --tokenizer bytes --overwrite
 	$(BIN)/dprep inspect build/demo/tokens --verify
 	$(BIN)/dprep inspect build/demo/tokens --doc 2
+	$(BIN)/dprep criteo convert examples/criteo -o build/demo/criteo --shuffle --overwrite
+	$(BIN)/dprep inspect build/demo/criteo --verify
 
 test: $(VENV)/.tested
 	$(BIN)/pytest --numprocesses 2 $(TESTS)
@@ -24,6 +26,9 @@ lint: $(VENV)/.tested
 bench: $(VENV)/.benched
 	$(BIN)/python -m benchmarks.tokenizing $(BENCH)
 
+bench-criteo: $(VENV)/.benched
+	$(BIN)/python -m benchmarks.criteo $(BENCH)
+
 clean:
 	rm -rf build dprep.egg-info $(VENV)
 
@@ -32,8 +37,9 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.tested: $(VENV)/.installed tests/requirements.txt
+$(VENV)/.tested: $(VENV)/.installed tests/requirements.txt tests/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
 $(VENV)/.benched: $(VENV)/.tested benchmarks/requirements.txt

@@ -172,7 +172,11 @@ def describe_inspection(report: "CriteoReport") -> str:
         for c in report.dense_columns
     )
     sparse = (
-        (c.name, f"{c.min:,}", f"{c.max:,}", f"{c.table_size:,}" if c.table_size else "-")
+        (
+            c.name,
+            *("-" if v is None else f"{v:,}" for v in (c.min, c.max, c.distinct)),
+            _percent(c.rare_share) or "-",
+        )
         for c in report.sparse_columns
     )
     return "\n".join(
@@ -181,7 +185,7 @@ def describe_inspection(report: "CriteoReport") -> str:
             table(rows),
             *_grid(("day", "rows", "click rate"), days),
             *_grid(("dense", "min", "mean", "max", "std"), dense),
-            *_grid(("sparse", "min", "max", "table size"), sparse),
+            *_grid(("sparse", "min", "max", "distinct", "rare"), sparse),
             *_trainer_flag(report.table_sizes),
         ]
     )

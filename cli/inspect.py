@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from dprep import preprocess
-from dprep.cli import options
+from dprep.cli import criteo, options
 from dprep.cli.output import Console, table
 from dprep.formats.errors import UsageError
 
@@ -52,7 +52,14 @@ def command(
     report = preprocess.inspect(
         path, verify=verify, tokenizer=tokenizer, vocab_size=vocab_size, progress=console.progress()
     )
-    console.result(report, _describe_tokens(report), report.warnings)
+    from dprep.preprocess.inspecting.criteo import CriteoReport
+
+    text = (
+        criteo.describe_inspection(report)
+        if isinstance(report, CriteoReport)
+        else _describe_tokens(report)
+    )
+    console.result(report, text, report.warnings)
     if report.verify and not report.verify.ok:
         console.findings(report.verify.findings)
         raise typer.Exit(1)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dprep.preprocess.criteo.convert import convert_criteo
-    from dprep.preprocess.inspecting.criteo import inspect_criteo
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
     from dprep.preprocess.megatron.tokenizer import MegatronTokenizer
@@ -17,7 +16,6 @@ __all__ = [
     "Progress",
     "convert_criteo",
     "inspect",
-    "inspect_criteo",
     "inspect_document",
     "preprocess_data",
     "tokenize",
@@ -29,7 +27,6 @@ _MODULES = {
     "Progress": "progress",
     "convert_criteo": "criteo.convert",
     "inspect": "inspecting.inspect",
-    "inspect_criteo": "inspecting.criteo",
     "inspect_document": "inspecting.inspect",
     "preprocess_data": "megatron.preprocess_data",
     "tokenize": "tokenizing.tokenize",

@@ -59,6 +59,11 @@ class CriteoCatalog(Struct, frozen=True, kw_only=True):
     clamped: int
     unseen: int
 
+    @property
+    def folds_ids(self) -> bool:
+        """Whether a loader has to take the ids modulo the table sizes."""
+        return self.table_sizes != self.vocabulary_sizes
+
 
 def vocabulary_file(column: int) -> str:
     """A column's kept hashes as uint32, in the order of their ids."""

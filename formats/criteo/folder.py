@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from dprep.formats import npy, storage
 from dprep.formats.criteo import multi_hot
-from dprep.formats.criteo.catalog import JOB, CriteoCatalog, DayFiles
+from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.inputs import natural_key
@@ -55,14 +55,15 @@ class StoredDay:
 
     folder: str
     files: DayFiles
-    recorded_rows: int | None = None
+    recorded: Day | None = None
 
     @property
     def name(self) -> str:
         return self.files.name
 
     def dense(self) -> Array:
-        return self._array(self.files.dense, ["float32"], DENSE, self.recorded_rows)
+        rows = self.recorded.rows if self.recorded else None
+        return self._array(self.files.dense, ["float32"], DENSE, rows)
 
     def labels(self) -> Array:
         return self._array(self.files.labels, ["int32"], 1, self.dense().rows)
@@ -83,7 +84,7 @@ class StoredDay:
         return storage.stat(os.path.join(self.folder, name)) is not None
 
     def is_labelled(self) -> bool:
-        return NO_LABEL not in self.labels().read(0, 1)
+        return self.recorded.labelled if self.recorded else NO_LABEL not in self.labels().read(0, 1)
 
     def _array(self, name: str, dtypes: list[str], width: int, rows: int | None) -> Array:
         path = os.path.join(self.folder, name)
@@ -119,7 +120,7 @@ def open_folder(path: str | os.PathLike[str]) -> CriteoFolder:
         days = [StoredDay(output.folder, DayFiles(name)) for name in _day_names(output.folder)]
         return CriteoFolder(output.folder, days, None, [])
     catalog = output.read_contents(manifest, CriteoCatalog)
-    days = [StoredDay(output.folder, DayFiles(day.name), day.rows) for day in catalog.days]
+    days = [StoredDay(output.folder, DayFiles(day.name), day) for day in catalog.days]
     return CriteoFolder(output.folder, days, catalog, manifest.files)
 
 

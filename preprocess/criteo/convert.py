@@ -93,8 +93,10 @@ def convert_criteo(
     needed = needs.estimate(work, job)
     if dry_run:
         return replace(report, plan=needed, warnings=[*warnings, *map(str, needed.shortfalls())])
-    for shortfall in () if ignore_space else needed.shortfalls():
+    if not ignore_space and (shortfall := next(needed.shortfalls(), None)):
         raise shortfall
+    for warning in warnings:
+        run.progress.warn(warning)
     if needed.permutation_bytes:
         size = format_size(needed.permutation_bytes)
         run.progress.note(f"the permutation will take about {size} of memory beyond --memory")

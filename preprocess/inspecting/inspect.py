@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from dprep.formats import storage
+from dprep.formats.criteo.folder import holds_days
+from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.store import Counts, TokenStore
@@ -25,8 +27,10 @@ def inspect(
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
     progress: Progress | None = None,
-) -> TokensReport:
+) -> TokensReport | CriteoReport:
     """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
+    if holds_days(path):
+        return inspect_criteo(path, verify=verify, progress=progress)
     collection = Collection.at(path)
     infos = [job.catalog.tokenizer for job in collection.jobs]
     agreed = all(collection.shards.values()) and len({info.vocabulary for info in infos}) == 1

@@ -1,0 +1,125 @@
+"""`CriteoBatches`: one rank's batches of one stage."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.folder import open_folder
+from dprep.formats.errors import UsageError
+from dprep.loaders.criteo.rows import STAGES, StageRows, Values, stage_spans
+from dprep.loaders.criteo.schedule import Schedule, shuffled_share
+from dprep.loaders.criteo.tensors import Batch, make_batch
+
+
+class CriteoBatches(IterableDataset[Batch]):
+    """Yields batches with `.dense_features`, `.sparse_features` and `.labels`.
+
+    Its length is that of a whole pass. Only the first pass begins at `start_batch`.
+
+        for batch in CriteoBatches("terabyte", "train", 2048, rank=0, world_size=8):
+            ...
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        stage: str,
+        batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        *,
+        start_batch: int = 0,
+        drop_last: bool = False,
+        multi_hot: bool = False,
+        table_sizes: Sequence[int] | None = None,
+        long_ids: bool = False,
+        shuffle_batches: bool = False,
+        shuffle_training_set: bool = False,
+        seed: int = 0,
+        days: Sequence[str] | None = None,
+    ) -> None:
+        stage = checked_stage(stage)
+        if batch_size < 1:
+            raise UsageError(f"batch_size={batch_size}: expected 1 or more")
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank={rank}: expected 0 to below world_size, which is {world_size}")
+        opened = open_folder(folder)
+        if table_sizes is None and opened.catalog:
+            catalog = opened.catalog
+            table_sizes = catalog.table_sizes if catalog.folds_ids else None
+        self._table_sizes = None if table_sizes is None else checked_sizes(table_sizes)
+        self._rows = StageRows(stage_spans(opened, stage, days), multi_hot=multi_hot)
+        self._multi_hot, self._long_ids = multi_hot, long_ids
+        self._shuffle_batches = shuffle_batches
+        self._state = np.random.RandomState(seed)
+        self._order: Values | None = None
+        self._schedule = Schedule(len(self._rows), batch_size, rank, world_size, drop_last)
+        if shuffle_training_set and stage == "train":
+            self._order = shuffled_share(len(self._rows), rank, world_size, self._state)
+            self._schedule = Schedule(len(self._order), batch_size, drop_last=drop_last)
+        if not 0 <= start_batch <= len(self):
+            raise UsageError(f"start_batch={start_batch}: expected 0 to {len(self)}")
+        if not len(self):
+            warnings.warn(
+                f"the {len(self._rows):,} rows of {stage} make no batch for each of "
+                f"{world_size} ranks",
+                stacklevel=2,
+            )
+        self._start_batch = start_batch
+
+    def __len__(self) -> int:
+        return len(self._schedule)
+
+    def __iter__(self) -> Iterator[Batch]:
+        start, self._start_batch = self._start_batch, 0
+        wanted = range(start, len(self))
+        if worker := get_worker_info():
+            wanted = wanted[worker.id :: worker.num_workers]
+        # Each batch's shuffle follows the last one's, so those passed over are still drawn.
+        for number in range(len(self)) if self._shuffle_batches else wanted:
+            rows = self._schedule[number]
+            order = self._state.permutation(len(rows)) if self._shuffle_batches else slice(None)
+            if number in wanted:
+                yield self._batch(*(array[order] for array in self._read(rows)))
+
+    def _read(self, rows: range) -> list[Values]:
+        if self._order is None:
+            return self._rows.read(rows)
+        return self._rows.gather(self._order[rows.start : rows.stop])
+
+    def _batch(self, dense: Values, labels: Values, *ids: Values) -> Batch:
+        if self._multi_hot:
+            values = np.concatenate([feature.ravel() for feature in ids])
+        else:
+            values = np.ascontiguousarray(ids[0].T)
+            if self._table_sizes is not None:
+                values %= self._table_sizes[:, None]
+        return make_batch(
+            torch.from_numpy(dense),
+            torch.from_numpy(values.astype(np.int64) if self._long_ids else values).flatten(),
+            self._rows.widths if self._multi_hot else [1] * SPARSE,
+            torch.from_numpy(labels).flatten(),
+            offset_type=torch.int64 if self._multi_hot else torch.int32,
+        )
+
+
+def checked_stage(stage: str) -> str:
+    if stage.lower() not in STAGES:
+        raise StageError(f"stage={stage!r}: expected one of {', '.join(STAGES)}")
+    return stage.lower()
+
+
+def checked_sizes(table_sizes: Sequence[int]) -> Values:
+    sizes = np.array(table_sizes)
+    if sizes.shape != (SPARSE,) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
+        raise UsageError(f"expected {SPARSE} table sizes of 1 or more, found {table_sizes!r}")
+    return sizes.astype(np.int64)
+
+
+class StageError(UsageError, ValueError):
+    """Also a `ValueError`, which is what dlrm's `get_dataloader` raises."""

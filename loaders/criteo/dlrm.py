@@ -1,0 +1,89 @@
+"""A stand-in for `get_dataloader` in dlrm's `torchrec_dlrm/data/dlrm_dataloader.py`."""
+
+from argparse import Namespace
+from typing import Any
+
+from torch import distributed
+from torch.utils.data import DataLoader, IterableDataset
+
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.folder import open_folder
+from dprep.formats.errors import UsageError
+from dprep.loaders.criteo.batches import CriteoBatches, checked_stage
+from dprep.loaders.criteo.synthetic import RandomBatches
+from dprep.loaders.criteo.tensors import Batch
+
+_DATASETS = "criteo_1tb", "criteo_kaggle"
+_RANDOM_TABLE_SIZE = 100
+
+
+def get_dataloader(args: Namespace, backend: str, stage: str) -> DataLoader[Batch]:
+    """The loader that dlrm_main.py's arguments ask for. Only `batch_size` must be among them."""
+    stage = checked_stage(stage)
+    batch_size = args.batch_size if stage == "train" else _get(args, "test_batch_size")
+    batch_size = args.batch_size if batch_size is None else batch_size
+    one_hot = _get(args, "in_memory_binary_criteo_path")
+    folder = _get(args, "synthetic_multi_hot_criteo_path") if one_hot is None else one_hot
+    batches: IterableDataset[Batch]
+    if folder is None:
+        batches = _random_batches(args, stage, batch_size)
+    else:
+        batches = _stored_batches(args, stage, batch_size, folder, multi_hot=one_hot is None)
+    pin_memory = getattr(args, "pin_memory", backend == "nccl")
+    return DataLoader(batches, batch_size=None, collate_fn=_unchanged, pin_memory=pin_memory)
+
+
+def _random_batches(args: Namespace, stage: str, batch_size: int) -> RandomBatches:
+    same_size = [_get(args, "num_embeddings") or _RANDOM_TABLE_SIZE] * SPARSE
+    return RandomBatches(
+        batch_size,
+        _get(args, "num_embeddings_per_feature", same_size),
+        batches=_get(args, f"limit_{stage}_batches"),
+        seed=_get(args, "seed"),
+    )
+
+
+def _stored_batches(
+    args: Namespace, stage: str, batch_size: int, folder: str, *, multi_hot: bool
+) -> CriteoBatches:
+    if (dataset := _get(args, "dataset_name", _DATASETS[0])) not in _DATASETS:
+        raise UsageError(f"dataset_name={dataset!r}: expected one of {', '.join(_DATASETS)}")
+    size = _get(args, "num_embeddings")
+    table_sizes = _get(args, "num_embeddings_per_feature") if size is None else [size] * SPARSE
+    return CriteoBatches(
+        folder,
+        stage,
+        batch_size,
+        *_rank_and_world_size(),
+        start_batch=_get(args, "start_batch", 0) if stage == "train" else 0,
+        drop_last=stage == "train" and _get(args, "drop_last_training_batch", False),
+        multi_hot=multi_hot,
+        table_sizes=table_sizes,
+        # torchrec's ids widen when it folds them batch by batch, which it does for mapped files.
+        long_ids=_get(args, "mmap_mode", False) and table_sizes is not None and not multi_hot,
+        shuffle_batches=_get(args, "shuffle_batches", False),
+        shuffle_training_set=_get(args, "shuffle_training_set", False),
+        # Without a common seed, the ranks' shares of a shuffled training set would overlap.
+        seed=_get(args, "seed", 0),
+        days=["train"] if dataset == "criteo_kaggle" else _terabyte_days(folder),
+    )
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+def _terabyte_days(folder: str) -> list[str] | None:
+    """dlrm takes day_0 to day_23 by their names, whatever else the folder holds."""
+    wanted = [f"day_{number}" for number in range(24)]
+    return wanted if {day.name for day in open_folder(folder).days} >= set(wanted) else None
+
+
+def _get(args: Namespace, name: str, default: Any = None) -> Any:
+    return default if (value := getattr(args, name, None)) is None else value
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch

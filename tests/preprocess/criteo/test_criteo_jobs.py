@@ -1,0 +1,214 @@
+"""A conversion as a job: bad rows, resuming, limits, and the command line."""
+
+import gzip
+import json
+import re
+
+import pytest
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError, OutputError, StorageError
+from dprep.preprocess import Progress, convert_criteo, inspect
+from dprep.preprocess.criteo import job, needs, plan, shuffle
+from tests.criteo_support import (
+    MULTI_HOT_SIZES,
+    TABLE_SIZES,
+    click_rows,
+    data_files,
+    load,
+    text_of,
+    write_days,
+)
+from tests.support import write
+
+EVERYTHING = {
+    "min_count": 2,
+    "shuffle": True,
+    "table_sizes": TABLE_SIZES,
+    "multi_hot_sizes": MULTI_HOT_SIZES,
+}
+STAGES = ["parse", "tally", "vocabulary", "permute", "scatter", "write", "draw", "multi-hot"]
+
+
+@pytest.fixture(scope="module")
+def days(tmp_path_factory):
+    return write_days(tmp_path_factory.mktemp("days"), [1100, 700, 90])
+
+
+@pytest.fixture(scope="module")
+def finished(days, tmp_path_factory):
+    convert_criteo(days, folder := tmp_path_factory.mktemp("finished"), **EVERYTHING)
+    return folder
+
+
+class Interrupter(Progress):
+    """Stops a job in the middle of a stage."""
+
+    def __init__(self, stage=None):
+        self.stage, self.started = stage, []
+
+    def start(self, stage, total, done):
+        self.started.append(stage)
+        self.left, self.half = total - done, total // 2
+        self.advance(0)
+
+    def advance(self, amount):
+        self.left -= amount
+        if self.started[-1] == self.stage and self.left <= self.half:
+            raise KeyboardInterrupt
+
+
+def test_every_stage_resumes_under_another_cap_to_the_same_bytes(days, finished, tmp_path):
+    for number, stage in enumerate([*STAGES, None]):
+        options = {"memory": ["50KB", "4GB"][number % 2], "workers": 1 + number % 3}
+        progress = Interrupter(stage)
+        if stage:
+            with pytest.raises(KeyboardInterrupt):
+                convert_criteo(days, tmp_path, progress=progress, **options, **EVERYTHING)
+            with pytest.raises(OutputError, match="unfinished"):
+                inspect(tmp_path)
+        else:
+            convert_criteo(days, tmp_path, progress=progress, **options, **EVERYTHING)
+        assert progress.started == STAGES[max(0, number - 1) : number + 1]
+    assert data_files(tmp_path) == data_files(finished)
+    assert not (tmp_path / ".dprep/scratch").exists()
+    assert not convert_criteo(days, tmp_path, **EVERYTHING).built
+
+
+def test_worker_processes_and_small_parts_give_the_same_bytes(
+    days, finished, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(job, "_ROWS_FOR_PROCESSES", 0)
+    monkeypatch.setattr(plan, "PART_BYTES", 100_000)
+    options = {"workers": 5, "memory": "4GB", **EVERYTHING}
+    monkeypatch.setattr(job, "_VOCABULARY_MEMORY", 2_000_000_000)
+    stages = convert_criteo(days, tmp_path, dry_run=True, **options).plan.stages
+    assert [stage.processes for stage in stages] == [2, 1, 2, 1, 2, 2, 1, 2]
+    convert_criteo(days, tmp_path, **options)
+    assert data_files(tmp_path) == data_files(finished)
+
+
+def test_a_deleted_file_is_made_again_and_other_options_are_refused(days, finished, tmp_path):
+    convert_criteo(days, tmp_path, **EVERYTHING)
+    (tmp_path / "day_1_sparse.npy").unlink()
+    convert_criteo(days, tmp_path, memory="50KB", **EVERYTHING)
+    assert data_files(tmp_path) == data_files(finished)
+    with pytest.raises(OutputError, match="--seed was 0, and is now 5"):
+        convert_criteo(days, tmp_path, seed=5, **EVERYTHING)
+    convert_criteo(days[2], tmp_path, ids="raw", overwrite=True)
+    assert sorted(data_files(tmp_path)) == [f"day_2_{p}.npy" for p in ("dense", "labels", "sparse")]
+
+
+def test_the_output_may_be_the_inputs_folder(days, tmp_path):
+    write(tmp_path / "day_2", days[2].read_bytes())
+    assert [convert_criteo(tmp_path, tmp_path).built for _ in range(2)] == [True, False]
+
+
+@pytest.fixture
+def flawed(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "PART_BYTES", 20_000)
+    rows = click_rows(300)
+    rows[249][5], rows[290][20] = "x", "nothex"
+    return write(tmp_path / "day_0", "\n" + text_of(rows))
+
+
+def test_a_bad_row_stops_the_job_with_its_file_line_and_column(flawed, tmp_path, dprep):
+    ran = dprep("criteo", "convert", flawed, "-o", tmp_path / "out")
+    assert ran.code == 1
+    assert f"{flawed}, line 251, column 6 (I5): expected an integer, found 'x'" in ran.err
+    assert "--on-error skip" in ran.err
+    assert not data_files(tmp_path / "out")
+
+
+def test_skipped_rows_are_counted_and_saved_and_leave_no_trace(flawed, tmp_path):
+    with pytest.raises(InputError, match="--max-errors 1"):
+        convert_criteo(flawed, tmp_path / "out", on_error="skip", max_errors=1)
+    report = convert_criteo(flawed, tmp_path / "out", on_error="skip")
+    assert (report.rows, report.rejected) == (298, 2)
+    saved = list(map(json.loads, (tmp_path / "out/rejects.jsonl").read_text().splitlines()))
+    lines = flawed.read_text().split("\n")
+    expected = [(str(flawed), line, lines[line - 1]) for line in (251, 292)]
+    assert [(r["file"], r["line"], r["record"]) for r in saved] == expected
+    del lines[291], lines[250]
+    convert_criteo(write(tmp_path / "clean/day_0", "\n".join(lines)), tmp_path / "expected")
+    assert data_files(tmp_path / "out") == data_files(tmp_path / "expected")
+    with pytest.raises(InputError, match="--on-error fail"):
+        convert_criteo(flawed, tmp_path / "out")
+
+
+def test_a_truncated_archive_never_passes_for_a_whole_one(days, tmp_path):
+    cut = write(tmp_path / "day_0.gz", gzip.compress(days[0].read_bytes())[:-9000])
+    with pytest.raises(InputError, match=r"day_0\.gz, line \d+: the gzip data is trunc") as stop:
+        convert_criteo(cut, tmp_path / "out")
+    report = convert_criteo(cut, tmp_path / "out", on_error="skip")
+    assert report.rows == len(load(tmp_path / "out", "day_0").labels)
+    assert f"line {report.rows + 1}:" in stop.value.message
+    assert f"not read to the end, so rows are lost: {cut}" in report.warnings
+
+
+def test_a_day_with_nothing_left_is_refused(tmp_path):
+    day = write(tmp_path / "day_0", text_of(["7", *row[1:]] for row in click_rows(5)))
+    with pytest.raises(InputError, match=r"every row of day_0 was rejected(?s:.*)line 1, column 1"):
+        convert_criteo(day, tmp_path / "out", on_error="skip")
+
+
+def test_the_disk_is_checked_before_anything_is_written(days, tmp_path, monkeypatch):
+    class Meter(Progress):
+        peak = 0
+
+        def finish(self):
+            sizes = (f.stat().st_size for f in tmp_path.rglob("*") if f.is_file())
+            self.peak = max(self.peak, sum(sizes))
+
+    monkeypatch.setattr(storage, "free_bytes", lambda folder: 100_000)
+    with pytest.raises(StorageError, match=r"needs about [\d.]+ MB more disk .* 100\.0 kB is free"):
+        convert_criteo(days, tmp_path, **EVERYTHING)
+    needed = convert_criteo(days, tmp_path, dry_run=True, **EVERYTHING).plan.disk_needed
+    assert not list(tmp_path.iterdir())
+    convert_criteo(days, tmp_path, ignore_space=True, progress=(meter := Meter()), **EVERYTHING)
+    assert meter.peak < needed < 1.5 * meter.peak
+    assert convert_criteo(days, tmp_path, **EVERYTHING).complete
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "message"),
+    [
+        (needs, "_machine_memory", lambda: 1000, "the permutation needs about 7.2 kB"),
+        (shuffle, "MAX_ROWS", 1000, "takes up to 1,000 rows"),
+        (shuffle, "MAX_ROWS", 1799, "takes up to 1,799 rows"),
+    ],
+)
+def test_a_permutation_past_the_limits_is_refused(
+    days, tmp_path, monkeypatch, dprep, module, name, value, message
+):
+    monkeypatch.setattr(module, name, value)
+    ran = dprep("criteo", "convert", *days, "-o", tmp_path, "--shuffle", "--ids", "raw")
+    assert (ran.code, message in ran.err) == (1, True)
+
+
+def test_the_table_sizes_are_printed_ready_to_paste(days, tmp_path, dprep):
+    command = "criteo", "convert", days[2], "-o", tmp_path
+    assert "Would write" in dprep(*command, "--dry-run").out
+    printed = re.search(r"^--num_embeddings_per_feature (\S+)$", dprep(*command).out, re.M)
+    report = dprep(*command, "--json").json
+    assert printed[1] == ",".join(map(str, report["table_sizes"]))
+    assert (report["rows"], report["rejected"], report["complete"]) == (90, 0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ids raw --min-count 3", "--ids raw builds none"),
+        ("--seed 3", "--seed needs --shuffle"),
+        ("--shuffle --seed 4294967296", "expected 0 to 4294967295"),
+        ("--multi-hot-sizes 1", "needs --table-sizes"),
+        ("--multi-hot-distribution pareto", "needs --multi-hot-sizes"),
+        ("--table-sizes 1,2", "found 2 of them"),
+        ("--table-sizes 1e3", "found '1e3'"),
+        ("--table-sizes 0" + ",1" * 25, "found 0"),
+        ("--memory lots", "expected a positive size"),
+    ],
+)
+def test_flags_that_make_no_sense_are_bad_usage(days, tmp_path, dprep, flags, message):
+    ran = dprep("criteo", "convert", *days, "-o", tmp_path, *flags.split())
+    assert (ran.code, message in ran.err) == (2, True)
