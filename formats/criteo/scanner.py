@@ -1,7 +1,6 @@
 """The fast path for rows as they are usually spelt. It reads eight bytes at a time.
 
 It never rejects a row. One that it does not know is listed for `rows.py` to judge.
-The kernels allocate nothing, so `_nrt=False` drops their reference counts: three times faster.
 """
 
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from numba import njit, types
-from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL
+from dprep.formats.criteo.kernels import instruction, kernel
 from dprep.formats.criteo.rows import Hashes, Int32s
 
 Text = npt.NDArray[np.uint8]
@@ -24,7 +22,7 @@ _HIGH_BITS, _LOW_NIBBLES, _LOWER_CASE = (Word(byte) * _ONES for byte in (0x80, 0
 _EVEN_BYTES, _EVEN_PAIRS, _LOW_HALF = map(Word, (0x00FF00FF00FF00FF, 0xFFFF0000FFFF, 0xFFFFFFFF))
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def count_lines(text: Text) -> int:
     count = 0
     for at in range(len(text)):
@@ -32,7 +30,7 @@ def count_lines(text: Text) -> int:
     return count
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def scan_lines(
     text: Text,
     delimiter: int,
@@ -93,7 +91,7 @@ def scan_lines(
     return listed, padded
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def scan_ids(
     text: Text, offsets: npt.NDArray[np.int64], ids: Hashes, unknown: npt.NDArray[np.bool_]
 ) -> None:
@@ -114,8 +112,8 @@ def _hexadecimal(text: Text, at: int) -> tuple[int, int]:
     # Whole ids are the rule. A branch lets the next field start before this one is measured.
     if not others:
         return _combine(digits, 8, 16), 8
-    width = np.int64(trailing_zeros(others)) >> 3
-    return _combine(digits, width, 16), width  # type: ignore[arg-type, return-value]
+    width = _trailing_zeros(others) >> 3
+    return _combine(digits, width, 16), width
 
 
 @njit(inline="always")
@@ -126,9 +124,9 @@ def _decimal(text: Text, start: int) -> tuple[int, int]:
     if negative:
         at += 1
     word = _word_at(text, at)
-    width = np.int64(trailing_zeros(_HIGH_BITS & ~_between(word, _ZERO, _NINE))) >> 3
-    value = _combine(word & _LOW_NIBBLES, width, 10)  # type: ignore[arg-type]
-    at += width  # type: ignore[assignment]
+    width = _trailing_zeros(_HIGH_BITS & ~_between(word, _ZERO, _NINE)) >> 3
+    value = _combine(word & _LOW_NIBBLES, width, 10)
+    at += width
     if width == 8:
         while _ZERO <= text[at] <= _NINE and value < 1 << 32:
             value = 10 * value + text[at] - _ZERO
@@ -169,9 +167,9 @@ def _word_at(text: Text, at: int) -> Word:
     return word
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@instruction
 def _load(typing: Any, text: Any, at: Any) -> Any:
-    """An unaligned load, which numba has no spelling for."""
+    """Eight bytes, aligned or not."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(signature.args[0])(context, builder, arguments[0])
@@ -180,3 +178,13 @@ def _load(typing: Any, text: Any, at: Any) -> Any:
         return builder.load(address, align=1, typ=word)
 
     return types.uint64(text, types.int64), generate
+
+
+@instruction
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    """64 for a word of 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
+
+    return types.int64(types.uint64), generate

@@ -1,6 +1,7 @@
 """Which rows go into which rank's batches, as torchrec deals them. No file is touched here."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -46,9 +47,9 @@ def share(rows: range, rank: int, world_size: int) -> range:
 
 def shuffled_share(
     rows: int, rank: int, world_size: int, state: np.random.RandomState
-) -> npt.NDArray[np.unsignedinteger]:
+) -> npt.NDArray[Any]:
     """The rows of a rank, in order, when row i moves to place `state.permutation(rows)[i]`."""
-    places = np.arange(rows, dtype=np.uint32 if rows <= 1 << 32 else np.uint64)
+    places: npt.NDArray[Any] = np.arange(rows, dtype=np.uint32 if rows <= 1 << 32 else np.uint64)
     state.shuffle(places)
     own = share(range(rows), rank, world_size)
     order = np.empty(len(own), places.dtype)

@@ -39,7 +39,7 @@ def make_batch(
     rows = len(dense)
     length_per_key = [rows * width for width in widths]
     if not has_torchrec():
-        features = [feature.view(rows, -1) for feature in values.split(length_per_key)]
+        features = [feature.view(rows, -1) for feature in torch.split(values, length_per_key)]
         return PlainBatch(dense, torch.cat(features, dim=1), labels)
 
     from torchrec.datasets import utils

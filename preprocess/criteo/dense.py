@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit, types
-from numba.extending import intrinsic
+from numba import types
 
 from dprep.formats.criteo.choices import Dense
 from dprep.formats.criteo.columns import DENSE
+from dprep.formats.criteo.kernels import instruction, kernel
 from dprep.formats.criteo.rows import Int32s
 
 Floats = npt.NDArray[np.float32]
@@ -35,7 +35,7 @@ def scale(numbers: Int32s, dense: Dense, minimum: int) -> tuple[Floats, int]:
     return values, clamped if dense == "log" else 0
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _shift(numbers: Int32s, floor: int, offset: int, values: Floats) -> int:
     clamped = 0
     for row in range(len(numbers)):
@@ -46,7 +46,7 @@ def _shift(numbers: Int32s, floor: int, offset: int, values: Floats) -> int:
     return clamped
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@kernel
 def log_in_place(values: Floats) -> None:
     """For values of 1 and up. Each is split into f * 2^e, with f above √½ and up to √2."""
     for at in range(len(values)):
@@ -59,7 +59,7 @@ def log_in_place(values: Floats) -> None:
         values[at] = _fma(np.float32(exponent), _LN_2, p / q)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@instruction
 def _fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c with one rounding, in software on a CPU without the instruction."""
 

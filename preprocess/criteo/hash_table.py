@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 from numba import njit
 
+from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes
 
 ABSENT = 0xFFFFFFFF
@@ -48,7 +49,7 @@ class HashTable:
         return numbers
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def count_into(counts: Hashes, numbers: Hashes, enough: int) -> None:
     """Counts stop at `enough`, so that they cannot wrap."""
     for number in numbers:
@@ -56,7 +57,7 @@ def count_into(counts: Hashes, numbers: Hashes, enough: int) -> None:
             counts[number] += counts[number] < enough
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def _look_up(
     slots: Slots, known: Hashes, size: int, limit: int, hashes: Hashes, numbers: Hashes
 ) -> int:
@@ -74,7 +75,7 @@ def _look_up(
     return size
 
 
-@njit(nogil=True, cache=True, _nrt=False)
+@kernel
 def _restore(slots: Slots, hashes: Hashes) -> None:
     for number in range(len(hashes)):
         key = np.uint64(hashes[number])

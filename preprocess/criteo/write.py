@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
 from dprep.formats import npy
 from dprep.formats.criteo.catalog import DayFiles
 from dprep.formats.criteo.columns import DENSE, LABEL, SPARSE
+from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.dense import scale
@@ -84,7 +84,7 @@ class WriteTask(Task[int], frozen=True):
         return [partial(read, span) for span in spans(rows, _BLOCK_ROWS)]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _transpose(by_column: Hashes, by_row: npt.NDArray[Any]) -> None:
     for row in range(len(by_row)):
         for column in range(SPARSE):

@@ -7,10 +7,10 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.criteo.folder import holds_days
-from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.store import Counts, TokenStore
+from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
 from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import verify_shards
 from dprep.preprocess.progress import Progress

@@ -35,7 +35,7 @@ from tests.support import shared, write
 
 COUNTS = [1500, 1, 900, 401]
 NAMES = [f"day_{n}" for n in range(len(COUNTS))]
-TINY = "40KB"
+TINY = "8KB"
 MEMORIES = pytest.mark.parametrize("memory", ["4GB", TINY])
 
 
