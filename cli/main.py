@@ -1,5 +1,6 @@
 """The `dprep` command: its subcommands, and how a failure ends."""
 
+import gc
 import os
 import signal
 import sys
@@ -65,6 +66,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    # At the default, collecting takes a quarter of the time that loading numba does.
+    gc.set_threshold(100_000)
     code = run(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

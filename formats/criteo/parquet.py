@@ -14,13 +14,12 @@ from dprep.formats.corpus.source import Piece, PieceStream, Source
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, slots_of
 from dprep.formats.criteo.rows import INT32, Chunk, Hashes, Int32s, Rows
+from dprep.formats.criteo.scanner import Marks
 from dprep.formats.criteo.sniff import Table
 from dprep.formats.errors import InputError
 from dprep.formats.units import KIB
 
 _BATCH_ROWS = 16384
-
-Marks = npt.NDArray[np.bool_]
 
 
 def describe(source: Source) -> Table:

@@ -1,190 +1,180 @@
-"""The fast path for rows as they are usually spelt. It reads eight bytes at a time.
+"""The fast path for rows as they are usually spelt.
 
-It never rejects a row. One that it does not know is listed for `rows.py` to judge.
+It finds the fields of a few lines, then converts them a column at a time, in loops that the
+compiler can vectorise. It never rejects a row: one that it does not know is marked, for `rows.py`.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit, types
 
+from dprep.formats.criteo import words
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL
-from dprep.formats.criteo.kernels import instruction, kernel
-from dprep.formats.criteo.rows import Hashes, Int32s
+from dprep.formats.criteo.kernels import kernel
+from dprep.formats.criteo.rows import Hashes, Int32s, Rows
+from dprep.formats.criteo.words import NOT_PLAIN, WINDOW, Text, Word
 
-Text = npt.NDArray[np.uint8]
-Word = np.uint64
+Int64s = npt.NDArray[np.int64]
+Marks = npt.NDArray[np.bool_]
 
-_LF, _CR, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _F = b'\n\r"-.09af'
-_ONES = Word(0x0101010101010101)
-_HIGH_BITS, _LOW_NIBBLES, _LOWER_CASE = (Word(byte) * _ONES for byte in (0x80, 0x0F, 0x20))
-_EVEN_BYTES, _EVEN_PAIRS, _LOW_HALF = map(Word, (0x00FF00FF00FF00FF, 0xFFFF0000FFFF, 0xFFFFFFFF))
+_LF, _CR, _QUOTE, _MINUS, _POINT, _ZERO, _NINE = b'\n\r"-.09'
+_TILE = 64
+"""Lines whose text and bounds stay in the first-level cache."""
+_INT32_END = 1 << 31
+
+
+class Lines(NamedTuple):
+    ends: Int64s
+    """Where each one's newline is, after a first entry of -1."""
+    unknown: Marks
+    padded: Marks
+
+
+def scan_lines(
+    block: bytes, delimiter: str, slots: tuple[int, ...], least_fields: int
+) -> tuple[Rows, Lines]:
+    """One row for each line. Those that are marked unknown hold nothing of use."""
+    text = np.frombuffer(block, np.uint8)
+    rows = Rows.allocate(count := _count_lines(text))
+    lines = Lines(np.full(count + 1, -1), *np.zeros((2, count), np.bool_))
+    bounds = np.empty((_TILE, len(slots) + WINDOW + 1), np.int32)
+    column = np.empty(_TILE, np.uint64), np.empty(_TILE, np.int64), np.empty(_TILE, np.int64)
+    layout = ord(delimiter), np.array(slots, np.int32), least_fields
+    _scan(text, *layout, rows.numbers, rows.ids, *lines, bounds, *column)
+    return rows, lines
 
 
 @kernel
-def count_lines(text: Text) -> int:
+def scan_ids(text: Text, offsets: Int64s, ids: Hashes, unknown: Marks) -> None:
+    """Parse a column of Arrow strings, and mark the rows that are not plain ids."""
+    for row in range(len(ids)):
+        word = words.word_at(text, offsets[row])
+        ids[row] = value = words.hexadecimal(word, offsets[row + 1] - offsets[row])
+        unknown[row] |= value == NOT_PLAIN
+
+
+@kernel
+def _count_lines(text: Text) -> int:
     count = 0
-    for at in range(len(text)):
-        count += text[at] == _LF
+    for at in range(0, len(text), WINDOW):
+        count += words.count_bits(words.places_of(_LF, text, at))
     return count
 
 
 @kernel
-def scan_lines(
+def _scan(
     text: Text,
     delimiter: int,
     slots: Int32s,
     least_fields: int,
     numbers: Int32s,
     ids: Hashes,
-    unknown: npt.NDArray[np.int64],
-) -> tuple[int, int]:
-    """Parse whole lines into one row each, and list the row, start and end of the others.
-
-    Returns how many it listed, and how many rows lacked their last fields.
-    """
-    at = listed = padded = 0
-    for row in range(len(numbers)):
-        start = at
-        fields = width = 0
-        while True:
-            slot = slots[Word(fields)]
-            fields += 1
-            quoted = text[Word(at)] == _QUOTE
-            if quoted:
-                at += 1
-            known = True
+    ends: Int64s,
+    unknown: Marks,
+    padded: Marks,
+    bounds: Int32s,
+    heads: npt.NDArray[np.uint64],
+    widths: Int64s,
+    values: Int64s,
+) -> None:
+    for first in range(0, len(numbers), _TILE):
+        count = min(_TILE, len(numbers) - first)
+        for line in range(count):
+            row, own = first + line, bounds[line]
+            ends[row + 1], fields = _split(text, ends[row] + 1, delimiter, len(slots), own)
+            if fields != len(slots):
+                padded[row] = least_fields <= fields < len(slots) and (
+                    slots[fields - 1] >= FIRST_ID and _ends_in_whole_id(text, own, fields)
+                )
+                unknown[row] = not padded[row]
+        for column, slot in enumerate(slots):
+            if slot == IGNORED:
+                continue
+            for line in range(count):
+                start = bounds[line, Word(column)] + 1
+                heads[line] = words.word_at(text, start)
+                widths[line] = bounds[line, Word(column + 1)] - start
+            marks = unknown[first:]
             if slot >= FIRST_ID:
-                value, width = _hexadecimal(text, at)
-                ids[Word(slot - FIRST_ID), Word(row)] = value
-            else:
-                value, width = _decimal(text, at)
-                known = -(1 << 31) <= value < 1 << 31
-                if slot == LABEL:
-                    known = width > 0 and 0 <= value <= 1
-                if slot != IGNORED:
-                    numbers[Word(row), Word(slot)] = value
-            at += width
-            if quoted:
-                if text[at] == _QUOTE:
-                    at += 1
-                else:
-                    known = False
-            if not known or text[Word(at)] != delimiter or fields == len(slots):
-                break
-            at += 1
-        at += text[at] == _CR
-        known = known and text[at] == _LF
-        if known and fields < len(slots):
-            known = fields >= least_fields and slot >= FIRST_ID and width == 8
-            padded += known
-            for slot in slots[fields:]:
-                if slot >= FIRST_ID:
-                    ids[slot - FIRST_ID, row] = 0
-        if not known:
-            while text[at] != _LF:
-                at += 1
-            unknown[listed, 0], unknown[listed, 1], unknown[listed, 2] = row, start, at
-            listed += 1
-        at += 1
-    return listed, padded
+                if not _plain_ids(heads, widths, ids[slot - FIRST_ID][first : first + count]):
+                    _other_ids(text, bounds[:count, column:], ids[slot - FIRST_ID][first:], marks)
+                continue
+            for line in range(count):
+                values[line] = words.decimal(heads[line], widths[line])
+            for line in range(count):
+                value = values[line]
+                if value == NOT_PLAIN or (slot == LABEL and (value > 1 or not widths[line])):
+                    start, end = bounds[line, column] + 1, bounds[line, column + 1]
+                    value, known = _other_number(text, start, end, slot)
+                    marks[line] |= not known
+                numbers[Word(first + line), Word(slot)] = value
 
 
 @kernel
-def scan_ids(
-    text: Text, offsets: npt.NDArray[np.int64], ids: Hashes, unknown: npt.NDArray[np.bool_]
-) -> None:
-    """Parse a column of Arrow strings, and mark the rows that are not plain ids."""
-    for row in range(len(ids)):
-        length = offsets[row + 1] - offsets[row]
-        ids[row], width = _hexadecimal(text, offsets[row]) if length else (0, 0)
-        unknown[row] |= width != length
+def _split(text: Text, at: int, delimiter: int, columns: int, bounds: Int32s) -> tuple[int, int]:
+    """Field n of the line lies between bounds n and n + 1. Returns its newline and its fields."""
+    bounds[0], fields = at - 1, 1
+    while True:
+        newlines, places = words.places_of(_LF, text, at), words.places_of(delimiter, text, at)
+        places &= ~newlines & (newlines - Word(1))  # those before the first newline
+        while places:
+            bounds[Word(fields)] = at + words.trailing_zeros(places)
+            places &= places - Word(1)
+            fields += 1
+        fields = min(fields, columns + 1)
+        if newlines:
+            break
+        at += WINDOW
+    newline = at + words.trailing_zeros(newlines)
+    end = newline - (newline > 0 and text[newline - 1] == _CR)
+    for field in range(fields, columns + 1):  # any that are absent become empty
+        bounds[field] = end + field - fields
+    return newline, fields
 
 
-@njit(inline="always")
-def _hexadecimal(text: Text, at: int) -> tuple[int, int]:
-    """The value and the width of up to 8 digits."""
-    word = _word_at(text, at)
-    letters = _between(word | _LOWER_CASE, _A, _F)
-    others = _HIGH_BITS & ~(letters | _between(word, _ZERO, _NINE))
-    digits = (word & _LOW_NIBBLES) + (letters >> Word(7)) * Word(9)
-    # Whole ids are the rule. A branch lets the next field start before this one is measured.
-    if not others:
-        return _combine(digits, 8, 16), 8
-    width = _trailing_zeros(others) >> 3
-    return _combine(digits, width, 16), width
+@kernel
+def _ends_in_whole_id(text: Text, bounds: Int32s, fields: int) -> bool:
+    return bool(bounds[fields] - bounds[fields - 1] == 9 and text[bounds[fields] - 1] != _QUOTE)
 
 
-@njit(inline="always")
-def _decimal(text: Text, start: int) -> tuple[int, int]:
-    """The value and the width of a number such as `-3` or `260.0`."""
-    at = start
-    negative = text[Word(at)] == _MINUS and _ZERO <= text[at + 1] <= _NINE
-    if negative:
-        at += 1
-    word = _word_at(text, at)
-    width = _trailing_zeros(_HIGH_BITS & ~_between(word, _ZERO, _NINE)) >> 3
-    value = _combine(word & _LOW_NIBBLES, width, 10)
-    at += width
-    if width == 8:
-        while _ZERO <= text[at] <= _NINE and value < 1 << 32:
-            value = 10 * value + text[at] - _ZERO
-            at += 1
-    if text[Word(at)] == _POINT and width and text[at + 1] == _ZERO:
-        at += 2
-    return -value if negative else value, at - start
+@kernel
+def _plain_ids(heads: npt.NDArray[np.uint64], widths: Int64s, ids: Hashes) -> bool:
+    all_bits = 0
+    for line in range(len(ids)):
+        ids[line] = value = words.hexadecimal(heads[line], widths[line])
+        all_bits |= value
+    return all_bits != NOT_PLAIN
 
 
-@njit(inline="always")
-def _between(word: Word, low: int, high: int) -> Word:
-    """The high bit of each byte that is from `low` to `high`."""
-    seven_bits = word & ~_HIGH_BITS
-    not_below = seven_bits + Word(0x80 - low) * _ONES
-    above = seven_bits + Word(0x7F - high) * _ONES
-    return not_below & ~above & ~word & _HIGH_BITS
+@kernel
+def _other_ids(text: Text, bounds: Int32s, ids: Hashes, unknown: Marks) -> None:
+    for line in range(len(bounds)):
+        start, end = _unquoted(text, bounds[line, 0] + 1, bounds[line, 1])
+        ids[line] = value = words.hexadecimal(words.word_at(text, start), end - start)
+        unknown[line] |= value == NOT_PLAIN
 
 
-@njit(inline="always")
-def _combine(digits: Word, width: int, base: int) -> Any:
-    """The number whose digits are the first `width` bytes, joined in pairs three times."""
-    half_shift = Word(32 - 4 * width)  # one shift by 64 would be undefined
-    digits = digits << half_shift << half_shift
-    digits = (digits * Word(base) + (digits >> Word(8))) & _EVEN_BYTES
-    digits = (digits * Word(base**2) + (digits >> Word(16))) & _EVEN_PAIRS
-    return np.int64((digits * Word(base**4) + (digits >> Word(32))) & _LOW_HALF)
+@kernel
+def _other_number(text: Text, start: int, end: int, slot: int) -> tuple[int, bool]:
+    """Such as `-3`, `260.0` or `"1234567890"`, and whether it is known."""
+    start, end = _unquoted(text, start, end)
+    negative = end - start > 1 and text[start] == _MINUS
+    start += negative
+    if end - start > 2 and text[end - 2] == _POINT and text[end - 1] == _ZERO:
+        end -= 2
+    value = 0
+    for at in range(start, end):
+        if not _ZERO <= text[at] <= _NINE or value > _INT32_END:
+            return 0, False
+        value = 10 * value + text[at] - _ZERO
+    value = -value if negative else value
+    if slot == LABEL:
+        return value, start < end and 0 <= value <= 1
+    return value, -_INT32_END <= value < _INT32_END
 
 
-@njit(inline="always")
-def _word_at(text: Text, at: int) -> Word:
-    """Eight bytes, the first lowest. Those past the end are 0."""
-    if at + 8 <= len(text):
-        word: Word = _load(text, at)
-        return word
-    word = Word(0)
-    for place in range(len(text) - at):
-        word |= Word(text[at + place]) << Word(8 * place)
-    return word
-
-
-@instruction
-def _load(typing: Any, text: Any, at: Any) -> Any:
-    """Eight bytes, aligned or not."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        word = context.get_value_type(types.uint64)
-        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), word.as_pointer())
-        return builder.load(address, align=1, typ=word)
-
-    return types.uint64(text, types.int64), generate
-
-
-@instruction
-def _trailing_zeros(typing: Any, word: Any) -> Any:
-    """64 for a word of 0."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
-
-    return types.int64(types.uint64), generate
+@kernel
+def _unquoted(text: Text, start: int, end: int) -> tuple[int, int]:
+    quoted = end - start >= 2 and text[start] == _QUOTE and text[end - 1] == _QUOTE
+    return start + quoted, end - quoted

@@ -45,23 +45,17 @@ def read_text(table: Table, stream: PieceStream) -> Iterator[Chunk]:
 
 
 def parse_lines(table: Table, block: bytes) -> Rows:
-    text = np.frombuffer(block, np.uint8)
-    rows = Rows.allocate(scanner.count_lines(text))
-    unknown = np.empty((len(rows), 3), np.int64)
-    listed, rows.padded = scanner.scan_lines(
-        text,
-        ord(table.source.dialect.delimiter),
-        np.array(table.slots, np.int32),
-        table.least_fields,
-        rows.numbers,
-        rows.ids,
-        unknown,
+    delimiter = table.source.dialect.delimiter
+    rows, lines = scanner.scan_lines(block, delimiter, table.slots, table.least_fields)
+    rows.padded = int(np.count_nonzero(lines.padded & ~lines.unknown))
+    records = (
+        (
+            row,
+            block[lines.ends[row] + 1 : lines.ends[row + 1]].decode(errors="replace").rstrip("\r"),
+        )
+        for row in np.flatnonzero(lines.unknown).tolist()
     )
-    lines = (
-        (row, block[start:end].decode(errors="replace").rstrip("\r"))
-        for row, start, end in unknown[:listed].tolist()
-    )
-    rows.settle(lines, partial(checked_fields, table), table.slots)
+    rows.settle(records, partial(checked_fields, table), table.slots)
     return rows
 
 
