@@ -11,6 +11,7 @@ from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.rows import Chunk, Rows
 from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
+from dprep.preprocess.criteo.budget import reuse_freed_memory
 from dprep.preprocess.criteo.plan import Part
 from dprep.preprocess.criteo.scratch import SCRATCH, hashes_file, numbers_file
 from dprep.preprocess.rejects import PendingReject, RejectPolicy
@@ -49,6 +50,7 @@ class ParseTask(Task[Parsed], frozen=True):
         return cls(name=part.name, outputs=outputs, size=part.size, part=part, policy=policy)
 
     def run(self, context: TaskContext) -> Parsed:
+        reuse_freed_memory()
         numbers = context.create(numbers_file(self.name))
         columns = [context.create(hashes_file(self.name, column)) for column in range(SPARSE)]
         result = Parsed()

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 from msgspec import Struct
 
 from dprep.formats import npy, storage
 from dprep.formats.criteo.catalog import FIRST_KEPT_ID, RARE_ID, vocabulary_file
+from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes
 from dprep.formats.errors import DamagedError, InputError
 from dprep.preprocess.criteo.budget import Share
@@ -138,7 +140,7 @@ class _Numbering:
         self.pending = self._overflow.cut()
         return self._tape.cut()
 
-    def _close_round(self, numbers: Clip, hashes: Hashes, kept: np.ndarray) -> None:
+    def _close_round(self, numbers: Clip, hashes: Hashes, kept: npt.NDArray[np.bool_]) -> None:
         ids = np.cumsum(kept, dtype=np.uint32)
         ids += self.next_id - 1
         ids[~kept] = RARE_ID
@@ -152,9 +154,19 @@ class _Numbering:
 def _merge(each: _Round, later: Clip | None) -> Iterator[Hashes]:
     """A round's ids, with its gaps filled in order from the rounds after it."""
     id_of_number = each.ids.read(range(len(each.ids)))
-    for numbers in each.numbers.blocks(_BLOCK):
-        ids = id_of_number.take(numbers, mode="clip")
-        if numbers.max() == ABSENT:
-            gaps = np.flatnonzero(numbers == ABSENT)
-            ids[gaps] = RARE_ID if later is None else later.take(len(gaps))
-        yield ids
+    for block in each.numbers.blocks(_BLOCK):
+        if gaps := _translate(block, id_of_number):
+            block[block == ABSENT] = RARE_ID if later is None else later.take(gaps)
+        yield block
+
+
+@kernel
+def _translate(numbers: Hashes, id_of_number: Hashes) -> int:
+    """Replace numbers with their ids, and count those that are ABSENT."""
+    gaps = 0
+    for at in range(len(numbers)):
+        if numbers[at] == ABSENT:
+            gaps += 1
+        else:
+            numbers[at] = id_of_number[numbers[at]]
+    return gaps
