@@ -13,6 +13,8 @@ demo: $(VENV)/.installed
 	cp examples/blend.yaml build/demo/
 	$(BIN)/dprep blend build build/demo/blend.yaml
 	$(BIN)/python examples/first_batch.py build/demo/blend.yaml
+	$(BIN)/dprep criteo convert examples/criteo -o build/demo/criteo --shuffle --overwrite
+	$(BIN)/dprep inspect build/demo/criteo --verify
 
 test: $(VENV)/.tested
 	$(BIN)/pytest --numprocesses 2 $(TESTS)
@@ -25,9 +27,10 @@ lint: $(VENV)/.tested
 	$(BIN)/mypy --strict -p dprep
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
-bench: $(VENV)/.benched
-	$(BIN)/python -m benchmarks.tokenizing
-	$(BIN)/python -m benchmarks.blending
+bench: $(addprefix bench-,tokenizing blending criteo)
+
+bench-%: $(VENV)/.benched
+	$(BIN)/python -m benchmarks.$* $(BENCH)
 
 clean:
 	rm -rf build dprep.egg-info $(VENV)
@@ -37,8 +40,9 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.tested: $(VENV)/.installed tests/requirements.txt
+$(VENV)/.tested: $(VENV)/.installed tests/requirements.txt tests/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements-no-deps.txt
 	touch $@
 
 $(VENV)/.benched: $(VENV)/.tested benchmarks/requirements.txt

@@ -6,12 +6,13 @@ import typer
 from typer import Argument, Option
 
 from dprep import preprocess
-from dprep.cli import blend, options
+from dprep.cli import blend, criteo, options
 from dprep.cli.output import Console, table
 from dprep.formats.errors import UsageError
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.report import BlendReport
+    from dprep.preprocess.inspecting.criteo import CriteoReport
     from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
 
 _BAR_WIDTH = 40
@@ -57,13 +58,16 @@ def command(
         raise typer.Exit(1)
 
 
-def _describe(report: "TokensReport | BlendReport") -> str:
+def _describe(report: "TokensReport | BlendReport | CriteoReport") -> str:
+    from dprep.preprocess.inspecting.criteo import CriteoReport
     from dprep.preprocess.inspecting.reports import TokensReport
 
     if report.verify and not report.verify.ok:
         return f"{report.path} is damaged"
     if isinstance(report, TokensReport):
         return _describe_tokens(report)
+    if isinstance(report, CriteoReport):
+        return criteo.describe_inspection(report)
     return blend.describe(f"{report.path} (blend)", report)
 
 

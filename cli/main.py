@@ -1,5 +1,6 @@
 """The `dprep` command: its subcommands, and how a failure ends."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dprep.cli import blend, inspect, megatron, tokenize
+from dprep.cli import blend, criteo, inspect, megatron, tokenize
 from dprep.cli.output import Console
 from dprep.formats.errors import DprepError, UsageError
 
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command("tokenize", no_args_is_help=True)(tokenize.command)
 app.command("inspect", no_args_is_help=True)(inspect.command)
 app.add_typer(blend.app, name="blend")
+app.add_typer(criteo.app, name="criteo")
 app.add_typer(megatron.app, name="megatron")
 
 
@@ -65,6 +67,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    # At the default, collecting takes a quarter of the time that loading numba does.
+    gc.set_threshold(100_000)
     code = run(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

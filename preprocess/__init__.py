@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.build import build_blend, plan_blend
+    from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
@@ -16,6 +17,7 @@ __all__ = [
     "MegatronTokenizer",
     "Progress",
     "build_blend",
+    "convert_criteo",
     "inspect",
     "inspect_document",
     "plan_blend",
@@ -31,6 +33,7 @@ _MODULES = {
     "build_blend": "blending.build",
     "plan_blend": "blending.build",
     "prepare_cache": "megatron.prepare_cache",
+    "convert_criteo": "criteo.convert",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",
     "preprocess_data": "megatron.preprocess_data",

@@ -7,11 +7,13 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.blend.built import is_blend
+from dprep.formats.criteo.folder import holds_days
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.blending.report import BlendReport
 from dprep.preprocess.inspecting.blend import inspect_blend
+from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
 from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import verify_shards
 from dprep.preprocess.progress import Progress
@@ -28,10 +30,12 @@ def inspect(
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
     progress: Progress | None = None,
-) -> TokensReport | BlendReport:
+) -> TokensReport | BlendReport | CriteoReport:
     """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
     if is_blend(place := storage.absolute(path)):
         return inspect_blend(place, verify=verify, progress=progress or Progress())
+    if holds_days(path):
+        return inspect_criteo(path, verify=verify, progress=progress)
     collection = Collection.at(path)
     infos = [job.catalog.tokenizer for job in collection.jobs]
     agreed = all(collection.shards.values()) and len({info.vocabulary for info in infos}) == 1
