@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,6 @@ with extra_needed("torch"):
 
 Item = dict[str, torch.Tensor]
 Array = npt.NDArray[Any]
-
-_steps = cache(np.arange)
 
 
 class BlendDataset(Dataset[Item]):
@@ -68,7 +66,7 @@ class BlendDataset(Dataset[Item]):
         return self._length
 
     def __getitem__(self, sample: int | Sequence[int]) -> Item:
-        if isinstance(sample, int | np.integer) or not np.ndim(sample):
+        if isinstance(sample, int) or not np.ndim(sample):
             windows, streams = self.index.read([int(sample)])  # type: ignore[arg-type]
             return self._tensors(windows[0], np.array(streams[0], np.int64))
         windows, streams = self.index.read(sample)
@@ -85,9 +83,8 @@ class BlendDataset(Dataset[Item]):
     def _tensors(self, windows: Array, streams: Array) -> Item:
         """For one sample, or for a batch along the first axis."""
         tokens, labels = windows[..., :-1].astype(np.int64), windows[..., 1:].astype(np.int64)
-        loss_mask, positions = np.empty(tokens.shape, np.float32), np.empty(tokens.shape, np.int64)
-        loss_mask.fill(1)
-        positions[...] = steps = _steps(tokens.shape[-1])
+        ones, steps = _starting_point(tokens.shape)
+        loss_mask, positions = ones.copy(), steps.copy()
         arrays: dict[str, Array] = {
             "tokens": tokens,
             "labels": labels,
@@ -96,7 +93,7 @@ class BlendDataset(Dataset[Item]):
             "dataset_id": streams,
         }
         if self.create_attention_mask:
-            arrays["attention_mask"] = np.tile(steps > steps[:, None], (*streams.shape, 1, 1, 1))
+            arrays["attention_mask"] = steps[..., None, None, :] > steps[..., None, :, None]
         if self._needs_eod:
             self._mark_documents(arrays, tokens == self._open()[1][streams][..., None])
         if self.pad_id is not None:
@@ -108,7 +105,7 @@ class BlendDataset(Dataset[Item]):
         if self.eod_mask_loss:
             arrays["loss_mask"][ends] = 0
         if self.reset_position_ids or self.reset_attention_mask:
-            steps, starts = _steps(ends.shape[-1]), np.zeros(ends.shape, np.int64)
+            steps, starts = np.arange(ends.shape[-1]), np.zeros(ends.shape, np.int64)
             np.maximum.accumulate(ends[..., :-1] * steps[1:], axis=-1, out=starts[..., 1:])
             if self.reset_position_ids:
                 arrays["position_ids"] -= starts
@@ -145,6 +142,14 @@ class BlendDataset(Dataset[Item]):
                 )
             found.append(eod_id)
         return found
+
+
+@lru_cache(maxsize=8)
+def _starting_point(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The loss mask and the positions, before any option changes them."""
+    return np.ones(shape, np.float32), np.tile(
+        np.arange(shape[-1], dtype=np.int64), (*shape[:-1], 1)
+    )
 
 
 def build_dataloader(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, compress, islice
@@ -129,9 +130,20 @@ class Encoder:
 
 
 @lru_cache(maxsize=1)
+def loading_encoder(options: EncodeOptions) -> Future[Encoder]:
+    """One for all the tasks of a process. It is slow to load, so that happens on a thread."""
+    loader = ThreadPoolExecutor(1)
+    encoder = loader.submit(Encoder, options)
+    loader.shutdown(wait=False)
+    return encoder
+
+
 def encoder_for(options: EncodeOptions) -> Encoder:
-    """One for all the tasks of a process: it is slow to load, and its caches are warm."""
-    return Encoder(options)
+    try:
+        return loading_encoder(options).result()
+    except Exception:
+        loading_encoder.cache_clear()
+        raise
 
 
 def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Documents:
