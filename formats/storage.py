@@ -288,6 +288,16 @@ class StagedFile:
                 os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
+    def rewrite_start(self, data: bytes) -> None:
+        """For a header that is known only at the end. The file is read again for its checksum."""
+        with explained("write", self.path):
+            self._file.seek(0)
+            self._file.write(data)
+            self._file.seek(0, os.SEEK_END)
+        self.checksum = Checksum()
+        for block in read_blocks(self._temporary, MIB):
+            self.checksum.update(block)
+
     def commit(self) -> None:
         folder = os.path.dirname(self.path)
         make_folder(folder)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles, vocabulary_file
-from dprep.formats.criteo.columns import SLOTS, SPARSE
+from dprep.formats.criteo.columns import FIRST_ID, SPARSE
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess import rejects
 from dprep.preprocess.criteo import multi_hot, shuffle, vocabulary, write
@@ -23,7 +23,8 @@ from dprep.preprocess.runner.threads import available_cores
 ALGORITHM = 1
 """Raise it with any change that alters the output or the scratch files of the same job."""
 
-ROW_BYTES = 4 * SLOTS
+NUMBER_BYTES, HASH_BYTES = 4 * FIRST_ID, 4 * SPARSE
+"""Of one row."""
 
 # One thread writes a task's files, and keeps up with about this many that feed it.
 _THREADS_PER_TASK = 4
@@ -44,15 +45,26 @@ class Conversion:
 
     @cached_property
     def parts(self) -> list[Part]:
-        return plan_parts(self.days)
+        return plan_parts(self.days, whole=self.direct)
 
     @cached_property
     def shuffled(self) -> list[int]:
         return [] if self.settings.seed is None else shuffled_days(self.days)
 
+    @cached_property
+    def direct(self) -> list[int]:
+        """The days whose ids are final as they are parsed, and so skip the scratch files."""
+        days = range(0 if self.contiguous else len(self.days))
+        return [day for day in days if day not in self.shuffled]
+
     @property
     def contiguous(self) -> bool:
         return self.settings.ids == "contiguous"
+
+    @property
+    def id_bytes(self) -> int:
+        """Of one row of the output."""
+        return HASH_BYTES if self.contiguous else 2 * HASH_BYTES
 
     @property
     def estimated_rows(self) -> int:
@@ -113,7 +125,8 @@ class Conversion:
         sources = [table.source for day in self.days for table in day.tables]
         plain = all(source.format == "text" and not source.compression for source in sources)
         threads = self._threads(_THREADS_PER_TASK if plain else 1)
-        tasks = [ParseTask.of(part, self.policy) for part in self.parts]
+        sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct}
+        tasks = [ParseTask.of(part, self.policy, sparse.get(part.day)) for part in self.parts]
         return Stage("parse", tasks, threads, _STREAMING_MEMORY, watch)
 
     def _tally_task(self) -> TallyTask:
@@ -164,18 +177,20 @@ class Conversion:
         ]
 
     def _write_tasks(self, memory: int) -> list[write.WriteTask]:
-        row_bytes = ROW_BYTES if self.contiguous else ROW_BYTES + 4 * SPARSE
-        return [
-            write.WriteTask(
-                name=write.task_name(number),
-                outputs=((files := DayFiles(day.name)).dense, files.sparse, files.labels),
-                size=row_bytes * day.estimated_rows,
-                day=number,
-                settings=self.settings,
-                memory=memory,
+        tasks = []
+        for number, day in enumerate(self.days):
+            files, with_ids = DayFiles(day.name), number not in self.direct
+            tasks.append(
+                write.WriteTask(
+                    name=write.task_name(number),
+                    outputs=(files.dense, files.labels, *[files.sparse] * with_ids),
+                    size=(NUMBER_BYTES + self.id_bytes * with_ids) * day.estimated_rows,
+                    day=number,
+                    settings=self.settings,
+                    memory=memory,
+                )
             )
-            for number, day in enumerate(self.days)
-        ]
+        return tasks
 
     def _draw_task(self) -> multi_hot.DrawTask:
         sizes, wanted = self.settings.table_sizes, self.settings.multi_hot

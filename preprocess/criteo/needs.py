@@ -14,7 +14,7 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.errors import DprepError, StorageError
 from dprep.formats.units import format_size
 from dprep.preprocess.criteo import shuffle
-from dprep.preprocess.criteo.job import ROW_BYTES, Conversion
+from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, Conversion
 from dprep.preprocess.runner.job import Job, Stage
 from dprep.preprocess.runner.run import StagePreview, preview_job
 
@@ -64,7 +64,8 @@ def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
     return Needs(
         stages=stages,
         estimated_rows=work.estimated_rows,
-        output_bytes=sizes["write"] + sizes.get("multi-hot", 0),
+        output_bytes=(NUMBER_BYTES + work.id_bytes) * work.estimated_rows
+        + sizes.get("multi-hot", 0),
         disk_needed=max(0, peak - present) if pending else 0,
         disk_free=storage.free_bytes(job.output.folder),
         permutation_bytes=sizes["permute"] if "permute" in pending else 0,
@@ -74,7 +75,8 @@ def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
 def _bytes_written(work: Conversion, stage: Stage[Any]) -> int:
     sizes, wanted = work.settings.table_sizes, work.settings.multi_hot
     if stage.name == "parse":
-        return ROW_BYTES * work.estimated_rows
+        direct = sum(work.days[day].estimated_rows for day in work.direct)
+        return (NUMBER_BYTES + HASH_BYTES) * work.estimated_rows + HASH_BYTES * direct
     if stage.name == "draw" and work.contiguous and not work.settings.saved and sizes and wanted:
         rows = (min(size, work.estimated_rows) for size in sizes)
         return 4 * sum(count * width for count, width in zip(rows, wanted.sizes, strict=True))

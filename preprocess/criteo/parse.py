@@ -1,9 +1,10 @@
 """The first stage: from text or Parquet to bare integers, with one file for each id column."""
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
-from dprep.formats import storage
+from dprep.formats import npy, storage
 from dprep.formats.corpus.records import Reject
 from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.columns import SPARSE
@@ -13,7 +14,7 @@ from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
 from dprep.preprocess.criteo.budget import reuse_freed_memory
 from dprep.preprocess.criteo.plan import Part
-from dprep.preprocess.criteo.scratch import SCRATCH, hashes_file, numbers_file
+from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
 from dprep.preprocess.rejects import PendingReject, RejectPolicy
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
@@ -42,26 +43,35 @@ def place(path: str, numbering: str, line: int, reason: str) -> str:
 class ParseTask(Task[Parsed], frozen=True):
     part: Part
     policy: RejectPolicy
+    sparse: str | None
+    """The day's file of raw ids, if this task writes it instead of a file for each column."""
 
     @classmethod
-    def of(cls, part: Part, policy: RejectPolicy) -> "ParseTask":
-        hashes = (hashes_file(part.name, column) for column in range(SPARSE))
-        outputs = numbers_file(part.name), *hashes, rejects_file(part.name)
-        return cls(name=part.name, outputs=outputs, size=part.size, part=part, policy=policy)
+    def of(cls, part: Part, policy: RejectPolicy, sparse: str | None) -> "ParseTask":
+        ids = [sparse] if sparse else [hashes_file(part.name, column) for column in range(SPARSE)]
+        return cls(
+            name=part.name,
+            outputs=(rejects_file(part.name), numbers_file(part.name), *ids),
+            size=part.size,
+            part=part,
+            policy=policy,
+            sparse=sparse,
+        )
 
     def run(self, context: TaskContext) -> Parsed:
         reuse_freed_memory()
-        numbers = context.create(numbers_file(self.name))
-        columns = [context.create(hashes_file(self.name, column)) for column in range(SPARSE)]
+        files = [context.create(name) for name in self.outputs[1:]]
+        if self.sparse:
+            files[-1].write(_sparse_header(0))
         result = Parsed()
         for table, piece in self.part.pieces:
             lines = 0
-            for rows, minimum, consumed in context.threads.map(_parse, read_piece(table, piece)):
+            chunks = read_piece(table, piece)
+            for rows, arrays, minimum, consumed in context.threads.map(self._parse, chunks):
                 for reject in rows.rejects:
                     self._reject(context, result, piece, reject._replace(line=lines + reject.line))
-                numbers.write(rows.numbers)
-                for file, hashes in zip(columns, rows.ids, strict=True):
-                    file.write(hashes)
+                for file, array in zip(files, arrays, strict=True):
+                    file.write(array)
                 lines += rows.span
                 result.rows += len(rows)
                 result.padded += rows.padded
@@ -69,7 +79,16 @@ class ParseTask(Task[Parsed], frozen=True):
                 context.advance(consumed)
             result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
             piece.source.file.require_unchanged()
+        if self.sparse:
+            files[-1].rewrite_start(_sparse_header(result.rows))
         return result
+
+    def _parse(self, item: tuple[Chunk, int]) -> tuple[Rows, list[storage.Bytes], int, int]:
+        chunk, consumed = item
+        rows = chunk.parse()
+        ids = [by_row(rows.ids, np.int64)] if self.sparse else list(rows.ids)
+        # No label is below -1, so labels cannot lower the minimum.
+        return rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed
 
     def _reject(self, context: TaskContext, result: Parsed, piece: Piece, reject: Reject) -> None:
         result.rejected += 1
@@ -90,8 +109,6 @@ class ParseTask(Task[Parsed], frozen=True):
         saved.write(msgspec.json.encode(pending) + b"\n")
 
 
-def _parse(item: tuple[Chunk, int]) -> tuple[Rows, int, int]:
-    chunk, consumed = item
-    rows = chunk.parse()
-    # No label is below -1, so labels cannot lower it.
-    return rows, int(rows.numbers.min(initial=-1)), consumed
+def _sparse_header(rows: int) -> bytes:
+    """NumPy pads it to the same length for any number of rows."""
+    return npy.header(np.int64, (rows, SPARSE))

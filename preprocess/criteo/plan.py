@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Set
+import sys
+from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -83,16 +84,17 @@ def find_days(
     return days, warnings
 
 
-def plan_parts(days: list[InputDay]) -> list[Part]:
+def plan_parts(days: list[InputDay], whole: Container[int]) -> list[Part]:
+    """The days numbered in `whole` are one part each."""
     groups: list[tuple[int, list[tuple[Table, Piece]]]] = []
     number = 0
     for day_number, day in enumerate(days):
-        room = 0
+        room, size = 0, sys.maxsize if day_number in whole else PART_BYTES
         for table in day.tables:
-            for piece in cut(table.whole(number), ReadOptions(), PART_BYTES, PART_BYTES):
+            for piece in cut(table.whole(number), ReadOptions(), size, size):
                 if piece.size > room:
                     groups.append((day_number, []))
-                    room = PART_BYTES
+                    room = size
                 groups[-1][1].append((table, piece))
                 room -= piece.size
             number += 1

@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes
 from dprep.formats.manifest import Output
 
@@ -96,3 +98,16 @@ class Clip:
 
 def spans(rows: range, size: int) -> Iterator[range]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def by_row(by_column: Hashes, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    """Ids as the output holds them."""
+    _transpose(by_column, rows := np.empty(by_column.shape[::-1], dtype))
+    return rows
+
+
+@kernel
+def _transpose(by_column: Hashes, rows: npt.NDArray[Any]) -> None:
+    for row in range(len(rows)):
+        for column in range(SPARSE):
+            rows[row, column] = by_column[column, row]

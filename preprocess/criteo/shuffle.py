@@ -115,7 +115,8 @@ class ScatterTask(Task[int], frozen=True):
             storage.read_into(context.output.path(DESTINATIONS), offset, destinations)
             starts = np.zeros(buckets.count + 1, np.uint32)
             records = np.empty((len(rows), SLOTS + 1), np.uint32)
-            _sort_by_bucket(*parsed.read(rows), destinations, buckets.bits, starts, records)
+            numbers, ids = parsed.numbers(rows), parsed.ids(rows)
+            _sort_by_bucket(numbers, ids, destinations, buckets.bits, starts, records)
             return starts, records
 
         file, share = context.create(runs_file(part.name)), Share(context.advance, self.size)

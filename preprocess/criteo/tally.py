@@ -67,14 +67,16 @@ class ParsedRows:
             for column in range(SPARSE)
         ]
 
-    def read(self, rows: range) -> tuple[Int32s, Hashes]:
-        """The numbers by row, and the ids by column."""
-        numbers = np.empty((len(rows), FIRST_ID), np.int32)
+    def numbers(self, rows: range) -> Int32s:
+        self._numbers.read_into(rows.start, numbers := np.empty((len(rows), FIRST_ID), np.int32))
+        return numbers
+
+    def ids(self, rows: range) -> Hashes:
+        """By column."""
         ids = np.empty((SPARSE, len(rows)), np.uint32)
-        self._numbers.read_into(rows.start, numbers)
         for column, chain in zip(ids, self._columns, strict=True):
             chain.read_into(rows.start, column)
-        return numbers, ids
+        return ids
 
 
 class TallyTask(Task[Tally], frozen=True):

@@ -10,11 +10,9 @@ import numpy.typing as npt
 from dprep.formats import npy
 from dprep.formats.criteo.catalog import DayFiles
 from dprep.formats.criteo.columns import DENSE, LABEL, SPARSE
-from dprep.formats.criteo.kernels import kernel
-from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.dense import scale
-from dprep.preprocess.criteo.scratch import spans
+from dprep.preprocess.criteo.scratch import by_row, spans
 from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.shuffle import ShuffledDay
 from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
@@ -23,8 +21,8 @@ from dprep.preprocess.runner.job import Task
 
 _BLOCK_ROWS = 16_000
 
-Block = Callable[[], tuple[Int32s, npt.NDArray[Any]]]
-"""Reads some rows' numbers and ids."""
+Block = Callable[[], Sequence[npt.NDArray[Any]]]
+"""Reads some rows' numbers, and their ids unless parsing has written those."""
 
 
 def task_name(day: int) -> str:
@@ -46,19 +44,21 @@ class WriteTask(Task[int], frozen=True):
         tally = context.result(TALLY, Tally)
         day, minimum = tally.days[self.day], dense_minimum(self.settings, tally)
         id_type = np.int32 if self.settings.ids == "contiguous" else np.int64
-        names, files = DayFiles(day.name), []
-        for name, dtype, width in (
-            (names.dense, np.float32, DENSE),
-            (names.sparse, id_type, SPARSE),
-            (names.labels, np.int32, 1),
-        ):
-            files.append(context.create(name))
-            files[-1].write(npy.header(dtype, (day.rows, width)))
+        names = DayFiles(day.name)
+        kinds = {
+            names.dense: (np.float32, DENSE),
+            names.labels: (np.int32, 1),
+            names.sparse: (id_type, SPARSE),
+        }
+        files = [context.create(name) for name in self.outputs]
+        for name, file in zip(self.outputs, files, strict=True):
+            dtype, width = kinds[name]
+            file.write(npy.header(dtype, (day.rows, width)))
 
         def finish(block: Block) -> tuple[Sequence[npt.NDArray[Any]], int]:
-            numbers, ids = block()
+            numbers, *ids = block()
             dense, clamped = scale(numbers, self.settings.dense, minimum)
-            return (dense, ids, numbers[:, LABEL].copy()), clamped
+            return (dense, numbers[:, LABEL].copy(), *ids), clamped
 
         total, share = 0, Share(context.advance, self.size)
         for arrays, clamped in context.threads.map(finish, self._blocks(context, tally, id_type)):
@@ -69,23 +69,16 @@ class WriteTask(Task[int], frozen=True):
         return total
 
     def _blocks(self, context: TaskContext, tally: Tally, id_type: npt.DTypeLike) -> list[Block]:
-        if tally.days[self.day].shuffled:
-            day = ShuffledDay(context, tally, self.day, self.memory)
-            return [partial(day.read, window, id_type) for window in day.windows]
+        day = tally.days[self.day]
+        if day.shuffled:
+            shuffled = ShuffledDay(context, tally, self.day, self.memory)
+            return [partial(shuffled.read, window, id_type) for window in shuffled.windows]
         parsed = ParsedRows(context.output, tally, contiguous=self.settings.ids == "contiguous")
+        with_ids = DayFiles(day.name).sparse in self.outputs
 
-        def read(rows: range) -> tuple[Int32s, npt.NDArray[Any]]:
-            numbers, by_column = parsed.read(rows)
-            _transpose(by_column, by_row := np.empty((len(rows), SPARSE), id_type))
-            return numbers, by_row
+        def read(rows: range) -> Sequence[npt.NDArray[Any]]:
+            ids = [by_row(parsed.ids(rows), id_type)] if with_ids else []
+            return parsed.numbers(rows), *ids
 
         first = tally.first_row(self.day)
-        rows = range(first, first + tally.days[self.day].rows)
-        return [partial(read, span) for span in spans(rows, _BLOCK_ROWS)]
-
-
-@kernel
-def _transpose(by_column: Hashes, by_row: npt.NDArray[Any]) -> None:
-    for row in range(len(by_row)):
-        for column in range(SPARSE):
-            by_row[row, column] = by_column[column, row]
+        return [partial(read, span) for span in spans(range(first, first + day.rows), _BLOCK_ROWS)]

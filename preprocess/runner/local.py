@@ -20,7 +20,8 @@ from dprep.preprocess.runner.worker import Advanced, Failed, Order, Reply
 
 # Ctrl-C is the parent's to handle, from before the worker's slow imports.
 _WORKER_PROGRAM = """
-import signal, sys
+import gc, signal, sys
+gc.set_threshold(100_000)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 from dprep.preprocess.runner.worker import serve
 serve(int(sys.argv[1]), int(sys.argv[2]))

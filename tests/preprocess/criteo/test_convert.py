@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dprep.formats.errors import DamagedError, InputError, UsageError
-from dprep.preprocess import convert_criteo
+from dprep.preprocess import convert_criteo, inspect
 from dprep.preprocess.criteo import dense, multi_hot, plan
 from dprep.preprocess.criteo.hash_table import ABSENT, HashTable
 from dprep.preprocess.criteo.shuffle import Buckets
@@ -55,6 +55,7 @@ def test_raw_files_are_torchrecs(days, tmp_path):
     assert (report.rows, report.rejected, report.table_sizes) == (sum(COUNTS), 0, None)
     for name in NAMES:
         assert_same(load(ours, name), load(theirs, name))
+    assert inspect(ours, verify=True).verify.ok
     for name, content in data_files(theirs).items():
         same = 128 if "dense" in name else None
         assert (ours / name).read_bytes()[:same] == content[:same]
