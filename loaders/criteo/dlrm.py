@@ -13,7 +13,7 @@ from dprep.loaders.criteo.batches import CriteoBatches, checked_stage
 from dprep.loaders.criteo.synthetic import RandomBatches
 from dprep.loaders.criteo.tensors import Batch
 
-_DATASETS = "criteo_1tb", "criteo_kaggle"
+_DATASETS = "criteo_1tb", "criteo_kaggle", "criteo_1t"  # the last is dlrm_main.py's default
 _RANDOM_TABLE_SIZE = 100
 
 

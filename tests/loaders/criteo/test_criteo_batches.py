@@ -199,6 +199,13 @@ def test_random_batches_are_torchrecs(sizes):
     assert (len(ours), contents(ours)) == (12, contents(theirs))
 
 
+@pytest.mark.parametrize("dataset", ["criteo_1tb", "criteo_1t", None])
+def test_terabyte_is_known_by_each_of_dlrms_names_for_it(folders, dataset):
+    args = arguments(in_memory_binary_criteo_path=folders / "raw", dataset_name=dataset)
+    theirs = their_batches(folders / "raw", ["day_3"], "val", 8)
+    assert contents(get_dataloader(args, "gloo", "val")) == contents(theirs)
+
+
 def test_memory_is_pinned_for_nccl_unless_the_arguments_say():
     cases = [({}, "nccl"), ({}, "gloo"), ({"pin_memory": False}, "nccl")]
     pinned = [get_dataloader(arguments(**a), backend, "train").pin_memory for a, backend in cases]
