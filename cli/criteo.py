@@ -154,8 +154,6 @@ def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
 
 
 def describe_inspection(report: "CriteoReport") -> str:
-    if report.verify and not report.verify.ok:
-        return f"{report.path} is damaged"
     sampled = report.rows_examined < report.rows
     rows = [
         ("rows", report.rows),

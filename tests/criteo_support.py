@@ -12,7 +12,7 @@ from tests.support import write
 
 HEADER = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 PARTS = "dense", "sparse", "labels"
-TABLE_SIZES = [1000, 3, 1, 40_000, *range(50, 72)]
+TABLE_SIZES = [1000, 3, 1, 40_000, *range(50, 58), 900, *range(59, 72)]
 MULTI_HOT_SIZES = [3, 2, 1, 12, *(1 + n % 3 for n in range(22))]
 
 

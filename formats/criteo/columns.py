@@ -11,7 +11,7 @@ from dprep.formats.errors import InputError, excerpt
 DENSE, SPARSE = 13, 26
 LABEL, FIRST_ID, SLOTS = 0, 1 + DENSE, 1 + DENSE + SPARSE
 IGNORED = -1
-"""The slot of a column that only numbers the rows."""
+"""The slot of a column that is none of these, such as a row number."""
 NO_LABEL = -1
 
 DENSE_NAMES = [f"int_{number}" for number in range(DENSE)]
@@ -38,13 +38,15 @@ def slots_of(names: Sequence[str]) -> tuple[int, ...]:
     """The slot of each named column. Features may count from 1, or from 0 as torchrec's do."""
     features = [_FEATURE.fullmatch(_folded(name)) for name in names]
     first = min([1, *(int(match[2]) for match in features if match)])
+    # Without a label, a column of an unknown name may be the label.
+    labelled = any(_LABEL.fullmatch(_folded(name)) for name in names)
     slots: list[int] = []
     for name, match in zip(names, features, strict=True):
         if match and int(match[2]) - first < (DENSE if match[1] else SPARSE):
             slot = (1 if match[1] else FIRST_ID) + int(match[2]) - first
         elif _LABEL.fullmatch(_folded(name)):
             slot = LABEL
-        elif _BOOKKEEPING.fullmatch(_folded(name)):
+        elif _BOOKKEEPING.fullmatch(_folded(name)) or (labelled and not match):
             slot = IGNORED
         else:
             raise InputError(f"column {len(slots) + 1} has the unknown name {excerpt(name)}", _CURE)

@@ -19,6 +19,7 @@ Hashes = npt.NDArray[np.uint32]
 INT32 = np.iinfo(np.int32)
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?([eE][+-]?[0-9]{1,2})?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
 _HASH = re.compile(r"(0[xX])?[0-9a-fA-F]{1,8}")
 _MISSING = re.compile(r"na|n/a|nan|null|none|\\n", re.IGNORECASE)
 _CURE = "Mend the row."
@@ -115,6 +116,8 @@ def parse_field(text: str, slot: int) -> int:
         raise ValueError("0 or 1")
     if number is None or number != int(number):
         raise ValueError("an integer")
+    if _MAYBE_THOUSANDS.fullmatch(text):
+        raise ValueError("an integer whose point cannot be a thousands separator")
     if not INT32.min <= number <= INT32.max:
         raise ValueError(f"an integer in the range {INT32.min} to {INT32.max}")
     return int(number)

@@ -12,6 +12,7 @@ from dprep.formats.compression import detect_compression
 from dprep.formats.corpus.sniff import binary_kind
 from dprep.formats.corpus.source import Dialect, Piece, PieceStream, Source
 from dprep.formats.criteo.columns import DENSE, FIRST_ID, LABEL, SLOTS, is_header, slots_of
+from dprep.formats.criteo.rows import parse_field
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.inputs import InputFile
 from dprep.formats.text import detect_encoding
@@ -150,12 +151,20 @@ def _has_label(row: list[str]) -> bool | None:
     if _WHOLE_ID.fullmatch(boundary) and not boundary.isdigit():
         return False
     if len(row) >= SLOTS:
-        return bool(row[SLOTS - 1]) or row[0] in ("0", "1", "0.0", "1.0")
-    if row[0] not in ("0", "1", "0.0", "1.0") or (len(row) == SLOTS - 1 and not row[-1]):
+        return bool(row[SLOTS - 1]) or _is_label(row[0])
+    if not _is_label(row[0]) or (len(row) == SLOTS - 1 and not row[-1]):
         return False
     if _SHORT_INTEGER.fullmatch(boundary) and _WHOLE_ID.fullmatch(row[FIRST_ID]):
         return True
     return None
+
+
+def _is_label(field: str) -> bool:
+    try:
+        parse_field(field, LABEL)
+    except ValueError:
+        return False
+    return True
 
 
 def _least_fields(rows: list[list[str]], slots: Sequence[int]) -> int:

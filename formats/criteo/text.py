@@ -80,7 +80,7 @@ def checked_fields(table: Table, line: str) -> list[str]:
 def _repeats_header(table: Table, fields: list[str]) -> bool:
     """Files that were joined each bring their header."""
     try:
-        return is_header(fields[:3]) and slots_of(fields) == table.slots
+        return is_header(fields[:FIRST_ID] + fields[-2:]) and slots_of(fields) == table.slots
     except InputError:
         return False
 

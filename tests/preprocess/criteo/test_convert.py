@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -174,6 +177,19 @@ def test_the_logarithm_has_fixed_bits_within_one_ulp_of_numpys():
     dense.log_in_place(ours)
     np.testing.assert_array_max_ulp(ours, np.log(values.astype(np.float32)), 1)
     assert ours[[0, 6]].view(np.uint32).tolist() == [0, 0x3FF91396]  # rounding gives ...95
+
+
+def test_a_cpu_without_fused_multiply_add_gives_the_same_bits(tmp_path):
+    program = """
+import sys, numpy
+from dprep.preprocess.criteo.dense import log_in_place
+log_in_place(values := numpy.arange(1, 100_000, dtype="f4"))
+sys.stdout.buffer.write(values)
+"""
+    plain_cpu = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    theirs = subprocess.check_output([sys.executable, "-c", program], env=plain_cpu)
+    dense.log_in_place(ours := np.arange(1, 100_000, dtype=np.float32))
+    assert ours.tobytes() == theirs
 
 
 @MEMORIES
