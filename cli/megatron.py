@@ -91,6 +91,7 @@ def _preprocess_data_parser() -> FlagParser:
 
     parser.add_tokenizer_flags()
     parser.ignore({"--log-interval": 1, "--workers-to-check": "+", "--max-documents": 1})
+    parser.ignore({"--tiktoken-special-tokens": "+"})
     parser.refuse({"--find-optimal-num-workers": 0})
 
     add = parser.add_argument_group("dprep's own, as in `dprep tokenize`").add_argument

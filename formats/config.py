@@ -21,7 +21,8 @@ Parsed = TypeVar("Parsed")
 MAX_SIZE = 8 * MIB
 MAX_NESTING = 20
 _MAX_MERGES = 100
-_NUMBER = re.compile(r"(\d{1,3}(?:,\d{3})+|[\d_]{0,30}\.?\d{0,30}(?:e[-+]?\d{1,2})?) ?([kmbgt%]?)")
+_NUMBER = re.compile(r"([\d_]{0,30}\.?\d{0,30}(?:e[-+]?\d{1,2})?) ?([kmbgt%]?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,6}")
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
@@ -51,12 +52,15 @@ class Value:
         match = _NUMBER.fullmatch(self.text().strip().lower())
         try:
             digits, unit = match.groups() if match else ("", "")
-            return Fraction(re.sub("[_,]", "", digits)) * _FACTORS.get(unit, Fraction(1, 100))
+            return Fraction(digits.replace("_", "")) * _FACTORS.get(unit, Fraction(1, 100))
         except ValueError:
             raise self.error(f"expected a number from 0 up, found {excerpt(self.text())}") from None
 
     def count(self, least: int = 1, most: int = 2**53) -> int:
-        if (number := self.number()).denominator != 1 or not least <= number <= most:
+        # Only in a whole number can a comma not be a decimal mark.
+        grouped = _GROUPED.fullmatch(self.text())
+        number = Fraction(self.text().replace(",", "")) if grouped else self.number()
+        if number.denominator != 1 or not least <= number <= most:
             raise self.error(
                 f"expected a whole number from {least} to {most:,}, found {excerpt(self.text())}"
             )

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -9,10 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.blend.built import find_blend
+from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.samples import SampleIndex
-from dprep.formats.errors import DamagedError, UsageError, extra_needed
+from dprep.formats.blend.sources import Source
+from dprep.formats.errors import DamagedError, DprepError, UsageError, extra_needed
 from dprep.loaders.sampler import RankSampler
 
 with extra_needed("torch"):
@@ -55,12 +58,20 @@ class BlendDataset(Dataset[Item]):
         self.pad_id = pad_id
         self.mmap = mmap
         self._opened: tuple[SampleIndex, npt.NDArray[np.int64]] | None = None
+        self._folder = ""
         self.key: str | None = None
         self._length = len(self._open()[0])
 
     @property
     def index(self) -> SampleIndex:
         return self._open()[0]
+
+    def with_split(self, split: Split) -> "BlendDataset":
+        """Another split of the very same blend, with the same options."""
+        other = copy(self)
+        other.split = split
+        other._length = len(other.index)
+        return other
 
     def __len__(self) -> int:
         return self._length
@@ -119,17 +130,25 @@ class BlendDataset(Dataset[Item]):
     def _open(self) -> tuple[SampleIndex, npt.NDArray[np.int64]]:
         """The index, and each stream's EOD. A copy in another process opens them anew."""
         if self._opened is None:
-            blend, sources = find_blend(self.path)
-            if self.key not in (None, blend.catalog.key):
-                raise DamagedError(f"{self.path} or its data changed while it was in use")
-            self.key = blend.catalog.key
-            sources = sources or blend.current_sources()
+            blend, sources = self._find()
             index = SampleIndex(blend, sources, self.split, use_mmap=self.mmap)
             self._opened = (
                 index,
                 np.array(self._eod_ids(index) if self._needs_eod else [], np.int64),
             )
         return self._opened
+
+    def _find(self) -> tuple[StoredBlend, list[Source]]:
+        """Always the blend that was found first, whatever has become of the config since."""
+        if self._folder:
+            with suppress(DprepError):  # only the config knows where moved sources are
+                blend, _ = find_blend(self._folder)
+                return blend, blend.current_sources()
+        blend, sources = find_blend(self.path)
+        if self.key not in (None, blend.catalog.key):
+            raise DamagedError(f"{self.path} or its data changed while it was in use")
+        self.key, self._folder = blend.catalog.key, blend.output.folder
+        return blend, sources or blend.current_sources()
 
     def _eod_ids(self, index: SampleIndex) -> list[int]:
         found = []

@@ -31,14 +31,20 @@ class BlendDataModule(LightningDataModule):
         self.train_data = BlendDataset(path, "train", **dataset_options)
         self.micro_batch_size = micro_batch_size
         self.consumed_samples = 0
-        self._consumed_batches = 0
-        self._dataset_options = dataset_options
+        self._epoch = self._batches_in_epoch = self._announced_length = 0
+        self._counted_for: object = None
         self._loader_options: dict[str, Any] = {
             "num_workers": num_workers,
             "pin_memory": pin_memory,
         }
 
+    def setup(self, stage: str) -> None:
+        # Another trainer starts afresh, unless its checkpoint, which is loaded next, says not to.
+        if stage == "fit" and self._counted_for not in (None, self.trainer):
+            self.consumed_samples = self._epoch = self._batches_in_epoch = 0
+
     def train_dataloader(self) -> DataLoader[Item]:
+        self._announced_length = 0
         return self._loader(self.train_data, _Batches(self._rest_of_training, self._epoch_length))
 
     def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
@@ -51,26 +57,29 @@ class BlendDataModule(LightningDataModule):
         # Counted here, where a batch reaches the model: workers read well ahead of that.
         if self.trainer and self.trainer.training:
             self.consumed_samples += self.micro_batch_size * self._place()[1]
-            self._consumed_batches += 1
+            self._batches_in_epoch += 1
+            self._counted_for = self.trainer
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "key": self.train_data.key,
             "consumed_samples": self.consumed_samples,
-            "consumed_batches": self._consumed_batches,
+            "epoch": self._epoch,
+            "batches_in_epoch": self._batches_in_epoch,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        fitting = self.trainer is None or self.trainer.state.fn in (None, "fit")
-        if fitting and state_dict["key"] != self.train_data.key:
+        if self.trainer and self.trainer.state.fn not in (None, "fit"):
+            return
+        if state_dict["key"] != self.train_data.key:
             raise UsageError(
                 f"the checkpoint was trained on blend {state_dict['key']}, "
                 f"and this is {self.train_data.key}, whose order is another",
                 "Resume with that blend, or load only the model's weights.",
             )
         self.consumed_samples = state_dict["consumed_samples"]
-        self._consumed_batches = state_dict["consumed_batches"]
+        self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
 
     def _place(self) -> tuple[int, int]:
         """The data-parallel rank and size: under model parallelism, not the global ones."""
@@ -82,19 +91,35 @@ class BlendDataModule(LightningDataModule):
     def _sampler(self, data: BlendDataset, consumed: int = 0) -> RankSampler:
         return RankSampler(len(data), self.micro_batch_size, *self._place(), consumed)
 
+    def _position(self) -> tuple[int, int]:
+        """The samples consumed, and the batches that Lightning counts in the present epoch."""
+        if self.trainer is None or self.trainer.current_epoch == self._epoch:
+            return self.consumed_samples, self._batches_in_epoch
+        left = len(self._sampler(self.train_data, self.consumed_samples))
+        return self.consumed_samples if left else 0, 0
+
     def _rest_of_training(self) -> RankSampler:
-        if not len(self._sampler(self.train_data, self.consumed_samples)):  # a further epoch
-            self.consumed_samples = self._consumed_batches = 0
-        return self._sampler(self.train_data, self.consumed_samples)
+        self.consumed_samples, self._batches_in_epoch = self._position()
+        self._epoch = self.trainer.current_epoch if self.trainer else self._epoch
+        sampler = self._sampler(self.train_data, self.consumed_samples)
+        if 0 < self._announced_length < len(sampler):
+            raise UsageError(
+                "Lightning would cut this epoch short, since it keeps the length of the one "
+                "that was resumed at another batch size",
+                "Resume from the last checkpoint.",
+            )
+        return sampler
 
     def _epoch_length(self) -> int:
         """Lightning carries on counting from a checkpoint, so the batches behind it count too."""
-        return self._consumed_batches + len(self._sampler(self.train_data, self.consumed_samples))
+        consumed, batches = self._position()
+        self._announced_length = batches + len(self._sampler(self.train_data, consumed))
+        return self._announced_length
 
     def _evaluation(self, split: Split) -> DataLoader[Item] | list[DataLoader[Item]]:
         if split not in self.train_data.index.catalog.splits:
             return []
-        data = BlendDataset(self.train_data.path, split, **self._dataset_options)
+        data = self.train_data.with_split(split)
         sampler = self._sampler(data)
         return self._loader(data, _Batches(lambda: sampler, sampler.__len__))
 

@@ -157,7 +157,9 @@ def _samples(top: Section, sequence_length: int) -> int:
 
 
 def _split(value: Value) -> tuple[Fraction, ...]:
-    shares = [part.number() for part in value.split(r"\s*[,/]\s*|\s+")]
+    parts = value.split(r"\s*[,/]\s*|\s+")
+    shares = [part.number() for part in parts]
+    _refuse_mixed_percent(value, parts)
     if not 1 <= len(shares) <= len(SPLITS) or not shares[0]:
         raise value.error("expected the shares of train, valid and test, with train's above 0")
     return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
@@ -175,6 +177,7 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
     weights = {name: section["weight"].number() for name, section in sections.items() if weighted}
     if weighted and not (total := sum(weights.values())):
         raise value.error("every weight is 0")
+    _refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
     return [
         SourceConfig(
             name,
@@ -186,6 +189,11 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
         )
         for name, section in sections.items()
     ]
+
+
+def _refuse_mixed_percent(value: Value, shares: list[Value]) -> None:
+    if len({"%" in share.text() for share in shares if share.number()}) > 1:
+        raise value.error("some shares are percentages, and some are not", "Write them all alike.")
 
 
 def _megatron(value: Value) -> dict[str, str]:

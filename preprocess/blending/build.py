@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import KEY_VERSION, Split
+from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending import checks
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
@@ -60,11 +61,19 @@ def build_blend(
         nonlocal reused
         reused += result is True
 
-    outcome = run_job(
-        Job(recipe, output, [dataclasses.replace(stage, watch=watch)], summary, in_cache=True), run
-    )
+    def leads_to_the_data(stored: BlendCatalog) -> bool:
+        try:
+            return stored.sources == catalog.sources or bool(
+                StoredBlend(output, stored, []).current_sources()
+            )
+        except DprepError:
+            return False
+
+    stages = [dataclasses.replace(stage, watch=watch)]
+    job = Job(recipe, output, stages, summary, in_cache=True, is_current=leads_to_the_data)
+    outcome = run_job(job, run)
     report = describe(outcome.contents, request.folder, complete=True)
-    return replace(report, built=outcome.built, reused=reused)
+    return replace(report, built=outcome.tasks_run > 0, reused=reused)
 
 
 def plan_blend(config: str | os.PathLike[str]) -> BlendReport:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 
-from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.errors import ConfigError
@@ -39,15 +38,16 @@ def check_overlap(request: BlendRequest) -> None:
     for source in request.sources:
         own: set[str] = set()
         for shard in source.shards:
-            path = storage.real_path(f"{shard.prefix}.bin")
-            name, fingerprint = owners.setdefault(path, (source.name, source.fingerprint))
-            if has_held_out and (path in own or fingerprint != source.fingerprint):
+            name, fingerprint = owners.setdefault(
+                shard.fingerprint, (source.name, source.fingerprint)
+            )
+            if has_held_out and (shard.fingerprint in own or fingerprint != source.fingerprint):
                 raise ConfigError(
-                    f"{shard.prefix} is in source {name} and again in source {source.name}, "
-                    "so its validation documents could reach training",
+                    f"the data of {shard.prefix} is in source {name} and again in source "
+                    f"{source.name}, so its validation documents could reach training",
                     "List each shard once.",
                 )
-            own.add(path)
+            own.add(shard.fingerprint)
 
 
 def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:

@@ -1,5 +1,6 @@
 """A config's `megatron:` section, turned into the very flags that the cache is then built from."""
 
+import math
 import os
 from fractions import Fraction
 
@@ -9,7 +10,7 @@ from dprep.formats.errors import ConfigError, UsageError
 from dprep.preprocess.blending.plan import BlendPlan, Inventory
 from dprep.preprocess.blending.shares import apportion
 from dprep.preprocess.blending.tasks import TextTask
-from dprep.preprocess.megatron.cache_plan import CachePlanner
+from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
 
@@ -36,6 +37,10 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
         version = minor_version((request.config.megatron or {})["version"])
         data = parse_training_flags([*data_flags, *flags], version)
         planned = CachePlanner(data, f"{FOLDER}/").splits()
+        if version >= 13 and (surplus := _surplus_needed(planned)):
+            flags += ["--mid-level-dataset-surplus", surplus]
+            data = parse_training_flags([*data_flags, *flags], version)
+            planned = CachePlanner(data, f"{FOLDER}/").splits()
     except UsageError as error:
         raise ConfigError(
             f"{request.config.path}: megatron: {error.message}", error.cure
@@ -67,6 +72,18 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
         plan.splits[split.split] = SplitIndex(samples=split.samples, files=files, streams=streams)
         plan.blends[split.split] = split.blend
     return plan
+
+
+def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
+    """Megatron rounds every shard's share up, so many small shards make it overdraw large ones."""
+    overdrawn = any(
+        task.samples < math.ceil(weight * split.samples)
+        for split in planned
+        if split.blend
+        for task, weight in zip(split.datasets, split.blend.weights, strict=True)
+    )
+    worst = max((split.samples / split.asked - 1 for split in planned if split.asked), default=0)
+    return f"{worst + 0.006:.3f}" if overdrawn else None
 
 
 def _flags(inventory: Inventory) -> list[str]:

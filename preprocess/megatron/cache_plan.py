@@ -160,7 +160,13 @@ class CachePlanner:
 
     def _shard(self, prefix: str) -> tuple[MegatronStore, str]:
         if prefix not in self._shards:
-            shard = identify_shard(storage.absolute(prefix), self._finder)
+            place = storage.absolute(prefix)
+            if storage.stat(place) and not storage.stat(f"{place}.idx"):
+                raise ConfigError(
+                    f"Megatron needs each shard's prefix, and {prefix} is a folder or a file",
+                    "Name the shards less their .bin, or use `dprep blend build` with `megatron:`.",
+                )
+            shard = identify_shard(place, self._finder)
             store = MegatronStore(shard.prefix)
             if store.sequences >= 2**31:
                 raise ConfigError(f"{prefix} has 2^31 sequences or more, too many for Megatron")

@@ -41,7 +41,9 @@ def read_list(path: str) -> tuple[DataList, str | None]:
     """The list in a file, and a copy that Megatron can read if it cannot read the file."""
     text, plain = _read(path)
     rows = [row for line in text.splitlines() if (row := line.split())]
-    named = all(len(row) == 3 and _number(row[0]) and _number(row[2]) is None for row in rows)
+    named = all(
+        len(row) == 3 and _number(row[0]) is not None and _number(row[2]) is None for row in rows
+    )
     rows = [row[:2] for row in rows] if named else rows
     copy = "".join(" ".join(row) + "\n" for row in rows)
     found = parse_list([word for row in rows for word in row], path)

@@ -80,9 +80,9 @@ class FlagParser(argparse.ArgumentParser):
         for flag, count in flags.items():
             self.add_argument(flag, action=action, nargs=count, default=hidden, help=hidden)
 
-    def add_tokenizer_flags(self) -> None:
+    def add_tokenizer_flags(self, default_type: str | None = None) -> None:
         add = self.add_argument_group("tokenizer").add_argument
-        add("--tokenizer-type", required=True)
+        add("--tokenizer-type", default=default_type, required=default_type is None)
         for flag in ("--tokenizer-model", "--vocab-file", "--merge-file", "--chat-template"):
             add(flag, metavar="TEXT")
         add("--vocab-size", type=int, metavar="N")
@@ -97,13 +97,14 @@ class FlagParser(argparse.ArgumentParser):
         add("--tokenizer-sentencepiece-legacy", action="store_true")
         add(
             "--no-tokenizer-sentencepiece-ignore-extra-whitespaces",
+            "--disable-tokenizer-sentencepiece-ignore-extra-whitespaces",
             dest="ignore_extra_whitespaces",
             action="store_false",
         )
         add("--null-tokenizer-eod-id", type=int, metavar="N")
         add("--null-tokenizer-pad-id", type=int, default=-1, metavar="N")
         self.ignore({"--padded-vocab-size": 1, "--no-pad-vocab-size": 0, "--tiktoken-pattern": 1})
-        self.ignore({"--tiktoken-num-special-tokens": 1, "--tiktoken-special-tokens": "+"})
+        self.ignore({"--tiktoken-num-special-tokens": 1})
         self.refuse({"--tokenizer-metadata": 1})
 
 

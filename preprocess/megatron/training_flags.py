@@ -1,6 +1,7 @@
 """What a pretrain_gpt.py command line says about data."""
 
 import argparse
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +19,16 @@ _FIRST_RELEASE = {
     "mid_level_dataset_surplus": 13,
     "full_validation": 14,
     "multiple_validation_sets": 14,
+    "legacy_tokenizer": 15,
+    "trust_remote_code": 15,
+    "tokenizer_special_tokens": 16,
+    "tokenizer_sentencepiece_legacy": 16,
     "phase_transition_iterations": 16,
     "eval_global_batch_size": 18,
     "start_eval_at_iter": 18,
+    "use_gigatoken": 19,
 }
+_TIKTOKEN_FALLBACK = 16, 17  # where --tiktoken-special-tokens stands in for any tokenizer's
 _REFUSED: dict[str, int | str] = {
     **dict.fromkeys(["--mock-data", "--fim-data", "--sft", "--use-checkpoint-args"], 0),
     **dict.fromkeys(["--yaml-cfg", "--step-batch-size-schedule"], "+"),
@@ -30,9 +37,9 @@ _REFUSED: dict[str, int | str] = {
 # A flag that dprep does not know is taken to concern data if it sounds so, unless it is listed.
 _SOUNDS_LIKE_DATA = re.compile(r"data(?!-parallel)|tokenizer|blend|^--split|^--train-(?!sync)")
 _HARMLESS = re.compile(
-    r".*dataloader.*|--(no-data-sharding|num-dataset-builder-threads|per-dataset-sequences-path"
-    r"|data-per-class-fraction|save-tokenizer-assets|sft-tokenizer-prompt-format"
-    r"|(no-)?use-tokenizer-model-from-checkpoint-args|.*metadata.*)"
+    r".*(dataloader|metadata).*|--(no-|disable-)?(data-sharding|num-dataset-builder-threads"
+    r"|per-dataset-sequences-path|data-per-class-fraction|save-tokenizer-assets"
+    r"|sft-tokenizer-prompt-format|use-tokenizer-model-from-checkpoint-args)"
 )
 
 
@@ -63,7 +70,7 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
                 "If it cannot change Megatron's indices, leave it out here.",
             )
     for name, first in _FIRST_RELEASE.items():
-        if version < first and getattr(flags, name) is not None:
+        if version < first and getattr(flags, name) not in (None, False, ()):
             raise UsageError(
                 f"Megatron 0.{version} has no --{name.replace('_', '-')}",
                 "Pass the --megatron-version that you train with.",
@@ -71,7 +78,12 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
     if not 0 <= flags.seed < 2**32 or not 2 <= flags.seq_length < 2**31 - 1:
         raise UsageError("expected --seed from 0 to 2^32 - 1, and --seq-length from 2 to 2^31 - 2")
     split, lists, copy = _lists(flags)
-    surplus = flags.mid_level_dataset_surplus
+    if not 0 <= (surplus := flags.mid_level_dataset_surplus or 0) < math.inf:
+        raise UsageError(f"--mid-level-dataset-surplus {surplus}: expected a share from 0 up")
+    if version in _TIKTOKEN_FALLBACK and flags.tiktoken_special_tokens:
+        flags.tokenizer_special_tokens = (
+            flags.tokenizer_special_tokens or flags.tiktoken_special_tokens
+        )
     return TrainingData(
         version,
         flags.seed,
@@ -81,7 +93,7 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
         split,
         lists,
         _sizes(flags, version),
-        0.005 if surplus is None else surplus,
+        0.005 if flags.mid_level_dataset_surplus is None else surplus,
         bool(flags.multiple_validation_sets),
         copy,
     )
@@ -89,11 +101,12 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
 
 def _parser() -> FlagParser:
     parser = FlagParser(allow_abbrev=False, add_help=False)
-    parser.add_tokenizer_flags()
+    parser.add_tokenizer_flags(default_type="GPT2BPETokenizer")
     parser.refuse(_REFUSED)
     add = parser.add_argument
     add("--data-cache-path", required=True)
     add("--seq-length", "--encoder-seq-length", type=int, required=True)
+    add("--tiktoken-special-tokens", nargs="+")
     add("--seed", type=int, default=1234)
     for name in ("data", *(f"{split}-data" for split in SPLITS)):
         add(f"--{name}-path", nargs="*")

@@ -68,6 +68,8 @@ class Job(Generic[Result]):
     """Whether `overwrite` also covers another program's files, as the user chose their names."""
     in_cache: bool = False
     """Whether its folder is a cache: other jobs' files stay, and stale ones are replaced."""
+    is_current: Callable[[Result], bool] = lambda contents: True
+    """False has a finished job's manifest written anew."""
 
     @property
     def tasks(self) -> list[Task[Any]]:

@@ -77,6 +77,8 @@ def _finished(job: Job[Result], site: Site, options: RunOptions) -> Outcome[Resu
     if not manifest or manifest.fingerprint != site.fingerprint or not site.holds(manifest.files):
         return None
     contents = job.output.read_contents(manifest, job.summary.result_type())
+    if not job.is_current(contents):
+        return None
     return Outcome(contents, manifest.files, tasks_run=0, built=False)
 
 

@@ -85,6 +85,14 @@ def test_the_eod_of_our_own_shards_is_known_and_padding_gets_no_loss(tmp_path):
     assert item["position_ids"].tolist() == [0, 1, 2, 3] * 2
 
 
+def test_an_edited_config_does_not_reach_an_open_dataset(config, tmp_path):
+    build_blend(make_config(tmp_path, split="90,10"))
+    data, valid = BlendDataset(config), everything(BlendDataset(config, "valid"))
+    build_blend(make_config(tmp_path, split="10,90"))
+    assert everything(data.with_split("valid")).equal(valid)
+    assert everything(pickle.loads(pickle.dumps(data))).equal(everything(data))
+
+
 def test_data_replaced_mid_run_is_refused(config, tmp_path):
     data = BlendDataset(config)
     numbered_source(tmp_path / "b", [7] * 100, first=200)

@@ -77,6 +77,32 @@ def test_a_checkpoint_of_another_blend_is_refused(tmp_path):
         fit(build(tmp_path, seed=1)[0], tmp_path, resume=1)
 
 
+def test_only_a_resumed_fit_takes_the_position_from_a_checkpoint(tmp_path):
+    config, expected = build(tmp_path, split="80,20")
+    fit(config, tmp_path, max_steps=3)
+    data, model = BlendDataModule(config, 2), Recorder()
+    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    lightning.Trainer(**options).validate(model, data, ckpt_path=tmp_path / "step=3.ckpt")
+    for _ in range(2):
+        lightning.Trainer(max_steps=2, **options).fit(model, data)
+    assert model.trained == expected[:4] * 2
+
+
+def test_an_epoch_is_never_cut_short_by_a_change_of_batch_size(tmp_path):
+    config, expected = build(tmp_path)
+    fit(config, tmp_path, size=4, max_steps=5)
+    with pytest.raises(DprepError, match="cut this epoch short"):
+        fit(config, tmp_path, resume=5, max_epochs=2)
+    assert fit(config, tmp_path, resume=15, max_epochs=2).trained == expected
+
+
+def test_short_epochs_carry_on_through_the_blend(tmp_path):
+    config, expected = build(tmp_path)
+    first = fit(config, tmp_path, max_steps=8, max_epochs=4, limit_train_batches=5)
+    second = fit(config, tmp_path, resume=8, max_epochs=4, limit_train_batches=5)
+    assert first.trained + second.trained == expected
+
+
 def test_resuming_on_two_ranks(tmp_path):
     config, expected = build(tmp_path)
     fit(config, tmp_path, max_steps=4)

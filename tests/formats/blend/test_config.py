@@ -82,6 +82,8 @@ LAUGHS = "".join(f"  m{n}: &m{n} {{<<: [*m{n - 1}, *m{n - 1}]}}\n" for n in rang
         ("split", "samples: 5\nsplit", "found steps and samples"),
         ("global_batch_size: 256\n", "", "'global_batch_size' is missing"),
         (", weight: 70", "", "line 6: sources.web: the key 'weight' is missing"),
+        ("70", "'0,125'", "expected a number from 0 up"),
+        ("70", "70%", "some shares are percentages"),
         ("70", "-1", "sources.web.weight: expected a number from 0 up"),
         ("1000", "1.5", "steps: expected a whole number"),
         ("1000", "lots", "line 3: steps: expected a number"),
@@ -92,7 +94,7 @@ LAUGHS = "".join(f"  m{n}: &m{n} {{<<: [*m{n - 1}, *m{n - 1}]}}\n" for n in rang
         ("  web: {", "  m0: &m0 {path: a, weight: 1}\n" + LAUGHS + "  web: {", "are merged"),
         ("2048", "!!python/object/apply:os.getcwd []", "expected a single value"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):

@@ -188,6 +188,18 @@ def test_every_spelling_of_a_source_is_the_same_source(config, path):
     assert plan_blend(config(a={"path": path})).key == plan_blend(config()).key
 
 
+def test_a_hit_records_where_a_source_has_moved(config, tmp_path):
+    first = build_blend(config())
+    (tmp_path / "b").rename(tmp_path / "c")
+    assert not build_blend(config(b={"path": "c"})).built
+    assert inspect(first.path, verify=True).verify.ok
+
+
+def copied(folder):
+    shutil.copytree(folder / "b", folder / "c")
+    return {"split": "9,1", "b": {"path": ["b", "c"]}}
+
+
 def test_weights_follow_sizes_if_left_out(config):
     report = plan_blend(config(sources={"a": "a", "b": "b"}, samples=170))
     assert [use.samples for use in report.splits["train"].sources] == [100, 70]
@@ -233,6 +245,7 @@ def wrong_length(folder):
     [
         (unfinished, "source b: .* unfinished tokenize job"),
         (two_tokenizers, "different tokenizers: source a uses openai.*, and source b uses bytes"),
+        (copied, "could reach training"),
         (cut_short, "source b: .*part0.bin: its size is 100 bytes"),
         (wrong_length, "part0.idx: sequence 51 has the byte offset"),
         (lambda _: {"b": {"path": "nowhere"}}, "source b: .*nowhere does not exist"),

@@ -277,6 +277,8 @@ def test_public_lists(name, shards):
         (["--data-path", 1, "a", "b"], "a weight before every prefix"),
         (["--data-path", 0, "a", 1, "b"], "weights above 0"),
         (["--data-path", "c"], r"c\.bin is missing"),
+        (["--data-path", "a.bin"], "needs each shard's prefix"),
+        (["--mid-level-dataset-surplus", "nan"], "expected a share from 0 up"),
         (["--split", "99,1"], "the valid split of a is empty"),
         (["--eval-iters", 1], "needs an --eval-interval"),
         (["--train-iters", 10**13], "of memory"),
@@ -360,6 +362,37 @@ def test_a_megatron_section_gives_megatrons_files_and_samples(tmp_path, shards, 
             assert item.keys() == expected.keys()
             assert all(item[k].dtype == v.dtype and item[k].equal(v) for k, v in expected.items())
             assert sum(span.length for span in ours.index.spans(sample)) == length + 1
+
+
+def test_a_section_asks_for_the_surplus_that_many_small_shards_need(tmp_path):
+    rng = random.Random(0)
+    (tmp_path / "small").mkdir()
+    for number in range(60):
+        random_shard(f"small/{number}", rng, 20)
+    sources = {"a": {"path": random_shard("a", rng, 5), "weight": 95}}
+    sources["b"] = {"path": "small", "weight": 5}
+    section = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
+    settings = {"steps": 20, "global_batch_size": 4, "sources": sources, "megatron": section}
+    given = flag_values(build_blend(blend_config(tmp_path, **settings)).megatron_flags)
+    before = stamps(Path(*given["data-cache-path"]))
+    megatrons_datasets(
+        [80, 0, 0],
+        blend=blend_from(Path(*given["data-args-path"]).read_text().split()),
+        split="100,0,0",
+        random_seed=1234,
+        sequence_length=8,
+        tokenizer=null_tokenizer(),
+        path_to_cache=given["data-cache-path"][0],
+        mid_level_dataset_surplus=float(*given["mid-level-dataset-surplus"]),
+    )
+    assert stamps(Path(*given["data-cache-path"])) == before
+
+
+def test_pretrain_gpts_own_defaults_and_fallbacks():
+    flags = "--train-iters=1 --eval-iters=0 --tiktoken-special-tokens <a> --disable-data-sharding"
+    tokenizer = parsed(*flags.split()).tokenizer
+    assert tokenizer.tokenizer_type == "GPT2BPETokenizer"
+    assert tokenizer.tokenizer_special_tokens == ["<a>"]
 
 
 def test_a_moved_tree_keeps_its_samples_and_gets_new_megatron_files(tmp_path):
