@@ -35,6 +35,14 @@ class RejectPolicy(Struct, frozen=True):
             )
 
 
+def cut_short_warning(files: str) -> str:
+    # A gzip checksum comes last, so its failure cannot say where the damage began.
+    return (
+        f"not read to the end, so records are lost: {files}. If the data is corrupt rather than "
+        "truncated, some that were kept may be wrong too"
+    )
+
+
 class PendingReject(Struct):
     """As a shard task saves it. The line counts from the start of the task's piece."""
 

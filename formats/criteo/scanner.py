@@ -88,6 +88,7 @@ def _scan(
                     slots[fields - 1] >= FIRST_ID and _ends_in_whole_id(text, own, fields)
                 )
                 unknown[row] = not padded[row]
+            unknown[row] |= ends[row + 1] - ends[row] <= fields + 1  # perhaps only delimiters
         for column, slot in enumerate(slots):
             if slot == IGNORED:
                 continue

@@ -24,6 +24,8 @@ _MAX_TITLE_LINES = 10
 _DELIMITERS = "\t,;|"
 # No row of the published logs ends in more empty fields than this.
 _USUALLY_STRIPPED = 3
+# Stripping shortens about half of Kaggle's rows. Far fewer short rows than that are damage.
+_SHORT_SHARE = 0.1
 _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
 
@@ -38,6 +40,8 @@ class Table(Struct, frozen=True):
     """The header, and any title above it."""
     least_fields: int = 0
     """Fewer than the columns where trailing delimiters may have been stripped."""
+    usual_fields: int = 0
+    """More than the columns where every row ends in further delimiters."""
 
     @property
     def labelled(self) -> bool:
@@ -108,9 +112,13 @@ def _text_table(source: Source, head: bytes, share: float) -> Table:
     if not any(rows):
         raise InputError("it holds no rows", "Leave it out.")
     above = _lines_above(rows)
-    slots = slots_of(_names(rows[above - 1])) if above else _unnamed_slots(rows)
-    least = _least_fields([row for row in rows[above:] if row], slots)
-    return Table(source, slots, round(len(lines) / share), above, least)
+    named = above and not _numbers_its_columns(rows[above - 1])
+    slots = (
+        slots_of(_names(rows[above - 1])) if named else _unnamed_slots([[]] * above + rows[above:])
+    )
+    filled = [row for row in rows[above:] if row]
+    widths = _least_fields(filled, slots), _usual_fields(filled, slots)
+    return Table(source, slots, round(len(lines) / share), above, *widths)
 
 
 def _names(header: list[str]) -> list[str]:
@@ -122,7 +130,7 @@ def _names(header: list[str]) -> list[str]:
 def _lines_above(rows: list[list[str]]) -> int:
     for number, row in enumerate(rows[: _MAX_TITLE_LINES + 1], 1):
         if sum(map(bool, row)) > DENSE:
-            return number if is_header(row) else 0
+            return number if is_header(row) or _numbers_its_columns(row) else 0
     return 0
 
 
@@ -130,6 +138,8 @@ def _unnamed_slots(rows: list[list[str]]) -> tuple[int, ...]:
     votes = [vote for row in rows if (vote := _has_label(row)) is not None]
     if votes and 2 * sum(votes) != len(votes):
         return tuple(range(0 if 2 * sum(votes) > len(votes) else 1, SLOTS))
+    if not any(rows):
+        raise InputError("it holds no rows", "Leave it out.")
     line, row = next((line, row) for line, row in enumerate(rows, 1) if row)
     if max(map(len, rows)) < SLOTS - 1 - _USUALLY_STRIPPED:
         raise InputError(
@@ -171,8 +181,18 @@ def _least_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
     """A short row is damage in a file that keeps its trailing delimiters, and usual in others."""
     if any(len(row) == len(slots) and not row[-1] for row in rows):
         return len(slots)
-    through_numbers = max(column for column, slot in enumerate(slots, 1) if slot < FIRST_ID)
     short = sum(len(row) < len(slots) for row in rows)
-    if short > max(2, len(rows) // 100):
-        return through_numbers
-    return max(through_numbers, len(slots) - _USUALLY_STRIPPED)
+    if short < _SHORT_SHARE * len(rows) or not short:
+        return len(slots)
+    through_numbers = max(column for column, slot in enumerate(slots, 1) if slot < FIRST_ID)
+    return through_numbers if short > 2 else max(through_numbers, len(slots) - _USUALLY_STRIPPED)
+
+
+def _usual_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
+    widths = sorted(map(len, rows))
+    return max(len(slots), widths[(len(widths) - 1) // 2] if widths else 0)
+
+
+def _numbers_its_columns(row: list[str]) -> bool:
+    """pandas' header for columns that have no names."""
+    return row == list(map(str, range(len(row))))

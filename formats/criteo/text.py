@@ -64,8 +64,9 @@ def checked_fields(table: Table, line: str) -> list[str]:
     fields, columns = split_fields(line, table.source.dialect.delimiter), len(table.slots)
     if not fields or _repeats_header(table, fields):
         return []
-    if any(fields[columns:]):
-        column = next(at for at in range(columns, len(fields)) if fields[at])
+    # An empty field too many may be a stray delimiter that has shifted the rest of the row.
+    if any(fields[columns:]) or columns < len(fields) != table.usual_fields:
+        column = next((at for at in range(columns, len(fields)) if fields[at]), columns)
         raise InputError(
             f"column {column + 1}: expected {columns} fields, found {len(fields)}", "Mend the row."
         )

@@ -15,6 +15,8 @@ from dprep.loaders.criteo.rows import STAGES, StageRows, Values, stage_spans
 from dprep.loaders.criteo.schedule import Schedule, shuffled_share
 from dprep.loaders.criteo.tensors import Batch, make_batch
 
+_MAX_WORKERS = 1024
+
 
 class CriteoBatches(IterableDataset[Batch]):
     """Yields batches with `.dense_features`, `.sparse_features` and `.labels`.
@@ -71,15 +73,24 @@ class CriteoBatches(IterableDataset[Batch]):
                 stacklevel=2,
             )
         self._start_batch = start_batch
+        self._passes_drawn = 0
+        self._passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64)
+        if start_batch or shuffle_batches:  # a worker's copy would forget each pass that it made
+            self._passes.share_memory_()
 
     def __len__(self) -> int:
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Batch]:
-        start, self._start_batch = self._start_batch, 0
-        wanted = range(start, len(self))
-        if worker := get_worker_info():
-            wanted = wanted[worker.id :: worker.num_workers]
+        worker = get_worker_info()
+        own = slice(worker.id, None, worker.num_workers) if worker else slice(None)
+        passes = int(self._passes[own][0])
+        self._passes[own] = passes + 1
+        wanted = range(0 if passes else self._start_batch, len(self))[own]
+        for _ in range(self._passes_drawn, passes) if self._shuffle_batches else ():
+            for number in range(len(self)):
+                self._state.permutation(len(self._schedule[number]))
+        self._passes_drawn = passes + 1
         # Each batch's shuffle follows the last one's, so those passed over are still drawn.
         for number in range(len(self)) if self._shuffle_batches else wanted:
             rows = self._schedule[number]

@@ -8,6 +8,7 @@ from dprep.formats.criteo.choices import Dense, Ids
 from dprep.formats.manifest import Output
 from dprep.formats.units import count_of
 from dprep.preprocess.criteo.needs import Needs
+from dprep.preprocess.rejects import cut_short_warning
 from dprep.preprocess.runner.run import Outcome
 
 
@@ -62,7 +63,7 @@ class ConvertReport(Struct, frozen=True, kw_only=True):
 
 
 def _warnings(catalog: CriteoCatalog, rejects_file: str | None) -> list[str]:
-    warnings = [f"not read to the end, so rows are lost: {path}" for path in catalog.cut_short]
+    warnings = [cut_short_warning(path) for path in catalog.cut_short]
     if catalog.rejected:
         warnings.append(f"{count_of(catalog.rejected, 'row')} rejected: see {rejects_file}")
     if catalog.padded:

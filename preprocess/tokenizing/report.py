@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.tokens.catalog import TokenCatalog
 from dprep.formats.units import count_of, format_size
+from dprep.preprocess.rejects import cut_short_warning
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.runner.run import StagePreview, preview_job, run_job
 from dprep.preprocess.tokenizing.encoder import encoder_for
@@ -129,9 +130,7 @@ def _warnings(catalog: TokenCatalog, rejects_file: str | None) -> list[str]:
     if catalog.rejected:
         warnings.append(f"{count_of(catalog.rejected, 'record')} rejected: see {rejects_file}")
     if catalog.cut_short:
-        warnings.append(
-            f"not read to the end, so records are lost: {name_files(catalog.cut_short)}"
-        )
+        warnings.append(cut_short_warning(name_files(catalog.cut_short)))
     if not catalog.tokens:
         warnings.append("the input holds no text, so there is nothing to train on")
     if catalog.special_tokens:

@@ -231,3 +231,31 @@ def test_the_scanner_agrees_with_the_plain_parser(stripped_table, changes):
         stripped_table.slots,
     )
     assert (listed(fast), fast.rejects, fast.padded) == (listed(plain), plain.rejects, plain.padded)
+
+
+WHOLE_ROWS = [[*row[:-1], "0badcafe"] for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("rows", "damaged", "found"),
+    [
+        (ROWS, [*ROWS[5][:2], "", *ROWS[5][2:-1], ""], 41),
+        (WHOLE_ROWS, [*WHOLE_ROWS[5][:16], *WHOLE_ROWS[5][17:]], 39),
+        ([[*row, ""] for row in ROWS], [*ROWS[5][:2], "", *ROWS[5][2:-1], "", ""], 42),
+    ],
+    ids=["a stray tab", "a lost id", "a stray tab where all rows end in one"],
+)
+def test_a_shifted_row_is_never_accepted(tmp_path, rows, damaged, found):
+    values, [(line, reason)] = read(
+        write(tmp_path / "day", text_of([*rows[:5], damaged, *rows[5:]]))
+    )
+    assert (values, line) == (values_of(row[:40] for row in rows), 6)
+    assert f"expected 40 fields, found {found}" in reason
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["labelled", "unlabelled"])
+def test_numbered_columns_and_bare_separators_are_no_rows(tmp_path, first):
+    rows = [row[first:] for row in ROWS]
+    clean = read(write(tmp_path / "clean", text_of(rows)))
+    padded = [list(map(str, range(40 - first))), *rows, [""] * (40 - first)]
+    assert read(write(tmp_path / "day", "".join(",".join(row) + "\n" for row in padded))) == clean

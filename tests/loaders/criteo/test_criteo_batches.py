@@ -223,6 +223,17 @@ def test_without_torchrec_batches_are_plain_tensors(folders, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_go_on_to_whole_new_passes(folders, monkeypatch):
+    monkeypatch.setattr(tensors, "has_torchrec", lambda: False)
+
+    def passes(workers):
+        batches = CriteoBatches(folders / "raw", "train", 8, start_batch=5, shuffle_batches=True)
+        loader = DataLoader(batches, batch_size=None, num_workers=workers)
+        return [[batch.sparse_features.tolist() for batch in loader] for _ in range(3)]
+
+    assert passes(2) == passes(0)
+
+
 def test_workers_share_the_batches_and_are_not_sent_the_files(folders, monkeypatch):
     monkeypatch.setattr(tensors, "has_torchrec", lambda: False)
     batches = CriteoBatches(folders / "raw", "train", 8)
