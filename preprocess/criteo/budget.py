@@ -8,7 +8,7 @@ from dprep.formats.units import MIB
 from dprep.preprocess.runner.job import RunOptions, Stage
 from dprep.preprocess.runner.local import share_cores
 
-PROCESS_BYTES = 250_000_000
+PROCESS_BYTES = 375_000_000
 """What Python, numba and the fixed buffers take in each process."""
 
 _LARGEST_BLOCK_LEARNT = 31 * MIB
