@@ -31,7 +31,8 @@ class BlendDataModule(LightningDataModule):
         self.train_data = BlendDataset(path, "train", **dataset_options)
         self.micro_batch_size = micro_batch_size
         self.consumed_samples = 0
-        self._epoch = self._batches_in_epoch = self._announced_length = 0
+        self._epoch = self._batches_in_epoch = 0
+        self._round_sizes: set[int] = set()
         self._counted_for: object = None
         self._loader_options: dict[str, Any] = {
             "num_workers": num_workers,
@@ -42,9 +43,10 @@ class BlendDataModule(LightningDataModule):
         # Another trainer starts afresh, unless its checkpoint, which is loaded next, says not to.
         if stage == "fit" and self._counted_for not in (None, self.trainer):
             self.consumed_samples = self._epoch = self._batches_in_epoch = 0
+            self._round_sizes.clear()
 
     def train_dataloader(self) -> DataLoader[Item]:
-        self._announced_length = 0
+        self._round_sizes.add(self.micro_batch_size * self._place()[1])
         return self._loader(self.train_data, _Batches(self._rest_of_training, self._epoch_length))
 
     def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
@@ -58,13 +60,14 @@ class BlendDataModule(LightningDataModule):
         if self.trainer and self.trainer.training:
             self.consumed_samples += self.micro_batch_size * self._place()[1]
             self._batches_in_epoch += 1
-            self._counted_for = self.trainer
+            self._epoch, self._counted_for = self.trainer.current_epoch, self.trainer
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "key": self.train_data.key,
             "consumed_samples": self.consumed_samples,
+            "round_sizes": sorted(self._round_sizes),
             "epoch": self._epoch,
             "batches_in_epoch": self._batches_in_epoch,
         }
@@ -79,6 +82,7 @@ class BlendDataModule(LightningDataModule):
                 "Resume with that blend, or load only the model's weights.",
             )
         self.consumed_samples = state_dict["consumed_samples"]
+        self._round_sizes = set(state_dict["round_sizes"])
         self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
 
     def _place(self) -> tuple[int, int]:
@@ -93,28 +97,25 @@ class BlendDataModule(LightningDataModule):
 
     def _position(self) -> tuple[int, int]:
         """The samples consumed, and the batches that Lightning counts in the present epoch."""
-        if self.trainer is None or self.trainer.current_epoch == self._epoch:
-            return self.consumed_samples, self._batches_in_epoch
-        left = len(self._sampler(self.train_data, self.consumed_samples))
-        return self.consumed_samples if left else 0, 0
+        if len(self._sampler(self.train_data, self.consumed_samples)):
+            same_epoch = self.trainer is None or self.trainer.current_epoch == self._epoch
+            return self.consumed_samples, self._batches_in_epoch if same_epoch else 0
+        if len(self._round_sizes) > 1 and self.trainer and self.trainer.max_epochs != 1:
+            raise UsageError(
+                "the blend is used up, and after a change of batch size or world size "
+                "Lightning would cut a further epoch short",
+                "Set max_epochs=1, and build a longer blend to train for longer.",
+            )
+        return 0, 0
 
     def _rest_of_training(self) -> RankSampler:
         self.consumed_samples, self._batches_in_epoch = self._position()
-        self._epoch = self.trainer.current_epoch if self.trainer else self._epoch
-        sampler = self._sampler(self.train_data, self.consumed_samples)
-        if 0 < self._announced_length < len(sampler):
-            raise UsageError(
-                "Lightning would cut this epoch short, since it keeps the length of the one "
-                "that was resumed at another batch size",
-                "Resume from the last checkpoint.",
-            )
-        return sampler
+        return self._sampler(self.train_data, self.consumed_samples)
 
     def _epoch_length(self) -> int:
         """Lightning carries on counting from a checkpoint, so the batches behind it count too."""
         consumed, batches = self._position()
-        self._announced_length = batches + len(self._sampler(self.train_data, consumed))
-        return self._announced_length
+        return batches + len(self._sampler(self.train_data, consumed))
 
     def _evaluation(self, split: Split) -> DataLoader[Item] | list[DataLoader[Item]]:
         if split not in self.train_data.index.catalog.splits:

@@ -24,7 +24,7 @@ _MAX_TITLE_LINES = 10
 _DELIMITERS = "\t,;|"
 # No row of the published logs ends in more empty fields than this.
 _USUALLY_STRIPPED = 3
-# Stripping shortens about half of Kaggle's rows. Far fewer short rows than that are damage.
+# Stripping shortens about half of Kaggle's rows. Far fewer short rows may be damage.
 _SHORT_SHARE = 0.1
 _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
@@ -182,10 +182,11 @@ def _least_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
     if any(len(row) == len(slots) and not row[-1] for row in rows):
         return len(slots)
     short = sum(len(row) < len(slots) for row in rows)
-    if short < _SHORT_SHARE * len(rows) or not short:
+    several, common = short > max(2, len(rows) // 100), short > _SHORT_SHARE * len(rows)
+    if not (several or common):
         return len(slots)
     through_numbers = max(column for column, slot in enumerate(slots, 1) if slot < FIRST_ID)
-    return through_numbers if short > 2 else max(through_numbers, len(slots) - _USUALLY_STRIPPED)
+    return max(through_numbers, 0 if several and common else len(slots) - _USUALLY_STRIPPED)
 
 
 def _usual_fields(rows: list[list[str]], slots: Sequence[int]) -> int:

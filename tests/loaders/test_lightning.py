@@ -91,9 +91,11 @@ def test_only_a_resumed_fit_takes_the_position_from_a_checkpoint(tmp_path):
 def test_an_epoch_is_never_cut_short_by_a_change_of_batch_size(tmp_path):
     config, expected = build(tmp_path)
     fit(config, tmp_path, size=4, max_steps=5)
-    with pytest.raises(DprepError, match="cut this epoch short"):
-        fit(config, tmp_path, resume=5, max_epochs=2)
-    assert fit(config, tmp_path, resume=15, max_epochs=2).trained == expected
+    assert fit(config, tmp_path, resume=5).trained == expected[20:]
+    assert fit(config, tmp_path, resume=15).trained == []
+    for step in (5, 15):
+        with pytest.raises(DprepError, match="cut a further epoch short"):
+            fit(config, tmp_path, resume=step, max_epochs=2)
 
 
 def test_short_epochs_carry_on_through_the_blend(tmp_path):

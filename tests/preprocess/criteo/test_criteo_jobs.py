@@ -143,7 +143,7 @@ def test_a_truncated_archive_never_passes_for_a_whole_one(days, tmp_path):
     report = convert_criteo(cut, tmp_path / "out", on_error="skip")
     assert report.rows == len(load(tmp_path / "out", "day_0").labels)
     assert f"line {report.rows + 1}:" in stop.value.message
-    assert f"not read to the end, so rows are lost: {cut}" in report.warnings
+    assert f"so records are lost: {cut}" in report.warnings[0]
 
 
 def test_a_day_with_nothing_left_is_refused(tmp_path):
