@@ -76,7 +76,7 @@ class CriteoBatches(IterableDataset[Batch]):
         self._passes_drawn = 0
         self._passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64)
         if start_batch or shuffle_batches:  # a worker's copy would forget each pass that it made
-            self._passes.share_memory_()
+            self._passes.share_memory_()  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
         return len(self._schedule)
