@@ -63,7 +63,7 @@ def command(
     ] = True,
     format: Annotated[TokenFormat, Option(help="The format of the shards.")] = "megatron",
     dtype: Annotated[
-        Dtype | None, Option(help="The type of the ids.", show_default="uint16 or int32")
+        Dtype | None, Option(help="The type of the ids.", show_default="the narrowest that fits")
     ] = None,
     shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
     on_error: options.OnErrorFlag = "fail",
@@ -76,7 +76,7 @@ def command(
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Tokenize a corpus into .bin/.idx shards.
+    """Tokenize a corpus into shards for Megatron, nanotron or Fengshen.
 
     Run the same command again to resume it.
 

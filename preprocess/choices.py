@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from dprep.formats.errors import UsageError
+from dprep.formats.tokens.choices import TokenFormat as TokenFormat
 
 CriteoPreset = Literal["mlperf"]
-Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8"]
+Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
 OnError = Literal["fail", "skip"]
 SpecialTokens = Literal["parse", "text"]
-TokenFormat = Literal["megatron"]
 
 
 def check_choices(function: Callable[..., object], arguments: Mapping[str, object]) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.inputs import sample_checksum
-from dprep.formats.tokens import megatron
+from dprep.formats.tokens import registry
 from dprep.formats.tokens.catalog import TokenizerInfo
+from dprep.formats.tokens.choices import TokenFormat
 from dprep.formats.tokens.collection import Provenance, ShardFinder
 from dprep.formats.tokens.store import TokenStore
 
@@ -17,7 +18,8 @@ class SourceShard(NamedTuple):
     prefix: str
     provenance: Provenance | None
     fingerprint: str
-    stats: list[storage.Stat]
+    stats: dict[str, storage.Stat]
+    format: TokenFormat
 
     @property
     def tokenizer(self) -> TokenizerInfo | None:
@@ -25,11 +27,13 @@ class SourceShard(NamedTuple):
 
     def open(self) -> TokenStore:
         """Refuses a shard that was replaced since it was fingerprinted."""
-        if _stats(self.prefix) != self.stats:
+        if _stats(self.prefix, self.format) != self.stats:
             raise DamagedError(
                 f"{self.prefix} changed while it was in use", "Build the blend again, and restart."
             )
-        return megatron.MegatronStore(self.prefix)
+        if self.provenance:
+            return self.provenance.open(self.prefix)
+        return registry.open_store(self.prefix, self.format)
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,10 @@ def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> Source:
 
 def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
     """dprep's shards are known by their manifest's checksums, and others by samples."""
-    provenance, stats = finder.provenance(prefix), _stats(prefix)
-    parts = []
-    for suffix, found in zip(megatron.SUFFIXES, stats, strict=True):
-        path = prefix + suffix
+    provenance = finder.provenance(prefix)
+    format = provenance.catalog.format if provenance else registry.format_of(prefix)
+    stats, parts = _stats(prefix, format), []
+    for path, found in stats.items():
         recorded = provenance.files.get(path) if provenance else None
         if recorded and recorded.size != found.size:
             raise DamagedError(
@@ -65,13 +69,13 @@ def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
             )
         checksum = recorded.xxh3_128 if recorded else sample_checksum(path, found.size)
         parts.append(f"{found.size} {checksum} ".encode())
-    return SourceShard(prefix, provenance, storage.checksum_of(*parts), stats)
+    return SourceShard(prefix, provenance, storage.checksum_of(*parts), stats, format)
 
 
-def _stats(prefix: str) -> list[storage.Stat]:
-    stats = []
-    for suffix in megatron.SUFFIXES:
-        if not (found := storage.stat(prefix + suffix)):
-            raise DamagedError(f"{prefix}{suffix} is missing", "Restore it, or tokenize again.")
-        stats.append(found)
+def _stats(prefix: str, format: TokenFormat) -> dict[str, storage.Stat]:
+    stats = {}
+    for path in registry.files_of(prefix, format):
+        if not (found := storage.stat(path)):
+            raise DamagedError(f"{path} is missing", "Restore it, or tokenize again.")
+        stats[path] = found
     return stats

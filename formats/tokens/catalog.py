@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dprep.formats.corpus.source import Numbering
+from dprep.formats.tokens.choices import TokenFormat
 
 TokenizerKind = Literal["bytes", "huggingface", "sentencepiece", "numbers"]
 
@@ -36,6 +37,11 @@ class Stretch(Struct, frozen=True):
     numbering: Numbering
 
 
+class OriginFile(Struct, frozen=True):
+    path: str
+    numbering: Numbering
+
+
 class Shard(Struct, frozen=True):
     prefix: str
     documents: int
@@ -46,7 +52,7 @@ class Shard(Struct, frozen=True):
 
 
 class TokenCatalog(Struct, frozen=True, kw_only=True):
-    format: Literal["megatron"]
+    format: TokenFormat
     dtype: str
     read: int
     """Records read: `documents` + `empty` + `rejected`, less any empty ones kept as documents."""
@@ -63,5 +69,9 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     cut_short: list[str]
     """The input files that could not be read to their end."""
     rejects_file: str | None
-    tokenizer: TokenizerInfo
+    tokenizer: TokenizerInfo | None
+    """None for converted shards that came without one."""
     shards: list[Shard]
+    masked: bool = False
+    origin_files: list[OriginFile] | None = None
+    """If set, the origins files hold places in these, and there are no stretches."""

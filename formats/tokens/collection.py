@@ -1,20 +1,24 @@
 """The shards at a path, whether dprep wrote them or not."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.corpus.source import Numbering
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.inputs import InputFile, natural_key
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.tokens import megatron, origins
-from dprep.formats.tokens.catalog import Shard, TokenCatalog
-from dprep.formats.tokens.store import TokenStore
+from dprep.formats.tokens import fengshen, nanotron, origins, registry
+from dprep.formats.tokens.catalog import OriginFile, Shard, TokenCatalog
+from dprep.formats.tokens.origins import LINE_BITS
+from dprep.formats.tokens.store import ENTRIES, Counts, TokenStore
 
-_JOBS = "tokenize", "megatron preprocess-data"
+_JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
 
 
 class Origin(NamedTuple):
@@ -33,45 +37,96 @@ class Provenance:
     files: dict[str, OutputFile]
     inputs: list[InputFile]
 
-    def origin(self, prefix: str, document: int) -> Origin | None:
+    def open(self, prefix: str) -> TokenStore:
+        store, shard = registry.open_store(prefix, self.catalog.format), self.shards[prefix]
+        cure = "Run the command that wrote it again, with --overwrite."
+        expected = shard.documents, shard.tokens, self.catalog.dtype
+        if (found := (store.documents, store.tokens, store.dtype.name)) != expected:
+            raise DamagedError(
+                f"{prefix}: the manifest gives documents, tokens and dtype as {expected}, "
+                f"but the shard has {found}",
+                cure,
+            )
+        if self.catalog.masked and not store.has_mask:
+            raise DamagedError(f"{prefix}: its loss mask is missing, or cut short", cure)
+        return store
+
+    @cached_property
+    def origin_files(self) -> list[OriginFile]:
+        if self.catalog.origin_files is not None:
+            return self.catalog.origin_files
+        numberings = {
+            s.input: s.numbering for shard in self.catalog.shards for s in shard.stretches
+        }
+        return [OriginFile(f.path, numberings.get(n, "line")) for n, f in enumerate(self.inputs)]
+
+    def places(self, prefix: str, first: int = 0) -> Iterator[Counts]:
+        """For each document from `first` on: `file << LINE_BITS | line`, or 0 if not known."""
         shard = self.shards[prefix]
         if shard.origins is None:
+            for start in range(first, shard.documents, ENTRIES):
+                yield np.zeros(min(ENTRIES, shard.documents - start), np.int64)
+            return
+        ends = np.cumsum([stretch.documents for stretch in shard.stretches])
+        bases = np.array([(s.input << LINE_BITS) + s.lines_before for s in shard.stretches])
+        for lines in origins.read_lines(path := self.output.path(shard.origins), first):
+            numbers = np.arange(first, first := first + len(lines))
+            if first > shard.documents:
+                break
+            yield lines + bases[np.searchsorted(ends, numbers, "right")] if len(ends) else lines
+        if first != shard.documents:
+            raise DamagedError(f"{path} does not hold as many documents as its shard")
+
+    def origin(self, prefix: str, document: int) -> Origin | None:
+        number, line = divmod(int(next(self.places(prefix, document))[0]), 1 << LINE_BITS)
+        if not line:
             return None
-        path = self.output.path(shard.origins)
-        lines = next(origins.read_lines(path, document), None)
-        for stretch in shard.stretches:
-            if document < stretch.documents and lines is not None:
-                line = stretch.lines_before + int(lines[0])
-                return Origin(self.inputs[stretch.input].path, line, stretch.numbering)
-            document -= stretch.documents
-        raise DamagedError(f"{path} holds fewer documents than its shard")
+        if not 0 <= number < len(self.origin_files):
+            raise DamagedError(f"the origins of {prefix} name a file that its manifest does not")
+        file = self.origin_files[number]
+        return Origin(file.path, line, file.numbering)
 
 
 class ShardFinder:
     """Reads each manifest once, however many paths lead to it. An unfinished job is refused."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensor: str = fengshen.TOKENS) -> None:
+        self._tensor = tensor
         self._known: dict[Output, Provenance | None] = {}
 
     def prefixes(self, place: str) -> list[str]:
-        """The shards of a folder, a manifest, a prefix, either file of a pair, or a glob."""
+        """The shards of a folder, a manifest, a prefix, any file of a shard, or a glob."""
         if os.path.basename(place) == Output("").manifest:
             place = os.path.dirname(place)
         # Megatron keeps its own cache in a folder that has the prefix's name.
-        if any(storage.stat(place + suffix) for suffix in megatron.SUFFIXES):
-            return [place]
+        for prefix in (place, f"{place}_{self._tensor}", place + nanotron.EXTENSION):
+            if registry.is_shard(prefix) and (prefix == place or not storage.is_folder(place)):
+                return [prefix]
         if own := self.of_job(Output(place)) or self.of_job(Output.at_prefix(place)):
             return list(own.shards)
         if storage.is_folder(place):
-            found = pairs_in(place)
+            found = self._in_folder(place)
         else:
             matches = [place] if storage.stat(place) else storage.glob(place)
             folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
             inside = [prefix for folder in folders for prefix in self.prefixes(folder)]
-            found = sorted({*_prefixes(matches), *inside}, key=natural_key)
+            named = _less_side_tensors(registry.prefixes_of(matches), self._tensor)
+            found = sorted({*named, *inside}, key=natural_key)
         if not found:
-            problem = "holds no .bin/.idx shards" if storage.stat(place) else "does not exist"
+            problem = "holds no token shards" if storage.stat(place) else "does not exist"
             raise InputError(f"{place} {problem}", "Name a folder of shards, or a shard's prefix.")
+        return found
+
+    def _in_folder(self, folder: str) -> list[str]:
+        found = _less_side_tensors(pairs_in(folder), self._tensor)
+        tensors = [prefix for prefix in found if registry.format_of(prefix) == "fengshen"]
+        others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
+        if others and len(tensors) > 1:
+            raise InputError(
+                f"{folder} holds Fengshen files that are not of the tensor {self._tensor}, "
+                f"such as {os.path.basename(others[0])}.bin",
+                f"Name one tensor's files, as in '{folder}/*_NAME.bin'.",
+            )
         return found
 
     def provenance(self, prefix: str) -> Provenance | None:
@@ -98,7 +153,9 @@ class Collection:
         shards = {prefix: finder.provenance(prefix) for prefix in finder.prefixes(place)}
         folder = finder.of_job(Output(place))
         jobs = {job.output: job for job in (folder, *shards.values()) if job}
-        strays = [prefix for prefix in pairs_in(place) if prefix not in shards] if folder else []
+        strays = []
+        if folder:
+            strays = [p for p in pairs_in(place) if registry.files_of(p)[0] not in folder.files]
         return cls(shards, list(jobs.values()), strays)
 
     def recorded_files(self) -> dict[str, OutputFile]:
@@ -108,29 +165,22 @@ class Collection:
             for job in self.jobs
             for whole in [job.shards.keys() <= self.shards.keys()]
             for path, file in job.files.items()
-            if whole or os.path.splitext(path)[0] in self.shards
+            if whole or path in self.shards or os.path.splitext(path)[0] in self.shards
         }
 
     def open(self, prefix: str) -> TokenStore:
-        store = megatron.MegatronStore(prefix)
-        if job := self.shards[prefix]:
-            expected = job.shards[prefix].documents, job.shards[prefix].tokens, job.catalog.dtype
-            if (found := (store.documents, store.tokens, store.dtype.name)) != expected:
-                raise DamagedError(
-                    f"{prefix}: the manifest gives documents, tokens and dtype as {expected}, "
-                    f"but the shard has {found}",
-                    "Run the command that wrote it again, with --overwrite.",
-                )
-        return store
+        return job.open(prefix) if (job := self.shards[prefix]) else registry.open_store(prefix)
 
 
 def pairs_in(folder: str) -> list[str]:
-    return _prefixes(os.path.join(folder, name) for name in storage.list_folder(folder))
+    return registry.prefixes_of(os.path.join(folder, name) for name in storage.list_folder(folder))
 
 
-def _prefixes(paths: Iterable[str]) -> list[str]:
-    pairs = map(os.path.splitext, paths)
-    return sorted({stem for stem, suffix in pairs if suffix in megatron.SUFFIXES}, key=natural_key)
+def _less_side_tensors(prefixes: list[str], tensor: str) -> list[str]:
+    """Labels and masks belong to the shard of their tokens."""
+    groups = fengshen.group_tensors(prefixes, tensor).values()
+    beside = {p for group in groups for p in group.values() if registry.format_of(p) == "fengshen"}
+    return [prefix for prefix in prefixes if prefix not in beside]
 
 
 def _read_provenance(output: Output) -> Provenance | None:

@@ -3,6 +3,7 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,19 @@ import numpy.typing as npt
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.random_access import RandomAccess
-from dprep.formats.tokens.store import Counts, Documents, FileMaker, Lookup, Tokens, offsets_of
+from dprep.formats.tokens.store import (
+    BLOCK_BYTES,
+    COPY_AGAIN,
+    ENTRIES,
+    MASK_SUFFIX,
+    Counts,
+    Documents,
+    FileMaker,
+    Lookup,
+    TokenStore,
+    mask_of,
+    offsets_of,
+)
 from dprep.formats.units import MIB
 
 SUFFIXES = ".bin", ".idx"
@@ -24,17 +37,17 @@ _DTYPES: dict[int, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
-_ENTRIES = 1 << 18
-_BLOCK_BYTES = 4 * MIB
-_CURE = "Copy the pair again, or tokenize it again."
 
 
 class MegatronWriter:
     """Streams tokens to the `.bin`. The index waits on disk, since its header needs the totals."""
 
-    def __init__(self, files: FileMaker, prefix: str, dtype: npt.DTypeLike) -> None:
+    def __init__(
+        self, files: FileMaker, prefix: str, dtype: npt.DTypeLike, *, masked: bool = False
+    ) -> None:
         self.documents = self.sequences = self.tokens = 0
         self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._mask = files.create(prefix + MASK_SUFFIX) if masked else None
         self._data = files.create(f"{prefix}.bin")
         self._index = files.create(f"{prefix}.idx")
         self._lengths = files.spill()
@@ -49,6 +62,8 @@ class MegatronWriter:
         self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
         self._lengths.write(batch.sequence_lengths.astype(_LENGTH))
         self._boundaries.write(self.sequences + np.cumsum(batch.sequence_counts, dtype=_OFFSET))
+        if self._mask:
+            self._mask.write(mask_of(batch))
         self.documents += len(batch)
         self.sequences += len(batch.sequence_lengths)
         self.tokens += len(batch.tokens)
@@ -68,7 +83,7 @@ class MegatronWriter:
             self._index.write(block)
 
 
-class MegatronStore:
+class MegatronStore(TokenStore):
     kind = "megatron"
 
     def __init__(self, prefix: str) -> None:
@@ -80,24 +95,22 @@ class MegatronStore:
         self._data_size = self._size_of(self.data_path)
         self.tokens = self._data_size // self.dtype.itemsize
         self._check_data_size()
+        self._find_byte_mask(prefix + MASK_SUFFIX)
 
-    def document(self, number: int) -> Tokens:
-        start, end = self._byte_positions(self._boundaries(number, number + 2)).tolist()
-        return self._read_tokens(start, end)
+    def offsets(self, first: int, last: int) -> Counts:
+        return self._byte_positions(self._boundaries(first, last + 1)) // self.dtype.itemsize
 
-    def tokens_before(self, document: int) -> int:
-        position = self._byte_positions(self._boundaries(document, document + 1))
-        return int(position[0]) // self.dtype.itemsize
-
-    def document_lengths(self, first: int = 0, last: int | None = None) -> Iterator[Counts]:
-        last = self.documents if last is None else last
-        for start in range(first, last, _ENTRIES):
-            boundaries = self._boundaries(start, min(start + _ENTRIES, last) + 1)
-            yield np.diff(self._byte_positions(boundaries)) // self.dtype.itemsize
+    def read(self, first: int, last: int) -> Documents:
+        batch, boundaries = super().read(first, last), self._boundaries(first, last + 1)
+        lengths = self._lengths(int(boundaries[0]), int(boundaries[-1]))
+        split = replace(batch, sequence_lengths=lengths, sequence_counts=np.diff(boundaries))
+        if lengths.min(initial=0) < 0 or (split.offsets() != batch.offsets()).any():
+            raise self._damaged(self._check_sequences() or "the lengths do not fit the offsets")
+        return split
 
     def sequence_lengths(self, first: int, last: int) -> Iterator[npt.NDArray[np.int32]]:
         start, end = (_HEADER.size + _LENGTH.itemsize * at for at in (first, last))
-        for block in storage.read_blocks(self.index_path, _BLOCK_BYTES, start, end):
+        for block in storage.read_blocks(self.index_path, BLOCK_BYTES, start, end):
             yield np.frombuffer(block, _LENGTH)
 
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
@@ -121,26 +134,7 @@ class MegatronStore:
             return document, extent(boundaries[document])[0]
 
         data = files.values(self.data_path, 0, tokens, self.dtype)
-        return Lookup(data, self.dtype, extent, document_of)
-
-    def batches(self) -> Iterator[Documents]:
-        for first in range(0, self.documents, _ENTRIES):
-            boundaries = self._boundaries(first, min(first + _ENTRIES, self.documents) + 1)
-            positions = self._byte_positions(boundaries)
-            low = 0
-            while low < len(positions) - 1:
-                fitting = np.searchsorted(positions, positions[low] + _BLOCK_BYTES, "right") - 1
-                high = max(low + 1, int(fitting))
-                yield Documents(
-                    self._read_tokens(int(positions[low]), int(positions[high])),
-                    self._lengths(int(boundaries[low]), int(boundaries[high])),
-                    np.diff(boundaries[low : high + 1]),
-                )
-                low = high
-
-    def token_blocks(self) -> Iterator[Tokens]:
-        for block in storage.read_blocks(self.data_path, _BLOCK_BYTES):
-            yield np.frombuffer(block, self.dtype)
+        return Lookup(data, self.dtype, extent, document_of, self._mask_lookup(files))
 
     def check_index(self) -> Iterator[str]:
         for finding in (self._check_sequences(), self._check_boundaries()):
@@ -149,8 +143,8 @@ class MegatronStore:
 
     def _check_sequences(self) -> str | None:
         start = 0
-        for first in range(0, self.sequences, _ENTRIES):
-            last = min(first + _ENTRIES, self.sequences)
+        for first in range(0, self.sequences, ENTRIES):
+            last = min(first + ENTRIES, self.sequences)
             lengths, offsets = self._lengths(first, last), self._offsets(first, last)
             expected = start + offsets_of(lengths) * self.dtype.itemsize
             if (lengths < 0).any():
@@ -168,8 +162,8 @@ class MegatronStore:
         return None
 
     def _check_boundaries(self) -> str | None:
-        for first in range(0, self.documents, _ENTRIES):
-            boundaries = self._boundaries(first, min(first + _ENTRIES, self.documents) + 1)
+        for first in range(0, self.documents, ENTRIES):
+            boundaries = self._boundaries(first, min(first + ENTRIES, self.documents) + 1)
             if (falls := boundaries[1:] < boundaries[:-1]).any():
                 at = int(np.argmax(falls))
                 return (
@@ -222,7 +216,7 @@ class MegatronStore:
             raise DamagedError(
                 f"{self.data_path}: its size is {self._data_size:,} bytes, "
                 f"but its index describes {expected:,}",
-                _CURE,
+                COPY_AGAIN,
             )
 
     def _byte_positions(self, boundaries: Counts) -> Counts:
@@ -234,7 +228,7 @@ class MegatronStore:
         low, inside = 0, int(np.searchsorted(boundaries, self.sequences))
         while low < inside:
             first = int(boundaries[low])
-            high = min(inside, int(np.searchsorted(boundaries, first + _ENTRIES)))
+            high = min(inside, int(np.searchsorted(boundaries, first + ENTRIES)))
             offsets = self._offsets(first, int(boundaries[high - 1]) + 1)
             one_each = len(offsets) == high - low and steps[low : high - 1].all()
             positions[low:high] = offsets if one_each else offsets[boundaries[low:high] - first]
@@ -244,9 +238,6 @@ class MegatronStore:
         if not (ordered and aligned and positions[0] >= 0 and positions[-1] <= self._data_size):
             raise self._damaged(self._check_sequences() or "a byte offset is out of range")
         return positions
-
-    def _read_tokens(self, start: int, end: int) -> Tokens:
-        return np.frombuffer(storage.read(self.data_path, start, end - start), self.dtype)
 
     def _lengths(self, first: int, last: int) -> Counts:
         return self._entries(_HEADER.size, _LENGTH, first, last)
@@ -261,11 +252,3 @@ class MegatronStore:
         width = dtype.itemsize
         data = storage.read(self.index_path, table_at + first * width, (last - first) * width)
         return np.frombuffer(data, dtype).astype(np.int64, copy=False)
-
-    def _size_of(self, path: str) -> int:
-        if (size := storage.file_size(path)) is None:
-            raise DamagedError(f"{path} is missing: a shard is a .bin and an .idx", _CURE)
-        return size
-
-    def _damaged(self, problem: str, cure: str = _CURE) -> DamagedError:
-        return DamagedError(f"{self.index_path}: {problem}", cure)

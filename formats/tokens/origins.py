@@ -10,6 +10,8 @@ from dprep.formats.errors import DamagedError
 from dprep.formats.tokens.store import Counts, offsets_of
 
 SUFFIX = ".origins"
+LINE_BITS = 40
+"""A place is a file's number and a line in one integer, with the line in this many low bits."""
 
 _MAGIC_AND_VERSION = b"DPREPORG" + struct.pack("<I", 1)
 # Documents, bytes per step, the first line, and the smallest step. Then each step less that.

@@ -9,7 +9,7 @@ from msgspec import Struct
 from dprep.formats import npy, storage
 from dprep.formats.errors import ConfigError, DamagedError, InputError
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.blending.interleave import interleave
 from dprep.preprocess.blending.spilled_shuffle import shuffled
@@ -173,7 +173,7 @@ class EpochsTask(Task[bool], frozen=True):
     def _entries(self, context: TaskContext, length_bits: int) -> storage.Spill:
         """Each document's number with its length, which a shuffle then carries along."""
         entries, number = context.spill(), 0
-        stores = {part: MegatronStore(part.prefix) for part in self.slices}
+        stores = {part: open_store(part.prefix) for part in self.slices}
         checked = context.threads.start(lambda: list(map(require_sound_index, stores.values())))
         for part, store in stores.items():
             for lengths in store.document_lengths(part.first, part.last):

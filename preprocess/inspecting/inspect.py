@@ -10,6 +10,7 @@ from dprep.formats.blend.built import is_blend
 from dprep.formats.criteo.folder import holds_days
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
+from dprep.formats.tokens.registry import format_of
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.blending.report import BlendReport
 from dprep.preprocess.inspecting.blend import inspect_blend
@@ -38,7 +39,7 @@ def inspect(
         return inspect_criteo(path, verify=verify, progress=progress)
     collection = Collection.at(path)
     infos = [job.catalog.tokenizer for job in collection.jobs]
-    agreed = all(collection.shards.values()) and len({info.vocabulary for info in infos}) == 1
+    agreed = all(collection.shards.values()) and len({i and i.vocabulary for i in infos}) == 1
     info = infos[0] if agreed else None
     known = load.load_tokenizer(tokenizer) if tokenizer else info
     vocab_size = vocab_size or (known.vocab_size if known else None)
@@ -48,8 +49,10 @@ def inspect(
     else:
         stores = [collection.open(prefix) for prefix in collection.shards]
     dtypes = {store.dtype.name for store in stores} | {job.catalog.dtype for job in collection.jobs}
+    kinds = {format_of(p) for p in collection.shards} | {j.catalog.format for j in collection.jobs}
+    names = {store.tokenizer_name for store in stores}
     return TokensReport(
-        kind="megatron",
+        kind="+".join(sorted(kinds)),
         path=os.fspath(path),
         shards=len(collection.shards),
         documents=sum(store.documents for store in stores),
@@ -57,7 +60,7 @@ def inspect(
         tokens=sum(store.tokens for store in stores),
         dtype="+".join(sorted(dtypes)),
         lengths=_lengths(block for store in stores for block in store.document_lengths()),
-        tokenizer=known.name if known else None,
+        tokenizer=known.name if known else names.pop() if len(names) == 1 else None,
         vocab_size=vocab_size,
         warnings=_warnings(collection, stores),
         verify=verdict,
@@ -98,8 +101,9 @@ def _locate(collection: Collection, number: int) -> tuple[str, int]:
     raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
 
 
-def _own_tokenizer(job: Provenance) -> TokenizerModel:
-    info = job.catalog.tokenizer
+def _own_tokenizer(job: Provenance) -> TokenizerModel | None:
+    if (info := job.catalog.tokenizer) is None:
+        return None
     if info.file is None:
         return TokenizerModel.built_in(info.name, info.kind, info.vocab_size, info.eos_id)
     path = job.output.path(info.file)
@@ -130,7 +134,9 @@ def _lengths(blocks: Iterable[Counts]) -> Lengths:
 
 def _warnings(collection: Collection, stores: list[TokenStore]) -> list[str]:
     warnings = [
-        f"{s.data_path} is empty, so Megatron cannot open it" for s in stores if not s.tokens
+        f"{s.data_path} is empty, so {s.kind.title()} cannot open it"
+        for s in stores
+        if not s.tokens and s.kind != "nanotron"
     ]
     if len({store.dtype for store in stores}) > 1:
         warnings.append("the shards differ in dtype, so they may come from different tokenizers")

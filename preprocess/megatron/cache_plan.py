@@ -167,6 +167,11 @@ class CachePlanner:
                     "Name the shards less their .bin, or use `dprep blend build` with `megatron:`.",
                 )
             shard = identify_shard(place, self._finder)
+            if shard.format != "megatron":
+                raise ConfigError(
+                    f"{prefix} is in {shard.format}'s format, which Megatron cannot read",
+                    "Write a copy with `dprep convert --format megatron`.",
+                )
             store = MegatronStore(shard.prefix)
             if store.sequences >= 2**31:
                 raise ConfigError(f"{prefix} has 2^31 sequences or more, too many for Megatron")

@@ -1,5 +1,6 @@
 """A tokenizer as plain data, so that it travels with a task and workers need no hub."""
 
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +19,7 @@ FILE_NAMES: dict[TokenizerKind, str] = {
     "huggingface": "dprep-tokenizer.json",
     "sentencepiece": "dprep-tokenizer.model",
 }
+_AUTO_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
 class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
@@ -45,6 +47,12 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
         return cls(
             name=name, kind=kind, checksum=label, vocabulary=label, vocab_size=size, eos_id=eos_id
         )
+
+    @property
+    def auto_name(self) -> str:
+        """The name for transformers' `AutoTokenizer`, which takes a folder but not a file."""
+        folder, file = os.path.split(self.name)
+        return folder if os.path.isabs(folder) and file in _AUTO_FILES else self.name
 
     @cached_property
     def huggingface(self) -> "Tokenizer":

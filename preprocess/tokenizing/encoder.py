@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from dprep.formats.corpus.records import Records, Reject
 from dprep.formats.errors import InputError
+from dprep.formats.tokens.choices import TokenFormat
+from dprep.formats.tokens.registry import Layout
 from dprep.formats.tokens.store import Counts, Documents, offsets_of
 from dprep.preprocess.tokenizer.engines import Encoded, choose_engine
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -44,6 +46,15 @@ class EncodeOptions(Struct, frozen=True):
     parse_special: bool = True
     fast: bool = True
     punkt: Punkt | None = None
+    format: TokenFormat = "megatron"
+
+    @property
+    def masked(self) -> bool:
+        return False
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.format, self.dtype, self.masked, self.tokenizer.auto_name)
 
 
 class Account(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.manifest import Output, Recipe
-from dprep.formats.tokens import megatron
 from dprep.formats.units import MIB
 from dprep.preprocess import rejects
 from dprep.preprocess.runner.claim import own_files
@@ -97,7 +96,7 @@ class Tokenization:
             ShardTask(
                 name=name,
                 outputs=(
-                    *(files.prefix + s for s in megatron.SUFFIXES),
+                    *self.encoding.layout.files(files.prefix),
                     files.origins,
                     files.rejects,
                 ),

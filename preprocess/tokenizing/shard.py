@@ -14,7 +14,6 @@ from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Reject
 from dprep.formats.corpus.source import Numbering, Piece
 from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
-from dprep.formats.tokens.megatron import MegatronWriter
 from dprep.formats.tokens.origins import OriginsWriter
 from dprep.formats.tokens.store import TokenWriter
 from dprep.preprocess.rejects import PendingReject, RejectPolicy
@@ -183,7 +182,7 @@ class _Sink:
     def _open(self) -> tuple[TokenWriter, OriginsWriter]:
         files, context = self._task.files, self._context
         self._writers = (
-            MegatronWriter(context, files.prefix, self._task.encoding.dtype),
+            self._task.encoding.layout.writer(context, files.prefix),
             OriginsWriter(context.create(files.origins)),
         )
         return self._writers

@@ -35,7 +35,8 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             context.create(self.tokenizer_file).write(self.encoding.tokenizer.content)
         special_tokens = sum((Counter(r.special_tokens) for r in results), Counter[str]())
         return TokenCatalog(
-            format="megatron",
+            format=self.encoding.format,
+            masked=self.encoding.masked,
             dtype=self.encoding.dtype,
             read=read,
             documents=sum(result.documents for result in results),

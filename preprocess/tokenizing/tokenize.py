@@ -10,6 +10,8 @@ from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import origins
+from dprep.formats.tokens.nanotron import doubt_name
+from dprep.formats.tokens.registry import choose_dtype
 from dprep.formats.units import parse_size
 from dprep.preprocess import rejects
 from dprep.preprocess.choices import Dtype, OnError, SpecialTokens, TokenFormat, check_choices
@@ -71,7 +73,8 @@ def tokenize(
     framing = Framing(before=_bos_ids(model, bos), end=_eos_ids(model, eos, eos_token))
     # sentencepiece itself never parses special tokens, and its ids are the ones promised.
     special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
-    encoding = EncodeOptions(model, framing, _dtype(model, dtype), special_tokens == "parse", fast)
+    id_type, parse_special = _dtype(model, format, dtype), special_tokens == "parse"
+    encoding = EncodeOptions(model, framing, id_type, parse_special, fast, format=format)
 
     named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     work = Tokenization.plan(named_inputs, target, reading, encoding, policy, shard_bytes, limit)
@@ -86,8 +89,13 @@ def tokenize(
         format=format,
         shard_size=shard_bytes,
     )
+    if format == "nanotron":
+        recipe.options["tokenizer_name"] = model.auto_name
+        work.warnings.extend(doubt_name(model.auto_name))
     named = work.name_shards(
-        lambda name: ShardFiles(name, name + origins.SUFFIX, f"{target.scratch}/{name}.rejects")
+        lambda name: ShardFiles(
+            encoding.layout.prefix(name), name + origins.SUFFIX, f"{target.scratch}/{name}.rejects"
+        )
     )
     job = Job(recipe, target, [work.stage(named)], SummaryTask(**work.summary_fields(named)))
     return carry_out(work, job, run, path=target.folder, dry_run=dry_run)
@@ -119,12 +127,11 @@ def _eos_ids(model: TokenizerModel, wanted: bool, token: str | None) -> tuple[in
     )
 
 
-def _dtype(model: TokenizerModel, wanted: Dtype | None) -> str:
+def _dtype(model: TokenizerModel, format: TokenFormat, wanted: Dtype | None) -> str:
     highest = model.vocab_size - 1
-    fitting = "uint16" if highest <= np.iinfo(np.uint16).max else "int32"
-    if highest > np.iinfo(wanted or fitting).max:
+    if highest > np.iinfo(dtype := choose_dtype(format, highest, wanted)).max:
         raise TokenizerError(
-            f"--dtype {wanted or fitting} is too narrow: {model.name} has ids up to {highest:,}",
+            f"--dtype {dtype} is too narrow: {model.name} has ids up to {highest:,}",
             "Leave out --dtype, or choose a wider one.",
         )
-    return wanted or fitting
+    return dtype

@@ -55,8 +55,9 @@ def test_our_bytes_are_megatrons(tmp_path, documents, dtype, cut):
 
 @given(DOCUMENTS, st.booleans())
 def test_we_read_what_megatron_wrote(tmp_path, monkeypatch, documents, multimodal):
-    monkeypatch.setattr(megatron, "_ENTRIES", 3)
-    monkeypatch.setattr(megatron, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(megatron, "ENTRIES", 3)
+    monkeypatch.setattr("dprep.formats.tokens.store.ENTRIES", 3)
+    monkeypatch.setattr("dprep.formats.tokens.store.BLOCK_BYTES", 16)
     store = MegatronStore(str(megatron_shard(tmp_path / "a", documents, np.int32, multimodal)))
     flat = [[token for sequence in document for token in sequence] for document in documents]
     assert [store.document(number).tolist() for number in range(store.documents)] == flat

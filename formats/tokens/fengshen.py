@@ -1,0 +1,149 @@
+"""Fengshen's `P_TENSOR.bin` and `.npy`. docs/formats.md gives the layout."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dprep.formats import npy, storage
+from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.store import (
+    COPY_AGAIN,
+    ENTRIES,
+    Counts,
+    Documents,
+    FileMaker,
+    Lookup,
+    MaskFile,
+    TokenStore,
+    mask_of,
+)
+from dprep.formats.units import MIB
+
+SUFFIXES = ".bin", ".npy"
+TOKENS, MASK = "input_ids", "loss_mask"
+"""The names of the tensors that other formats have too."""
+
+_LONG = np.dtype("<i8")
+
+
+def mask_prefix(prefix: str) -> str:
+    return f"{prefix.removesuffix(f'_{TOKENS}')}_{MASK}"
+
+
+def group_tensors(prefixes: Iterable[str], tensor: str) -> dict[str, dict[str, str]]:
+    """For each prefix of this tensor, the prefixes of the tensors beside it, by name."""
+    listed = list(prefixes)
+    groups: dict[str, dict[str, str]] = {p: {} for p in listed if p.endswith(f"_{tensor}")}
+    for prefix in listed:
+        # Both parts of a name may hold underscores, and the longest stem is the nearest.
+        stem, start = prefix, len(os.path.dirname(prefix))
+        while prefix not in groups and len(stem := stem.rpartition("_")[0]) > start:
+            if (group := groups.get(f"{stem}_{tensor}")) is not None:
+                group[prefix[len(stem) + 1 :]] = prefix
+                break
+    return groups
+
+
+class FengshenWriter:
+    """The index waits on disk, since its header needs the number of rows."""
+
+    def __init__(self, files: FileMaker, prefix: str, *, masked: bool = False) -> None:
+        self.documents = self.sequences = self.tokens = 0
+        self._mask = FengshenWriter(files, mask_prefix(prefix)) if masked else None
+        self._data, self._index = (files.create(prefix + suffix) for suffix in SUFFIXES)
+        self._rows = files.spill()
+
+    def append(self, batch: Documents) -> None:
+        offsets = self.tokens + batch.offsets()
+        self._data.write(np.ascontiguousarray(batch.tokens, _LONG))
+        self._rows.write(np.column_stack([offsets[:-1], offsets[1:]]).astype(_LONG))
+        if self._mask:
+            self._mask.append(replace(batch, tokens=mask_of(batch)))
+        self.documents = self.sequences = self.documents + len(batch)
+        self.tokens += len(batch.tokens)
+
+    def finish(self) -> None:
+        if not self.tokens:
+            raise InputError(
+                f"{self._data.path}: every row is empty, and Fengshen cannot open an empty file",
+                "Leave that tensor out, or raise --shard-size.",
+            )
+        self._index.write(npy.header(_LONG, (self.documents, 2)))
+        for block in self._rows.blocks(MIB):
+            self._index.write(block)
+        if self._mask:
+            self._mask.finish()
+
+
+class FengshenStore(TokenStore):
+    kind = "fengshen"
+    dtype = _LONG
+
+    def __init__(self, prefix: str) -> None:
+        self.data_path, self.index_path = (prefix + suffix for suffix in SUFFIXES)
+        size, _ = self._size_of(self.data_path), self._size_of(self.index_path)
+        self._layout = layout = npy.read_layout(self.index_path)
+        if layout.shape[1:] != (2,) or layout.dtype.str not in ("<i8", "<i4", "<u8", "<u4"):
+            raise self._damaged(
+                f"expected whole numbers of shape (rows, 2), found {layout.dtype} {layout.shape}"
+            )
+        self.documents = self.sequences = count = layout.shape[0]
+        self.tokens = int(self._rows(count - 1, count)[0, 1]) if count else 0
+        if size != self.tokens * _LONG.itemsize:
+            if finding := self._check_rows():
+                raise self._damaged(finding)
+            narrow = size in (self.tokens, 2 * self.tokens, 4 * self.tokens)
+            raise DamagedError(
+                f"{self.data_path}: its size is {size:,} bytes, but its index describes "
+                f"{self.tokens:,} int64 values, which take {self.tokens * _LONG.itemsize:,}",
+                "If its values are narrower, write them as int64." if narrow else COPY_AGAIN,
+            )
+        if storage.file_size(mask := f"{mask_prefix(prefix)}.bin") == size:
+            self._mask = MaskFile(mask, _LONG)
+
+    def offsets(self, first: int, last: int) -> Counts:
+        if first == self.documents:
+            return np.array([self.tokens])
+        rows = self._rows(first, max(last, first + 1))
+        offsets = np.append(rows[:, 0], rows[-1, 1])
+        sound = (offsets[1:] == rows[:, 1]).all() and (offsets[1:] >= offsets[:-1]).all()
+        if not sound or offsets[0] < 0 or offsets[-1] > self.tokens:
+            raise self._damaged(self._check_rows() or "a row is out of range")
+        return offsets[: last - first + 1]
+
+    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
+        layout = self._layout
+        rows = files.values(self.index_path, layout.offset, 2 * self.documents, layout.dtype)
+        return Lookup(
+            files.values(self.data_path, 0, self.tokens, self.dtype),
+            self.dtype,
+            lambda unit: (rows[2 * unit], rows[2 * unit + 1]),
+            lambda unit: (unit, rows[2 * unit]),
+            self._mask_lookup(files),
+        )
+
+    def check_index(self) -> Iterator[str]:
+        if finding := self._check_rows():
+            yield f"{self.index_path}: {finding}"
+
+    def _check_rows(self) -> str | None:
+        start = 0
+        for first in range(0, self.documents, ENTRIES):
+            rows = self._rows(first, min(first + ENTRIES, self.documents))
+            expected = np.append(start, rows[:-1, 1])
+            if (wrong := (rows[:, 0] != expected) | (rows[:, 1] < rows[:, 0])).any():
+                at = int(np.argmax(wrong))
+                return (
+                    f"row {first + at} must run on from {expected[at]}, "
+                    f"but runs from {rows[at, 0]} to {rows[at, 1]}"
+                )
+            start = int(rows[-1, 1])
+        return None
+
+    def _rows(self, first: int, last: int) -> Counts:
+        rows = np.empty((last - first, 2), self._layout.dtype)
+        storage.read_into(self.index_path, self._layout.offset + first * 2 * rows.itemsize, rows)
+        return rows.astype(np.int64, copy=False)

@@ -1,0 +1,173 @@
+"""The `.ds` files that datatrove writes and nanotron reads. docs/formats.md gives the layout."""
+
+import os
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError
+from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.store import (
+    COPY_AGAIN,
+    ENTRIES,
+    MASK_SUFFIX,
+    Counts,
+    Documents,
+    FileMaker,
+    Lookup,
+    TokenStore,
+    mask_of,
+)
+
+EXTENSION = ".ds"
+SUFFIXES = "", ".index"
+METADATA_SUFFIX = ".metadata"
+
+_END = np.dtype("<i8")
+_WIDTHS = 2, 4
+_MAX_METADATA = 8192
+_METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])\s*(?:\n(?P<tokens>\d{1,19}))?")
+_UNKNOWN = "Unknown Tokenizer"
+
+
+class NanotronWriter:
+    def __init__(
+        self,
+        files: FileMaker,
+        prefix: str,
+        dtype: npt.DTypeLike,
+        *,
+        masked: bool = False,
+        tokenizer: str | None = None,
+    ) -> None:
+        self.documents = self.sequences = self.tokens = 0
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._tokenizer = tokenizer or f"{_UNKNOWN}|{self._dtype.itemsize}"  # as datatrove has it
+        # nanotron looks only for the `.ds`, so that is published last.
+        self._mask = files.create(prefix + MASK_SUFFIX) if masked else None
+        self._metadata = files.create(prefix + METADATA_SUFFIX)
+        self._index = files.create(f"{prefix}.index")
+        self._data = files.create(prefix)
+
+    def append(self, batch: Documents) -> None:
+        self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
+        self._index.write((self.tokens + batch.offsets()[1:]).astype(_END))
+        if self._mask:
+            self._mask.write(mask_of(batch))
+        self.documents = self.sequences = self.documents + len(batch)
+        self.tokens += len(batch.tokens)
+
+    def finish(self) -> None:
+        lines = f"{self._tokenizer}|{self._dtype.itemsize}", self.tokens, _readable(self.tokens)
+        self._metadata.write("\n".join(map(str, lines)).encode())
+
+
+def doubt_name(tokenizer: str | None) -> Iterator[str]:
+    """nanotron passes the name in the metadata to `AutoTokenizer`."""
+    if (
+        not tokenizer
+        or tokenizer == "bytes"
+        or (os.path.isabs(tokenizer) and not storage.is_folder(tokenizer))
+    ):
+        yield (
+            f"nanotron will not be able to load the tokenizer that .ds.metadata names "
+            f"({tokenizer or _UNKNOWN}): give --tokenizer a hub name or a folder"
+        )
+
+
+def _readable(tokens: int) -> str:
+    """Three digits and an SI prefix, as in `17.0 kT`."""
+    power = (len(str(tokens)) - 1) // 3
+    if float(f"{tokens / 1000**power:.3g}") >= 1000:
+        power += 1
+    value = tokens / 1000**power
+    decimals = 3 - len(str(int(float(f"{value:.3g}"))))
+    return f"{value:.{decimals}f} {['', *'kMGTPE'][power]}T"
+
+
+class NanotronStore(TokenStore):
+    kind = "nanotron"
+
+    def __init__(self, prefix: str) -> None:
+        self.data_path, self.index_path = (prefix + suffix for suffix in SUFFIXES)
+        self._metadata_path = prefix + METADATA_SUFFIX
+        size, index_size = self._size_of(self.data_path), self._size_of(self.index_path)
+        if index_size % _END.itemsize:
+            raise self._damaged(f"its size is {index_size:,} bytes, not a multiple of 8")
+        self.documents = self.sequences = index_size // _END.itemsize
+        self.tokens = int(self._ends(self.documents, self.documents)[0])
+        self.tokenizer_name, width, self._stated_tokens = self._read_metadata()
+        widths = [width] if width else _WIDTHS
+        if not (fitting := [width for width in widths if width * self.tokens == size]):
+            expected = " or ".join(f"{width * self.tokens:,}" for width in widths)
+            if finding := self._check_ends():
+                raise self._damaged(finding)
+            raise DamagedError(
+                f"{prefix}: its size is {size:,} bytes, but its index describes {expected}",
+                COPY_AGAIN,
+            )
+        self.dtype = np.dtype(f"<u{fitting[0]}")
+        self._find_byte_mask(prefix + MASK_SUFFIX)
+
+    def offsets(self, first: int, last: int) -> Counts:
+        ends = self._ends(first, last)
+        if ends[0] < 0 or ends[-1] > self.tokens or (ends[1:] < ends[:-1]).any():
+            raise self._damaged(self._check_ends() or "a document's end is out of range")
+        return ends
+
+    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
+        ends = files.values(self.index_path, 0, self.documents, _END)
+        return Lookup(
+            files.values(self.data_path, 0, self.tokens, self.dtype),
+            self.dtype,
+            lambda unit: (ends[unit - 1] if unit else 0, ends[unit]),
+            lambda unit: (unit, ends[unit - 1] if unit else 0),
+            self._mask_lookup(files),
+        )
+
+    def check_index(self) -> Iterator[str]:
+        if finding := self._check_ends():
+            yield f"{self.index_path}: {finding}"
+        if self._stated_tokens not in (None, self.tokens):
+            yield (
+                f"{self._metadata_path}: it gives {self._stated_tokens:,} tokens, "
+                f"but the shard has {self.tokens:,}"
+            )
+
+    def _check_ends(self) -> str | None:
+        for first in range(0, self.documents, ENTRIES):
+            ends = self._ends(first, min(first + ENTRIES, self.documents))
+            if (falls := ends[1:] < ends[:-1]).any():
+                at = int(np.argmax(falls))
+                return (
+                    f"document ends must not fall, but document {first + at} runs from "
+                    f"token {ends[at]} to {ends[at + 1]}"
+                )
+        return None
+
+    def _ends(self, first: int, last: int) -> Counts:
+        """The file lacks the 0 at which the first document starts."""
+        ends = np.zeros(last - first + 1, _END)
+        storage.read_into(self.index_path, max(0, first - 1) * 8, ends[first == 0 :])
+        return ends
+
+    def _read_metadata(self) -> tuple[str | None, int | None, int | None]:
+        """The tokenizer, the bytes in a token and the tokens, where there is such a file."""
+        if storage.stat(self._metadata_path) is None:
+            return None, None, None
+        text = storage.read(self._metadata_path, 0, _MAX_METADATA).decode("utf-8-sig", "replace")
+        lines = "\n".join(text.splitlines()[:2])
+        if not (found := _METADATA.fullmatch(lines)):
+            # Before datatrove had wide tokens, it gave no width.
+            name = lines.partition("\n")[0]
+            if name and name.isprintable() and "|" not in name:
+                return None if name == _UNKNOWN else name, None, None
+            raise DamagedError(
+                f"{self._metadata_path}: expected TOKENIZER|2 or TOKENIZER|4, then a token count",
+                COPY_AGAIN,
+            )
+        named = None if found["name"] == _UNKNOWN else found["name"]
+        return named, int(found["width"]), int(found["tokens"]) if found["tokens"] else None
