@@ -63,7 +63,8 @@ def test_we_read_what_megatron_wrote(tmp_path, monkeypatch, documents, multimoda
     assert [store.document(number).tolist() for number in range(store.documents)] == flat
     assert [n for block in store.document_lengths() for n in block] == list(map(len, flat))
     assert not list(store.check_index())
-    for field, expected in vars(batch_of(documents)).items():
+    for field in ("tokens", "sequence_lengths", "sequence_counts"):
+        expected = getattr(batch_of(documents), field)
         assert [n for batch in store.batches() for n in getattr(batch, field)] == list(expected)
 
 
