@@ -27,7 +27,7 @@ lint: $(VENV)/.tested
 	$(BIN)/mypy --strict -p dprep
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
-bench: $(addprefix bench-,tokenizing blending criteo)
+bench: $(addprefix bench-,tokenizing blending nanoset criteo)
 
 bench-%: $(VENV)/.benched
 	$(BIN)/python -m benchmarks.$* $(BENCH)

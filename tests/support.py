@@ -121,3 +121,21 @@ def blend_config(folder, name="blend.yaml", **settings):
 
 def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def nanotron_2024():
+    """What nanotron's own loader gave. The file says how it was recorded."""
+    return json.loads((ROOT / "tests/loaders/nanotron_2024.json").read_text())
+
+
+def recorded_nanoset_config(folder, order):
+    """The inputs of one of `nanotron_2024()["orders"]`, as .bin/.idx shards, and its config."""
+    token, sources = 1, {}
+    for number, (name, files) in enumerate(order["sources"].items()):
+        (folder / name).mkdir(parents=True)
+        for file, lengths in files.items():
+            documents = [[list(range(token, token := token + length))] for length in lengths]
+            megatron_shard(folder / name / file, documents, np.uint16)
+        sources[name] = {"path": name, "weight": order["weights"] and order["weights"][number]}
+    settings = {key: order[key] for key in ("sequence_length", "samples", "seed")}
+    return blend_config(folder, order="nanoset", sources=sources, **settings)

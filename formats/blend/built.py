@@ -10,7 +10,7 @@ from typing import Any
 from dprep.formats import storage
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, differences, key_of, load_config
-from dprep.formats.blend.sources import Source, find_source
+from dprep.formats.blend.sources import Source, find_source, listing_order
 from dprep.formats.errors import DamagedError, DprepError, InputError, NotBuiltError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.collection import ShardFinder
@@ -32,6 +32,9 @@ class BlendRequest:
         config, finder = load_config(path), ShardFinder()
         sources = [find_source(source.name, source.paths, finder) for source in config.sources]
         canonical = config.canonical({source.name: source.fingerprint for source in sources})
+        for source in sources if config.order else ():
+            if (listed := listing_order(source)) != sorted(listed):
+                canonical["sources"][source.name]["listing"] = listed
         return cls(config, sources, canonical, key_of(canonical))
 
     @property

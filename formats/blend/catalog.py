@@ -1,6 +1,6 @@
 """What a manifest says about a built blend. docs/formats.md describes its arrays."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -9,6 +9,19 @@ from dprep.formats.blend.config import Split
 JOB = "blend build"
 STREAM_ARRAYS = "document_index.npy", "sample_index.npy", "shuffle_index.npy"
 BLEND_ARRAYS = "dataset_index.npy", "dataset_sample_index.npy"
+WINDOW_ARRAYS = ("window_index.npy",)
+
+Cut = Literal["concat", "windows"]
+"""How a stream's documents are cut into samples."""
+
+
+def tally_name(split: Split) -> str:
+    return f"{split}-tally_index.npy"
+
+
+def tally_stride(streams: int) -> int:
+    """The samples from one row of tallies to the next."""
+    return max(1 << 16, 64 * streams)
 
 
 class SourceEntry(Struct, frozen=True, kw_only=True):
@@ -40,6 +53,8 @@ class SplitIndex(Struct, frozen=True, kw_only=True):
     samples: int
     files: str
     streams: list[Stream]
+    period: int | None = None
+    """If set, the arrays hold this many samples, and the order repeats them."""
 
 
 class BlendCatalog(Struct, frozen=True, kw_only=True):
@@ -54,3 +69,4 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     index_bytes: int
     megatron_flags: list[str] | None
     warnings: list[str]
+    cut: Cut = "concat"

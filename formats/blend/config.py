@@ -4,10 +4,12 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
+
+import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.config import Section, Value, read_config
@@ -23,7 +25,7 @@ SPLITS: tuple[Split, ...] = "train", "valid", "test"
 _LENGTHS = "steps", "samples", "tokens"
 _KEYS = (
     *("sequence_length", "global_batch_size", *_LENGTHS, "seed", "split", "eval_samples"),
-    *("cache_dir", "sources", "packing", "megatron"),
+    *("cache_dir", "sources", "packing", "order", "megatron"),
 )
 _SOURCE_KEYS = "path", "weight", "max_epochs", "eod_id", "tokenizer"
 MEGATRON_PATHS = "tokenizer_model", "vocab_file", "merge_file"
@@ -46,6 +48,7 @@ class SourceConfig:
     max_epochs: Fraction | None
     eod_id: int | None
     tokenizer: str | None
+    typed_weight: Fraction | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class BlendConfig:
     sources: list[SourceConfig]
     """In order of name."""
     megatron: dict[str, str] | None
+    order: str | None = None
 
     def locate(self, name: str) -> str:
         """A path beside the config if there is one, or else the name: it may be a hub's."""
@@ -89,13 +93,25 @@ class BlendConfig:
             "eval_samples": self.eval_samples,
             "sources": sources,
             "megatron": self.megatron,
-        }
+        } | ({"order": self.order, "nanoset_weights": self.nanoset_weights()} if self.order else {})
+
+    def nanoset_weights(self) -> list[float] | None:
+        """Nanoset divides floats, so 6, 3, 1 and 0.6, 0.3, 0.1 can give it different orders."""
+        typed = [float(s.typed_weight) for s in self.sources if s.typed_weight is not None]
+        return normalized(typed) if typed else None
 
     def whole_split(self) -> list[int]:
         """The split in whole numbers, out of 100 or 1000 where it can be."""
         least = math.lcm(*(share.denominator for share in self.split))
         total = next((total for total in (100, 1000) if total % least == 0), least)
         return [int(share * total) for share in self.split]
+
+
+def normalized(weights: Sequence[float]) -> list[float]:
+    """With NumPy's sum, which rounds differently from Python's."""
+    values = np.array(weights, np.float64)
+    shares: list[float] = (values / values.sum()).tolist()
+    return shares
 
 
 def key_of(canonical: Mapping[str, Any]) -> str:
@@ -122,6 +138,12 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     top = read_config(path).mapping(_KEYS)
     if (packing := top.get("packing", Value.text)) not in (None, "concat"):
         raise top["packing"].error(f"expected concat, found {packing!r}")
+    if (order := top.get("order", Value.text)) not in (None, "nanoset"):
+        raise top["order"].error(f"expected nanoset, found {order!r}")
+    if order and "megatron" in top.entries:
+        raise top["order"].error(
+            "Megatron's arrays cannot express Nanoset's windows", "Remove `order` or `megatron`."
+        )
     sequence_length = top["sequence_length"].count(2, 2**31 - 2)
     batch = top.get("global_batch_size", Value.count)
     seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
@@ -143,6 +165,7 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         _beside(path, top.get("cache_dir", Value.text) or "cache"),
         _sources(top["sources"], path),
         top.get("megatron", _megatron),
+        order,
     )
 
 
@@ -186,6 +209,7 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
             section.get("max_epochs", Value.number),
             section.get("eod_id", lambda value: value.count(0)),
             section.get("tokenizer", Value.text),
+            weights.get(name),
         )
         for name, section in sections.items()
     ]

@@ -4,21 +4,22 @@ Loaders and inspect both come through here, so what inspect shows is what was tr
 """
 
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from dprep.formats import npy
 from dprep.formats.blend.built import StoredBlend
-from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
+from dprep.formats.blend.catalog import BLEND_ARRAYS, tally_name, tally_stride
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.blend.sources import Source
+from dprep.formats.blend.streams import READERS, Piece, Shards, StreamReader
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.random_access import RandomAccess, Values
-from dprep.formats.tokens.store import Lookup, Tokens
+from dprep.formats.tokens.store import Counts, Tokens
+
+_BLOCK = 1 << 20
 
 
 class Span(NamedTuple):
@@ -42,86 +43,115 @@ class SampleIndex:
                 f"{blend.output.folder} has no split {split!r}, only {', '.join(catalog.splits)}",
                 cure,
             )
+        index = catalog.splits[split]
         self.catalog = catalog
-        self.streams = catalog.splits[split].streams
-        self._length = catalog.splits[split].samples
+        self.streams = index.streams
+        self._length = index.samples
+        self._period = index.period or index.samples
+        self._width = catalog.sequence_length + 1
         self._output = blend.output
         self._sources = sources
         self._files = RandomAccess(use_mmap=use_mmap)
-        self._firsts = [[0, *accumulate(entry.shard_documents)] for entry in catalog.sources]
-        self._arrays: dict[int, list[Values]] = {}
-        self._lookups: dict[tuple[int, int], Lookup] = {}
-        self._blend = [self._array(catalog.splits[split].files + name) for name in BLEND_ARRAYS]
+        self._readers: dict[int, StreamReader] = {}
+        self._shards: dict[int, Shards] = {}
+        self._blend = [self._array(index.files + name) for name in BLEND_ARRAYS]
+        self._tallies = next((f.name for f in blend.files if f.name == tally_name(split)), None)
 
     def __len__(self) -> int:
         return self._length
 
     def spans(self, sample: int) -> list[Span]:
         """Together they hold `sequence_length + 1` tokens."""
-        stream, pieces = self._resolve(sample)
-        source, spans = self.streams[stream].source, []
+        [stream], [pieces] = self._resolve([sample])
+        source, firsts = self.streams[stream].source, self._readers[stream].shards.firsts
+        spans = []
         for shard, lookup, unit, start, end in pieces:
-            document, document_start = lookup.document_of(unit)
-            first = self._firsts[source][shard]
-            spans.append(Span(source, first + document, start - document_start, end - start))
+            document, origin = lookup.document_of(unit)
+            spans.append(Span(source, firsts[shard] + document, start - origin, end - start))
         return [span for span in spans if span.length]
 
     def read(self, samples: Sequence[int]) -> tuple[Tokens, list[int]]:
         """A row of `sequence_length + 1` tokens for each sample, and the number of its stream."""
-        dtype, width = self.catalog.dtype, self.catalog.sequence_length + 1
+        streams, rows = self._resolve(samples, by_document=False)
+        return self._tokens(rows), streams
+
+    def read_with_positions(self, samples: Sequence[int]) -> tuple[Tokens, list[int], Counts]:
+        """As `read`, with positions that restart at each row and at each document."""
+        streams, rows = self._resolve(samples)
+        return self._tokens(rows), streams, self._positions(rows)
+
+    def drawn_before(self, sample: int) -> list[int]:
+        """How many samples each stream gives among the first `sample`."""
+        if not 0 <= sample <= self._length:
+            raise IndexError(f"sample {sample} is outside 0 to {self._length}")
+        periods, rest = divmod(sample, max(1, self._period))
+        drawn = self._tally(rest) + (periods * self._tally(self._period) if periods else 0)
+        return [int(count) for count in drawn]
+
+    def _tally(self, end: int) -> Counts:
+        count, start = len(self.streams), 0
+        drawn = np.zeros(count, np.int64)
+        if self._tallies:
+            row = end // tally_stride(count)
+            start, stored = row * tally_stride(count), self._array(self._tallies)
+            drawn += np.frombuffer(stored[row * count : (row + 1) * count], "<i8")
+        for low in range(start, end, _BLOCK):
+            streams = np.frombuffer(self._blend[0][low : min(low + _BLOCK, end)], "<i2")
+            drawn += np.bincount(streams, minlength=count)
+        return drawn
+
+    def _resolve(
+        self, samples: Sequence[int], *, by_document: bool = True
+    ) -> tuple[list[int], list[list[Piece]]]:
+        """Each sample's stream and pieces."""
+        length, period, readers = self._length, self._period, self._readers
+        for sample in (min(samples), max(samples)) if len(samples) else ():
+            if not -length <= sample < length:
+                raise IndexError(f"sample {sample} is outside 0 to {length - 1}")
+        stream_at, number_at = self._blend
+        streams, rows = [], []
+        try:
+            for sample in samples:
+                place = sample % length % period
+                streams.append(stream := stream_at[place])
+                reader = readers.get(stream) or self._open_stream(stream)
+                rows.append((reader.pieces if by_document else reader.runs)(number_at[place]))
+        except IndexError as error:  # which a loop would take for the end of the data
+            raise self._mismatch() from error
+        return streams, rows
+
+    def _tokens(self, rows: list[list[Piece]]) -> Tokens:
+        dtype = self.catalog.dtype
         parts: list[bytes | memoryview] = []
-        streams = []
-        for sample in samples:
-            stream, pieces = self._resolve(sample)
-            streams.append(stream)
+        for pieces in rows:
             for _, lookup, _, start, end in pieces:
                 part = lookup.tokens[start:end]
                 parts.append(part if dtype else np.frombuffer(part, lookup.dtype).astype("i8").data)
         tokens = np.frombuffer(b"".join(parts), dtype or "i8")
-        if len(tokens) != len(samples) * width:
+        if len(tokens) != len(rows) * self._width:
             raise self._mismatch()
-        return tokens.reshape(len(samples), width), streams
+        return tokens.reshape(len(rows), self._width)
 
-    def _resolve(self, sample: int) -> tuple[int, list[tuple[int, Lookup, int, int, int]]]:
-        """The stream, and for each piece its shard, lookup, unit, and first and last token."""
-        if not -self._length <= sample < self._length:
-            raise IndexError(f"sample {sample} is outside 0 to {self._length - 1}")
-        try:
-            number = self._blend[0][sample]
-            documents, rows, shuffle = self._arrays.get(number) or self._open_stream(number)
-            row = 2 * shuffle[self._blend[1][sample]]
-            first, last = rows[row], rows[row + 2]
-            stream = self.streams[number]
-            firsts, pieces = self._firsts[stream.source], []
-            for position in range(first, last + 1):
-                unit = documents[position]
-                if (shard := stream.shard) is None:
-                    shard = bisect_right(firsts, unit) - 1
-                    unit -= firsts[shard]
-                lookup = self._lookups.get((stream.source, shard)) or self._open_shard(
-                    number, shard
-                )
-                start, end = lookup.extent(unit)
-                if position == last:
-                    end = start + rows[row + 3] + 1
-                if position == first:
-                    start += rows[row + 1]
-                pieces.append((shard, lookup, unit, start, end))
-        except IndexError as error:  # which a loop would take for the end of the data
-            raise self._mismatch() from error
-        return number, pieces
+    def _positions(self, rows: list[list[Piece]]) -> Counts:
+        ramp = np.arange(self._width, dtype=np.int64).data
+        parts = [ramp[: end - start] for pieces in rows for _, _, _, start, end in pieces]
+        return np.frombuffer(bytearray().join(parts), np.int64).reshape(len(rows), self._width)
 
-    def _open_stream(self, number: int) -> list[Values]:
-        files = self.streams[number].files
-        self._arrays[number] = [self._array(files + name) for name in STREAM_ARRAYS]
-        return self._arrays[number]
-
-    def _open_shard(self, number: int, shard: int) -> Lookup:
+    def _open_stream(self, number: int) -> StreamReader:
         stream = self.streams[number]
-        store = self._sources[stream.source].shards[shard].open()
-        lookup = store.lookup(self._files, by_sequence=stream.shard is not None)
-        self._lookups[stream.source, shard] = lookup
-        return lookup
+        if stream.source not in self._shards:
+            source, entry = self._sources[stream.source], self.catalog.sources[stream.source]
+            by_sequence = stream.shard is not None
+            self._shards[stream.source] = Shards(
+                source, entry, self._files, by_sequence=by_sequence
+            )
+        self._readers[number] = READERS[self.catalog.cut](
+            lambda name: self._array(stream.files + name),
+            self._shards[stream.source],
+            stream.shard,
+            self._width,
+        )
+        return self._readers[number]
 
     def _array(self, name: str) -> Values:
         layout = npy.read_layout(path := self._output.path(name))

@@ -1,5 +1,6 @@
 """A source's shards, and a fingerprint of them that every rank can afford at start-up."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -53,6 +54,16 @@ def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> Source:
         raise type(error)(f"source {name}: {error.message}", error.cure) from error
     fingerprint = storage.checksum_of(*(shard.fingerprint.encode() for shard in shards))
     return Source(name, shards, fingerprint)
+
+
+def listing_order(source: Source) -> list[int]:
+    """Its shards' numbers as Nanoset lists a folder's `.ds` files: `part10` before `part9`."""
+    folders: dict[str, int] = {}
+    keys = [
+        (folders.setdefault(folder, len(folders)), f"{name}.ds")
+        for folder, name in (os.path.split(shard.prefix) for shard in source.shards)
+    ]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:

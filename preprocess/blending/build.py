@@ -12,6 +12,7 @@ from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending import checks
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
+from dprep.preprocess.blending.nanoset import plan_nanoset_order
 from dprep.preprocess.blending.plan import BlendPlan, Inventory, plan_own_order
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.blending.stage import index_stage
@@ -87,7 +88,10 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
     inventory = Inventory.of(request)
     eod_ids = checks.check_tokenizers(request)
     checks.check_overlap(request)
-    plan = (plan_megatron_order if request.config.megatron else plan_own_order)(inventory)
+    if request.config.order:
+        plan = plan_nanoset_order(inventory)
+    else:
+        plan = (plan_megatron_order if request.config.megatron else plan_own_order)(inventory)
     dtypes = {store.dtype.name for stores in inventory.stores for store in stores}
     entries = [
         SourceEntry(
@@ -113,6 +117,7 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
         index_bytes=sum(task.size for task in plan.tasks),
         megatron_flags=plan.megatron_flags,
         warnings=[],
+        cut=plan.cut,
     )
     checks.check_epochs(request, catalog)
-    return plan, replace(catalog, warnings=list(checks.doubts(request, catalog)))
+    return plan, replace(catalog, warnings=[*checks.doubts(request, catalog), *plan.warnings])

@@ -4,9 +4,12 @@ import math
 import os
 from fractions import Fraction
 
-from dprep.formats.blend.catalog import SplitIndex, Stream
+from msgspec.structs import replace
+
+from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
 from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
+from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
 from dprep.preprocess.blending.plan import BlendPlan, Inventory
 from dprep.preprocess.blending.shares import apportion
 from dprep.preprocess.blending.tasks import TextTask
@@ -46,7 +49,7 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
             f"{request.config.path}: megatron: {error.message}", error.cure
         ) from error
 
-    plan = BlendPlan(tasks=[task for split in planned for task in split.tasks])
+    plan = BlendPlan(tasks=[task for split in planned for task in split.datasets])
     if data.tokenizer.tokenizer_type == "NullTokenizer":
         plan.eod_id = data.tokenizer.null_vocabulary(version)[1]
     if len(pairs) > _SHARDS_ON_A_COMMAND_LINE and all(len(p.split()) == 1 for _, p in pairs):
@@ -70,7 +73,13 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
         ]
         files = f"{FOLDER}/{split.blend.name}-"
         plan.splits[split.split] = SplitIndex(samples=split.samples, files=files, streams=streams)
-        plan.blends[split.split] = split.blend
+        *arrays, description = split.blend.outputs
+        plan.blends[split.split] = replace(
+            split.blend,
+            outputs=(*arrays, tally_name(split.split), description),
+            size=array_bytes(order_arrays(split.samples, len(streams))),
+        )
+        plan.tasks.append(plan.blends[split.split])
     return plan
 
 

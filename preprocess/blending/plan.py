@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, cached_blends
-from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, SplitIndex, Stream
+from dprep.formats.blend.catalog import STREAM_ARRAYS, Cut, SplitIndex, Stream
 from dprep.formats.blend.config import KEY_VERSION, SPLITS, Split
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.blending.order_writer import array_bytes, order_arrays, order_names
 from dprep.preprocess.blending.shares import apportion
-from dprep.preprocess.blending.tasks import EpochsTask, InterleaveTask, Slice, array_bytes
+from dprep.preprocess.blending.tasks import EpochsTask, InterleaveTask, Slice
 from dprep.preprocess.runner.job import Task
 
 MAX_EPOCHS = 100_000
@@ -30,10 +31,12 @@ class BlendPlan:
     splits: dict[Split, SplitIndex] = field(default_factory=dict)
     tasks: list[Task[Any]] = field(default_factory=list)
     megatron_flags: list[str] | None = None
-    blends: dict[Split, InterleaveTask] = field(default_factory=dict)
+    blends: dict[Split, Task[list[int]]] = field(default_factory=dict)
     """The tasks that alone know exactly how many samples each stream gives."""
     eod_id: int | None = None
     """If the trainer's tokenizer decides it."""
+    cut: Cut = "concat"
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,20 @@ class Inventory:
             if high > low:
                 yield split, low, high
 
+    def slices(self, number: int, low: Fraction, high: Fraction) -> list[Slice]:
+        """The part of a source's documents from share `low` to share `high`."""
+        stores, shards = self.stores[number], self.request.sources[number].shards
+        documents = sum(store.documents for store in stores)
+        first, last = round(low * documents), round(high * documents)
+        slices, before = [], 0
+        for shard, store in enumerate(stores):
+            start, end = max(0, first - before), min(store.documents, last - before)
+            if start < end:
+                tokens = store.tokens_before(end) - store.tokens_before(start)
+                slices.append(Slice(shards[shard].prefix, shard, start, end, tokens))
+            before += store.documents
+        return slices
+
 
 def plan_own_order(inventory: Inventory) -> BlendPlan:
     config, plan = inventory.request.config, BlendPlan()
@@ -96,8 +113,8 @@ def plan_own_order(inventory: Inventory) -> BlendPlan:
         plan.tasks.append(
             InterleaveTask(
                 name=split,
-                outputs=tuple(f"{split}-{name}" for name in BLEND_ARRAYS),
-                size=array_bytes(InterleaveTask.arrays(samples)),
+                outputs=order_names(split),
+                size=array_bytes(order_arrays(samples, len(quotas))),
                 weights=[quota / samples for quota in quotas],
                 samples=samples,
                 quotas=quotas,
@@ -112,13 +129,8 @@ def _one_epoch(
     config, source = inventory.request.config, inventory.request.sources[number]
     documents = sum(store.documents for store in inventory.stores[number])
     first, last = round(low * documents), round(high * documents)
-    slices, tokens, before = [], 0, 0
-    for shard, store in zip(source.shards, inventory.stores[number], strict=True):
-        start, end = max(0, first - before), min(store.documents, last - before)
-        if start < end:
-            slices.append(Slice(shard.prefix, start, end))
-            tokens += store.tokens_before(end) - store.tokens_before(start)
-        before += store.documents
+    slices = inventory.slices(number, low, high)
+    tokens = sum(part.tokens for part in slices)
     if tokens <= config.sequence_length:
         raise ConfigError(
             f"the {split} split of source {source.name} is empty: its {last - first:,} documents "

@@ -23,9 +23,10 @@ def index_stage(tasks: Iterable[Task[Any]], output: Output, options: RunOptions)
     allowed = options.memory_allowed()
     if needed > max(allowed, 2 * _BASE_MEMORY):
         raise ConfigError(
-            f"Megatron's order needs {format_size(needed)} of memory for its largest dataset, "
+            f"this order needs {format_size(needed)} of memory for its largest shuffle, "
             f"and {format_size(allowed)} is allowed",
-            "Use smaller shards, more memory, or dprep's own order, whose memory is flat.",
+            "Allow more, or use dprep's own order, whose memory is flat. "
+            "For Megatron's order, smaller shards also help.",
         )
     if size > (free := storage.free_bytes(output.folder)):
         options.progress.warn(

@@ -1,37 +1,21 @@
 """The tasks that write a blend in dprep's own order, and the blend index of either order."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.errors import ConfigError, DamagedError, InputError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.blending.interleave import interleave
+from dprep.preprocess.blending.order_writer import Arrays, OrderWriter, create_arrays
 from dprep.preprocess.blending.spilled_shuffle import shuffled
 from dprep.preprocess.blending.windows import Windows
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
-
-Arrays = list[tuple[str, tuple[int, ...]]]
-"""The dtype and shape of each."""
-
-
-def array_bytes(arrays: Arrays) -> int:
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in arrays)
-
-
-def create_arrays(
-    context: TaskContext, names: tuple[str, ...], arrays: Arrays
-) -> list[storage.StagedFile]:
-    files = [context.create(name) for name in names[: len(arrays)]]
-    for file, (dtype, shape) in zip(files, arrays, strict=True):
-        file.write(npy.header(dtype, shape))
-    return files
 
 
 def require_sound_index(store: TokenStore) -> None:
@@ -49,19 +33,12 @@ class InterleaveTask(Task[list[int]], frozen=True):
     """For Megatron's order, which may overdraw: each dataset's name and samples."""
     description: str | None = None
 
-    @staticmethod
-    def arrays(samples: int) -> Arrays:
-        return [("<i2", (samples,)), ("<i8", (samples,))]
-
     def run(self, context: TaskContext) -> list[int]:
-        files = create_arrays(context, self.outputs, self.arrays(self.samples))
-        drawn = np.zeros(len(self.weights), np.int64)
-        blocks = interleave(self.weights, self.samples, self.quotas)
-        for datasets, samples in context.threads.ahead(blocks):
-            files[0].write(datasets)
-            files[1].write(samples)
-            drawn += np.bincount(datasets, minlength=len(drawn))
-            context.advance(datasets.nbytes + samples.nbytes)
+        names = self.outputs[:-1] if self.description else self.outputs
+        writer = OrderWriter(context, names, self.samples, len(self.weights))
+        for block in context.threads.ahead(interleave(self.weights, self.samples, self.quotas)):
+            writer.append(*block)
+        drawn = writer.drawn
         for (name, available), wanted in zip(self.available, drawn, strict=False):
             if wanted > available:
                 raise ConfigError(
@@ -90,8 +67,10 @@ class Slice(Struct, frozen=True):
     """Documents `first` up to `last` of a shard."""
 
     prefix: str
+    shard: int
     first: int
     last: int
+    tokens: int
 
 
 class EpochsTask(Task[bool], frozen=True):

@@ -14,12 +14,13 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
-from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split
+from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
 from dprep.formats.blend.sources import identify_shard
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.blending.tasks import InterleaveTask, array_bytes
+from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
+from dprep.preprocess.blending.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import DataList
 from dprep.preprocess.megatron.gpt_index import GptIndexTask
 from dprep.preprocess.megatron.identifiers import identifiers
@@ -81,7 +82,7 @@ class CachePlanner:
         if listed.weights:
             if size is None:
                 raise UsageError(f"Megatron cannot weight {split} data under --full-validation")
-            targets = [math.ceil(size * weight) for weight in _normalized(listed.weights)]
+            targets = [math.ceil(size * weight) for weight in normalized(listed.weights)]
             asks = [math.ceil(target * (1 + self._data.surplus)) for target in targets]
         children = [
             self._dataset(p, split, span, n) for p, n in zip(listed.prefixes, asks, strict=True)
@@ -89,11 +90,11 @@ class CachePlanner:
         lengths = [task.samples for task, _ in children]
         if listed.weights:
             # Megatron normalizes twice, and the second time can change the last bit.
-            weights, samples = _normalized(_normalized(listed.weights)), sum(targets)
+            weights, samples = normalized(normalized(listed.weights)), sum(targets)
         elif 0 in lengths:
             raise _too_small(listed.prefixes[lengths.index(0)], split)
         else:
-            weights = _normalized(lengths)
+            weights = normalized(lengths)
             samples = sum(lengths) if size is None else min(size, sum(lengths))
         exhaustive = size is None
         name, description = _named(
@@ -109,7 +110,7 @@ class CachePlanner:
         blend = InterleaveTask(
             name=name,
             outputs=self._outputs(name, BLEND_ARRAYS),
-            size=array_bytes(InterleaveTask.arrays(samples)),
+            size=array_bytes(order_arrays(samples, len(weights))[:2]),
             fingerprint=storage.checksum_of(np.array(lengths)),
             weights=weights,
             samples=samples,
@@ -189,13 +190,6 @@ def _named(key: _Key, split: Split) -> tuple[str, str]:
     return f"{digest}-{key['class']}-{split}", description
 
 
-def _normalized(weights: Sequence[float]) -> list[float]:
-    """With NumPy's sum, which rounds differently from Python's."""
-    values = np.array(weights, np.float64)
-    shares: list[float] = (values / values.sum()).tolist()
-    return shares
-
-
 def _split_matrix(split: str) -> list[_Span | None]:
     try:
         shares = [float(number) for number in re.findall(r"[.0-9]+", split)]
@@ -204,7 +198,7 @@ def _split_matrix(split: str) -> list[_Span | None]:
     if len(shares) > len(SPLITS) or not any(shares):
         raise UsageError(f"--split {split}: expected the shares of train, valid and test")
     # The first edge is the integer 0, and is hashed as one.
-    edges = accumulate(_normalized([*shares, 0.0, 0.0][: len(SPLITS)]), initial=0)
+    edges = accumulate(normalized([*shares, 0.0, 0.0][: len(SPLITS)]), initial=0)
     return [(low, high) if high > low else None for low, high in pairwise(edges)]
 
 

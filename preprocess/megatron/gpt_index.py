@@ -5,7 +5,8 @@ import numpy.typing as npt
 
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.units import MIB
-from dprep.preprocess.blending.tasks import Arrays, create_arrays, index_type, require_sound_index
+from dprep.preprocess.blending.order_writer import Arrays, create_arrays
+from dprep.preprocess.blending.tasks import index_type, require_sound_index
 from dprep.preprocess.blending.windows import Windows
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task

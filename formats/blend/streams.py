@@ -1,0 +1,92 @@
+"""From a stream's k-th sample to its pieces of documents, for each kind of stream."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate
+from typing import ClassVar
+
+from dprep.formats.blend.catalog import STREAM_ARRAYS, WINDOW_ARRAYS, Cut, SourceEntry
+from dprep.formats.blend.sources import Source
+from dprep.formats.random_access import RandomAccess, Values
+from dprep.formats.tokens.store import Lookup
+
+Piece = tuple[int, Lookup, int, int, int]
+"""A shard, its lookup, a unit in it, and where in the shard's tokens the piece starts and ends."""
+
+
+class Shards(dict[int, Lookup]):
+    """A source's lookups by shard, each opened when it is first needed."""
+
+    def __init__(
+        self, source: Source, entry: SourceEntry, files: RandomAccess, *, by_sequence: bool
+    ) -> None:
+        self.firsts = [0, *accumulate(entry.shard_documents)]
+        self._source, self._files, self._by_sequence = source, files, by_sequence
+
+    def __missing__(self, shard: int) -> Lookup:
+        store = self._source.shards[shard].open()
+        self[shard] = store.lookup(self._files, by_sequence=self._by_sequence)
+        return self[shard]
+
+
+class StreamReader:
+    ARRAYS: ClassVar[tuple[str, ...]] = STREAM_ARRAYS
+
+    def __init__(
+        self, array: Callable[[str], Values], shards: Shards, shard: int | None, width: int
+    ) -> None:
+        self.shards = shards
+        self._arrays = [array(name) for name in self.ARRAYS]
+        self._shard = shard
+        self._width = width
+
+    def pieces(self, sample: int) -> list[Piece]:
+        raise NotImplementedError
+
+    def runs(self, sample: int) -> list[Piece]:
+        """The same tokens, for a reader that does not care where documents end."""
+        return self.pieces(sample)
+
+
+class _Concatenated(StreamReader):
+    def pieces(self, sample: int) -> list[Piece]:
+        documents, rows, shuffle = self._arrays
+        row = 2 * shuffle[sample]
+        first, last = rows[row], rows[row + 2]
+        shards, firsts, pieces = self.shards, self.shards.firsts, []
+        for position in range(first, last + 1):
+            unit = documents[position]
+            if (shard := self._shard) is None:
+                shard = bisect_right(firsts, unit) - 1
+                unit -= firsts[shard]
+            lookup = shards[shard]
+            start, end = lookup.extent(unit)
+            if position == last:
+                end = start + rows[row + 3] + 1
+            if position == first:
+                start += rows[row + 1]
+            pieces.append((shard, lookup, unit, start, end))
+        return pieces
+
+    runs = pieces
+
+
+class _Windows(StreamReader):
+    ARRAYS = WINDOW_ARRAYS
+
+    def pieces(self, sample: int) -> list[Piece]:
+        [(shard, lookup, document, start, last)] = self.runs(sample)
+        pieces = []
+        while (end := lookup.extent(document)[1]) < last:
+            pieces.append((shard, lookup, document, start, end))
+            document, start = document + 1, end
+        pieces.append((shard, lookup, document, start, last))
+        return pieces
+
+    def runs(self, sample: int) -> list[Piece]:
+        rows, row = self._arrays[0], 3 * sample
+        shard, start = rows[row], rows[row + 2]
+        return [(shard, self.shards[shard], rows[row + 1], start, start + self._width)]
+
+
+READERS: dict[Cut, type[StreamReader]] = {"concat": _Concatenated, "windows": _Windows}

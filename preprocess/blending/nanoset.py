@@ -1,0 +1,169 @@
+"""nanotron's Nanoset: windows that do not overlap, and one shuffled epoch that is repeated."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from dprep.formats.blend.catalog import WINDOW_ARRAYS, SplitIndex, Stream
+from dprep.formats.blend.config import Split, normalized
+from dprep.formats.blend.sources import listing_order
+from dprep.formats.errors import ConfigError
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.tokens.store import offsets_of
+from dprep.preprocess.blending.interleave import interleave
+from dprep.preprocess.blending.order_writer import (
+    Arrays,
+    OrderWriter,
+    array_bytes,
+    create_arrays,
+    order_arrays,
+    order_names,
+)
+from dprep.preprocess.blending.plan import BlendPlan, Inventory
+from dprep.preprocess.blending.shares import apportion
+from dprep.preprocess.blending.tasks import Slice, require_sound_index
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+from dprep.preprocess.shuffle import shuffle
+
+_FILE_SEED = 42  # whatever the run's own seed
+_BLOCK = 1 << 19
+
+
+class WindowsTask(Task[None], frozen=True):
+    """A row for each of a source's windows: its shard, and its first document and token there."""
+
+    slices: list[Slice]
+    width: int
+
+    @property
+    def windows(self) -> int:
+        return sum(part.tokens // self.width for part in self.slices)
+
+    def arrays(self) -> Arrays:
+        return [("<i8", (self.windows, 3))]
+
+    def run(self, context: TaskContext) -> None:
+        [file] = create_arrays(context, self.outputs, self.arrays())
+        for part in self.slices:
+            require_sound_index(store := MegatronStore(part.prefix))
+            start = reached = store.tokens_before(part.first)
+            end, document = start + part.tokens // self.width * self.width, part.first
+            for lengths in store.document_lengths(part.first, part.last):
+                ends = reached + offsets_of(lengths)[1:]
+                reached = int(ends[-1])
+                while start < (limit := min(reached, end, start + _BLOCK * self.width)):
+                    starts = np.arange(start, limit, self.width)
+                    documents = document + np.searchsorted(ends, starts, "right")
+                    rows = np.stack([np.full_like(starts, part.shard), documents, starts], 1)
+                    file.write(rows)
+                    context.advance(rows.nbytes)
+                    start += len(starts) * self.width
+                document += len(lengths)
+
+
+class NanosetTask(Task[list[int]], frozen=True):
+    """One epoch's order, or as much of it as the run needs. Returns what each source gives."""
+
+    weights: list[float]
+    windows: list[int]
+    samples: int
+    seed: int
+
+    @property
+    def stored(self) -> int:
+        return min(self.samples, sum(self.windows))
+
+    @property
+    def memory(self) -> int:
+        """The permutation has to be held whole, to equal NumPy's."""
+        return sum(self.windows) * (4 if sum(self.windows) <= 2**32 else 8)
+
+    def run(self, context: TaskContext) -> list[int]:
+        windows = np.array(self.windows)
+        firsts, size = offsets_of(windows), sum(self.windows)
+        # Nanoset shuffles two arrays alike, so one number here stands for both entries.
+        epoch, filled = np.empty(size, f"u{self.memory // size}"), 0
+        for sources, taken in interleave(self.weights, size):
+            block = firsts[sources] + taken % windows[sources]
+            epoch[filled : (filled := filled + len(block))] = block
+        shuffle(epoch, np.random.RandomState(self.seed))
+        writer = OrderWriter(context, self.outputs, self.stored, len(windows))
+
+        def write(start: int, end: int) -> None:
+            for low in range(start, end, _BLOCK):
+                block = epoch[low : min(low + _BLOCK, end)].astype(np.int64)
+                sources = np.searchsorted(firsts, block, "right") - 1
+                writer.append(sources.astype(np.int16), block - firsts[sources])
+
+        epochs, rest = divmod(self.samples, size)
+        write(0, rest)
+        in_last_epoch = writer.drawn.copy()
+        write(rest, self.stored)
+        return [int(count) for count in epochs * writer.drawn + in_last_epoch]
+
+
+def plan_nanoset_order(inventory: Inventory) -> BlendPlan:
+    config, plan = inventory.request.config, BlendPlan(cut="windows")
+    for split, low, high in inventory.splits():
+        tasks = [_windows(inventory, n, split, low, high) for n in range(len(config.sources))]
+        windows = [task.windows for task in tasks]
+        weights = config.nanoset_weights() or normalized(windows)
+        size = sum(windows)
+        samples = config.samples if split == "train" else config.eval_samples or size
+        taken = sum(np.bincount(s, minlength=len(tasks)) for s, _ in interleave(weights, size))
+        in_epoch = [int(count) for count in np.asarray(taken)]
+        order = NanosetTask(
+            name=split,
+            outputs=order_names(split),
+            size=array_bytes(order_arrays(min(samples, size), len(tasks))),
+            weights=weights,
+            windows=windows,
+            samples=samples,
+            seed=config.seed,
+        )
+        # The build replaces this estimate with what the shuffle gives.
+        drawn = apportion(samples, list(map(Fraction, in_epoch)))
+        streams = [
+            Stream(
+                files=f"{task.name}-",
+                source=number,
+                tokens=sum(part.tokens for part in task.slices),
+                samples_per_epoch=min(task.windows, in_epoch[number]),
+                drawn=drawn[number],
+            )
+            for number, task in enumerate(tasks)
+        ]
+        plan.splits[split] = SplitIndex(
+            samples=samples, files=f"{split}-", streams=streams, period=order.stored
+        )
+        plan.tasks += [*tasks, order]
+        plan.blends[split] = order
+        plan.warnings += [
+            f"Nanoset's order never reaches {has - gives:,} of the {has:,} {split} samples of "
+            f"source {source.name}, however long the run: it repeats one epoch of {size:,}"
+            for source, has, gives in zip(config.sources, windows, in_epoch, strict=True)
+            if gives < has
+        ]
+    return plan
+
+
+def _windows(
+    inventory: Inventory, number: int, split: Split, low: Fraction, high: Fraction
+) -> WindowsTask:
+    source, width = inventory.request.sources[number], inventory.request.config.sequence_length + 1
+    slices = {part.shard: part for part in inventory.slices(number, low, high)}
+    shards = np.random.default_rng(_FILE_SEED).permutation(listing_order(source)).tolist()
+    if not (windows := sum(part.tokens // width for part in slices.values())):
+        raise ConfigError(
+            f"the {split} split of source {source.name} is empty: "
+            f"none of its shards holds the {width:,} tokens that a window takes",
+            "Change `split`, shorten `sequence_length`, or leave the source out.",
+        )
+    return WindowsTask(
+        name=(name := f"{split}-{number}"),
+        outputs=tuple(f"{name}-{array}" for array in WINDOW_ARRAYS),
+        size=array_bytes([("<i8", (windows, 3))]),
+        slices=[slices[shard] for shard in shards if shard in slices],
+        width=width,
+    )
