@@ -73,5 +73,7 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     """None for converted shards that came without one."""
     shards: list[Shard]
     masked: bool = False
+    tensors: tuple[str, ...] = ("input_ids",)
+    """Fengshen's format may have more, of which the first is the tokens. The mask is not listed."""
     origin_files: list[OriginFile] | None = None
     """If set, the origins files hold places in these, and there are no stretches."""

@@ -93,6 +93,7 @@ class ShardFinder:
     def __init__(self, tensor: str = fengshen.TOKENS) -> None:
         self._tensor = tensor
         self._known: dict[Output, Provenance | None] = {}
+        self._groups: dict[str, dict[str, dict[str, str]]] = {}
 
     def prefixes(self, place: str) -> list[str]:
         """The shards of a folder, a manifest, a prefix, any file of a shard, or a glob."""
@@ -100,7 +101,7 @@ class ShardFinder:
             place = os.path.dirname(place)
         # Megatron keeps its own cache in a folder that has the prefix's name.
         for prefix in (place, f"{place}_{self._tensor}", place + nanotron.EXTENSION):
-            if registry.is_shard(prefix) and (prefix == place or not storage.is_folder(place)):
+            if registry.is_shard(prefix) and (prefix == place or not Output(place).job()):
                 return [prefix]
         if own := self.of_job(Output(place)) or self.of_job(Output.at_prefix(place)):
             return list(own.shards)
@@ -128,6 +129,25 @@ class ShardFinder:
                 f"Name one tensor's files, as in '{folder}/*_NAME.bin'.",
             )
         return found
+
+    def tensors(self, prefix: str) -> dict[str, str]:
+        """The prefix of each of a shard's tensors by name, its own first."""
+        own = self.provenance(prefix)
+        if (own.catalog.format if own else registry.format_of(prefix)) != "fengshen":
+            return {fengshen.TOKENS: prefix}
+        if own:
+            stem = prefix.removesuffix(own.catalog.tensors[0])
+            return {name: stem + name for name in own.catalog.tensors}
+        if (folder := os.path.dirname(prefix)) not in self._groups:
+            self._groups[folder] = fengshen.group_tensors(pairs_in(folder), self._tensor)
+        if (beside := self._groups[folder].get(prefix)) is None:
+            raise InputError(
+                f"{prefix}.bin is not of the tensor {self._tensor}", "Check the tensor's name."
+            )
+        return {self._tensor: prefix} | beside
+
+    def open(self, prefix: str) -> TokenStore:
+        return own.open(prefix) if (own := self.provenance(prefix)) else registry.open_store(prefix)
 
     def provenance(self, prefix: str) -> Provenance | None:
         own = self.of_job(Output.at_prefix(prefix)) or self.of_job(Output(os.path.dirname(prefix)))

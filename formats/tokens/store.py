@@ -157,6 +157,15 @@ class TokenStore(ABC):
         for block in storage.read_blocks(self.data_path, BLOCK_BYTES):
             yield np.frombuffer(block, self.dtype)
 
+    def require_as_long(self, other: "TokenStore") -> None:
+        """For the tensors of one shard, whose rows belong together."""
+        if other.documents != self.documents:
+            raise DamagedError(
+                f"{other.index_path} has {other.documents:,} rows, "
+                f"but {self.index_path} has {self.documents:,}",
+                "Write all the tensors again, from the same records.",
+            )
+
     def _find_byte_mask(self, path: str) -> None:
         if (size := storage.file_size(path)) is None:
             return
