@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, table
+from dprep.cli.output import Console, describe_remaining, table
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import CriteoPreset
+from dprep.preprocess.choices import CriteoPreset, RunFlags
 
 if TYPE_CHECKING:
     from dprep.preprocess.criteo.needs import Needs
@@ -22,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, help="Criteo click logs, for torchrec an
 
 
 @app.command("convert", no_args_is_help=True)
+@options.with_run_flags
 def convert(
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="Day files, folders or globs, in order.")
@@ -63,10 +64,9 @@ def convert(
     ] = None,
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
-    workers: options.Workers = None,
     memory: Annotated[str, Option(metavar="SIZE", help="Spill to disk to stay in this.")] = "4GB",
-    overwrite: options.Overwrite = False,
-    ignore_mtime: options.IgnoreMtime = False,
+    *,
+    run: RunFlags,
     ignore_space: Annotated[
         bool, Option("--ignore-space", help="Start although the disk or memory looks too small.")
     ] = False,
@@ -98,18 +98,16 @@ def convert(
         preset=preset,
         on_error=on_error,
         max_errors=max_errors,
-        workers=workers,
-        memory=memory,
-        overwrite=overwrite,
-        ignore_mtime=ignore_mtime,
         ignore_space=ignore_space,
         dry_run=dry_run,
-        progress=console.progress(),
+        **run | {"progress": console.progress()},
     )
     console.result(report, _describe(report), report.warnings)
 
 
 def _describe(report: "ConvertReport") -> str:
+    if report.remaining:
+        return describe_remaining(report.path, report.remaining)
     days = report.days
     names = days[0].name if len(days) == 1 else f"{days[0].name} to {days[-1].name}"
     shuffled = sum(day.shuffled for day in days)
@@ -144,6 +142,7 @@ def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
             )
             for stage in plan.stages
         ),
+        ("with --part", f"up to {count_of(plan.rounds, 'round')}" if plan.rounds else None),
         ("output", f"about {format_size(plan.output_bytes)}"),
         (
             "disk",

@@ -5,15 +5,19 @@ import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from dprep.formats.errors import DprepError
-from dprep.formats.units import format_size
+from dprep.formats.units import count_of, format_size
 from dprep.preprocess.progress import Progress
+
+if TYPE_CHECKING:
+    from dprep.preprocess.runner.parts import Remaining
 
 # Control characters but tab and newline, and those that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_SECONDS = 15
+_PARTS_SHOWN = 20
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
@@ -38,6 +42,21 @@ def columns(rows: Iterable[Iterable[object]]) -> str:
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
         for name, *figures in cells
     )
+
+
+def describe_remaining(path: str, left: "Remaining") -> str:
+    """What a command says when its `--part` is done and the job is not."""
+    owners = ", ".join(map(str, left.parts[:_PARTS_SHOWN]))
+    if (more := len(left.parts) - _PARTS_SHOWN) > 0:
+        owners += f" and {more:,} more"
+    rounds = f"run all the parts up to {left.rounds} more times, one round after another"
+    rows = [
+        ("remaining", count_of(left.tasks, f"{left.stage} task")),
+        ("for parts" if len(left.parts) > 1 else "for part", owners),
+        ("rounds", rounds if left.rounds > 1 else None),
+    ]
+    ran = count_of(left.tasks_run, "task")
+    return f"Part {left.part} ran {ran}, and {path} is not complete yet\n{table(rows)}"
 
 
 @dataclass(frozen=True)

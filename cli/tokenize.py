@@ -6,15 +6,16 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, table
+from dprep.cli.output import Console, describe_remaining, table
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import Dtype, SpecialTokens, TokenFormat
+from dprep.preprocess.choices import Dtype, RunFlags, SpecialTokens, TokenFormat
 
 if TYPE_CHECKING:
     from dprep.preprocess.tokenizing.report import Preview, TokenizeReport
 
 
+@options.with_run_flags
 def command(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the shards go.")],
@@ -68,10 +69,8 @@ def command(
     shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
-    workers: options.Workers = None,
-    memory: options.Memory = None,
-    overwrite: options.Overwrite = False,
-    ignore_mtime: options.IgnoreMtime = False,
+    *,
+    run: RunFlags,
     dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -104,17 +103,15 @@ def command(
         shard_size=shard_size,
         on_error=on_error,
         max_errors=max_errors,
-        workers=workers,
-        memory=memory,
-        overwrite=overwrite,
-        ignore_mtime=ignore_mtime,
         dry_run=dry_run,
-        progress=console.progress(),
+        **run | {"progress": console.progress()},
     )
     console.result(report, describe(report), report.warnings)
 
 
 def describe(report: "TokenizeReport") -> str:
+    if report.remaining:
+        return describe_remaining(report.path, report.remaining)
     added = [
         f"{n} {i}" for n, i in (("BOS", report.bos_id), ("EOS", report.eos_id)) if i is not None
     ]

@@ -12,6 +12,8 @@ from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.inputs import InputFile
 
 FORMAT_VERSION = 1
+_HEAD_BYTES = 128
+_SMALL_BYTES = 1 << 20
 
 Contents = TypeVar("Contents")
 Document = TypeVar("Document")
@@ -40,6 +42,8 @@ class OutputFile(Struct, frozen=True):
 
 class Plan(Struct, kw_only=True):
     format_version: int
+    stamp: str = ""
+    """What this job's receipts carry. It differs from that of any job that this one replaced."""
     recipe: Recipe
     tasks: int
     outputs: list[str]
@@ -96,11 +100,18 @@ class Output(Struct, frozen=True):
         """The relative folder for files that only later stages need."""
         return f"{self.state}/scratch"
 
+    def is_scratch(self, name: str) -> bool:
+        return name.startswith(f"{self.scratch}/")
+
     def receipt_path(self, task: str) -> str:
         return os.path.join(self.receipts_folder, f"{task}.json")
 
     def read_plan(self) -> Plan | None:
         return _read(self.plan_path, Plan)
+
+    def is_planned(self, stamp: str) -> bool:
+        """Whether the plan has this stamp. Only its start is read, since it may be huge."""
+        return stamp.encode() in (storage.read_if_present(self.plan_path, _HEAD_BYTES) or b"")
 
     def read_receipt(self, task: str) -> Receipt | None:
         return _read(self.receipt_path(task), Receipt)
@@ -154,13 +165,14 @@ class _Header(Struct):
 
 
 def _read(path: str, kind: type[Document]) -> Document | None:
-    if storage.stat(path) is None:
+    if (data := storage.read_if_present(path, _SMALL_BYTES)) is None:
         return None
-    if b'"format_version"' not in storage.read(path, 0, 64):
+    if b'"format_version"' not in data[:64]:
         raise ForeignFileError(
             f"{path} was not written by dprep, or is damaged", "Move it, or choose another folder."
         )
-    data = storage.read(path)
+    if len(data) == _SMALL_BYTES and (data := storage.read_if_present(path)) is None:
+        return None
     if (version := _decode(path, data, _Header).format_version) > FORMAT_VERSION:
         raise OutputError(
             f"{path} has format version {version}, and this dprep reads up to {FORMAT_VERSION}",

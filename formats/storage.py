@@ -67,6 +67,11 @@ def stat(path: str) -> Stat | None:
     return Stat("folder" if modes.S_ISDIR(found.st_mode) else "other", 0, found.st_mtime_ns)
 
 
+def stats(paths: Iterable[str]) -> dict[str, Stat]:
+    """Those of the paths that exist."""
+    return {path: found for path in paths if (found := stat(path))}
+
+
 def is_folder(path: str) -> bool:
     return (found := stat(path)) is not None and found.kind == "folder"
 
@@ -112,6 +117,14 @@ def read(path: str, start: int = 0, size: int = -1) -> bytes:
     with explained("read", path), open(path, "rb") as file:
         file.seek(start)
         return file.read(size)
+
+
+def read_if_present(path: str, size: int = -1) -> bytes | None:
+    """For a file that another process may remove at any moment."""
+    absent = FileNotFoundError, NotADirectoryError
+    with explained("read", path), suppress(*absent), open(path, "rb") as file:
+        return file.read(size)
+    return None
 
 
 def read_ranges(path: str, starts: Iterable[int], size: int) -> list[bytes]:
@@ -161,9 +174,18 @@ def remove(path: str) -> None:
         os.remove(path)
 
 
+def remove_all(paths: Iterable[str]) -> None:
+    for path in paths:
+        remove(path)
+
+
 def remove_folder(folder: str) -> None:
-    with explained("remove", folder), suppress(FileNotFoundError):
-        shutil.rmtree(folder)
+    def unless_gone(function: object, path: str, error: Any) -> None:
+        if not isinstance(error[1], FileNotFoundError):
+            raise error[1]
+
+    with explained("remove", folder):
+        shutil.rmtree(folder, onerror=unless_gone)
 
 
 def sync_folder(folder: str) -> None:
@@ -187,17 +209,18 @@ def free_bytes(folder: str) -> int:
 
 
 @contextmanager
-def locked(path: str, on_wait: Callable[[], None]) -> Iterator[None]:
+def locked(path: str, on_wait: Callable[[], None], *, shared: bool = False) -> Iterator[None]:
     """Hold a lock that ends with this process, where the file system has locks."""
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     with explained("write", path):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         with suppress(OSError):
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
             except BlockingIOError:
                 on_wait()
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                fcntl.flock(descriptor, kind)
         yield
     finally:
         os.close(descriptor)

@@ -1,15 +1,27 @@
 """The values that options may take. Light to import, so that `--help` stays quick."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Literal, TypedDict, get_args, get_origin, get_type_hints
 
 from dprep.formats.errors import UsageError
 from dprep.formats.tokens.choices import TokenFormat as TokenFormat
+from dprep.preprocess.progress import Progress
 
 CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
 OnError = Literal["fail", "skip"]
 SpecialTokens = Literal["parse", "text"]
+
+
+class RunFlags(TypedDict, total=False):
+    """How to run a job, for a command's `**run`. See docs/jobs.md and docs/clusters.md."""
+
+    workers: int | None
+    memory: int | str | None
+    overwrite: bool
+    ignore_mtime: bool
+    part: str | None
+    progress: Progress | None
 
 
 def check_choices(function: Callable[..., object], arguments: Mapping[str, object]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import Unpack
 
 from msgspec.structs import replace
 
@@ -10,17 +11,17 @@ from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.units import format_size
-from dprep.preprocess.choices import CriteoPreset, OnError, check_choices
+from dprep.preprocess.choices import CriteoPreset, OnError, RunFlags, check_choices
 from dprep.preprocess.criteo import needs
 from dprep.preprocess.criteo.job import Conversion
 from dprep.preprocess.criteo.plan import find_days
 from dprep.preprocess.criteo.report import ConvertReport
 from dprep.preprocess.criteo.settings import Request, resolve
-from dprep.preprocess.progress import Progress
 from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
-from dprep.preprocess.runner.run import run_job
+from dprep.preprocess.runner.parts import Remaining
+from dprep.preprocess.runner.run import run_share
 
 PathLike = str | os.PathLike[str]
 
@@ -41,13 +42,9 @@ def convert_criteo(
     preset: CriteoPreset | None = None,
     on_error: OnError = "fail",
     max_errors: int | None = None,
-    workers: int | None = None,
-    memory: int | str = "4GB",
-    overwrite: bool = False,
-    ignore_mtime: bool = False,
     ignore_space: bool = False,
     dry_run: bool = False,
-    progress: Progress | None = None,
+    **run_flags: Unpack[RunFlags],
 ) -> ConvertReport:
     """Convert click logs into torchrec's arrays in `output`, or resume doing so.
 
@@ -55,7 +52,7 @@ def convert_criteo(
     follows `preset`, then `vocab_from`, then its default.
     """
     check_choices(convert_criteo, locals())
-    run = RunOptions(workers, memory, overwrite, ignore_mtime, progress or Progress())
+    run = RunOptions.of(run_flags, memory="4GB")
     policy = RejectPolicy(on_error, max_errors)
     request = Request(
         ids=ids,
@@ -100,7 +97,8 @@ def convert_criteo(
     if needed.permutation_bytes:
         size = format_size(needed.permutation_bytes)
         run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
-    outcome = run_job(job, run)
+    if isinstance(outcome := run_share(job, run), Remaining):
+        return replace(report, tasks_run=outcome.tasks_run, remaining=outcome)
     policy.check_total(outcome.contents.rejected)
     report = report.finished(outcome, target)
     if preset and report.dense == "log" and report.dense_minimum != -1:

@@ -166,7 +166,7 @@ class Conversion:
         return [
             shuffle.ScatterTask(
                 name=shuffle.scatter_name(part.name),
-                outputs=(shuffle.runs_file(part.name),),
+                outputs=(),
                 size=shuffle.RECORD_BYTES * part.estimated_rows,
                 part=number,
                 contiguous=self.contiguous,

@@ -16,6 +16,7 @@ from dprep.formats.units import format_size
 from dprep.preprocess.criteo import shuffle
 from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, Conversion
 from dprep.preprocess.runner.job import Job, Stage
+from dprep.preprocess.runner.parts import rounds_needed
 from dprep.preprocess.runner.run import StagePreview, preview_job
 
 # Vocabularies, and what the running tasks spill.
@@ -24,6 +25,8 @@ _SPARE_BYTES_PER_ROW = 16
 
 class Needs(Struct, frozen=True, kw_only=True):
     stages: list[StagePreview]
+    rounds: int
+    """How many times, at most, every `--part` has to run."""
     estimated_rows: int
     output_bytes: int
     disk_needed: int
@@ -59,10 +62,13 @@ def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
     if work.settings.multi_hot:
         widest = SPARSE + max(work.settings.multi_hot.sizes)
         peak += 4 * widest * max(day.estimated_rows for day in work.days) * stages[-1].processes
-    present = sum(storage.file_size(job.output.path(name)) or 0 for name in job.outputs)
+    present = sum(file.size for file in storage.stats(map(job.output.path, job.outputs)).values())
+    # The scatter stage's files have no declared names.
+    present += sum(sizes[s.name] * s.done // s.tasks for s in stages if s.name == "scatter")
     pending = {stage.name for stage in stages if stage.done < stage.tasks}
     return Needs(
         stages=stages,
+        rounds=rounds_needed([stage.tasks for stage in stages if stage.name in pending]),
         estimated_rows=work.estimated_rows,
         output_bytes=(NUMBER_BYTES + work.id_bytes) * work.estimated_rows
         + sizes.get("multi-hot", 0),

@@ -9,6 +9,7 @@ from dprep.formats.manifest import Output
 from dprep.formats.units import count_of
 from dprep.preprocess.criteo.needs import Needs
 from dprep.preprocess.rejects import cut_short_warning
+from dprep.preprocess.runner.parts import Remaining
 from dprep.preprocess.runner.run import Outcome
 
 
@@ -39,6 +40,8 @@ class ConvertReport(Struct, frozen=True, kw_only=True):
     rejects_file: str | None = None
     warnings: list[str]
     plan: Needs | None = None
+    remaining: Remaining | None = None
+    """Set, with the counts left at 0, if a part is done and the job is not."""
 
     def finished(self, outcome: Outcome[CriteoCatalog], output: Output) -> "ConvertReport":
         catalog = outcome.contents

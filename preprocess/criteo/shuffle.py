@@ -38,9 +38,13 @@ _GOOD_READ = 128 * KIB
 _BYTES_PER_ROW_UNDER_WAY = 3 * RECORD_BYTES
 
 
-def runs_file(part: str) -> str:
-    """Run after run: where each bucket starts and the last one ends, then the records."""
-    return f"{SCRATCH}/{part}/runs"
+def runs_file(part: str, run_rows: int) -> str:
+    """Run after run: where each bucket starts and the last one ends, then the records.
+
+    The size of a run follows the machine, so it is in the name: a task that runs twice must
+    never put other bytes under the same one.
+    """
+    return f"{SCRATCH}/{part}/runs-{run_rows}"
 
 
 def scatter_name(part: str) -> str:
@@ -119,7 +123,8 @@ class ScatterTask(Task[int], frozen=True):
             _sort_by_bucket(numbers, ids, destinations, buckets.bits, starts, records)
             return starts, records
 
-        file, share = context.create(runs_file(part.name)), Share(context.advance, self.size)
+        file = context.create(runs_file(part.name, run_rows))
+        share = Share(context.advance, self.size)
         runs = spans(range(first, first + part.rows), run_rows)
         for starts, records in context.threads.map(sort, runs):
             file.write(starts)
@@ -169,8 +174,9 @@ def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterat
     starts = np.empty(Buckets(tally.shuffled_rows).count + 1, np.uint32)
     for part in tally.parts:
         if tally.days[part.day].shuffled:
-            path, offset = context.output.path(runs_file(part.name)), 0
-            for rows in spans(range(part.rows), context.result(scatter_name(part.name), int)):
+            run_rows = context.result(scatter_name(part.name), int)
+            path, offset = context.output.path(runs_file(part.name, run_rows)), 0
+            for rows in spans(range(part.rows), run_rows):
                 storage.read_into(path, offset, starts)
                 yield _Run(path, offset + starts.nbytes, starts[edges])
                 offset += starts.nbytes + len(rows) * RECORD_BYTES

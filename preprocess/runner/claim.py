@@ -1,59 +1,111 @@
 """Whether a job may resume, must start afresh, or has no right to its output folder."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from dprep.formats import storage
 from dprep.formats.errors import OutputError
-from dprep.formats.manifest import FORMAT_VERSION, Output, Plan, Recipe
+from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, Plan, Recipe
+from dprep.preprocess.runner.context import Site
 from dprep.preprocess.runner.job import Job, RunOptions
 
 _DIFFERENCES_SHOWN = 5
 
 
-def earlier_plan(output: Output) -> Plan | None:
-    """The plan of the job that last worked here, even if only its visible files were copied."""
-    manifest, plan = output.read_manifest(), output.read_plan()
-    if manifest is None or (plan and plan.recipe.fingerprint() == manifest.fingerprint):
-        return plan
-    names = [file.name for file in manifest.files]
-    return Plan(format_version=FORMAT_VERSION, recipe=manifest.recipe, tasks=0, outputs=names)
+@dataclass(frozen=True)
+class Earlier:
+    """What the job that last worked in a folder left there."""
+
+    plan: Plan | None
+    """Made from the manifest, if only the visible files were copied."""
+    manifest: Manifest[Raw] | None
+    has_plan_file: bool
+
+    @classmethod
+    def at(cls, output: Output) -> "Earlier":
+        # A job that replaces another removes the manifest first, so this order never pairs
+        # a new plan with an old manifest.
+        plan, manifest = output.read_plan(), output.read_manifest()
+        if manifest is None or (plan and plan.recipe.fingerprint() == manifest.fingerprint):
+            return cls(plan, manifest, plan is not None)
+        names = [file.name for file in manifest.files]
+        plan = Plan(format_version=FORMAT_VERSION, recipe=manifest.recipe, tasks=0, outputs=names)
+        return cls(plan, manifest, has_plan_file=False)
+
+    @property
+    def outputs(self) -> list[str]:
+        return self.plan.outputs if self.plan else []
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A job's right to its folder."""
+
+    earlier: Earlier
+    resuming: bool
+    """Whether the earlier work counts."""
+    fingerprint: str
+    site: Site
 
 
 def own_files(output: Output) -> set[str]:
     """The paths that an earlier job here may have written, which are never inputs."""
-    earlier = earlier_plan(output)
-    return set(map(output.path, [output.manifest, *earlier.outputs])) if earlier else set()
+    plan = Earlier.at(output).plan
+    return set(map(output.path, [output.manifest, *plan.outputs])) if plan else set()
 
 
-def can_resume(job: Job[Any], options: RunOptions) -> bool:
-    """True if earlier work here counts, and False to start afresh. Raises if neither is allowed."""
-    output = job.output
+def assess(job: Job[Any], options: RunOptions) -> Standing:
+    """Raises if the job may neither resume nor start afresh. Writes nothing."""
+    output, fingerprint = job.output, job.recipe.fingerprint()
     if job.in_cache:
-        return not options.overwrite
-    earlier = earlier_plan(output)
-    ours = set(earlier.outputs if earlier else ())
-    doomed = set(map(output.path, [*ours, *job.outputs]))
+        site = Site(output, fingerprint)
+        return Standing(Earlier.at(output), not options.overwrite, fingerprint, site)
+    # Before the plan is read, or another part's new files might seem to have none.
+    visible = (name for name in job.outputs if not name.startswith(f"{output.state}/"))
+    present = storage.stats(map(output.path, visible))
+    earlier = Earlier.at(output)
+    ours = set(map(output.path, earlier.outputs))
+    doomed = ours.union(map(output.path, job.outputs))
     if lost := next((file.path for file in job.recipe.inputs if file.path in doomed), None):
         raise OutputError(
             f"{lost} is an input, and the job would replace it", "Choose another output."
         )
-    _refuse_foreign_files(job, ours, options)
-    if earlier is None:
+    foreign = [path for path in present if path not in ours]
+    if foreign and not (job.may_replace_foreign and options.overwrite):
+        cure = "Move it, or choose another output"
+        cure += ", or pass --overwrite to replace it." if job.may_replace_foreign else "."
+        raise OutputError(
+            f"{foreign[0]} is in the way, and dprep has no record of writing it", cure
+        )
+    resuming, stamp = _can_resume(job, earlier, options), fingerprint
+    if earlier.plan:
+        stamp = earlier.plan.stamp or earlier.plan.recipe.fingerprint()
+        if not resuming:  # every part comes to the same new stamp
+            stamp = storage.checksum_of(f"{stamp} {fingerprint}".encode())
+    return Standing(earlier, resuming, fingerprint, Site(output, stamp))
+
+
+def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:
+    if earlier.plan is None:
         return False
-    finished = storage.stat(output.path(output.manifest)) is not None
-    changes = list(_differences(earlier.recipe, job.recipe, options.ignore_mtime))
+    output, recipe = job.output, earlier.plan.recipe
+    changes = list(_differences(recipe, job.recipe, options.ignore_mtime))
     if not changes:
-        # An interrupted `--overwrite` resumes like any other command.
-        return not (finished and options.overwrite)
-    has_work = finished or any(storage.stat(output.path(name)) for name in earlier.outputs)
-    if has_work and not options.overwrite:
+        # An interrupted `--overwrite` resumes like any other command, and a late part must not
+        # undo what the others have finished.
+        return not (earlier.manifest and options.overwrite and not options.part)
+    # A part cannot tell a job that failed at once from one that has just started.
+    if not options.overwrite and (
+        options.part or earlier.manifest or storage.stats(map(output.path, earlier.outputs))
+    ):
         if (more := len(changes) - _DIFFERENCES_SHOWN) > 0:
             changes[_DIFFERENCES_SHOWN:] = [f"and {more:,} more"]
         cure = "Choose another output, or pass --overwrite to replace dprep's files there."
-        if earlier.recipe.fingerprint() == job.recipe.fingerprint():
+        if recipe.fingerprint() == job.recipe.fingerprint():
             cure += " If the inputs were only copied or touched, pass --ignore-mtime."
         raise OutputError(
             "\n  ".join([f"{output.folder} holds the output of a different job:", *changes]), cure
@@ -61,40 +113,46 @@ def can_resume(job: Job[Any], options: RunOptions) -> bool:
     return False
 
 
-def claim(job: Job[Any], options: RunOptions) -> None:
-    """Make the folder this job's, and unfinished. A crash at any point leaves it resumable."""
-    output = job.output
-    resuming, earlier = can_resume(job, options), earlier_plan(output)
-    storage.remove_folder(output.staging_folder)
+def claim(job: Job[Any], standing: Standing, options: RunOptions) -> None:
+    """Make the folder this job's, and unfinished. A crash at any point leaves it resumable.
+
+    A part removes nothing that another part may have written: it leaves the old job's receipts,
+    which have another stamp, and the files that tasks will replace.
+    """
+    output, earlier = job.output, standing.earlier
+    if not options.part:
+        storage.remove_folder(output.staging_folder)
     storage.make_folder(output.staging_folder)
-    if earlier and storage.stat(output.path(output.manifest)):
-        output.write(output.plan_path, earlier)
+    if earlier.plan and earlier.manifest:
+        if not earlier.has_plan_file:
+            output.write(output.plan_path, earlier.plan)
         storage.remove(output.path(output.manifest))
         storage.sync_folder(output.folder)
-    if not resuming and job.in_cache:
-        for task in job.tasks:
-            storage.remove(output.receipt_path(task.name))
-    elif not resuming:
+    if not standing.resuming:
+        _clear(job, earlier, options)
+    plan = Plan(
+        format_version=FORMAT_VERSION,
+        stamp=standing.site.stamp,
+        recipe=job.recipe,
+        tasks=len(job.tasks),
+        outputs=job.outputs,
+    )
+    if msgspec.json.encode(plan) != msgspec.json.encode(earlier.plan):
+        output.write(output.plan_path, plan)
+
+
+def _clear(job: Job[Any], earlier: Earlier, options: RunOptions) -> None:
+    output = job.output
+    if job.in_cache:
+        storage.remove_all(output.receipt_path(task.name) for task in job.tasks)
+    elif options.part:
+        storage.remove_all(map(output.path, set(earlier.outputs).difference(job.outputs)))
+    else:
         storage.remove_folder(output.receipts_folder)
         storage.sync_folder(output.path(output.state))
         storage.remove_folder(output.path(output.scratch))
-        for name in [*(earlier.outputs if earlier else ()), *job.outputs]:
-            storage.remove(output.path(name))
-    plan = Plan(
-        format_version=FORMAT_VERSION, recipe=job.recipe, tasks=len(job.tasks), outputs=job.outputs
-    )
-    output.write(output.plan_path, plan)
-
-
-def _refuse_foreign_files(job: Job[Any], ours: set[str], options: RunOptions) -> None:
-    if job.may_replace_foreign and options.overwrite:
-        return
-    for name in job.outputs:
-        hidden = name.startswith(f"{job.output.state}/")
-        if name not in ours and not hidden and storage.stat(path := job.output.path(name)):
-            cure = "Move it, or choose another output"
-            cure += ", or pass --overwrite to replace it." if job.may_replace_foreign else "."
-            raise OutputError(f"{path} is in the way, and dprep has no record of writing it", cure)
+        names = [*earlier.outputs, *(job.outputs if job.may_replace_foreign else ())]
+        storage.remove_all(output.path(name) for name in names if not output.is_scratch(name))
 
 
 def _differences(old: Recipe, new: Recipe, ignore_mtime: bool) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Running one task, on whichever engine: stage its files, publish them, leave a receipt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError
+from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.manifest import FORMAT_VERSION, Output, OutputFile, Receipt
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.runner.threads import Threads
@@ -20,16 +20,38 @@ class Site(Struct, frozen=True):
     """Which job a task belongs to."""
 
     output: Output
-    fingerprint: str
+    stamp: str
 
     def receipt(self, task: str, fingerprint: str | None = None) -> Receipt | None:
         """The task's receipt, if it is this job's and its files are still whole."""
-        try:
-            receipt = self.output.read_receipt(task)
-        except DamagedError:
-            return None
-        ours = receipt and receipt.fingerprint == (fingerprint or self.fingerprint)
-        return receipt if receipt and ours and self.holds(receipt.files) else None
+        receipt = self._unchecked_receipt(task, fingerprint)
+        return receipt if receipt and self.holds(receipt.files) else None
+
+    def receipts(self, tasks: Sequence[Task[Any]]) -> dict[str, Receipt]:
+        """The same for many tasks, by name."""
+        written = storage.stats(self.output.receipt_path(task.name) for task in tasks)
+        found = {
+            task.name: receipt
+            for task in tasks
+            if self.output.receipt_path(task.name) in written
+            and (receipt := self._unchecked_receipt(task.name, task.fingerprint))
+        }
+        lost = self._lost([file for receipt in found.values() for file in receipt.files])
+        return {name: receipt for name, receipt in found.items() if lost.isdisjoint(receipt.files)}
+
+    def require_open(self) -> None:
+        """Stop a straggler from writing into an output that is finished, or is another job's."""
+        output = self.output
+        if not output.is_planned(self.stamp):
+            raise OutputError(
+                f"another job has taken over {output.folder}, or it was removed",
+                "Give every part the same inputs and options, and each job its own output.",
+            )
+        if storage.file_size(output.path(output.manifest)) is not None:
+            raise OutputError(
+                f"another dprep has finished {output.folder} meanwhile",
+                "Run the same command again.",
+            )
 
     def retract(self, task: Task[Any]) -> None:
         """Remove what is left of a task, starting with what marks it as done."""
@@ -38,7 +60,19 @@ class Site(Struct, frozen=True):
             storage.remove(self.output.path(name))
 
     def holds(self, files: list[OutputFile]) -> bool:
-        return all(storage.file_size(self.output.path(file.name)) == file.size for file in files)
+        return not self._lost(files)
+
+    def _lost(self, files: list[OutputFile]) -> set[OutputFile]:
+        paths = {file: self.output.path(file.name) for file in files}
+        sizes = {path: found.size for path, found in storage.stats(paths.values()).items()}
+        return {file for file, path in paths.items() if sizes.get(path) != file.size}
+
+    def _unchecked_receipt(self, task: str, fingerprint: str | None) -> Receipt | None:
+        try:
+            receipt = self.output.read_receipt(task)
+        except DamagedError:
+            return None
+        return receipt if receipt and receipt.fingerprint == (fingerprint or self.stamp) else None
 
 
 class TaskContext:
@@ -62,7 +96,8 @@ class TaskContext:
         self._cleanup = cleanup
 
     def create(self, name: str) -> storage.StagedFile:
-        assert name in self._task.outputs, f"{self._task.name} did not declare {name}"
+        declared = name in self._task.outputs or self.output.is_scratch(name)
+        assert declared, f"{self._task.name} did not declare {name}"
         file = storage.StagedFile(self.output.path(name), self.output.staging_folder)
         self._cleanup.callback(file.discard)
         self.files[name] = file
@@ -106,12 +141,16 @@ def perform(
     with ExitStack() as cleanup:
         context = TaskContext(task, site, threads, advance, cleanup)
         result = Raw(msgspec.json.encode(task.run(context)))
+        site.require_open()
+        # What this run did not write may be left from a job that this one replaces.
+        unwritten = set(task.outputs).difference(context.files, (f.name for f in context.adopted))
+        storage.remove_all(site.output.path(n) for n in unwritten if not site.output.is_scratch(n))
         for file in context.files.values():
             file.commit()
     files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
     return Receipt(
         format_version=FORMAT_VERSION,
-        fingerprint=task.fingerprint or site.fingerprint,
+        fingerprint=task.fingerprint or site.stamp,
         files=context.adopted + files,
         result=result,
     )

@@ -4,14 +4,16 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_type_hints
 
 from msgspec import Struct
 
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.units import parse_size
+from dprep.preprocess.choices import RunFlags
 from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.parts import Part
 
 if TYPE_CHECKING:
     from dprep.preprocess.runner.context import TaskContext
@@ -24,7 +26,7 @@ class Task(Struct, Generic[Result], frozen=True, kw_only=True):
 
     name: str
     outputs: tuple[str, ...]
-    """The files that it may create, relative to the output folder."""
+    """The files that it may create, relative to the output folder, besides scratch files."""
     size: int = 0
     """The bytes that it works through, for progress."""
     fingerprint: str | None = None
@@ -89,6 +91,15 @@ class RunOptions:
     overwrite: bool = False
     ignore_mtime: bool = False
     progress: Progress = field(default_factory=Progress)
+    part: Part | None = None
+
+    @classmethod
+    def of(cls, flags: RunFlags, **defaults: Unpack[RunFlags]) -> "RunOptions":
+        given: dict[str, Any] = dict(defaults)
+        given |= {name: flag for name, flag in flags.items() if flag is not None}
+        if "part" in given:
+            given["part"] = Part.parse(str(given["part"]))
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:

@@ -1,19 +1,21 @@
 """Run a job to its manifest, from wherever it had got to."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, StorageError
+from dprep.formats.errors import DamagedError, DprepError, StorageError
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, OutputFile, Receipt
-from dprep.preprocess.runner.claim import can_resume, claim
-from dprep.preprocess.runner.context import Site, perform
+from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim
+from dprep.preprocess.runner.context import perform
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.local import run_tasks, share_cores
+from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
 from dprep.preprocess.runner.threads import Threads
 
 Result = TypeVar("Result")
@@ -37,44 +39,51 @@ class Outcome(Generic[Result]):
 
 
 def run_job(job: Job[Result], options: RunOptions) -> Outcome[Result]:
+    """For a command that takes no `--part`."""
+    outcome = run_share(job, options)
+    assert isinstance(outcome, Outcome)
+    return outcome
+
+
+def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaining:
+    """Run `options.part` of a job, or all of it, and publish it if no task is left."""
     output = job.output
-    site = Site(output, job.recipe.fingerprint())
-    if outcome := _finished(job, site, options):
+    if outcome := _finished(job, assess(job, options)):
         return outcome
     storage.make_folder(output.path(output.state))
     waiting = f"waiting for another dprep that is writing to {output.folder}"
+    # Parts need no lock among themselves. It keeps them from a whole run, which tidies up.
     with storage.locked(
-        output.path(f"{output.state}/lock"), lambda: options.progress.note(waiting)
+        output.path(f"{output.state}/lock"),
+        lambda: options.progress.note(waiting),
+        shared=options.part is not None,
     ):
-        if outcome := _finished(job, site, options):
+        if outcome := _finished(job, standing := assess(job, options)):
             return outcome
-        claim(job, options)
-        try:
-            return _run_stages(job, site, options)
-        finally:
-            with suppress(StorageError):  # a killed worker cannot tidy up after itself
-                storage.remove_folder(output.staging_folder)
+        return _Run(job, standing, options).carry_out()
 
 
 def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
     """What `run_job` would do. It refuses what that would refuse, and writes nothing."""
-    site = Site(job.output, job.recipe.fingerprint())
-    finished, resuming = _finished(job, site, options), can_resume(job, options)
+    standing = assess(job, options)
+    finished = _finished(job, standing)
     previews = []
     for stage in job.stages:
         total = len(stage.tasks)
-        done = sum(
-            bool(finished or (resuming and site.receipt(t.name, t.fingerprint)))
-            for t in stage.tasks
-        )
+        if finished:
+            done = total
+        else:
+            done = len(standing.site.receipts(stage.tasks)) if standing.resuming else 0
         shares = share_cores(stage, total - done, options)
         previews.append(StagePreview(stage.name, total, done, len(shares), sum(shares)))
     return previews
 
 
-def _finished(job: Job[Result], site: Site, options: RunOptions) -> Outcome[Result] | None:
-    manifest = can_resume(job, options) and job.output.read_manifest()
-    if not manifest or manifest.fingerprint != site.fingerprint or not site.holds(manifest.files):
+def _finished(job: Job[Result], standing: Standing) -> Outcome[Result] | None:
+    manifest = standing.earlier.manifest
+    if not manifest or not standing.resuming or manifest.fingerprint != standing.fingerprint:
+        return None
+    if not standing.site.holds(manifest.files):
         return None
     contents = job.output.read_contents(manifest, job.summary.result_type())
     if not job.is_current(contents):
@@ -82,64 +91,123 @@ def _finished(job: Job[Result], site: Site, options: RunOptions) -> Outcome[Resu
     return Outcome(contents, manifest.files, tasks_run=0, built=False)
 
 
-def _run_stages(job: Job[Result], site: Site, options: RunOptions) -> Outcome[Result]:
-    output = job.output
-    receipts: dict[str, Receipt] = {}
-    tasks_run = sum(_run_stage(stage, site, options, receipts) for stage in job.stages)
-    with closing(Threads(1)) as threads:
-        summary = perform(job.summary, site, threads, lambda amount: None)
-    for file in job.recipe.inputs:
-        file.require_unchanged()
-    files = [
-        file
-        for receipt in (*(receipts[task.name] for task in job.tasks), summary)
-        for file in receipt.files
-        if not file.name.startswith(f"{output.scratch}/")
-    ]
-    manifest = Manifest[Raw](
-        format_version=FORMAT_VERSION,
-        fingerprint=site.fingerprint,
-        contents=summary.result,
-        files=files,
-        recipe=job.recipe,
-    )
-    output.write(output.path(output.manifest), manifest)
-    storage.remove_folder(output.path(output.scratch))
-    return Outcome(_result(job.summary, summary), files, tasks_run, built=True)
+class _Run(Generic[Result]):
+    def __init__(self, job: Job[Result], standing: Standing, options: RunOptions) -> None:
+        self._job, self._standing, self._options = job, standing, options
+        self._site, self._part = standing.site, options.part or WHOLE
+        self._receipts: dict[str, Receipt] = {}
+        self._tasks_run = 0
 
+    def carry_out(self) -> Outcome[Result] | Remaining:
+        output = self._job.output
+        try:
+            outcome = self._work()
+            if isinstance(outcome, Outcome):
+                with suppress(StorageError):  # a straggler that is still writing will tidy up
+                    storage.remove_folder(output.path(output.scratch))
+                    storage.remove_folder(output.staging_folder)
+            return outcome
+        except BaseException:
+            if not self._options.part:
+                with suppress(StorageError):  # a killed worker cannot tidy up after itself
+                    storage.remove_folder(output.staging_folder)
+            raise
 
-def _run_stage(
-    stage: Stage[Any], site: Site, options: RunOptions, receipts: dict[str, Receipt]
-) -> int:
-    """Run the tasks that have no receipt, and return how many they were."""
+    def _work(self) -> Outcome[Result] | Remaining:
+        """Whoever publishes removes the scratch files, from under any part that runs twice."""
+        try:
+            claim(self._job, self._standing, self._options)
+            if remaining := self._run_stages():
+                return self._published_by_another() or remaining
+            return self._publish()
+        except DprepError:
+            if self._options.part and (outcome := self._published_by_another()):
+                return outcome
+            raise
 
-    def accept(task: Task[Any]) -> bool:
-        if receipt := site.receipt(task.name, task.fingerprint):
-            receipts[task.name] = receipt
-            stage.watch(_result(task, receipt))
-        return receipt is not None
+    def _published_by_another(self) -> Outcome[Result] | None:
+        output = self._job.output
+        with suppress(DprepError):
+            if storage.stat(output.path(output.manifest)) and output.is_planned(self._site.stamp):
+                standing = replace(self._standing, earlier=Earlier.at(output), resuming=True)
+                if outcome := _finished(self._job, standing):
+                    return replace(outcome, tasks_run=self._tasks_run)
+        return None
 
-    pending = [task for task in stage.tasks if not accept(task)]
-    if not pending:
-        return 0
-    for task in pending:
-        site.retract(task)
-    progress, total = options.progress, sum(task.size for task in stage.tasks)
-    if done := len(stage.tasks) - len(pending):
-        progress.note(f"resuming {stage.name}: {done:,} of {len(stage.tasks):,} tasks are done")
-    progress.start(stage.name, total, total - sum(task.size for task in pending))
-    shares = share_cores(stage, len(pending), options)
-    try:
-        with closing(run_tasks(pending, site, shares, progress.advance)) as finished:
-            for task in finished:
-                if not accept(task):
-                    raise DamagedError(
-                        f"the files of {task.name} vanished from {site.output.folder}",
-                        "Run the same command again.",
-                    )
-    finally:
-        progress.finish()
-    return len(pending)
+    def _run_stages(self) -> Remaining | None:
+        part, stages = self._part, self._job.stages
+        ran: list[Task[Any]] = []
+        for number, stage in enumerate(stages):
+            pending = self._pending(stage, stage.tasks)
+            # Whoever ends a stage also runs a lone task after it, which saves a round.
+            lone = len(stage.tasks) == 1 and bool(ran)
+            own = [t for at, t in enumerate(stage.tasks) if lone or part.owner(at) == part.number]
+            if ran := [task for task in own if task.name not in self._receipts]:
+                self._run_tasks(stage, own, ran)
+            if left := self._pending(stage, [t for t in pending if t.name not in self._receipts]):
+                undone = (at for at, t in enumerate(stage.tasks) if t.name not in self._receipts)
+                return Remaining(
+                    part=str(part),
+                    tasks_run=self._tasks_run,
+                    stage=stage.name,
+                    tasks=len(left),
+                    parts=sorted(set(map(part.owner, undone))),
+                    rounds=rounds_needed([len(later.tasks) for later in stages[number:]]),
+                )
+        return None
+
+    def _pending(self, stage: Stage[Any], tasks: Sequence[Task[Any]]) -> list[Task[Any]]:
+        """Take in the receipts that there are, and return the tasks that have none."""
+        found = self._site.receipts(tasks)
+        self._receipts |= found
+        for task in tasks:
+            if task.name in found:
+                stage.watch(_result(task, found[task.name]))
+        return [task for task in tasks if task.name not in found]
+
+    def _run_tasks(self, stage: Stage[Any], own: list[Task[Any]], pending: list[Task[Any]]) -> None:
+        if self._job.in_cache:  # whose readers look for files, not for the manifest
+            for task in pending:
+                self._site.retract(task)
+        progress, total = self._options.progress, sum(task.size for task in own)
+        if done := len(own) - len(pending):
+            progress.note(f"resuming {stage.name}: {done:,} of {len(own):,} tasks are done")
+        progress.start(stage.name, total, total - sum(task.size for task in pending))
+        shares = share_cores(stage, len(pending), self._options)
+        try:
+            with closing(run_tasks(pending, self._site, shares, progress.advance)) as finished:
+                for task in finished:
+                    self._tasks_run += 1
+                    if self._pending(stage, [task]):
+                        raise DamagedError(
+                            f"the files of {task.name} vanished from {self._job.output.folder}",
+                            "Run the same command again.",
+                        )
+        finally:
+            progress.finish()
+
+    def _publish(self) -> Outcome[Result]:
+        job, output = self._job, self._job.output
+        with closing(Threads(1)) as threads:
+            summary = perform(job.summary, self._site, threads, lambda amount: None)
+        for file in job.recipe.inputs:
+            file.require_unchanged()
+        files = [
+            file
+            for receipt in (*(self._receipts[task.name] for task in job.tasks), summary)
+            for file in receipt.files
+            if not output.is_scratch(file.name)
+        ]
+        manifest = Manifest[Raw](
+            format_version=FORMAT_VERSION,
+            fingerprint=self._standing.fingerprint,
+            contents=summary.result,
+            files=files,
+            recipe=job.recipe,
+        )
+        self._site.require_open()
+        output.write(output.path(output.manifest), manifest)
+        return Outcome(_result(job.summary, summary), files, self._tasks_run, built=True)
 
 
 def _result(task: Task[Result], receipt: Receipt) -> Result:

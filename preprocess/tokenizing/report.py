@@ -10,7 +10,8 @@ from dprep.formats.tokens.catalog import TokenCatalog
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.rejects import cut_short_warning
 from dprep.preprocess.runner.job import Job, RunOptions
-from dprep.preprocess.runner.run import StagePreview, preview_job, run_job
+from dprep.preprocess.runner.parts import Remaining
+from dprep.preprocess.runner.run import StagePreview, preview_job, run_share
 from dprep.preprocess.tokenizing.encoder import encoder_for
 from dprep.preprocess.tokenizing.estimate import estimate_output
 from dprep.preprocess.tokenizing.job import Tokenization
@@ -56,6 +57,8 @@ class TokenizeReport(Struct, frozen=True, kw_only=True):
     rejects_file: str | None = None
     warnings: list[str]
     plan: Preview | None = None
+    remaining: Remaining | None = None
+    """Set, with the counts left at 0, if a part is done and the job is not."""
 
 
 def carry_out(
@@ -87,7 +90,8 @@ def carry_out(
             )
     for warning in work.warnings:
         options.progress.warn(warning)
-    outcome = run_job(job, options)
+    if isinstance(outcome := run_share(job, options), Remaining):
+        return replace(report, tasks_run=outcome.tasks_run, remaining=outcome)
     catalog = outcome.contents
     work.policy.check_total(catalog.rejected)
     rejects_file = catalog.rejects_file and job.output.path(catalog.rejects_file)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 
@@ -14,8 +15,14 @@ from dprep.formats.tokens.nanotron import doubt_name
 from dprep.formats.tokens.registry import choose_dtype
 from dprep.formats.units import parse_size
 from dprep.preprocess import rejects
-from dprep.preprocess.choices import Dtype, OnError, SpecialTokens, TokenFormat, check_choices
-from dprep.preprocess.progress import Progress
+from dprep.preprocess.choices import (
+    Dtype,
+    OnError,
+    RunFlags,
+    SpecialTokens,
+    TokenFormat,
+    check_choices,
+)
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -48,12 +55,8 @@ def tokenize(
     shard_size: int | str = "4GB",
     on_error: OnError = "fail",
     max_errors: int | None = None,
-    workers: int | None = None,
-    memory: int | str | None = None,
-    overwrite: bool = False,
-    ignore_mtime: bool = False,
     dry_run: bool = False,
-    progress: Progress | None = None,
+    **run_flags: Unpack[RunFlags],
 ) -> TokenizeReport:
     """Tokenize files, folders and globs into shards in `output`, or resume doing so.
 
@@ -62,7 +65,7 @@ def tokenize(
     check_choices(tokenize, locals())
     if limit is not None and limit < 1:
         raise UsageError(f"--limit {limit}: expected 1 or more")
-    run = RunOptions(workers, memory, overwrite, ignore_mtime, progress or Progress())
+    run = RunOptions.of(run_flags)
     policy = rejects.RejectPolicy(on_error, max_errors)
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
