@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import blend, criteo, options
-from dprep.cli.output import Console, table
+from dprep.cli.output import Console, share_of, show_highlighted, table
 from dprep.formats.errors import UsageError
 
 if TYPE_CHECKING:
@@ -47,7 +47,11 @@ def command(
         if verify:
             raise UsageError("--doc and --verify are separate questions", "Ask one at a time.")
         document = preprocess.inspect_document(path, doc, tokenizer=tokenizer)
-        console.result(document, _describe_document(document))
+        if json or quiet or not document.trained_spans:
+            console.result(document, _describe_document(document))
+        else:
+            head = len(text := _describe_document(document)) - len(document.text or "")
+            show_highlighted(text, [(head + a, head + b) for a, b in document.trained_spans])
         return
     report = preprocess.inspect(
         path, verify=verify, tokenizer=tokenizer, vocab_size=vocab_size, progress=console.progress()
@@ -99,6 +103,13 @@ def _histogram(lengths: "Lengths") -> list[str]:
     ]
 
 
+def _trained(report: "DocumentReport") -> str | None:
+    if (mask := report.loss_mask) is None:
+        return None
+    shown = ", shown as ⟦text⟧" if report.trained_spans else ""
+    return f"{share_of(sum(mask), len(mask))}{shown}"
+
+
 def _describe_document(report: "DocumentReport") -> str:
     ids = [str(token_id) for token_id in report.ids]
     if report.text is not None and len(ids) > _IDS_SHOWN:
@@ -107,6 +118,7 @@ def _describe_document(report: "DocumentReport") -> str:
         ("source", report.file and f"{report.file}, {report.numbering} {report.line}"),
         ("shard", f"{report.shard}, document {report.document_in_shard}"),
         ("tokens", len(report.ids)),
+        ("trained", _trained(report)),
         ("ids", " ".join(ids)),
     ]
     text = "(pass --tokenizer to see the text)" if report.text is None else report.text

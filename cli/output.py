@@ -1,5 +1,6 @@
 """Results go to stdout, and everything else to stderr. Users' text is only ever shown as text."""
 
+import os
 import re
 import sys
 import time
@@ -21,8 +22,26 @@ _PARTS_SHOWN = 20
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    _print(_harmless(text), stream or sys.stdout)
+
+
+def show_highlighted(text: str, spans: Iterable[tuple[int, int]]) -> None:
+    """The spans go between brackets, and on a terminal in colour too."""
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    opening, closing = ("\x1b[1;32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
+    parts: list[str] = []
+    last = 0
+    for start, end in spans:
+        parts += _harmless(text[last:start]), opening, _harmless(text[start:end]), closing
+        last = end
+    _print("".join([*parts, _harmless(text[last:])]), sys.stdout)
+
+
+def _harmless(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
@@ -32,6 +51,10 @@ def table(rows: Iterable[tuple[str, object]]) -> str:
     shown = [(label, f"{v:,}" if type(v) is int else v) for label, v in rows if v is not None]
     width = max(len(label) for label, _ in shown)
     return "\n".join(f"  {label:<{width}}  {value}" for label, value in shown)
+
+
+def share_of(part: int | None, whole: int) -> str | None:
+    return None if part is None else f"{part:,} ({part / max(1, whole):.0%})"
 
 
 def columns(rows: Iterable[Iterable[object]]) -> str:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_remaining, table
+from dprep.cli.output import Console, describe_remaining, share_of, table
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import Dtype, RunFlags, SpecialTokens, TokenFormat
@@ -48,7 +48,10 @@ def command(
             show_default="as the tokenizer does",
         ),
     ] = None,
-    eos: Annotated[bool, Option("--eos/--no-eos", help="End each document with EOS.")] = True,
+    eos: Annotated[
+        bool | None,
+        Option("--eos/--no-eos", help="End each document with EOS.", show_default="unless --chat"),
+    ] = None,
     eos_token: Annotated[
         str | None, Option(metavar="TOKEN", help="The EOS.", show_default="from its config")
     ] = None,
@@ -57,6 +60,20 @@ def command(
         Option(
             help="Whether a special token's text inside a document becomes that token.",
             show_default="parse, but text for a SentencePiece model",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool,
+        Option("--chat", help="Read conversations, and store a mask of the assistant's tokens."),
+    ] = False,
+    chat_template: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A Jinja template for --chat.", show_default="the tokenizer's"),
+    ] = None,
+    chat_date: Annotated[
+        str | None,
+        Option(
+            metavar="YYYY-MM-DD", help="For a template that asks the date.", show_default="today"
         ),
     ] = None,
     fast: Annotated[
@@ -82,6 +99,7 @@ def command(
     \b
       dprep tokenize corpus/ -o tokens --tokenizer openai-community/gpt2
       dprep tokenize 'web/*.parquet' -o tokens --tokenizer ./llama --text-key content
+      dprep tokenize chats.jsonl -o sft --tokenizer ./llama-instruct --chat
     """
     console = Console(json, quiet)
     report = preprocess.tokenize(
@@ -97,6 +115,9 @@ def command(
         eos=eos,
         eos_token=eos_token,
         special_tokens=special_tokens,
+        chat=chat,
+        chat_template=chat_template,
+        chat_date=chat_date,
         fast=fast,
         format=format,
         dtype=dtype,
@@ -128,6 +149,7 @@ def describe(report: "TokenizeReport") -> str:
         ("records", records),
         ("documents", report.documents),
         ("tokens", f"{report.tokens:,} ({report.dtype})"),
+        ("trained", share_of(report.trained_tokens, report.tokens)),
         ("output", f"{count_of(report.shards, 'shard')}, {format_size(report.output_bytes)}"),
     ]
     return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"

@@ -1,6 +1,7 @@
-"""Parquet and Arrow. Only the text's column is read."""
+"""Parquet and Arrow. Only the columns that are needed are read."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -11,7 +12,14 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.corpus.keys import as_text, find_column, follow, missing_key, not_utf8
+from dprep.formats.corpus.keys import (
+    as_text,
+    find_column,
+    follow,
+    missing_key,
+    not_utf8,
+    record_columns,
+)
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
@@ -47,7 +55,7 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         table = pq.ParquetFile(
             file, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        fields, rest = _locate(table.schema_arrow, options)
+        columns, chunks = _selection(table.schema_arrow, options)
         numbers = range(*piece.row_groups or [table.num_row_groups])
         groups = {number: table.metadata.row_group(number) for number in numbers}
         rows, rows_read = sum(group.num_rows for group in groups.values()), 0
@@ -55,11 +63,11 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
             row_bytes = max(1, group.total_byte_size // max(1, group.num_rows))
             batch_rows = min(_MAX_BATCH_ROWS, max(1, CHUNK_BYTES // row_bytes))
             for batch in table.iter_batches(
-                batch_rows, [number], columns=[".".join(fields)], use_threads=False
+                batch_rows, [number], columns=columns, use_threads=False
             ):
                 rows_read += batch.num_rows
                 stream.consumed = piece.size * rows_read // rows
-                yield from _chunks(batch, fields, rest, options)
+                yield from chunks(batch)
 
 
 def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
@@ -67,12 +75,12 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        fields, rest = _locate(reader.schema, options)
+        _, chunks = _selection(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         for batch in batches:
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
-            yield from _chunks(batch, fields, rest, options)
+            yield from chunks(batch)
         if is_stream and file.read(1):
             raise pa.ArrowInvalid("more data follows the stream's end")
         file.seek(-8, 2)
@@ -105,6 +113,17 @@ def opened(stream: PieceStream) -> Iterator[IO[bytes]]:
         ) from error
 
 
+def _selection(
+    schema: pa.Schema, options: ReadOptions
+) -> tuple[list[str], Callable[[pa.RecordBatch], Iterator[Chunk]]]:
+    """The columns to read, and what makes chunks of a batch."""
+    if options.record_keys:
+        names = {key: schema.names[n] for key, n in record_columns(schema.names, options).items()}
+        return list(names.values()), partial(_row_chunks, names, options)
+    fields, rest = _locate(schema, options)
+    return [".".join(fields)], partial(_text_chunks, fields, rest, options)
+
+
 def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
     """The nested fields that lead to the text, and any rest of the key to follow in each row."""
     fields: list[str] = []
@@ -123,8 +142,15 @@ def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
         level = list(level[index].type)
 
 
-def _chunks(
-    batch: pa.RecordBatch, fields: list[str], rest: str, options: ReadOptions
+def _row_chunks(
+    names: dict[str, str], options: ReadOptions, batch: pa.RecordBatch
+) -> Iterator[Chunk]:
+    rows = pa.StructArray.from_arrays([batch.column(name) for name in names.values()], list(names))
+    return _chunks(rows, _parse_rows, options)
+
+
+def _text_chunks(
+    fields: list[str], rest: str, options: ReadOptions, batch: pa.RecordBatch
 ) -> Iterator[Chunk]:
     column = batch.column(fields[0])
     for name in fields[1:]:
@@ -133,6 +159,12 @@ def _chunks(
         column = column.dictionary_decode()
     if pa.types.is_string_view(column.type):  # a slice of views cannot tell its own size
         column = column.cast(pa.large_string())
+    return _chunks(column, partial(_parse, rest=rest, options=options), options)
+
+
+def _chunks(
+    column: pa.Array, parse: Callable[[pa.Array], Records], options: ReadOptions
+) -> Iterator[Chunk]:
     pending = [column]
     while pending:
         column = pending.pop()
@@ -143,7 +175,29 @@ def _chunks(
         elif size > options.max_record_size:
             yield Chunk.rejected(options.too_large())
         else:
-            yield Chunk(size, partial(_parse, column, rest, options))
+            yield Chunk(size, partial(parse, column))
+
+
+def _parse_rows(rows: pa.Array) -> Records:
+    records = Records(span=len(rows))
+    for number, row in enumerate(rows, 1):
+        try:
+            value = _without_nulls(row.as_py())
+            records.add(number, json.dumps(value, ensure_ascii=False, default=_cell_text))
+        except UnicodeDecodeError as error:
+            records.reject(number, not_utf8(error))
+    return records
+
+
+def _without_nulls(value: object) -> object:
+    """A table gives each object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _cell_text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:

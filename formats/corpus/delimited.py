@@ -2,11 +2,12 @@
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from dprep.formats.corpus.keys import as_text, find_column, missing_key
+from dprep.formats.corpus.keys import as_text, find_column, missing_key, record_columns
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Dialect, PieceStream
 from dprep.formats.errors import InputError
@@ -59,7 +60,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     records, size = Records(span=len(list(islice(feed, dialect.title_lines)))), 0
     rows = split_rows(feed, dialect)
     header: list[str] = []
-    column = 0
+    columns: dict[str, int] = {}
     guessed_quoting = dialect.delimiter == "\t" and not options.input_format
     try:
         while True:
@@ -77,7 +78,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
             else:
                 if not header:
                     if any(row):
-                        header, column = row, _text_column(row, options.text_key)
+                        header, columns = row, _columns(row, options)
                 elif guessed_quoting and _could_be_rows(lines.row, len(header)):
                     raise InputError(
                         f"a quote joins {len(lines.row)} lines that could each be a row",
@@ -85,7 +86,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                     )
                 elif lines.row[0].strip() or len(row) == len(header) > 1:
                     try:
-                        records.add(line, _cell(row, len(header), column, options))
+                        records.add(line, _cell(row, len(header), columns, options))
                     except InputError as error:
                         records.reject(line, error, "".join(lines.row))
             records.span += len(lines.row)
@@ -98,18 +99,23 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     yield Chunk.parsed(size, records)
 
 
-def _text_column(header: list[str], key: str) -> int:
+def _columns(header: list[str], options: ReadOptions) -> dict[str, int]:
+    if options.record_keys:
+        return record_columns(header, options)
+    key = options.text_key
     if (column := find_column(key, header)) is None:
         error = missing_key(key, header, "column")
         raise InputError(error.message, f"{error.cure} For plain text, pass --input-format text.")
-    return column
+    return {key: column}
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:
     return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
-def _cell(row: list[str], width: int, column: int, options: ReadOptions) -> str | list[str]:
+def _cell(
+    row: list[str], width: int, columns: dict[str, int], options: ReadOptions
+) -> str | list[str]:
     if not any(row):
         return ""
     if len(row) != width:
@@ -117,7 +123,11 @@ def _cell(row: list[str], width: int, column: int, options: ReadOptions) -> str 
             f"expected {width} fields, as in the header, found {len(row)}",
             "Put quotes around text that holds the separator or a line break.",
         )
-    return as_text(row[column].encode("utf-8", "surrogateescape"), options)
+    if options.record_keys:
+        text = json.dumps({key: row[column] for key, column in columns.items()}, ensure_ascii=False)
+    else:
+        text = row[columns[options.text_key]]
+    return as_text(text.encode("utf-8", "surrogateescape"), options)
 
 
 def _bad_quoting(error: csv.Error, dialect: Dialect) -> InputError:

@@ -10,6 +10,8 @@ from dprep.formats.corpus.delimited import split_rows
 from dprep.formats.corpus.records import InputFormat
 from dprep.formats.corpus.source import Dialect
 
+Keys = tuple[str, ...]
+
 _ROWS = 30
 _MAX_TITLE_LINES = 10
 _COLUMN_NAME = re.compile(r"\w[\w .:/#()-]{0,39}")
@@ -17,7 +19,7 @@ _DELIMITERS = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}
 
 
 def find_dialect(
-    head: str, key: str, forced: InputFormat | None, claimed: InputFormat | None, *, whole: bool
+    head: str, keys: Keys, forced: InputFormat | None, claimed: InputFormat | None, *, whole: bool
 ) -> Dialect | None:
     """None for prose. `whole` says whether `head` is all of the file."""
     lines = [f"{line}\n" for line in head.split("\n")]
@@ -25,7 +27,7 @@ def find_dialect(
     told = forced or (claimed if claimed in ("csv", "tsv") else None)
     first = next((line for line in lines if line.strip()), "").strip().strip('"')
     one_column = Dialect("," if told == "csv" else "\t", quoted=told != "tsv-raw")
-    if told and _is_key(first, key):
+    if told and _is_key(first, keys):
         return one_column
 
     tables = [
@@ -36,7 +38,7 @@ def find_dialect(
     for dialect, (header, *rows) in tables:
         agreeing = sum(len(row) == len(header) for row in rows)
         tabular = 2 * agreeing > len(rows) if rows else not whole and _are_names(header)
-        if any(_is_key(name, key) for name in header) and (told or tabular):
+        if any(_is_key(name, keys) for name in header) and (told or tabular):
             return dialect
     # Without the key it is a table all the same, and its reader will list the columns.
     for dialect, (header, *rows) in tables:
@@ -81,8 +83,8 @@ def _rows(lines: list[str], dialect: Dialect) -> list[list[str]]:
     return rows
 
 
-def _is_key(name: str, key: str) -> bool:
-    return name.strip().casefold() == key.casefold()
+def _is_key(name: str, keys: Keys) -> bool:
+    return name.strip().casefold() in map(str.casefold, keys)
 
 
 def _are_names(header: list[str]) -> bool:

@@ -20,6 +20,8 @@ class JsonRecordParser:
         self._options = options
         self._bare_strings = bare_strings
         self._decode, self._text_of = _typed_decoder(options.text_key)
+        if options.record_keys:
+            self._decode = _decline
 
     def parse_into(self, records: Records, line: int, record: memoryview, note: str = "") -> None:
         """Add the record or its reject. A blank line is neither."""
@@ -35,22 +37,30 @@ class JsonRecordParser:
 
     def _parse_carefully(self, data: bytes) -> str | list[str]:
         try:
-            # Python's own decoder also takes the NaN that its encoder writes in other fields.
-            value = json.loads(data.decode())
+            text = data.decode()
         except UnicodeDecodeError as error:
             raise not_utf8(error) from error
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}), "
-                f"near {excerpt(error.doc[max(0, error.pos - 20) : error.pos + 100])}"
-            ) from error
-        except RecursionError as error:
-            raise InputError("the record is nested too deeply") from error
-        except ValueError as error:
-            raise InputError("the record holds a number with thousands of digits") from error
+        if self._options.record_keys:
+            return text
+        value = decode_json(text)
         if not (self._bare_strings and isinstance(value, str)):
             value = follow(value, self._options.text_key)
         return as_text(value, self._options)
+
+
+def decode_json(text: str) -> Any:
+    """Slower than msgspec, but it explains a refusal, and takes the NaN that Python writes."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}), "
+            f"near {excerpt(error.doc[max(0, error.pos - 20) : error.pos + 100])}"
+        ) from error
+    except RecursionError as error:
+        raise InputError("the record is nested too deeply") from error
+    except ValueError as error:
+        raise InputError("the record holds a number with thousands of digits") from error
 
 
 @lru_cache

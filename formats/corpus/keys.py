@@ -33,6 +33,14 @@ def find_column(key: str, names: list[str]) -> int | None:
     return found[0] if found else None
 
 
+def record_columns(names: list[str], options: ReadOptions) -> dict[str, int]:
+    """Those of the record's keys that the table has, and their columns."""
+    found = {key: find_column(key, names) for key in options.record_keys}
+    if not (columns := {key: column for key, column in found.items() if column is not None}):
+        raise missing_key(options.record_keys[0], names, "column")
+    return columns
+
+
 def follow(value: object, key: str, walked: str = "") -> object:
     """The value at a path like `meta.text` or `messages.0.content`. Keys may hold dots too."""
     step, _, rest = key.partition(".")
@@ -46,16 +54,16 @@ def follow(value: object, key: str, walked: str = "") -> object:
         item = value[int(step)]
         return follow(item, rest, f"{walked}{step}.") if rest else item
     place = f" at {walked[:-1]!r}" if walked else ""
-    raise InputError(f"expected an object with the key {step!r}{place}, found {_kind(value)}")
+    raise InputError(f"expected an object with the key {step!r}{place}, found {kind_of(value)}")
 
 
 def as_text(value: object, options: ReadOptions) -> str | list[str]:
     if options.lists and isinstance(value, list):
-        return [_as_string(item, options.text_key) for item in value]
-    return _as_string(value, options.text_key)
+        return [as_string(item, options.text_key) for item in value]
+    return as_string(value, options.text_key)
 
 
-def _as_string(value: object, key: str) -> str:
+def as_string(value: object, key: str) -> str:
     try:
         if isinstance(value, bytes):
             return value.decode()
@@ -70,10 +78,10 @@ def _as_string(value: object, key: str) -> str:
     cure = ""
     if isinstance(value, dict):
         cure = f"Name one of its keys: {list_choices(key, (f'{key}.{name}' for name in value))}."
-    raise InputError(f"expected a string at {key!r}, found {_kind(value)}", cure)
+    raise InputError(f"expected a string at {key!r}, found {kind_of(value)}", cure)
 
 
-def _kind(value: object) -> str:
+def kind_of(value: object) -> str:
     if isinstance(value, str):
         return f"the string {excerpt(value)}"
     return _KINDS.get(type(value)) or f"the value {excerpt(str(value))}"

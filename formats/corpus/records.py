@@ -23,6 +23,8 @@ class ReadOptions(Struct, frozen=True):
     max_record_size: int = 128 * MIB
     lists: bool = False
     """Whether the text may be a list of strings, as in Megatron's sentence-split files."""
+    record_keys: tuple[str, ...] = ()
+    """If any, a record's text is its own JSON. A table's row holds only these columns."""
 
     def too_large(self) -> InputError:
         return InputError(

@@ -103,7 +103,8 @@ def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
     if found in ("jsonl", "text"):
         return replace(source, format=found)
     whole = len(head) < _HEAD_BYTES
-    if dialect := find_dialect(text, options.text_key, forced, claimed, whole=whole):
+    keys = options.record_keys or (options.text_key,)
+    if dialect := find_dialect(text, keys, forced, claimed, whole=whole):
         tabbed: InputFormat = "tsv" if dialect.quoted else "tsv-raw"
         found = tabbed if dialect.delimiter == "\t" else "csv"
         return replace(source, format=found, dialect=dialect)

@@ -51,6 +51,12 @@ class Shard(Struct, frozen=True):
     stretches: list[Stretch]
 
 
+class ChatInfo(Struct, frozen=True):
+    trained_tokens: int
+    left_out: dict[str, int]
+    """For each thing that the template has no place for, how many conversations held it."""
+
+
 class TokenCatalog(Struct, frozen=True, kw_only=True):
     format: TokenFormat
     dtype: str
@@ -73,6 +79,7 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     """None for converted shards that came without one."""
     shards: list[Shard]
     masked: bool = False
+    chat: ChatInfo | None = None
     tensors: tuple[str, ...] = ("input_ids",)
     """Fengshen's format may have more, of which the first is the tokens. The mask is not listed."""
     origin_files: list[OriginFile] | None = None

@@ -11,7 +11,7 @@ from dprep.formats.criteo.folder import holds_days
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.registry import format_of
-from dprep.formats.tokens.store import Counts, TokenStore
+from dprep.formats.tokens.store import Counts, Mask, TokenStore
 from dprep.preprocess.blending.report import BlendReport
 from dprep.preprocess.inspecting.blend import inspect_blend
 from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
@@ -73,7 +73,8 @@ def inspect_document(
     """Document `number`, counting from 0 through the shards in order."""
     collection = Collection.at(path)
     prefix, within = _locate(collection, number)
-    ids = collection.open(prefix).document(within)
+    stored = collection.open(prefix).read(within, within + 1)
+    ids, mask = stored.tokens, stored.loss_mask
     if ids.dtype.kind == "f":
         raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
     job = collection.shards[prefix]
@@ -88,7 +89,21 @@ def inspect_document(
         file=origin.file if origin else None,
         line=origin.line if origin else None,
         numbering=origin.numbering if origin else None,
+        loss_mask=None if mask is None else mask.astype(int).tolist(),
+        trained_spans=_trained_spans(model, ids.tolist(), mask)
+        if model and mask is not None
+        else None,
     )
+
+
+def _trained_spans(model: TokenizerModel, ids: list[int], mask: Mask) -> list[tuple[int, int]]:
+    cuts = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    positions, position = [], 0
+    for before, start, end in zip([0, 0, *cuts], [0, *cuts], cuts, strict=False):
+        # Each run is decoded after the one before, as a decoder may drop a text's first space.
+        position += len(model.decode(ids[before:end])) - len(model.decode(ids[before:start]))
+        positions.append(position)
+    return list(zip(positions[::2], positions[1::2], strict=True))
 
 
 def _locate(collection: Collection, number: int) -> tuple[str, int]:

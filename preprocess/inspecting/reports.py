@@ -52,3 +52,7 @@ class DocumentReport(Struct, frozen=True, kw_only=True):
     line: int | None
     numbering: Numbering | None
     """What `line` counts: lines, a table's rows, or the items of a one-line JSON array."""
+    loss_mask: list[int] | None = None
+    """For each id, 1 if it is trained on as a label. None if the shard has no mask."""
+    trained_spans: list[tuple[int, int]] | None = None
+    """The same, as starts and ends in `text`."""

@@ -1,32 +1,10 @@
-"""The tokenizer that transformers would hand to Megatron.
-
-transformers rebuilds some tokenizers from their class, with other ids than their tokenizer.json
-gives: release 5 drops SmolLM2's digit splitting. Only the installed release knows what it does.
-"""
-
-import importlib.util
-import json
-import subprocess
-import sys
+"""The tokenizer that transformers would hand to Megatron."""
 
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess.tokenizer import hub, load
 from dprep.preprocess.tokenizer.model import TokenizerModel
-
-# In a process of its own and without torch, which would add seconds and 300 MB.
-_PROGRAM = """
-import json, sys
-sys.modules["torch"] = None
-from transformers import AutoTokenizer
-loaded = AutoTokenizer.from_pretrained(sys.argv[1], local_files_only=True, trust_remote_code=False)
-eod = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
-print(json.dumps([loaded.backend_tokenizer.to_str(), eod, not loaded.split_special_tokens]))
-"""
-
-
-def has_transformers() -> bool:
-    return importlib.util.find_spec("transformers") is not None
+from dprep.preprocess.tokenizer.rebuilt import has_transformers, rebuild
 
 
 def load_as_megatron_would(name: str) -> tuple[TokenizerModel, bool]:
@@ -36,17 +14,10 @@ def load_as_megatron_would(name: str) -> tuple[TokenizerModel, bool]:
         folder = hub.hub_folder(name)
     if not storage.is_folder(folder) or not has_transformers():
         return load.load_tokenizer(name), True
-    asked = subprocess.run(
-        [sys.executable, "-P", "-c", _PROGRAM, folder],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if asked.returncode:
-        reason = asked.stderr.strip().rpartition("\n")[2]
+    try:
+        return rebuild(name, folder)
+    except TokenizerError as error:
         raise TokenizerError(
-            f"transformers, through which Megatron loads {name}, gives no tokenizer: {reason}",
+            f"transformers, through which Megatron loads {name}, gives no tokenizer: {error}",
             "To use its tokenizer.json as it stands, give that file as --tokenizer-model.",
-        )
-    saved, eod, parse_special = json.loads(asked.stdout.splitlines()[-1])
-    return load.amended(load.from_json(name, saved), eos_id=eod), parse_special
+        ) from error

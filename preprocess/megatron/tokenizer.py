@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
-from dprep.preprocess.megatron.auto_tokenizer import has_transformers, load_as_megatron_would
+from dprep.preprocess.megatron.auto_tokenizer import load_as_megatron_would
 from dprep.preprocess.megatron.flags import SENTENCEPIECE_TYPES, MegatronTokenizer
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizer.rebuilt import has_transformers
 
 _BERT_TYPES = "BertWordPieceLowerCase", "BertWordPieceCase"
 TYPES = (

@@ -1,8 +1,8 @@
 """Text to ids. Every engine encodes on its caller's thread, and adds no BOS or EOS."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -119,12 +119,8 @@ class _Tokenizers(Engine):
             self._tokenizer.encode_special_tokens = True
 
     def rows(self, texts: list[str]) -> list[list[int]]:
-        try:
+        with encoding_failures():
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except BaseException as error:
-            if not _is_engine_failure(error):
-                raise
-            raise InputError(f"the tokenizer cannot encode this text: {error}") from error
         return [encoding.ids for encoding in encodings]
 
     def encode(self, texts: list[str]) -> Encoded:
@@ -143,6 +139,7 @@ class _Fastokens(Engine):
         self._split_special = not parse_special
         saved = msgspec.json.decode(model.content, type=dict[str, Raw])
         saved["post_processor"] = Raw(b"null")
+        self._first_filler = model.vocab_size if _fill_missing_bytes(saved, model) else None
         added = model.huggingface.get_added_tokens_decoder()
         texts = probes([added[token_id].content for token_id in sorted(added)])
         try:
@@ -176,7 +173,14 @@ class _Fastokens(Engine):
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts, split_special_tokens=self._split_special
         )
-        return Encoded(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+        flat, edges = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
+        if self._first_filler is None or flat.max(initial=0) < self._first_filler:
+            return Encoded(flat, np.diff(edges))
+        rows = np.split(flat, edges[1:-1])
+        places = np.flatnonzero(flat >= self._first_filler)
+        for number in np.unique(np.searchsorted(edges, places, "right") - 1):
+            rows[number] = self._reference.encode([texts[number]]).ids
+        return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
 
     def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
         # The token count is as good as a random number, and the same on every run.
@@ -197,6 +201,35 @@ class _Fastokens(Engine):
                 f"fastokens and tokenizers give different ids for {excerpt(text)}",
                 "No shard of this job can be trusted. Run it again with --no-fast --overwrite.",
             )
+
+
+def _fill_missing_bytes(saved: dict[str, Raw], model: TokenizerModel) -> bool:
+    """Give ids past the vocabulary to the bytes that it lacks, as SmolLM2's does.
+
+    fastokens refuses a vocabulary without them. A text that needs one is left to `tokenizers`.
+    """
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    bpe = model.huggingface.model
+    missing = [byte for byte in sorted(ByteLevel.alphabet()) if bpe.token_to_id(byte) is None]
+    # Those that it may lack stand for bytes that UTF-8 never uses.
+    if b'"ByteLevel"' not in bytes(saved["pre_tokenizer"]) or set(missing) <= set("ÀÁõö÷øùúûüýþÿ"):
+        return False
+    fields = msgspec.json.decode(saved["model"], type=dict[str, Raw])
+    vocab = msgspec.json.decode(fields["vocab"], type=dict[str, int])
+    vocab |= {byte: token_id for token_id, byte in enumerate(missing, model.vocab_size)}
+    saved["model"] = Raw(msgspec.json.encode(fields | {"vocab": vocab}))
+    return True
+
+
+@contextmanager
+def encoding_failures() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not _is_engine_failure(error):
+            raise
+        raise InputError(f"the tokenizer cannot encode this text: {error}") from error
 
 
 def _is_engine_failure(error: BaseException) -> bool:

@@ -25,6 +25,16 @@ def hub_folder(name: str) -> str:
     return _cached(repository, revision or "main") or _download(repository, revision or "main")
 
 
+def file_beside(name: str, folder: str, file: str) -> str | None:
+    """A further file of the tokenizer in `folder`, fetched if that is a hub's cached copy."""
+    if storage.stat(path := os.path.join(folder, file)):
+        return path
+    snapshots, commit = os.path.split(folder)
+    if not is_hub_name(name) or storage.stat(os.path.join(snapshots, "../.no_exist", commit, file)):
+        return None
+    return _fetch(name.partition("@")[0], commit, file)
+
+
 def _cached(repository: str, revision: str) -> str | None:
     # Reads the cache's documented layout, as importing the hub's client takes 0.2 s.
     from huggingface_hub.constants import HF_HUB_CACHE

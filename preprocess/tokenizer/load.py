@@ -237,14 +237,11 @@ def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
     folder, file = os.path.split(path)
     standard = file in ("tokenizer.json", "vocab.json", *hub.SENTENCEPIECE_FILES)
     # Beside a file of another name, the configs may belong to another tokenizer.
-    settings, token_map, network = (
-        _read_config(os.path.join(folder, name)) if standard else {} for name in hub.CONFIG_FILES
+    settings, network = (
+        read_config(os.path.join(folder, name)) if standard else {}
+        for name in ("tokenizer_config.json", "config.json")
     )
-
-    def named(role: str) -> str | None:
-        token = settings.get(role) or token_map.get(role)
-        token = token.get("content") if isinstance(token, dict) else token
-        return token if isinstance(token, str) else None
+    named = (named_tokens(folder) if standard else {}).get
 
     def find(role: str, known: int | None) -> int | None:
         if token := named(role):
@@ -265,10 +262,24 @@ def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
     lacks_template = from_pair or model.kind == "sentencepiece"
     if lacks_template and settings.get("add_bos_token") is True and bos_id is not None:
         before = (bos_id,)
-    return amended(model, bos_id=bos_id, eos_id=eos_id, added_before=before)
+    beside = folder if standard else None
+    return amended(model, bos_id=bos_id, eos_id=eos_id, added_before=before, folder=beside)
 
 
-def _read_config(path: str) -> dict[str, Any]:
+def named_tokens(folder: str) -> dict[str, str]:
+    """What the configs call `eos_token` and the like. One that is null has no text."""
+    settings, token_map = (read_config(os.path.join(folder, n)) for n in hub.CONFIG_FILES[:2])
+    extra = settings.get("extra_special_tokens")
+    named: dict[str, str] = {}
+    for config in (settings, token_map, extra if isinstance(extra, dict) else {}):
+        for role, token in config.items():
+            token = token.get("content") if isinstance(token, dict) else token
+            if role.endswith("_token") and isinstance(token, str | None) and not named.get(role):
+                named[role] = token or ""
+    return named
+
+
+def read_config(path: str) -> dict[str, Any]:
     if not storage.stat(path):
         return {}
     try:

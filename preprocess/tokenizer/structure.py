@@ -4,7 +4,7 @@ A structure is admitted here only with a case in tests/preprocess/tokenizer/test
 which sweeps Unicode through both engines.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -90,6 +90,19 @@ def why_not_fast(content: bytes) -> str | None:
         if model.byte_fallback and all(f"<0x{byte:02X}>" in vocab for byte in range(256)):
             return None
     return "its normalizer and pre-tokenizer are not among those proven exact"
+
+
+def spelling_of(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
+    """How tokens spell their text, if they add nothing to it but Llama 2's spaces."""
+    if why_not_fast(content):
+        return None
+    saved = msgspec.json.decode(content, type=_Structure)
+    normalizer = _steps(saved.normalizer, "normalizers")
+    if normalizer == _LLAMA_2_NORMALIZER:
+        return "prefixed"
+    if any(step.get("add_prefix_space") for step in _steps(saved.pre_tokenizer, "pretokenizers")):
+        return None
+    return "nfc" if normalizer else "bytes"
 
 
 def _steps(step: Step | None, members: str) -> list[Step]:

@@ -1,7 +1,7 @@
 """Records to framed documents: the work that one thread does on one block."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
@@ -16,6 +16,7 @@ from dprep.formats.errors import InputError
 from dprep.formats.tokens.choices import TokenFormat
 from dprep.formats.tokens.registry import Layout
 from dprep.formats.tokens.store import Counts, Documents, offsets_of
+from dprep.preprocess.chat.settings import ChatSettings
 from dprep.preprocess.tokenizer.engines import Encoded, choose_engine
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizing.sentences import Punkt, sentence_splitter
@@ -47,10 +48,11 @@ class EncodeOptions(Struct, frozen=True):
     fast: bool = True
     punkt: Punkt | None = None
     format: TokenFormat = "megatron"
+    chat: ChatSettings | None = None
 
     @property
     def masked(self) -> bool:
-        return False
+        return self.chat is not None
 
     @property
     def layout(self) -> Layout:
@@ -71,6 +73,8 @@ class Batch(NamedTuple):
     documents: Documents
     accounts: list[Account]
     special_tokens: Counter[str]
+    left_out: Mapping[str, int] = {}
+    """For each thing that a chat template has no place for, how many conversations held it."""
 
 
 class Encoder:
@@ -140,11 +144,19 @@ class Encoder:
         return Counter(token for text in suspects for token in find(text))
 
 
+def _load(options: EncodeOptions) -> Encoder:
+    if not options.chat:
+        return Encoder(options)
+    from dprep.preprocess.tokenizing.chat_encoder import ChatEncoder  # Jinja is slow to import
+
+    return ChatEncoder(options)
+
+
 @lru_cache(maxsize=1)
 def loading_encoder(options: EncodeOptions) -> Future[Encoder]:
     """One for all the tasks of a process. It is slow to load, so that happens on a thread."""
     loader = ThreadPoolExecutor(1)
-    encoder = loader.submit(Encoder, options)
+    encoder = loader.submit(_load, options)
     loader.shutdown(wait=False)
     return encoder
 

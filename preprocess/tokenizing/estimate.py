@@ -23,7 +23,7 @@ def estimate_output(
     numbers, hits = np.unique(np.searchsorted(ends, marks), return_counts=True)
     rates = [_per_stored_byte(pieces[n], reading, encoder_for(encoding)) for n in numbers]
     tokens, sequences = np.average(rates, axis=0, weights=hits) * ends[-1]
-    token_bytes = tokens * np.dtype(encoding.dtype).itemsize
+    token_bytes = tokens * (np.dtype(encoding.dtype).itemsize + encoding.masked)
     return int(tokens), int(token_bytes + sequences * _INDEX_BYTES_PER_SEQUENCE)
 
 

@@ -123,7 +123,7 @@ class Tokenization:
 
     def _threads_per_task(self) -> int:
         """Where one thread does most of a task's work, only more tasks can use more cores."""
-        if self.encoding.punkt or self.encoding.tokenizer.kind == "numbers":
+        if self.encoding.punkt or self.encoding.chat or self.encoding.tokenizer.kind == "numbers":
             return 1
         slow = sum(p.size for p in self.pieces if p.source.compression in ("bzip2", "xz"))
         return 1 if 2 * slow > self.size else _THREADS_PER_TASK

@@ -45,6 +45,9 @@ class TokenizeReport(Struct, frozen=True, kw_only=True):
     empty: int = 0
     rejected: int = 0
     tokens: int = 0
+    trained_tokens: int | None = None
+    """For chat, how many of the tokens the loss mask covers."""
+    left_out: dict[str, int] = {}
     shards: int = 0
     output_bytes: int = 0
     dtype: str
@@ -105,6 +108,8 @@ def carry_out(
         empty=catalog.empty,
         rejected=catalog.rejected,
         tokens=catalog.tokens,
+        trained_tokens=catalog.chat.trained_tokens if catalog.chat else None,
+        left_out=catalog.chat.left_out if catalog.chat else {},
         shards=len(catalog.shards),
         output_bytes=sum(file.size for file in outcome.files),
         engine=catalog.engine,
@@ -137,6 +142,12 @@ def _warnings(catalog: TokenCatalog, rejects_file: str | None) -> list[str]:
         warnings.append(cut_short_warning(name_files(catalog.cut_short)))
     if not catalog.tokens:
         warnings.append("the input holds no text, so there is nothing to train on")
+    if catalog.chat and catalog.chat.left_out:
+        counts = catalog.chat.left_out.items()
+        warnings.append(
+            "the template or the mask has no place for: "
+            + ", ".join(f"{what} (in {count_of(count, 'conversation')})" for what, count in counts)
+        )
     if catalog.special_tokens:
         commonest = list(catalog.special_tokens.items())[:3]
         fate = "became those tokens" if catalog.special_tokens_parsed else "stayed text"

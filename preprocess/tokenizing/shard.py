@@ -55,6 +55,8 @@ class ShardResult(Struct, kw_only=True):
     tokens: int = 0
     special_tokens: dict[str, int] = {}
     cut_short: list[int] = []
+    trained_tokens: int = 0
+    left_out: dict[str, int] = {}
 
 
 class ShardFiles(Struct, frozen=True):
@@ -148,6 +150,7 @@ class _Sink:
         self._context = context
         self._result = result
         self._special_tokens: Counter[str] = Counter()
+        self._left_out: Counter[str] = Counter()
         self._writers: tuple[TokenWriter, OriginsWriter] | None = None
         self._rejects: storage.StagedFile | None = None
 
@@ -167,10 +170,14 @@ class _Sink:
             tokens.append(batch.documents)
             origins.append(np.concatenate(lines))
         self._special_tokens.update(batch.special_tokens)
+        self._left_out.update(batch.left_out)
+        if (mask := batch.documents.loss_mask) is not None:
+            result.trained_tokens += int(np.count_nonzero(mask))
 
     def finish(self) -> None:
         result = self._result
         result.special_tokens = dict(sorted(self._special_tokens.items()))
+        result.left_out = dict(sorted(self._left_out.items()))
         if self._writers:
             tokens, origins = self._writers
             tokens.finish()

@@ -8,7 +8,7 @@ import msgspec
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.text import whole_lines
-from dprep.formats.tokens.catalog import Shard, Stretch, TokenCatalog, TokenizerInfo
+from dprep.formats.tokens.catalog import ChatInfo, Shard, Stretch, TokenCatalog, TokenizerInfo
 from dprep.formats.units import MIB
 from dprep.preprocess.rejects import PendingReject, SavedReject
 from dprep.preprocess.runner.context import TaskContext
@@ -37,6 +37,7 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
         return TokenCatalog(
             format=self.encoding.format,
             masked=self.encoding.masked,
+            chat=_chat_info(results) if self.encoding.chat else None,
             dtype=self.encoding.dtype,
             read=read,
             documents=sum(result.documents for result in results),
@@ -100,10 +101,15 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
                         raise InputError(
                             f"every record was rejected. The first:\n"
                             f"{path}, line {line}: {reject.reason}",
-                            "Check --text-key and --input-format.",
+                            "" if self.encoding.chat else "Check --text-key and --input-format.",
                         )
                     entry = SavedReject(path, line, reject.reason, reject.record)
                     saved.write(msgspec.json.encode(entry) + b"\n")
+
+
+def _chat_info(results: list[ShardResult]) -> ChatInfo:
+    left_out = sum((Counter(result.left_out) for result in results), Counter[str]())
+    return ChatInfo(sum(result.trained_tokens for result in results), dict(left_out))
 
 
 def _stretches(results: list[ShardResult]) -> Iterator[list[Stretch]]:

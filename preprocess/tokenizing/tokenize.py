@@ -15,6 +15,7 @@ from dprep.formats.tokens.nanotron import doubt_name
 from dprep.formats.tokens.registry import choose_dtype
 from dprep.formats.units import parse_size
 from dprep.preprocess import rejects
+from dprep.preprocess.chat.conversation import record_keys
 from dprep.preprocess.choices import (
     Dtype,
     OnError,
@@ -46,9 +47,12 @@ def tokenize(
     limit: int | None = None,
     max_record_size: int | str = "128MiB",
     bos: bool | None = None,
-    eos: bool = True,
+    eos: bool | None = None,
     eos_token: str | None = None,
     special_tokens: SpecialTokens | None = None,
+    chat: bool = False,
+    chat_template: PathLike | None = None,
+    chat_date: str | None = None,
     fast: bool = True,
     format: TokenFormat = "megatron",
     dtype: Dtype | None = None,
@@ -69,15 +73,30 @@ def tokenize(
     policy = rejects.RejectPolicy(on_error, max_errors)
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
-    reading = ReadOptions(text_key, input_format, text_unit, record_bytes)
+    chat = chat or chat_template is not None
+    _check_chat_flags(chat, bos, eos, special_tokens, chat_date)
+    key = None if text_key == "text" else text_key
+    keys = record_keys(key) if chat else ()
+    reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
     target = Output(storage.absolute(output))
 
     model = load_tokenizer(tokenizer)
-    framing = Framing(before=_bos_ids(model, bos), end=_eos_ids(model, eos, eos_token))
+    if chat:
+        from dprep.preprocess.chat.prepare import prepare_chat  # Jinja is slow to import
+
+        framing = Framing()
+        model, settings, warnings = prepare_chat(
+            model, chat_template, eos_token=eos_token, date=chat_date, key=key
+        )
+    else:
+        framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
+        settings, warnings = None, []
     # sentencepiece itself never parses special tokens, and its ids are the ones promised.
     special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
     id_type, parse_special = _dtype(model, format, dtype), special_tokens == "parse"
-    encoding = EncodeOptions(model, framing, id_type, parse_special, fast, format=format)
+    encoding = EncodeOptions(
+        model, framing, id_type, parse_special, fast, format=format, chat=settings
+    )
 
     named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     work = Tokenization.plan(named_inputs, target, reading, encoding, policy, shard_bytes, limit)
@@ -92,6 +111,9 @@ def tokenize(
         format=format,
         shard_size=shard_bytes,
     )
+    work.warnings.extend(warnings)
+    if settings:
+        recipe.options.update(chat=True, chat_template=settings.checksum, chat_date=settings.date)
     if format == "nanotron":
         recipe.options["tokenizer_name"] = model.auto_name
         work.warnings.extend(doubt_name(model.auto_name))
@@ -102,6 +124,19 @@ def tokenize(
     )
     job = Job(recipe, target, [work.stage(named)], SummaryTask(**work.summary_fields(named)))
     return carry_out(work, job, run, path=target.folder, dry_run=dry_run)
+
+
+def _check_chat_flags(
+    chat: bool, bos: bool | None, eos: bool | None, special: SpecialTokens | None, date: str | None
+) -> None:
+    if date is not None and not chat:
+        raise UsageError("--chat-date needs --chat")
+    given = {"--bos": bos, "--eos": eos, "--special-tokens text": special == "text"}
+    if chat and (flags := [flag for flag, is_given in given.items() if is_given]):
+        raise UsageError(
+            f"{flags[0]} contradicts --chat, where the template alone places special tokens",
+            "Leave it out.",
+        )
 
 
 def _bos_ids(model: TokenizerModel, wanted: bool | None) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""Conversations to text, and the stretches of it that the assistant wrote."""
