@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dprep.cli import blend, criteo, inspect, megatron, tokenize
+from dprep.cli import blend, convert, criteo, inspect, megatron, tokenize
 from dprep.cli.output import Console
 from dprep.formats.errors import DprepError, UsageError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("tokenize", no_args_is_help=True)(tokenize.command)
+app.command("convert", no_args_is_help=True)(convert.command)
 app.command("inspect", no_args_is_help=True)(inspect.command)
 app.add_typer(blend.app, name="blend")
 app.add_typer(criteo.app, name="criteo")

@@ -6,6 +6,7 @@ from typing import get_args
 import typer
 
 from dprep import preprocess
+from dprep.cli import convert
 from dprep.cli.output import Console, table
 from dprep.cli.tokenize import describe
 from dprep.formats.units import count_of, format_size
@@ -35,6 +36,15 @@ def preprocess_data(context: typer.Context) -> None:
     console.result(report, text, [warning for output in outputs for warning in output.warnings])
 
 
+@app.command("merge-datasets", context_settings=_UNPARSED)
+def merge_datasets(context: typer.Context) -> None:
+    """Megatron's tools/merge_datasets.py."""
+    flags = vars(_merge_datasets_parser().parse_args(context.args))
+    console = Console(flags.pop("json"), flags.pop("quiet"))
+    report = preprocess.merge_datasets(**flags, progress=console.progress())
+    console.result(report, convert.describe(report), report.warnings)
+
+
 @app.command("prepare-cache", context_settings=_UNPARSED)
 def prepare_cache(context: typer.Context) -> None:
     """Fill --data-cache-path for a pretrain_gpt.py command line."""
@@ -54,6 +64,19 @@ def prepare_cache(context: typer.Context) -> None:
         ("train with", shlex.join(report.flags) or None),
     ]
     console.result(report, f"{title} {report.path}\n{table(facts)}", report.warnings)
+
+
+def _merge_datasets_parser() -> FlagParser:
+    parser = FlagParser(
+        prog="dprep megatron merge-datasets",
+        description="Writes the files of Megatron's tools/merge_datasets.py, byte for byte.",
+    )
+    parser.add_argument("--input", required=True, help="a folder of .bin/.idx pairs")
+    parser.add_argument("--output-prefix", required=True, help="writes PREFIX.bin and .idx")
+    parser.add_argument("--multimodal", action="store_true", help="keep the sequences' modes")
+    for flag in ("--overwrite", "--ignore-mtime", "--dry-run", "--json", "--quiet"):
+        parser.add_argument(flag, action="store_true")
+    return parser
 
 
 def _prepare_cache_parser() -> FlagParser:

@@ -14,6 +14,7 @@ from dprep.preprocess.progress import Progress
 
 if TYPE_CHECKING:
     from dprep.preprocess.runner.parts import Remaining
+    from dprep.preprocess.runner.run import StagePreview
 
 # Control characters but tab and newline, and those that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -65,6 +66,17 @@ def columns(rows: Iterable[Iterable[object]]) -> str:
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
         for name, *figures in cells
     )
+
+
+def stage_rows(stages: Iterable["StagePreview"]) -> list[tuple[str, object]]:
+    return [
+        (
+            stage.name,
+            f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
+            f"{stage.processes} at a time on {count_of(stage.threads, 'core')}",
+        )
+        for stage in stages
+    ]
 
 
 def describe_remaining(path: str, left: "Remaining") -> str:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_remaining, share_of, table
+from dprep.cli.output import Console, describe_remaining, share_of, stage_rows, table
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import Dtype, RunFlags, SpecialTokens, TokenFormat
@@ -160,14 +160,7 @@ def _plan_rows(report: "TokenizeReport", plan: "Preview") -> list[tuple[str, obj
     return [
         ("formats", "; ".join(f"{name} ({count:,})" for name, count in plan.formats.items())),
         ("output", f"{count_of(report.shards, 'shard')}, from tasks of up to {largest} of input"),
-        *(
-            (
-                stage.name,
-                f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
-                f"{stage.processes} at a time on {count_of(stage.threads, 'core')}",
-            )
-            for stage in plan.stages
-        ),
+        *stage_rows(plan.stages),
         ("tokens", f"about {plan.estimated_tokens:,} ({report.dtype})"),
         (
             "disk",

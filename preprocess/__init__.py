@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.build import build_blend, plan_blend
+    from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document
     from dprep.preprocess.megatron.flags import MegatronTokenizer
+    from dprep.preprocess.megatron.merge_datasets import merge_datasets
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
     from dprep.preprocess.progress import Progress
@@ -17,9 +19,11 @@ __all__ = [
     "MegatronTokenizer",
     "Progress",
     "build_blend",
+    "convert",
     "convert_criteo",
     "inspect",
     "inspect_document",
+    "merge_datasets",
     "plan_blend",
     "prepare_cache",
     "preprocess_data",
@@ -32,7 +36,9 @@ _MODULES = {
     "Progress": "progress",
     "build_blend": "blending.build",
     "plan_blend": "blending.build",
+    "merge_datasets": "megatron.merge_datasets",
     "prepare_cache": "megatron.prepare_cache",
+    "convert": "converting.convert",
     "convert_criteo": "criteo.convert",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",

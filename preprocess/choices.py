@@ -7,6 +7,7 @@ from dprep.formats.errors import UsageError
 from dprep.formats.tokens.choices import TokenFormat as TokenFormat
 from dprep.preprocess.progress import Progress
 
+ConvertFormat = Literal["megatron", "nanotron", "fengshen", "jsonl"]
 CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
 OnError = Literal["fail", "skip"]

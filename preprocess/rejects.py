@@ -1,7 +1,10 @@
 """Records that were left out, and the limit on how many may be."""
 
+from typing import NoReturn
+
 from msgspec import Struct
 
+from dprep.formats.corpus.records import Reject
 from dprep.formats.errors import InputError, UsageError
 from dprep.preprocess.choices import OnError
 
@@ -22,6 +25,16 @@ class RejectPolicy(Struct, frozen=True):
         if self.on_error == "fail":
             return rejected == 0
         return self.max_errors is None or rejected <= self.max_errors
+
+    def refuse(self, rejected: int, place: str, reject: Reject) -> NoReturn:
+        """For the reject that is one more than `allows` does."""
+        if self.on_error == "skip":
+            self.check_total(rejected, f"{place}: {reject.reason}")
+        skip = "the rest of the file" if reject.ends_file else "such records"
+        raise InputError(
+            f"{place}: {reject.reason}",
+            f"{reject.cure} To leave out {skip}, pass --on-error skip.".lstrip(),
+        )
 
     def check_total(self, rejected: int, latest: str = "") -> None:
         if not self.allows(rejected):

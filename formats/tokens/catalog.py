@@ -7,6 +7,8 @@ from msgspec import Struct
 from dprep.formats.corpus.source import Numbering
 from dprep.formats.tokens.choices import TokenFormat
 
+TEXT_JOB = "convert --format jsonl"
+
 TokenizerKind = Literal["bytes", "huggingface", "sentencepiece", "numbers"]
 
 
@@ -63,15 +65,15 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     read: int
     """Records read: `documents` + `empty` + `rejected`, less any empty ones kept as documents."""
     documents: int
-    empty: int
+    empty: int = 0
     rejected: int
     tokens: int
-    engine: str
-    engine_note: str
+    engine: str = ""
+    engine_note: str = ""
     """Why the fastest engine was not used."""
-    special_tokens: dict[str, int]
+    special_tokens: dict[str, int] = {}
     """How often the text of each special token was met inside documents."""
-    special_tokens_parsed: bool
+    special_tokens_parsed: bool = False
     cut_short: list[str]
     """The input files that could not be read to their end."""
     rejects_file: str | None
@@ -84,3 +86,15 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     """Fengshen's format may have more, of which the first is the tokens. The mask is not listed."""
     origin_files: list[OriginFile] | None = None
     """If set, the origins files hold places in these, and there are no stretches."""
+    tokenizer_name: str | None = None
+    """Of converted shards: all that nanotron's files say of their tokenizer."""
+    keys_left_out: list[str] = []
+    """Of imported records."""
+
+
+class TextCatalog(Struct, frozen=True):
+    """Of shards that were decoded to JSON Lines."""
+
+    documents: int
+    tokens: int
+    shards: list[str]

@@ -21,6 +21,10 @@ from dprep.formats.tokens.store import ENTRIES, Counts, TokenStore
 _JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
 
 
+class NoShardsError(InputError):
+    pass
+
+
 class Origin(NamedTuple):
     file: str
     line: int
@@ -50,6 +54,15 @@ class Provenance:
         if self.catalog.masked and not store.has_mask:
             raise DamagedError(f"{prefix}: its loss mask is missing, or cut short", cure)
         return store
+
+    def tokenizer_content(self) -> bytes:
+        """The copy that is kept with the shards. A built-in tokenizer has none."""
+        if not ((info := self.catalog.tokenizer) and info.file):
+            return b""
+        content = storage.read(path := self.output.path(info.file))
+        if storage.checksum_of(content) != info.checksum:
+            raise DamagedError(f"{path} is not the tokenizer that was used", "Pass --tokenizer.")
+        return content
 
     @cached_property
     def origin_files(self) -> list[OriginFile]:
@@ -115,7 +128,9 @@ class ShardFinder:
             found = sorted({*named, *inside}, key=natural_key)
         if not found:
             problem = "holds no token shards" if storage.stat(place) else "does not exist"
-            raise InputError(f"{place} {problem}", "Name a folder of shards, or a shard's prefix.")
+            raise NoShardsError(
+                f"{place} {problem}", "Name a folder of shards, or a shard's prefix."
+            )
         return found
 
     def _in_folder(self, folder: str) -> list[str]:

@@ -113,6 +113,11 @@ class MegatronStore(TokenStore):
         for block in storage.read_blocks(self.index_path, BLOCK_BYTES, start, end):
             yield np.frombuffer(block, _LENGTH)
 
+    def modes(self) -> Iterator[bytes]:
+        """A multimodal index ends with these."""
+        start = self._boundaries_at + _OFFSET.itemsize * (self.documents + 1)
+        return storage.read_blocks(self.index_path, BLOCK_BYTES, start)
+
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
         width, sequences, tokens = self.dtype.itemsize, self.sequences, self.tokens
         offsets = files.values(self.index_path, self._offsets_at, sequences, _OFFSET)
@@ -193,7 +198,8 @@ class MegatronStore(TokenStore):
     def _check_index_size(self) -> None:
         size = self._size_of(self.index_path)
         expected = self._boundaries_at + _OFFSET.itemsize * (self.documents + 1)
-        if size not in (expected, expected + self.sequences):  # multimodal adds a byte each
+        self.has_modes = size > expected
+        if size not in (expected, expected + self.sequences):  # a mode takes a byte
             raise self._damaged(
                 f"its size is {size:,} bytes, but {self.sequences:,} sequences in "
                 f"{self.documents:,} documents take {expected:,}"

@@ -65,6 +65,13 @@ class NanotronWriter:
         self._metadata.write("\n".join(map(str, lines)).encode())
 
 
+def loadable_name(tokenizer: str) -> str:
+    """`AutoTokenizer` takes a tokenizer's folder, but not its file."""
+    folder, file = os.path.split(tokenizer)
+    usual = file in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    return folder if usual and os.path.isabs(folder) else tokenizer
+
+
 def doubt_name(tokenizer: str | None) -> Iterator[str]:
     """nanotron passes the name in the metadata to `AutoTokenizer`."""
     if (

@@ -90,10 +90,19 @@ class Lookup(NamedTuple):
 
 
 class MaskFile(NamedTuple):
-    """A value for each token, which is 0 where it is not trained on."""
+    """A value for each token, 1 where it is trained on and 0 where it is not."""
 
     path: str
     dtype: np.dtype[Any] = np.dtype("u1")
+
+    def read(self, start: int, end: int) -> Mask:
+        values = _values(self.path, self.dtype, start, end)
+        if (odd := values >> 1 != 0).any():
+            at = int(np.argmax(odd))
+            raise DamagedError(
+                f"{self.path}: a loss mask holds 0 and 1, but token {start + at:,} has {values[at]}"
+            )
+        return values.astype(np.bool_)
 
 
 class TokenStore(ABC):
@@ -108,6 +117,8 @@ class TokenStore(ABC):
     tokens: int
     tokenizer_name: str | None = None
     """As the format itself records it."""
+    has_modes = False
+    """Whether it gives each sequence a mode, as Megatron's multimodal shards do."""
     _mask: MaskFile | None = None
 
     @abstractmethod
@@ -125,12 +136,15 @@ class TokenStore(ABC):
     def has_mask(self) -> bool:
         return self._mask is not None
 
+    @property
+    def paths(self) -> list[str]:
+        return [self.data_path, self.index_path, *([self._mask.path] if self._mask else [])]
+
     def read(self, first: int, last: int) -> Documents:
         offsets = self.offsets(first, last)
         start, end = int(offsets[0]), int(offsets[-1])
         tokens = _values(self.data_path, self.dtype, start, end)
-        mask = _values(*self._mask, start, end) != 0 if self._mask else None
-        return Documents.whole(tokens, np.diff(offsets), mask)
+        return Documents.whole(tokens, np.diff(offsets), self._mask and self._mask.read(start, end))
 
     def document(self, number: int) -> Tokens:
         return self.read(number, number + 1).tokens

@@ -8,7 +8,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.blend.built import is_blend
 from dprep.formats.criteo.folder import holds_days
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import InputError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.registry import format_of
 from dprep.formats.tokens.store import Counts, Mask, TokenStore
@@ -117,16 +117,8 @@ def _locate(collection: Collection, number: int) -> tuple[str, int]:
 
 
 def _own_tokenizer(job: Provenance) -> TokenizerModel | None:
-    if (info := job.catalog.tokenizer) is None:
-        return None
-    if info.file is None:
-        return TokenizerModel.built_in(info.name, info.kind, info.vocab_size, info.eos_id)
-    path = job.output.path(info.file)
-    if storage.checksum_of(content := storage.read(path)) != info.checksum:
-        raise DamagedError(f"{path} is not the tokenizer that was used", "Pass --tokenizer.")
-    if info.kind == "sentencepiece":
-        return load.from_sentencepiece(info.name, content)
-    return load.from_json(info.name, content.decode())
+    info = job.catalog.tokenizer
+    return load.from_record(info, job.tokenizer_content()) if info else None
 
 
 def _lengths(blocks: Iterable[Counts]) -> Lengths:

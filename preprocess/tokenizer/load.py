@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError
 from dprep.formats.text import detect_encoding
+from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.formats.units import MIB, format_size
 from dprep.preprocess.tokenizer import hub
 from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel
@@ -43,6 +44,15 @@ def load_tokenizer(name: str | os.PathLike[str]) -> TokenizerModel:
     if hub.is_hub_name(name):
         return _from_folder(name, hub.hub_folder(name))
     raise TokenizerError(f"the tokenizer {name} does not exist", _FORMS)
+
+
+def from_record(info: TokenizerInfo, content: bytes) -> TokenizerModel:
+    """The tokenizer that a manifest describes, from the copy beside it."""
+    if info.file is None:
+        return TokenizerModel.built_in(info.name, info.kind, info.vocab_size, info.eos_id)
+    if info.kind == "sentencepiece":
+        return from_sentencepiece(info.name, content)
+    return from_json(info.name, content.decode())
 
 
 def _from_folder(name: str, folder: str) -> TokenizerModel:

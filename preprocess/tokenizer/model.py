@@ -1,6 +1,5 @@
 """A tokenizer as plain data, so that it travels with a task and workers need no hub."""
 
-import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from dprep.formats.errors import import_extra
-from dprep.formats.tokens.catalog import TokenizerKind
+from dprep.formats.tokens.catalog import TokenizerInfo, TokenizerKind
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -19,7 +18,6 @@ FILE_NAMES: dict[TokenizerKind, str] = {
     "huggingface": "dprep-tokenizer.json",
     "sentencepiece": "dprep-tokenizer.model",
 }
-_AUTO_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
 class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
@@ -50,11 +48,15 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
             name=name, kind=kind, checksum=label, vocabulary=label, vocab_size=size, eos_id=eos_id
         )
 
-    @property
-    def auto_name(self) -> str:
-        """The name for transformers' `AutoTokenizer`, which takes a folder but not a file."""
-        folder, file = os.path.split(self.name)
-        return folder if os.path.isabs(folder) and file in _AUTO_FILES else self.name
+    def info(self, bos_id: int | None, eos_id: int | None, file: str | None) -> TokenizerInfo:
+        facts = self.name, self.kind, self.checksum, self.vocabulary, self.vocab_size
+        return TokenizerInfo(*facts, bos_id, eos_id, file)
+
+    def usual_info(self) -> TokenizerInfo:
+        """For shards that do not say how they were framed: as `dprep tokenize` would."""
+        return self.info(
+            next(iter(self.added_before), None), self.eos_id, FILE_NAMES.get(self.kind)
+        )
 
     @cached_property
     def huggingface(self) -> "Tokenizer":
@@ -87,6 +89,8 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, with special tokens spelt out and unknown ids as `<id N>`."""
+        if self.kind == "huggingface" and ids and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return self._decode_ordinary(list(ids))
         named = {token_id: token for token, token_id in self.special_tokens}
         if self.kind == "bytes":
             named[BYTES_EOS] = "<eos>"

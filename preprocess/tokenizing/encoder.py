@@ -14,6 +14,7 @@ from msgspec import Struct
 from dprep.formats.corpus.records import Records, Reject
 from dprep.formats.errors import InputError
 from dprep.formats.tokens.choices import TokenFormat
+from dprep.formats.tokens.nanotron import loadable_name
 from dprep.formats.tokens.registry import Layout
 from dprep.formats.tokens.store import Counts, Documents, offsets_of
 from dprep.preprocess.chat.settings import ChatSettings
@@ -56,7 +57,7 @@ class EncodeOptions(Struct, frozen=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.format, self.dtype, self.masked, self.tokenizer.auto_name)
+        return Layout(self.format, self.dtype, self.masked, loadable_name(self.tokenizer.name))
 
 
 class Account(NamedTuple):

@@ -10,7 +10,9 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import expand, identify, repeated
+from dprep.formats.inputs import Found, expand, identify, repeated
+from dprep.formats.manifest import Output
+from dprep.formats.tokens.catalog import TEXT_JOB
 from dprep.formats.units import count_of
 
 
@@ -18,7 +20,7 @@ def find_sources(
     inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, leave_out: Set[str]
 ) -> tuple[list[Source], list[str]]:
     """The files to read, and a warning for anything about them that may surprise."""
-    found = expand(inputs, leave_out)
+    found = _less_own_manifests(expand(inputs, leave_out))
     sources = [sniff(identify(file.path), options) for file in found]
     paperwork = {file.path for file in found if file.is_paperwork}
     warnings = []
@@ -36,6 +38,15 @@ def find_sources(
     if again := repeated(source.file.path for source in sources):
         warnings.append(f"read more than once, so their records repeat: {name_files(again)}")
     return sources, warnings
+
+
+def _less_own_manifests(found: list[Found]) -> list[Found]:
+    """A folder of text that dprep decoded is a corpus, once it is finished."""
+    outputs = map(Output, {os.path.dirname(file.path) for file in found if file.in_folder})
+    manifests = {
+        o.path(o.manifest) for o in outputs if o.job() == TEXT_JOB and o.finished_manifest()
+    }
+    return [file for file in found if file.path not in manifests]
 
 
 def name_files(paths: list[str]) -> str:

@@ -12,7 +12,6 @@ from dprep.formats import storage
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Reject
 from dprep.formats.corpus.source import Numbering, Piece
-from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
 from dprep.formats.tokens.origins import OriginsWriter
 from dprep.formats.tokens.store import TokenWriter
@@ -200,13 +199,7 @@ class _Sink:
         if not task.policy.allows(result.rejected):
             line += task.lines_before(piece, self._context)
             place = f"{piece.source.file.path}, {piece.source.numbering} {line}"
-            if task.policy.on_error == "skip":
-                task.policy.check_total(result.rejected, f"{place}: {reject.reason}")
-            skip = "the rest of the file" if reject.ends_file else "such records"
-            raise InputError(
-                f"{place}: {reject.reason}",
-                f"{reject.cure} To leave out {skip}, pass --on-error skip.".lstrip(),
-            )
+            task.policy.refuse(result.rejected, place, reject)
         if reject.ends_file:
             result.cut_short.append(piece.input)
         self._rejects = self._rejects or self._context.create(task.files.rejects)

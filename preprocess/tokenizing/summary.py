@@ -8,7 +8,7 @@ import msgspec
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.text import whole_lines
-from dprep.formats.tokens.catalog import ChatInfo, Shard, Stretch, TokenCatalog, TokenizerInfo
+from dprep.formats.tokens.catalog import ChatInfo, Shard, Stretch, TokenCatalog
 from dprep.formats.units import MIB
 from dprep.preprocess.rejects import PendingReject, SavedReject
 from dprep.preprocess.runner.context import TaskContext
@@ -33,6 +33,7 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             self._save_rejects(context, results, stretches, nothing_else=rejected == read)
         if self.tokenizer_file:
             context.create(self.tokenizer_file).write(self.encoding.tokenizer.content)
+        framing = self.encoding.framing
         special_tokens = sum((Counter(r.special_tokens) for r in results), Counter[str]())
         return TokenCatalog(
             format=self.encoding.format,
@@ -50,7 +51,9 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             special_tokens_parsed=self.encoding.parse_special,
             cut_short=[self.input_paths[n] for result in results for n in result.cut_short],
             rejects_file=self.rejects_file if rejected else None,
-            tokenizer=self._tokenizer_info(),
+            tokenizer=self.encoding.tokenizer.info(
+                framing.bos_id, framing.eos_id, self.tokenizer_file
+            ),
             shards=self.published(
                 [
                     Shard(files.prefix, r.documents, r.sequences, r.tokens, files.origins, own)
@@ -63,19 +66,6 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
     def published(self, shards: list[Shard]) -> list[Shard]:
         """The shards as they lie in the output, for jobs that rework them in a later stage."""
         return shards
-
-    def _tokenizer_info(self) -> TokenizerInfo:
-        model, framing = self.encoding.tokenizer, self.encoding.framing
-        return TokenizerInfo(
-            model.name,
-            model.kind,
-            model.checksum,
-            model.vocabulary,
-            model.vocab_size,
-            framing.bos_id,
-            framing.eos_id,
-            self.tokenizer_file,
-        )
 
     def _save_rejects(
         self,

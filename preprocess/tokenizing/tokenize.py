@@ -115,8 +115,8 @@ def tokenize(
     if settings:
         recipe.options.update(chat=True, chat_template=settings.checksum, chat_date=settings.date)
     if format == "nanotron":
-        recipe.options["tokenizer_name"] = model.auto_name
-        work.warnings.extend(doubt_name(model.auto_name))
+        recipe.options["tokenizer_name"] = encoding.layout.tokenizer
+        work.warnings.extend(doubt_name(encoding.layout.tokenizer))
     named = work.name_shards(
         lambda name: ShardFiles(
             encoding.layout.prefix(name), name + origins.SUFFIX, f"{target.scratch}/{name}.rejects"

@@ -1,0 +1,108 @@
+"""`dprep convert`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, describe_remaining, stage_rows, table
+from dprep.formats.units import count_of, format_size
+from dprep.preprocess.choices import ConvertFormat, Dtype, RunFlags
+
+if TYPE_CHECKING:
+    from dprep.preprocess.converting.report import ConversionReport
+
+
+@options.with_run_flags
+def command(
+    inputs: Annotated[
+        list[str],
+        Argument(metavar="PATH...", help="Shards of any format, or JSON Lines of ids, in order."),
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the files go.")],
+    format: Annotated[ConvertFormat, Option(help="What to write. jsonl is text.")] = "megatron",
+    tensor: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A tensor to keep, the tokens first. Repeat it for more.",
+            show_default="all",
+        ),
+    ] = None,
+    dtype: Annotated[
+        Dtype | None, Option(help="The type of the ids.", show_default="the narrowest that fits")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="The tokenizer, for inputs that do not say.")
+    ] = None,
+    shuffle: Annotated[
+        bool, Option("--shuffle", help="Reorder the documents across all shards.")
+    ] = False,
+    seed: Annotated[
+        int | None, Option(min=0, metavar="N", help="For --shuffle.", show_default="0")
+    ] = None,
+    shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
+    max_record_size: Annotated[
+        str, Option(metavar="SIZE", help="Refuse larger records.")
+    ] = "128MiB",
+    on_error: options.OnErrorFlag = "fail",
+    max_errors: options.MaxErrors = None,
+    memory: Annotated[str, Option(metavar="SIZE", help="Spill to disk to stay in this.")] = "4GB",
+    *,
+    run: RunFlags,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Convert, merge, shuffle, import or decode token shards.
+
+    Run the same command again to resume it.
+
+    \b
+      dprep convert web code -o mixed --format nanotron --shuffle
+      dprep convert ids.jsonl -o tensors --format fengshen
+      dprep convert tokens -o text --format jsonl
+    """
+    console = Console(json, quiet)
+    report = preprocess.convert(
+        inputs,
+        output,
+        format=format,
+        tensors=tensor or (),
+        dtype=dtype,
+        tokenizer=tokenizer,
+        shuffle=shuffle,
+        seed=seed,
+        shard_size=shard_size,
+        max_record_size=max_record_size,
+        on_error=on_error,
+        max_errors=max_errors,
+        dry_run=dry_run,
+        **run | {"progress": console.progress()},
+    )
+    console.result(report, describe(report), report.warnings)
+
+
+def describe(report: "ConversionReport") -> str:
+    if report.remaining:
+        return describe_remaining(report.path, report.remaining)
+    rows: list[tuple[str, object]] = [
+        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        ("tokenizer", report.tokenizer),
+        ("format", ", ".join(filter(None, (report.format, report.dtype)))),
+        ("tensors", ", ".join(report.tensors) if report.tensors != ["input_ids"] else None),
+    ]
+    shards = count_of(report.shards, "shard")
+    if plan := report.plan:
+        needed, free = format_size(plan.disk_needed), format_size(plan.disk_free)
+        rows += [("output", shards), *stage_rows(plan.stages)]
+        rows += [("disk", f"about {needed} needed, {free} free")]
+        return f"Would write {report.path}\n{table(rows)}"
+    rows += [
+        ("documents", report.documents),
+        ("rejected", report.rejected or None),
+        ("tokens", report.tokens),
+        ("output", f"{shards}, {format_size(report.output_bytes)}"),
+    ]
+    return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"

@@ -1,0 +1,1 @@
+"""`dprep convert`: documents from shards or tokenized records, into any format."""

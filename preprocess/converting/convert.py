@@ -1,0 +1,70 @@
+"""`dprep convert`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Unpack
+
+from dprep.formats import storage
+from dprep.formats.errors import UsageError
+from dprep.formats.manifest import Output
+from dprep.formats.tokens.nanotron import doubt_name
+from dprep.formats.units import parse_size
+from dprep.preprocess.choices import ConvertFormat, Dtype, OnError, RunFlags, check_choices
+from dprep.preprocess.converting.job import build_job
+from dprep.preprocess.converting.plan import Request, plan_conversion
+from dprep.preprocess.converting.report import ConversionReport, carry_out
+from dprep.preprocess.rejects import RejectPolicy
+from dprep.preprocess.runner.job import RunOptions
+from dprep.preprocess.tokenizer.load import load_tokenizer
+
+PathLike = str | os.PathLike[str]
+
+
+def convert(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    format: ConvertFormat = "megatron",
+    tensors: Sequence[str] = (),
+    dtype: Dtype | None = None,
+    tokenizer: PathLike | None = None,
+    shuffle: bool = False,
+    seed: int | None = None,
+    shard_size: int | str = "4GB",
+    max_record_size: int | str = "128MiB",
+    on_error: OnError = "fail",
+    max_errors: int | None = None,
+    dry_run: bool = False,
+    **run_flags: Unpack[RunFlags],
+) -> ConversionReport:
+    """Write shards or tokenized records in any format, or as text. See docs/convert.md."""
+    check_choices(convert, locals())
+    if seed is not None and (seed < 0 or not shuffle):
+        raise UsageError("--seed takes a number from 0, and needs --shuffle")
+    if dtype and format == "jsonl":
+        raise UsageError("--dtype does not apply to text", "Leave it out.")
+    run = RunOptions.of(run_flags, memory="4GB")
+    named = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if not (places := [storage.absolute(path) for path in named]):
+        raise UsageError("there are no inputs", "Name a folder, a prefix or a file.")
+    request = Request(
+        places,
+        Output(storage.absolute(output)),
+        None if format == "jsonl" else format,
+        [tensors] if isinstance(tensors, str) else tensors,
+        dtype,
+        load_tokenizer(tokenizer) if tokenizer else None,
+        parse_size(shard_size, "--shard-size"),
+        parse_size(max_record_size, "--max-record-size"),
+        RejectPolicy(on_error, max_errors),
+    )
+    work = plan_conversion(request)
+    job = build_job(request, work, (seed or 0) if shuffle else None, run)
+    if format == "nanotron":
+        work.warnings.extend(doubt_name(work.identity.name))
+    report = ConversionReport.planned(
+        request.output.folder, format, work.target, work.identity, work.files, work.warnings
+    )
+    # Text takes about twice the room of its ids.
+    size = work.output_bytes * (2 if format == "jsonl" else 1)
+    return carry_out(job, run, report, size, dry_run=dry_run, policy=request.policy)

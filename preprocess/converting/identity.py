@@ -1,0 +1,95 @@
+"""Which tokenizer some shards come from, and refusing them if that is not one."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dprep.formats.errors import InputError
+from dprep.formats.tokens.catalog import TokenizerInfo
+from dprep.formats.tokens.collection import Provenance
+from dprep.formats.tokens.nanotron import loadable_name
+from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.tokenizer.model import FILE_NAMES, TokenizerModel
+
+
+class Opened(NamedTuple):
+    store: TokenStore
+    provenance: Provenance | None
+
+    @property
+    def info(self) -> TokenizerInfo | None:
+        return self.provenance.catalog.tokenizer if self.provenance else None
+
+    @property
+    def name(self) -> str | None:
+        """nanotron's files name their tokenizer, but say nothing of its content."""
+        if self.info:
+            return loadable_name(self.info.name)
+        return (
+            self.provenance.catalog.tokenizer_name if self.provenance else self.store.tokenizer_name
+        )
+
+
+class Identity(Struct, frozen=True):
+    info: TokenizerInfo | None = None
+    content: bytes = b""
+    name: str | None = None
+    vocab_size: int | None = None
+    """Known if any one shard's tokenizer is."""
+
+
+def identify_tokenizer(
+    shards: Mapping[str, Opened], stated: TokenizerModel | None, warnings: list[str]
+) -> Identity:
+    known = {prefix: info for prefix, shard in shards.items() if (info := shard.info)}
+    users = {info.vocabulary: f"{prefix} uses {info.name}" for prefix, info in known.items()}
+    if stated:
+        users.setdefault(stated.vocabulary, f"--tokenizer is {stated.name}")
+    _refuse_several(users, "Tokenize them all with one.")
+    names = {s.name: f"{p} names {s.name}" for p, s in shards.items() if s.name and p not in known}
+    infos = list(known.values())
+    if len({(info.bos_id, info.eos_id) for info in infos}) > 1:
+        warnings.append("the inputs differ in the BOS or EOS that they add to a document")
+
+    if stated:
+        name = loadable_name(stated.name)
+        warnings += [f"{use}, which is taken to be {name}" for n, use in names.items() if n != name]
+        info = _with_framing(stated.usual_info(), infos) if infos else stated.usual_info()
+        return Identity(info, stated.content, name, info.vocab_size)
+
+    first = next((shards[prefix] for prefix in known), None)
+    if first and first.name:
+        names.setdefault(first.name, users[infos[0].vocabulary])
+    _refuse_several(names, "If they are one tokenizer, name it with --tokenizer.")
+    nameless = [prefix for prefix, shard in shards.items() if not shard.name]
+    if nameless and len(shards) > 1 and (names or _differ_in_width(shards)):
+        warnings.append(
+            f"nothing says which tokenizer {nameless[0]} comes from, so it may not be the others'"
+        )
+    vocab_size = max((info.vocab_size for info in infos), default=None)
+    if nameless or not (first and first.provenance):
+        return Identity(name=None if nameless else next(iter(names), None), vocab_size=vocab_size)
+    info = _with_framing(replace(infos[0], file=FILE_NAMES.get(infos[0].kind)), infos)
+    return Identity(info, first.provenance.tokenizer_content(), first.name, vocab_size)
+
+
+def _refuse_several(users: Mapping[str, str], cure: str) -> None:
+    if len(users) > 1:
+        first, second, *_ = users.values()
+        raise InputError(f"the inputs come from different tokenizers: {first}, and {second}", cure)
+
+
+def _differ_in_width(shards: Mapping[str, Opened]) -> bool:
+    return len({s.store.dtype.itemsize for s in shards.values() if s.store.kind != "fengshen"}) > 1
+
+
+def _with_framing(info: TokenizerInfo, infos: list[TokenizerInfo]) -> TokenizerInfo:
+    """The BOS and the EOS that all agree on."""
+    bos_ids, eos_ids = {i.bos_id for i in infos}, {i.eos_id for i in infos}
+    return replace(
+        info,
+        bos_id=bos_ids.pop() if len(bos_ids) == 1 else None,
+        eos_id=eos_ids.pop() if len(eos_ids) == 1 else None,
+    )

@@ -1,0 +1,176 @@
+"""Reading rows from records that are already tokenized."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats.corpus.json_records import decode_json
+from dprep.formats.corpus.keys import kind_of
+from dprep.formats.corpus.reader import PieceReader
+from dprep.formats.corpus.records import ReadOptions, Records, Reject
+from dprep.formats.corpus.source import Piece
+from dprep.formats.errors import InputError, excerpt, list_choices
+from dprep.formats.tokens.fengshen import MASK, TOKENS
+from dprep.formats.tokens.origins import LINE_BITS
+from dprep.formats.tokens.store import Documents
+from dprep.preprocess.converting.rows import IdRange, Rows, Tally
+from dprep.preprocess.rejects import RejectPolicy, SavedReject
+from dprep.preprocess.runner.context import TaskContext
+
+_KEYS_NOTED = 30
+
+
+class RecordFeed(Struct, frozen=True, tag=True):
+    pieces: list[Piece]
+    """Whole files, so that their lines count from their start."""
+    reading: ReadOptions
+    """Its `record_keys` are the tensors, and then any mask."""
+    ids: IdRange
+    dtype: str
+    masked: bool
+    chosen: bool
+    """Whether the user named the tensors, so that others may be passed over."""
+    policy: RejectPolicy
+    rejects_file: str
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def rows(self, context: TaskContext, tally: Tally) -> Iterator[Rows]:
+        for piece in self.pieces:
+            reader, lines, reported = PieceReader(piece, self.reading), 0, 0
+            for chunk in reader:
+                rows = self._parse(
+                    records := chunk.parse(), (piece.input << LINE_BITS) + lines, tally
+                )
+                for reject in sorted(records.rejects):
+                    self._reject(piece, lines + reject.line, reject, context, tally)
+                yield rows
+                lines += records.span
+                context.advance(reader.consumed - reported)
+                reported = reader.consumed
+
+    def _parse(self, records: Records, first_place: int, tally: Tally) -> Rows:
+        """A record that fails is added to the rejects."""
+        lines, kept = [], []
+        for line, text in zip(records.lines, records.texts, strict=True):
+            try:
+                kept.append(self._tensors(_decoded(text), tally))
+                lines.append(line)
+            except InputError as error:
+                records.reject(line, error, text)
+        tensors = [
+            Documents.whole(
+                np.frombuffer(b"".join(row[number] for row in kept), np.int64),
+                np.array([len(row[number]) for row in kept], np.int64),
+            )
+            for number in range(len(self.reading.record_keys))
+        ]
+        main, mask = tensors[0], tensors.pop().tokens != 0 if self.masked else None
+        tensors[0] = Documents.whole(main.tokens.astype(self.dtype), main.sequence_lengths, mask)
+        return Rows(tensors, first_place + np.array(lines, np.int64))
+
+    def _tensors(self, record: dict[str, Any], tally: Tally) -> list["array[int]"]:
+        names = self.reading.record_keys
+        tensors = [_tensor(record, name) for name in names]
+        if (at := self.ids.first_outside(np.frombuffer(tensors[0], np.int64))) is not None:
+            raise InputError(self.ids.problem(tensors[0][at]), self.ids.cure)
+        if self.masked and (len(tensors[-1]) != len(tensors[0]) or {*tensors[-1]} - {0, 1}):
+            raise InputError(f"expected a 0 or a 1 in {MASK!r} for each of {names[0]!r}")
+        if not self.chosen and len(record) > len(names):
+            for key in record.keys() - names:
+                if record[key] and _integers(record[key]) is not None:
+                    raise InputError(
+                        f"it has a list of integers at {excerpt(key)}, unlike the first record",
+                        "Name the tensors to keep with --tensor.",
+                    )
+                if key not in tally.keys_left_out and len(tally.keys_left_out) < _KEYS_NOTED:
+                    tally.keys_left_out = sorted([*tally.keys_left_out, key])
+        return tensors
+
+    def _reject(
+        self, piece: Piece, line: int, reject: Reject, context: TaskContext, tally: Tally
+    ) -> None:
+        path = piece.source.file.path
+        tally.rejected += 1
+        if not self.policy.allows(tally.rejected):
+            self.policy.refuse(tally.rejected, f"{path}, {piece.source.numbering} {line}", reject)
+        tally.cut_short += [path] * reject.ends_file
+        file = context.files.get(self.rejects_file) or context.create(self.rejects_file)
+        file.write(
+            msgspec.json.encode(SavedReject(path, line, reject.reason, reject.record)) + b"\n"
+        )
+
+
+def find_tensors(pieces: Sequence[Piece], reading: ReadOptions) -> list[str]:
+    """The keys at which the first record has lists of integers, with `input_ids` first."""
+    for piece in pieces:
+        if piece.source.format not in ("jsonl", "json", "text"):
+            raise InputError(
+                f"{piece.source.file.path} is a table", "Name its columns of ids with --tensor."
+            )
+    place, records = _first_records(pieces, reading)
+    names = [
+        key
+        for key, value in records[0].items()
+        for filled in [value or next((r[key] for r in records if r.get(key)), None)]
+        if isinstance(value, list) and _integers(filled) is not None
+    ]
+    if not names:
+        raise InputError(
+            f"{place} holds neither shards nor records with lists of integers",
+            "To tokenize text, run `dprep tokenize`.",
+        )
+    return sorted(names, key=lambda name: name != TOKENS)
+
+
+def _first_records(
+    pieces: Sequence[Piece], reading: ReadOptions
+) -> tuple[str, list[dict[str, Any]]]:
+    for piece in pieces:
+        with closing(iter(PieceReader(piece, reading))) as chunks:
+            for chunk in chunks:
+                found = []
+                for text in (texts := chunk.parse().texts):
+                    try:
+                        found.append(_decoded(text))
+                    except InputError:  # the task will name its line
+                        continue
+                if texts:
+                    return piece.source.file.path, found or [{}]
+    return pieces[0].source.file.path, [{}]
+
+
+def _decoded(text: str) -> dict[str, Any]:
+    try:
+        record = msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        record = decode_json(text)
+    if not isinstance(record, dict):
+        raise InputError(f"expected an object, found {kind_of(record)}")
+    return record
+
+
+def _tensor(record: dict[str, Any], name: str) -> "array[int]":
+    if name not in record:
+        raise InputError(f"it has no key {name!r}, only {list_choices(name, record)}")
+    if (values := _integers(value := record[name])) is None:
+        odd = next(v for v in value if _integers([v]) is None) if isinstance(value, list) else value
+        inside = " inside it" if isinstance(value, list) else ""
+        raise InputError(
+            f"expected a list of 64-bit integers at {name!r}, found {kind_of(odd)}{inside}"
+        )
+    return values
+
+
+def _integers(value: object) -> "array[int] | None":
+    try:
+        return array("q", value) if isinstance(value, list) else None
+    except (TypeError, OverflowError):
+        return None

@@ -1,0 +1,134 @@
+"""Reading rows from token shards."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.manifest import Output
+from dprep.formats.tokens.catalog import OriginFile
+from dprep.formats.tokens.collection import Provenance, ShardFinder
+from dprep.formats.tokens.origins import LINE_BITS
+from dprep.formats.tokens.registry import open_store
+from dprep.formats.tokens.store import BLOCK_BYTES, ENTRIES, Counts, Documents, TokenStore, runs_of
+from dprep.preprocess.converting.rows import DOCUMENT_BYTES, IdRange, Rows, Tally
+from dprep.preprocess.runner.context import TaskContext
+
+
+class Slice(Struct, frozen=True):
+    """Documents `first` to `last` of a shard."""
+
+    prefixes: tuple[str, ...]
+    """Of each tensor."""
+    first: int
+    last: int
+    size: int
+    first_origin_file: int = 0
+    """Where the files of its manifest start among the output's."""
+
+
+class OriginFiles:
+    """The source files of all the inputs' manifests, in one list."""
+
+    def __init__(self) -> None:
+        self.files: list[OriginFile] = []
+        self._firsts: dict[Output, int] = {}
+
+    def add(self, own: Provenance | None) -> int:
+        """Where its files start in the list."""
+        if own and own.output not in self._firsts:
+            self._firsts[own.output] = len(self.files)
+            self.files += own.origin_files
+        return self._firsts[own.output] if own else 0
+
+
+class ShardFeed(Struct, frozen=True, tag=True):
+    slices: list[Slice]
+    ids: IdRange | None
+    dtype: str
+    masked: bool
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.slices)
+
+    def rows(self, context: TaskContext, tally: Tally) -> Iterator[Rows]:
+        finder = ShardFinder()
+        for part in self.slices:
+            main, own = finder.open(part.prefixes[0]), finder.provenance(part.prefixes[0])
+            stores = [main, *map(open_store, part.prefixes[1:])]
+            places, checksums = _Places(own, part), _Checksums(own, stores, part)
+            reported = 0
+            for first, last in _blocks(stores, part.first, part.last):
+                tensors = [store.read(first, last) for store in stores]
+                checksums.update(tensors)
+                if self.ids and (at := self.ids.first_outside(tensors[0].tokens)) is not None:
+                    document = first + np.searchsorted(tensors[0].offsets(), at, "right") - 1
+                    problem = self.ids.problem(int(tensors[0].tokens[at]))
+                    place = f"{main.data_path}, document {document:,}"
+                    raise InputError(f"{place}: {problem}", self.ids.cure)
+                tensors[0] = replace(
+                    tensors[0],
+                    tokens=tensors[0].tokens.astype(self.dtype, copy=False),
+                    loss_mask=tensors[0].loss_mask if self.masked else None,
+                )
+                yield Rows(tensors, places.take(last - first))
+                done = part.size * (last - part.first) // (part.last - part.first)
+                context.advance(done - reported)
+                reported = done
+            checksums.compare()
+
+
+def _blocks(stores: Sequence[TokenStore], first: int, last: int) -> Iterator[tuple[int, int]]:
+    for start in range(first, last, ENTRIES):
+        end = min(start + ENTRIES, last)
+        sizes = DOCUMENT_BYTES * np.arange(end - start + 1)
+        for store in stores:
+            sizes += store.offsets(start, end) * store.dtype.itemsize
+        yield from ((start + low, start + high) for low, high in runs_of(sizes, BLOCK_BYTES))
+
+
+class _Places:
+    def __init__(self, own: Provenance | None, part: Slice) -> None:
+        self._blocks = own.places(part.prefixes[0], part.first) if own else None
+        self._shift = part.first_origin_file << LINE_BITS
+        self._held = np.empty(0, np.int64)
+
+    def take(self, count: int) -> Counts:
+        if self._blocks is None:
+            return np.zeros(count, np.int64)
+        while len(self._held) < count:
+            self._held = np.concatenate([self._held, next(self._blocks)])
+        places, self._held = np.split(self._held, [count])
+        return np.where(places, places + self._shift, 0)
+
+
+class _Checksums:
+    """A damaged shard must not come out with new checksums that vouch for it."""
+
+    def __init__(self, own: Provenance | None, stores: Sequence[TokenStore], part: Slice) -> None:
+        self._recorded = own.files if own else {}
+        self._stores, self._part = stores, part
+        whole = (part.first, part.last) == (0, stores[0].documents)
+        self._streamed = [storage.Checksum() for _ in stores] if own and whole else []
+
+    def update(self, tensors: Sequence[Documents]) -> None:
+        for checksum, tensor in zip(self._streamed, tensors, strict=False):
+            checksum.update(tensor.tokens)
+
+    def compare(self) -> None:
+        """A shard that was cut is checked by the task that has its start."""
+        if self._part.first:
+            return
+        known = dict(zip((s.data_path for s in self._stores), self._streamed, strict=False))
+        for path in (path for store in self._stores for path in store.paths):
+            if (file := self._recorded.get(path)) and file.xxh3_128 != str(
+                known.get(path) or storage.checksum_file(path)
+            ):
+                raise DamagedError(
+                    f"{path}: its checksum is not the one in its manifest",
+                    "Copy it again, or run the command that wrote it with --overwrite.",
+                )

@@ -1,0 +1,125 @@
+"""A shuffle of any size, as an external sort by a random key for each document.
+
+The first stage writes the input as runs that each fit in memory, sorted by key. The second gives
+each shard a range of keys, and takes a stretch of that range at a time from every run. Memory
+decides only how long runs and stretches are, and so never the order.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.registry import open_store
+from dprep.formats.tokens.store import Counts
+from dprep.preprocess.converting.records import RecordFeed
+from dprep.preprocess.converting.rows import Rows, Tally
+from dprep.preprocess.converting.shards import ShardFeed
+from dprep.preprocess.converting.target import ShardTarget
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+
+_KEYS = 1 << 63
+_LONG = np.dtype("<i8")
+
+
+class Runs(Struct):
+    tally: Tally
+    ends: list[int] = []
+    """In documents."""
+    size: int = 0
+
+
+class SortTask(Task[Runs], frozen=True):
+    feed: ShardFeed | RecordFeed
+    scratch: ShardTarget
+    stem: str
+    seed: tuple[int, int]
+    room: int
+    """The bytes of documents that it may hold."""
+
+    def run(self, context: TaskContext) -> Runs:
+        runs = Runs(Tally())
+        self.scratch.write(self.stem, self._sorted(context, runs), context)
+        return runs
+
+    def _sorted(self, context: TaskContext, runs: Runs) -> Iterator[Rows]:
+        random, pairs = np.random.PCG64(self.seed), context.create(keys_file(self.stem))
+        batches, documents = filter(len, self.feed.rows(context, runs.tally)), 0
+        while rows := self._next_run(batches):
+            keys = (random.random_raw(len(rows)) >> np.uint64(1)).astype(np.int64)
+            order = np.argsort(keys, kind="stable")
+            pairs.write(np.column_stack([keys[order], rows.places[order]]))
+            yield from rows.reordered(order)
+            runs.ends.append(documents := documents + len(rows))
+            runs.size += rows.size
+            del rows, keys, order
+
+    def _next_run(self, batches: Iterator[Rows]) -> Rows | None:
+        parts, size = [], 0
+        for part in batches:
+            parts.append(part)
+            if (size := size + part.size) >= self.room:
+                break
+        return Rows.joined(parts) if parts else None
+
+
+def keys_file(stem: str) -> str:
+    """A key and a place for each document."""
+    return f"{stem}.keys"
+
+
+class ShuffledFeed(Struct, frozen=True, tag=True):
+    number: int
+    stems: dict[str, str]
+    """By the name of the task that sorted them. There are as many shards as these."""
+    scratch: ShardTarget
+    room: int
+    size: int
+
+    def rows(self, context: TaskContext, tally: Tally) -> Iterator[Rows]:
+        results = {stem: context.result(task, Runs) for task, stem in self.stems.items()}
+        files, shards = RandomAccess(use_mmap=False), len(self.stems)
+        low, high = (_KEYS * number // shards for number in (self.number, self.number + 1))
+        cursors = [
+            _Cursors(context.output.path(stem), self.scratch, runs.ends, files, low)
+            for stem, runs in results.items()
+            if runs.ends
+        ]
+        steps = 1 + sum(runs.size for runs in results.values()) // (shards * self.room)
+        for step in range(1, steps + 1):
+            yield from _merged(cursors, low + (high - low) * step // steps)
+            context.advance(self.size * step // steps - self.size * (step - 1) // steps)
+
+
+def _merged(cursors: list["_Cursors"], bound: int) -> Iterator[Rows]:
+    if parts := [part for runs in cursors for part in runs.take_below(bound)]:
+        keys, rows = np.concatenate([p[0] for p in parts]), Rows.joined([p[1] for p in parts])
+        del parts
+        yield from rows.reordered(np.argsort(keys, kind="stable"))
+
+
+class _Cursors:
+    """How far each run of one task has been read."""
+
+    def __init__(
+        self, stem: str, scratch: ShardTarget, ends: list[int], files: RandomAccess, low: int
+    ) -> None:
+        self._stores = [open_store(p, scratch.layout.format) for p in scratch.prefixes(stem)]
+        self._path, self._ends = keys_file(stem), ends
+        self._pairs = files.values(self._path, 0, 2 * ends[-1], _LONG)
+        self._firsts = [self._find(low, a, b) for a, b in zip([0, *ends], ends, strict=False)]
+
+    def take_below(self, bound: int) -> Iterator[tuple[Counts, Rows]]:
+        for run, (first, end) in enumerate(zip(self._firsts, self._ends, strict=True)):
+            self._firsts[run] = last = self._find(bound, first, end)
+            if first < last:
+                pairs = np.empty((last - first, 2), np.int64)
+                storage.read_into(self._path, first * 2 * _LONG.itemsize, pairs)
+                yield pairs[:, 0], Rows([s.read(first, last) for s in self._stores], pairs[:, 1])
+
+    def _find(self, key: int, first: int, end: int) -> int:
+        return bisect_left(range(end), key, first, end, key=lambda at: self._pairs[2 * at])
