@@ -58,12 +58,49 @@ def plan(config: Config, json: options.Json = False, quiet: options.Quiet = Fals
     Console(json, quiet).result(report, describe(title, report), report.warnings)
 
 
+@app.command(no_args_is_help=True)
+def diff(
+    first: Annotated[str, Argument(metavar="A", help="A built blend's config or folder.")],
+    second: Annotated[str, Argument(metavar="B", help="Another.")],
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Show how two built blends differ, and the first step at which their samples do."""
+    report = preprocess.diff_blends(first, second)
+    lines = [f"From {report.keys[0]} to {report.keys[1]}:"]
+    lines += [f"  {line}" for line in report.differences or ["the configs mean the same"]]
+    if (sample := report.first_sample) is None:
+        lines.append("The training samples are the same.")
+    else:
+        place = f"sample {sample:,}"
+        place = f"step {report.first_step:,} ({place})" if report.first_step else place
+        ended = ", which only one of them has" if sample == min(report.samples) else ""
+        lines.append(f"The training samples first differ at {place}{ended}.")
+    Console(json, quiet).result(report, "\n".join(lines))
+
+
 def describe(title: str, report: "BlendReport") -> str:
     facts = [
         ("sequence length", report.sequence_length),
         ("index size", format_size(report.index_bytes)),
         ("indices reused", report.reused or None),
         ("verified", ", ".join(report.verify.checked) if report.verify else None),
+        *(
+            (
+                "continues" if number == 0 else "which continued",
+                f"{old.key} after step {old.after_step:,}"
+                + (f", skipping its steps {old.skip_steps}" if old.skip_steps else ""),
+            )
+            for number, old in enumerate(report.continues)
+        ),
+        *(
+            (
+                f"until step {phase.until_step:,}",
+                ", ".join(f"{name} {weight:.2%}" for name, weight in phase.weights.items()),
+            )
+            for phase in report.phases
+            if len(report.phases) > 1
+        ),
     ]
     rows: list[list[object]] = [
         ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
@@ -78,8 +115,32 @@ def describe(title: str, report: "BlendReport") -> str:
             ]
             for use in split.sources
         ]
-    lines = [title, table(facts), "", columns(rows)]
+    lines = [title, table(facts), "", columns(rows), *_left_out(report), *_packing(report)]
     if report.megatron_flags:
         flags = shlex.join(report.megatron_flags).replace(" --", " \\\n  --")
         lines += ["", "Train Megatron with:", f"  {flags}"]
     return "\n".join(lines)
+
+
+def _left_out(report: "BlendReport") -> list[str]:
+    rows = [
+        [use.name, use.excluded_documents, use.samples_left_out]
+        for use in report.splits["train"].sources
+        if use.excluded_documents or use.samples_left_out
+    ]
+    header = ["source", "documents excluded", "samples left out"]
+    return ["", columns([header, *rows])] if rows else []
+
+
+def _packing(report: "BlendReport") -> list[str]:
+    rows = [
+        [
+            *(f"{name} {use.name}", f"{use.padding:.3%}", packing.split_documents),
+            *(packing.dropped_documents, packing.lost_tokens),
+        ]
+        for name, split in report.splits.items()
+        for use in split.sources
+        if (packing := use.packing)
+    ]
+    header = ["in an epoch", "padding", "documents split", "documents dropped", "tokens lost"]
+    return ["", columns([header, *rows])] if rows else []

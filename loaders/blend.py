@@ -78,10 +78,8 @@ class BlendDataset(Dataset[Item]):
 
     def __getitem__(self, sample: int | Sequence[int]) -> Item:
         if isinstance(sample, int) or not np.ndim(sample):
-            windows, streams = self.index.read([int(sample)])  # type: ignore[arg-type]
-            return self._tensors(windows[0], np.array(streams[0], np.int64))
-        windows, streams = self.index.read(sample)
-        return self._tensors(windows, np.array(streams, np.int64))
+            return self._item([int(sample)], 0)  # type: ignore[arg-type]
+        return self._item(sample, slice(None))
 
     def __getitems__(self, samples: Sequence[int]) -> list[Item]:
         batch = self[list(samples)]
@@ -91,8 +89,14 @@ class BlendDataset(Dataset[Item]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}
 
-    def _tensors(self, windows: Array, streams: Array) -> Item:
+    def _item(self, samples: Sequence[int], rows: int | slice) -> Item:
         """For one sample, or for a batch along the first axis."""
+        index, batch = self.index, None
+        if index.all_trained:
+            windows, numbers = index.read(samples)
+        else:
+            windows, numbers, _, _ = batch = index.read_with_masks(samples)
+        windows, streams = windows[rows], np.array(numbers[rows], np.int64)
         tokens, labels = windows[..., :-1].astype(np.int64), windows[..., 1:].astype(np.int64)
         ones, steps = _starting_point(tokens.shape)
         loss_mask, positions = ones.copy(), steps.copy()
@@ -105,16 +109,27 @@ class BlendDataset(Dataset[Item]):
         }
         if self.create_attention_mask:
             arrays["attention_mask"] = steps[..., None, None, :] > steps[..., None, :, None]
-        if self._needs_eod:
-            self._mark_documents(arrays, tokens == self._open()[1][streams][..., None])
+        if batch and batch.trained is not None:
+            loss_mask *= batch.trained[rows, 1:]
+        if self._needs_eod(index):
+            ends = tokens == self._open()[1][streams][..., None]
+            if self.eod_mask_loss:
+                loss_mask[ends] = 0
+            if not index.packed:
+                self._restart_after(ends, arrays)
+        if batch and index.packed:
+            positions[:] = batch.positions[rows, :-1]
+            arrays["cu_seqlens"] = _boundaries(batch.positions[:, :-1], index.most_documents)[rows]
+            if self.create_attention_mask:
+                arrays["attention_mask"] |= (
+                    steps[..., None, None, :] < (steps - positions)[..., None, :, None]
+                )
         if self.pad_id is not None:
             loss_mask[labels == self.pad_id] = 0
             tokens[tokens == self.pad_id] = labels[labels == self.pad_id] = 0
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _mark_documents(self, arrays: dict[str, Array], ends: Array) -> None:
-        if self.eod_mask_loss:
-            arrays["loss_mask"][ends] = 0
+    def _restart_after(self, ends: Array, arrays: dict[str, Array]) -> None:
         if self.reset_position_ids or self.reset_attention_mask:
             steps, starts = np.arange(ends.shape[-1]), np.zeros(ends.shape, np.int64)
             np.maximum.accumulate(ends[..., :-1] * steps[1:], axis=-1, out=starts[..., 1:])
@@ -123,9 +138,9 @@ class BlendDataset(Dataset[Item]):
             if self.reset_attention_mask and self.create_attention_mask:
                 arrays["attention_mask"] |= steps < starts[..., None, :, None]
 
-    @property
-    def _needs_eod(self) -> bool:
-        return self.eod_mask_loss or self.reset_position_ids or self.reset_attention_mask
+    def _needs_eod(self, index: SampleIndex) -> bool:
+        resets = self.reset_position_ids or self.reset_attention_mask
+        return self.eod_mask_loss or (resets and not index.packed)
 
     def _open(self) -> tuple[SampleIndex, npt.NDArray[np.int64]]:
         """The index, and each stream's EOD. A copy in another process opens them anew."""
@@ -134,7 +149,7 @@ class BlendDataset(Dataset[Item]):
             index = SampleIndex(blend, sources, self.split, use_mmap=self.mmap)
             self._opened = (
                 index,
-                np.array(self._eod_ids(index) if self._needs_eod else [], np.int64),
+                np.array(self._eod_ids(index) if self._needs_eod(index) else [], np.int64),
             )
         return self._opened
 
@@ -161,6 +176,14 @@ class BlendDataset(Dataset[Item]):
                 )
             found.append(eod_id)
         return found
+
+
+def _boundaries(positions: Array, most_documents: int) -> Array:
+    """Where each document starts, and the padding. The rest is S, so that all rows are as long."""
+    boundaries = np.full((len(positions), most_documents + 2), positions.shape[1], np.int32)
+    rows, starts = np.nonzero(positions == 0)
+    boundaries[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = starts
+    return boundaries
 
 
 @lru_cache(maxsize=8)

@@ -76,14 +76,24 @@ class BlendDataModule(LightningDataModule):
         if self.trainer and self.trainer.state.fn not in (None, "fit"):
             return
         if state_dict["key"] != self.train_data.key:
-            raise UsageError(
-                f"the checkpoint was trained on blend {state_dict['key']}, "
-                f"and this is {self.train_data.key}, whose order is another",
-                "Resume with that blend, or load only the model's weights.",
-            )
+            self._require_same_past(state_dict["key"], state_dict["consumed_samples"])
         self.consumed_samples = state_dict["consumed_samples"]
         self._round_sizes = set(state_dict["round_sizes"])
         self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
+
+    def _require_same_past(self, key: str, consumed: int) -> None:
+        if (shared := self.train_data.index.catalog.samples_shared_with(key)) is None:
+            raise UsageError(
+                f"the checkpoint was trained on blend {key}, "
+                f"and this is {self.train_data.key}, whose order is another",
+                "Resume with that blend or one that continues it, or load only the weights.",
+            )
+        if consumed > shared:
+            raise UsageError(
+                f"the checkpoint has consumed {consumed:,} samples of blend {key}, "
+                f"and this blend has only the first {shared:,} in common with it",
+                "Resume from an earlier checkpoint, or continue from a later `after_step`.",
+            )
 
     def _place(self) -> tuple[int, int]:
         """The data-parallel rank and size: under model parallelism, not the global ones."""

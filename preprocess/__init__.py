@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.build import build_blend, plan_blend
+    from dprep.preprocess.blending.diff import diff_blends
     from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document
@@ -21,6 +22,7 @@ __all__ = [
     "build_blend",
     "convert",
     "convert_criteo",
+    "diff_blends",
     "inspect",
     "inspect_document",
     "merge_datasets",
@@ -35,6 +37,7 @@ _MODULES = {
     "MegatronTokenizer": "megatron.flags",
     "Progress": "progress",
     "build_blend": "blending.build",
+    "diff_blends": "blending.diff",
     "plan_blend": "blending.build",
     "merge_datasets": "megatron.merge_datasets",
     "prepare_cache": "megatron.prepare_cache",

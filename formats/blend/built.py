@@ -1,21 +1,28 @@
 """Finding a built blend, from its config or its folder. Nothing here ever builds."""
 
 import os
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from dprep.formats import storage
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
-from dprep.formats.blend.config import BlendConfig, differences, key_of, load_config
+from dprep.formats.blend.config import BlendConfig, key_of, load_config
+from dprep.formats.blend.differences import differences
+from dprep.formats.blend.exclusions import excluded_documents
+from dprep.formats.blend.ranges import Ranges, spelt
 from dprep.formats.blend.sources import Source, find_source, listing_order
+from dprep.formats.config import Value
 from dprep.formats.errors import DamagedError, DprepError, InputError, NotBuiltError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.collection import ShardFinder
 
 _DIFFERENCES_SHOWN = 8
+_LONGEST_CHAIN = 100
+_KEY = re.compile("[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -26,16 +33,27 @@ class BlendRequest:
     sources: list[Source]
     canonical: dict[str, Any]
     key: str
+    excluded: dict[str, Ranges]
+    """The documents of each source that has any."""
+    origin: str | None
+    """The folder of the blend that it continues, which need not exist any more."""
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "BlendRequest":
+    def read(cls, path: str | os.PathLike[str], chain: tuple[str, ...] = ()) -> "BlendRequest":
+        """`chain` is the configs that continue this one."""
         config, finder = load_config(path), ShardFinder()
         sources = [find_source(source.name, source.paths, finder) for source in config.sources]
         canonical = config.canonical({source.name: source.fingerprint for source in sources})
         for source in sources if config.order else ():
             if (listed := listing_order(source)) != sorted(listed):
                 canonical["sources"][source.name]["listing"] = listed
-        return cls(config, sources, canonical, key_of(canonical))
+        for name, documents in (excluded := excluded_documents(config, sources)).items():
+            canonical["sources"][name]["excluded_documents"] = spelt(documents)
+        origin = None
+        if config.steering.origin:
+            origin, key = _origin(config, config.steering.origin, (*chain, config.path))
+            canonical["continue"] = {"from": key, "after_step": config.steering.after_step}
+        return cls(config, sources, canonical, key_of(canonical), excluded, origin)
 
     @property
     def folder(self) -> str:
@@ -56,10 +74,22 @@ class StoredBlend:
             return None
         return cls(output, output.read_contents(manifest, BlendCatalog), manifest.files)
 
-    def current_sources(self) -> list[Source]:
-        """The sources where the blend left them, which must still hold the same data."""
-        finder = ShardFinder()
-        return [self._find(entry, finder) for entry in self.catalog.sources]
+    def current_sources(self, known: Iterable[Source] = (), *, needed: bool = True) -> list[Source]:
+        """The sources, among `known` or where the blend left them, which must hold the same data.
+
+        One that is gone has no shards, if it is retired or not `needed`.
+        """
+        finder, sources = ShardFinder(), []
+        at_hand = {(source.name, source.fingerprint): source for source in known}
+        for entry in self.catalog.sources:
+            try:
+                source = at_hand.get((entry.name, entry.fingerprint)) or self._find(entry, finder)
+            except DprepError:
+                if needed and not entry.retired:
+                    raise
+                source = Source(entry.name, [], entry.fingerprint)
+            sources.append(source)
+        return sources
 
     def _find(self, entry: SourceEntry, finder: ShardFinder) -> Source:
         moved = [
@@ -78,6 +108,27 @@ class StoredBlend:
                 "Run `dprep blend build` on its config again.",
             )
         return source
+
+
+def _origin(config: BlendConfig, value: Value, chain: tuple[str, ...]) -> tuple[str, str]:
+    """The folder and key of a blend that is named by its folder, its key or its config."""
+    place = config.beside(value.text())
+    if _KEY.fullmatch(value.text()) and not storage.stat(place):
+        place = os.path.join(config.cache_dir, value.text())
+    if storage.is_folder(place):
+        if blend := StoredBlend.read(place):
+            return place, blend.catalog.key
+    elif storage.stat(place):
+        if place in chain or len(chain) > _LONGEST_CHAIN:
+            raise value.error(
+                f"the chain of configs comes back to {place}, or is over {_LONGEST_CHAIN} long",
+                "Name the old blend's folder, as in `from: cache/<md5>`.",
+            )
+        earlier = BlendRequest.read(place, chain)
+        return earlier.folder, earlier.key
+    if not _KEY.fullmatch(key := os.path.basename(place)):
+        raise value.error(f"{place} is not a built blend", "Give a blend's folder or config.")
+    return place, key
 
 
 def cached_blends(cache_dir: str) -> Iterator[StoredBlend]:
@@ -105,7 +156,7 @@ def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[Source] 
     request = BlendRequest.read(place)
     if not (blend := StoredBlend.read(request.folder)):
         raise _miss(request)
-    return blend, request.sources
+    return blend, blend.current_sources(request.sources)
 
 
 def _miss(request: BlendRequest) -> NotBuiltError:

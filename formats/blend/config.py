@@ -4,15 +4,19 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from dprep.formats import storage
+from dprep.formats.blend import steering
+from dprep.formats.blend.ranges import spelt
+from dprep.formats.blend.steering import Steering, read_steering, refuse_mixed_percent
 from dprep.formats.config import Section, Value, read_config
+from dprep.formats.errors import excerpt
 
 KEY_VERSION = 1
 """Raise it with any change that alters a blend's samples for the same config and data."""
@@ -21,12 +25,14 @@ MAX_SOURCES = 32_766  # `dataset_index` is int16, as Megatron's is
 
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = "train", "valid", "test"
+LongDocuments = Literal["split", "drop", "error"]
 
 _LENGTHS = "steps", "samples", "tokens"
 _KEYS = (
     *("sequence_length", "global_batch_size", *_LENGTHS, "seed", "split", "eval_samples"),
-    *("cache_dir", "sources", "packing", "order", "megatron"),
+    *("cache_dir", "sources", "packing", "long_documents", "order", "megatron", *steering.KEYS),
 )
+_LONGEST_PACKED = 2**24
 _SOURCE_KEYS = "path", "weight", "max_epochs", "eod_id", "tokenizer"
 MEGATRON_PATHS = "tokenizer_model", "vocab_file", "merge_file"
 MEGATRON_SWITCHES = (
@@ -66,6 +72,12 @@ class BlendConfig:
     """In order of name."""
     megatron: dict[str, str] | None
     order: str | None = None
+    long_documents: LongDocuments | None = None
+    """Set only with best-fit packing."""
+    steering: Steering = field(default_factory=Steering)
+
+    def beside(self, name: str) -> str:
+        return _beside(self.path, name)
 
     def locate(self, name: str) -> str:
         """A path beside the config if there is one, or else the name: it may be a hub's."""
@@ -93,7 +105,24 @@ class BlendConfig:
             "eval_samples": self.eval_samples,
             "sources": sources,
             "megatron": self.megatron,
-        } | ({"order": self.order, "nanoset_weights": self.nanoset_weights()} if self.order else {})
+        } | {key: value for key, value in self._optional().items() if value}
+
+    def _optional(self) -> dict[str, Any]:
+        """Keys that enter the MD5 only where they are used."""
+        return {
+            "order": self.order,
+            "nanoset_weights": self.order and self.nanoset_weights(),
+            "packing": self.long_documents and "best-fit",
+            "long_documents": self.long_documents,
+            "skip_steps": spelt(self.steering.skip_steps),
+            "phases": {
+                str(number): {
+                    "until_step": -(-phase.end // (self.global_batch_size or 1)),
+                    "weights": {name: _spelt(share) for name, share in phase.weights.items()},
+                }
+                for number, phase in enumerate(self.steering.phases, 1)
+            },
+        }
 
     def nanoset_weights(self) -> list[float] | None:
         """Nanoset divides floats, so 6, 3, 1 and 0.6, 0.3, 0.1 can give it different orders."""
@@ -119,32 +148,16 @@ def key_of(canonical: Mapping[str, Any]) -> str:
     return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
-def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
-    """Each field in which two canonical configs differ."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
-    elif isinstance(old, dict) or isinstance(new, dict):
-        yield f"{name} is {'new' if old is None else 'gone'}"
-    elif old != new and name.endswith(".data"):
-        yield f"the data of {name.removesuffix('.data')} has changed"
-    elif old != new:
-        name = "samples (from steps, samples or tokens)" if name == "samples" else name
-        yield f"{name} was {old}, and is now {new}".replace("None", "not set")
-
-
 def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     path = storage.absolute(path)
     top = read_config(path).mapping(_KEYS)
-    if (packing := top.get("packing", Value.text)) not in (None, "concat"):
-        raise top["packing"].error(f"expected concat, found {packing!r}")
-    if (order := top.get("order", Value.text)) not in (None, "nanoset"):
-        raise top["order"].error(f"expected nanoset, found {order!r}")
-    if order and "megatron" in top.entries:
-        raise top["order"].error(
-            "Megatron's arrays cannot express Nanoset's windows", "Remove `order` or `megatron`."
-        )
-    sequence_length = top["sequence_length"].count(2, 2**31 - 2)
+    packed = _choice(top, "packing", ("concat", "best-fit")) == "best-fit"
+    long_documents: LongDocuments = (
+        _choice(top, "long_documents", get_args(LongDocuments)) or "split"
+    )
+    order = _choice(top, "order", ("nanoset",))
+    _refuse_clashes(top, packed=packed)
+    sequence_length = top["sequence_length"].count(2, _LONGEST_PACKED if packed else 2**31 - 2)
     batch = top.get("global_batch_size", Value.count)
     seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
     split = top.get("split", _split) or (Fraction(1), Fraction(0), Fraction(0))
@@ -154,19 +167,47 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         )
     if "megatron" in top.entries:
         top["global_batch_size"].count()
+    samples, sources = _samples(top, sequence_length), _sources(top["sources"], path)
+    if "phases" in top.entries and sources[0].weight is not None:
+        raise top["phases"].error("the sources have weights too", "Remove those.")
     return BlendConfig(
         path,
         sequence_length,
         batch,
-        _samples(top, sequence_length),
+        samples,
         1234 if seed is None else seed,
         split,
         top.get("eval_samples", Value.count),
         _beside(path, top.get("cache_dir", Value.text) or "cache"),
-        _sources(top["sources"], path),
+        sources,
         top.get("megatron", _megatron),
         order,
+        long_documents if packed else None,
+        read_steering(top, [source.name for source in sources], samples),
     )
+
+
+def _choice(top: Section, key: str, choices: Sequence[str]) -> Any:
+    if (chosen := top.get(key, Value.text)) and chosen not in choices:
+        raise top[key].error(f"expected {' or '.join(choices)}, found {excerpt(chosen)}")
+    return chosen
+
+
+def _refuse_clashes(top: Section, *, packed: bool) -> None:
+    used = [*top.entries, *(["best-fit"] if packed else [])]
+    if "long_documents" in used and not packed:
+        raise top["long_documents"].error("it needs `packing: best-fit`")
+    if "megatron" in used and (packed or "order" in used):
+        what = "best-fit packing" if packed else "Nanoset's order"
+        raise top["megatron"].error(
+            f"Megatron's arrays cannot express {what}", "Remove one of the two."
+        )
+    if "order" in used and (
+        other := next((k for k in ("best-fit", *steering.KEYS) if k in used), None)
+    ):
+        raise top["order"].error(
+            f"Nanoset's order is fixed, and has no place for `{other}`", "Remove one of the two."
+        )
 
 
 def _samples(top: Section, sequence_length: int) -> int:
@@ -182,7 +223,7 @@ def _samples(top: Section, sequence_length: int) -> int:
 def _split(value: Value) -> tuple[Fraction, ...]:
     parts = value.split(r"\s*[,/]\s*|\s+")
     shares = [part.number() for part in parts]
-    _refuse_mixed_percent(value, parts)
+    refuse_mixed_percent(value, parts)
     if not 1 <= len(shares) <= len(SPLITS) or not shares[0]:
         raise value.error("expected the shares of train, valid and test, with train's above 0")
     return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
@@ -200,7 +241,7 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
     weights = {name: section["weight"].number() for name, section in sections.items() if weighted}
     if weighted and not (total := sum(weights.values())):
         raise value.error("every weight is 0")
-    _refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
+    refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
     return [
         SourceConfig(
             name,
@@ -213,11 +254,6 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
         )
         for name, section in sections.items()
     ]
-
-
-def _refuse_mixed_percent(value: Value, shares: list[Value]) -> None:
-    if len({"%" in share.text() for share in shares if share.number()}) > 1:
-        raise value.error("some shares are percentages, and some are not", "Write them all alike.")
 
 
 def _megatron(value: Value) -> dict[str, str]:

@@ -17,7 +17,7 @@ from dprep.formats.blend.sources import Source
 from dprep.formats.blend.streams import READERS, Piece, Shards, StreamReader
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.random_access import RandomAccess, Values
-from dprep.formats.tokens.store import Counts, Tokens
+from dprep.formats.tokens.store import Counts, Mask, Tokens
 
 _BLOCK = 1 << 20
 
@@ -28,6 +28,16 @@ class Span(NamedTuple):
     """Counted through the source's shards."""
     offset: int
     length: int
+
+
+class Batch(NamedTuple):
+    """Each array has a row of `sequence_length + 1` for each sample."""
+
+    tokens: Tokens
+    streams: list[int]
+    positions: Counts
+    trained: Mask | None
+    """Whether each token is trained on as a label. None if all are, as `all_trained` says."""
 
 
 class SampleIndex:
@@ -46,6 +56,10 @@ class SampleIndex:
         index = catalog.splits[split]
         self.catalog = catalog
         self.streams = index.streams
+        self.packed = catalog.cut == "packed"
+        self.all_trained = not (self.packed or catalog.masked)
+        packings = (stream.packing for stream in index.streams if stream.packing)
+        self.most_documents = max((packing.most_documents for packing in packings), default=0)
         self._length = index.samples
         self._period = index.period or index.samples
         self._width = catalog.sequence_length + 1
@@ -61,7 +75,7 @@ class SampleIndex:
         return self._length
 
     def spans(self, sample: int) -> list[Span]:
-        """Together they hold `sequence_length + 1` tokens."""
+        """Together they hold `sequence_length + 1` tokens, less a packed sample's padding."""
         [stream], [pieces] = self._resolve([sample])
         source, firsts = self.streams[stream].source, self._readers[stream].shards.firsts
         spans = []
@@ -79,6 +93,15 @@ class SampleIndex:
         """As `read`, with positions that restart at each row and at each document."""
         streams, rows = self._resolve(samples)
         return self._tokens(rows), streams, self._positions(rows)
+
+    def read_with_masks(self, samples: Sequence[int]) -> Batch:
+        """As `read_with_positions`, with what the loss masks and the packing leave to train on."""
+        streams, rows = self._resolve(samples)
+        tokens, positions = self._tokens(rows), self._positions(rows)
+        trained = None if self.all_trained else self._trained(rows)
+        if self.packed and trained is not None:
+            trained &= positions > 0
+        return Batch(tokens, streams, positions, trained)
 
     def drawn_before(self, sample: int) -> list[int]:
         """How many samples each stream gives among the first `sample`."""
@@ -127,6 +150,8 @@ class SampleIndex:
             for _, lookup, _, start, end in pieces:
                 part = lookup.tokens[start:end]
                 parts.append(part if dtype else np.frombuffer(part, lookup.dtype).astype("i8").data)
+            if self.packed:
+                parts.append(bytes(self._padding(pieces) * np.dtype(dtype or "i8").itemsize))
         tokens = np.frombuffer(b"".join(parts), dtype or "i8")
         if len(tokens) != len(rows) * self._width:
             raise self._mismatch()
@@ -134,8 +159,24 @@ class SampleIndex:
 
     def _positions(self, rows: list[list[Piece]]) -> Counts:
         ramp = np.arange(self._width, dtype=np.int64).data
-        parts = [ramp[: end - start] for pieces in rows for _, _, _, start, end in pieces]
+        parts = []
+        for pieces in rows:
+            parts += [ramp[: end - start] for _, _, _, start, end in pieces]
+            if self.packed:
+                parts.append(ramp[: self._padding(pieces)])
         return np.frombuffer(bytearray().join(parts), np.int64).reshape(len(rows), self._width)
+
+    def _trained(self, rows: list[list[Piece]]) -> Mask:
+        trained = np.zeros((len(rows), self._width), np.bool_)
+        for row, pieces in zip(trained, rows, strict=True):
+            at = 0
+            for _, lookup, _, start, end in pieces:
+                mask = lookup.loss_mask(start, end) if lookup.loss_mask else True
+                row[at : (at := at + end - start)] = mask
+        return trained
+
+    def _padding(self, pieces: list[Piece]) -> int:
+        return max(0, self._width - sum(end - start for _, _, _, start, end in pieces))
 
     def _open_stream(self, number: int) -> StreamReader:
         stream = self.streams[number]

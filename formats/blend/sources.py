@@ -1,6 +1,7 @@
 """A source's shards, and a fingerprint of them that every rank can afford at start-up."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,7 +61,10 @@ def listing_order(source: Source) -> list[int]:
     """Its shards' numbers as Nanoset lists a folder's `.ds` files: `part10` before `part9`."""
     folders: dict[str, int] = {}
     keys = [
-        (folders.setdefault(folder, len(folders)), f"{name}.ds")
+        (
+            folders.setdefault(folder, len(folders)),
+            re.sub(r"(\.ds|_input_ids)?$", ".ds", name, count=1),
+        )
         for folder, name in (os.path.split(shard.prefix) for shard in source.shards)
     ]
     return sorted(range(len(keys)), key=keys.__getitem__)

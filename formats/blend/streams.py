@@ -7,11 +7,16 @@ from typing import ClassVar
 
 from dprep.formats.blend.catalog import STREAM_ARRAYS, WINDOW_ARRAYS, Cut, SourceEntry
 from dprep.formats.blend.sources import Source
+from dprep.formats.errors import DamagedError
 from dprep.formats.random_access import RandomAccess, Values
 from dprep.formats.tokens.store import Lookup
 
 Piece = tuple[int, Lookup, int, int, int]
 """A shard, its lookup, a unit in it, and where in the shard's tokens the piece starts and ends."""
+
+
+class SourceGoneError(DamagedError):
+    """A sample from a source that a run has left behind, and that has since been removed."""
 
 
 class Shards(dict[int, Lookup]):
@@ -24,6 +29,11 @@ class Shards(dict[int, Lookup]):
         self._source, self._files, self._by_sequence = source, files, by_sequence
 
     def __missing__(self, shard: int) -> Lookup:
+        if not self._source.shards:
+            raise SourceGoneError(
+                f"this sample is from source {self._source.name}, which is gone or has changed",
+                "Restore it, or read only the steps that came after its last.",
+            )
         store = self._source.shards[shard].open()
         self[shard] = store.lookup(self._files, by_sequence=self._by_sequence)
         return self[shard]
@@ -71,6 +81,24 @@ class _Concatenated(StreamReader):
     runs = pieces
 
 
+class _Packed(StreamReader):
+    def pieces(self, sample: int) -> list[Piece]:
+        entries, rows, shuffle = self._arrays
+        row = shuffle[sample]
+        shards, firsts, pieces = self.shards, self.shards.firsts, []
+        for at in range(3 * rows[row], 3 * rows[row + 1], 3):
+            shard = bisect_right(firsts, entries[at]) - 1
+            lookup, document = shards[shard], entries[at] - firsts[shard]
+            start, end = lookup.extent(document)
+            start += entries[at + 1]
+            if start + entries[at + 2] > end:
+                raise IndexError("a piece runs past the end of its document")
+            pieces.append((shard, lookup, document, start, start + entries[at + 2]))
+        return pieces
+
+    runs = pieces
+
+
 class _Windows(StreamReader):
     ARRAYS = WINDOW_ARRAYS
 
@@ -89,4 +117,8 @@ class _Windows(StreamReader):
         return [(shard, self.shards[shard], rows[row + 1], start, start + self._width)]
 
 
-READERS: dict[Cut, type[StreamReader]] = {"concat": _Concatenated, "windows": _Windows}
+READERS: dict[Cut, type[StreamReader]] = {
+    "concat": _Concatenated,
+    "packed": _Packed,
+    "windows": _Windows,
+}

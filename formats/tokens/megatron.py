@@ -108,6 +108,9 @@ class MegatronStore(TokenStore):
             raise self._damaged(self._check_sequences() or "the lengths do not fit the offsets")
         return split
 
+    def sequences_before(self, document: int) -> int:
+        return int(self._boundaries(document, document + 1)[0])
+
     def sequence_lengths(self, first: int, last: int) -> Iterator[npt.NDArray[np.int32]]:
         start, end = (_HEADER.size + _LENGTH.itemsize * at for at in (first, last))
         for block in storage.read_blocks(self.index_path, BLOCK_BYTES, start, end):

@@ -11,10 +11,12 @@ from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending import checks
+from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
 from dprep.preprocess.blending.nanoset import plan_nanoset_order
-from dprep.preprocess.blending.plan import BlendPlan, Inventory, plan_own_order
+from dprep.preprocess.blending.plan import BlendPlan, plan_own_order
 from dprep.preprocess.blending.report import BlendReport, describe
+from dprep.preprocess.blending.schedule import future_phases
 from dprep.preprocess.blending.stage import index_stage
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.context import TaskContext
@@ -48,6 +50,8 @@ def build_blend(
     """Write a config's indices under `cache_dir/<md5>/`, unless they are there."""
     run = RunOptions(workers, memory, overwrite, progress=progress or Progress())
     request = BlendRequest.read(config)
+    if not overwrite and (report := _outlived_its_origin(request)):
+        return report
     plan, catalog = _plan(request)
     output = Output(request.folder)
     stage = index_stage(plan.tasks, output, run)
@@ -80,44 +84,80 @@ def build_blend(
 def plan_blend(config: str | os.PathLike[str]) -> BlendReport:
     """What `build_blend` would build. It refuses what that would refuse, and writes nothing."""
     request = BlendRequest.read(config)
+    if report := _outlived_its_origin(request):
+        return report
     _, catalog = _plan(request)
     return describe(catalog, request.folder, complete=bool(StoredBlend.read(request.folder)))
 
 
+def _outlived_its_origin(request: BlendRequest) -> BlendReport | None:
+    """A continuation cannot be planned without the blend before it, but is whole once built."""
+    if not request.origin or StoredBlend.read(request.origin):
+        return None
+    if not (blend := StoredBlend.read(request.folder)):
+        return None
+    report = describe(blend.catalog, request.folder, complete=True)
+    note = f"{request.origin} is gone, so this blend is left as it was built, with its old paths"
+    return replace(report, warnings=[*report.warnings, note])
+
+
 def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
     inventory = Inventory.of(request)
-    eod_ids = checks.check_tokenizers(request)
+    eod_ids = checks.check_tokenizers(inventory)
     checks.check_overlap(request)
+    checks.check_new_sources(inventory)
     if request.config.order:
         plan = plan_nanoset_order(inventory)
     else:
         plan = (plan_megatron_order if request.config.megatron else plan_own_order)(inventory)
-    dtypes = {store.dtype.name for stores in inventory.stores for store in stores}
-    entries = [
-        SourceEntry(
-            name=source.name,
-            paths=stated.paths,
-            relative_paths=[os.path.relpath(path, request.folder) for path in stated.paths],
-            fingerprint=source.fingerprint,
-            weight=float(inventory.weights[number]),
-            eod_id=eod_ids[number] if plan.eod_id is None else plan.eod_id,
-            shard_documents=[store.documents for store in inventory.stores[number]],
-        )
-        for number, (source, stated) in enumerate(
-            zip(request.sources, request.config.sources, strict=True)
-        )
-    ]
+    history, stores = inventory.history, [store for own in inventory.stores for store in own]
+    dtypes: set[str | None] = {store.dtype.name for store in stores}
+    dtypes |= {history.blend.catalog.dtype} if history else set()
+    past = history.past_phases() if history else []
     catalog = BlendCatalog(
         key=request.key,
         config=request.canonical,
         sequence_length=request.config.sequence_length,
         dtype=dtypes.pop() if len(dtypes) == 1 else None,
-        sources=entries,
+        sources=_entries(inventory, eod_ids, plan),
         splits=plan.splits,
         index_bytes=sum(task.size for task in plan.tasks),
         megatron_flags=plan.megatron_flags,
         warnings=[],
         cut=plan.cut,
+        masked=any(store.has_mask for store in stores)
+        or bool(history and history.blend.catalog.masked),
+        phases=past + future_phases(inventory) if request.config.steering else [],
+        lineage=history.lineage if history else [],
     )
     checks.check_epochs(request, catalog)
     return plan, replace(catalog, warnings=[*checks.doubts(request, catalog), *plan.warnings])
+
+
+def _entries(
+    inventory: Inventory, eod_ids: dict[str, int | None], plan: BlendPlan
+) -> list[SourceEntry]:
+    folder = inventory.request.folder
+    paths = {source.name: source.paths for source in inventory.request.config.sources}
+    entries = []
+    for number, source in enumerate(inventory.sources):
+        if source.name in paths:
+            entry = SourceEntry(
+                name=source.name,
+                paths=paths[source.name],
+                relative_paths=[os.path.relpath(path, folder) for path in paths[source.name]],
+                fingerprint=source.fingerprint,
+                weight=float(inventory.weights[number]),
+                eod_id=eod_ids[source.name] if plan.eod_id is None else plan.eod_id,
+                shard_documents=[store.documents for store in inventory.stores[number]],
+                excluded=inventory.excluded(number),
+            )
+        else:
+            assert inventory.history
+            old = inventory.history.blend
+            entry = old.catalog.sources[number]
+            moved = (os.path.join(old.output.folder, path) for path in entry.relative_paths)
+            relative_paths = [os.path.relpath(path, folder) for path in moved]
+            entry = replace(entry, relative_paths=relative_paths, weight=0.0, retired=True)
+        entries.append(entry)
+    return entries

@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.errors import ConfigError
+from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.report import usage
 from dprep.preprocess.tokenizer.load import load_tokenizer
 
 
-def check_tokenizers(request: BlendRequest) -> list[int | None]:
+def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
-    users: dict[str, str] = {}
-    eod_ids = []
-    for source, stated in zip(request.sources, request.config.sources, strict=True):
+    config, users, eod_ids = inventory.request.config, dict[str, str](), {}
+    configs = {source.name: source for source in config.sources}
+    for source in inventory.sources:
+        stated = configs.get(source.name)
         known = [(t.vocabulary, t.name, t.eos_id) for s in source.shards if (t := s.tokenizer)]
-        if stated.tokenizer:
-            model = load_tokenizer(request.config.locate(stated.tokenizer))
+        if stated and stated.tokenizer:
+            model = load_tokenizer(config.locate(stated.tokenizer))
             known.append((model.vocabulary, model.name, model.eos_id))
         for vocabulary, name, _ in known:
             users.setdefault(vocabulary, f"source {source.name} uses {name}")
         own = {eos_id for _, _, eos_id in known}
-        eod_ids.append(own.pop() if stated.eod_id is None and len(own) == 1 else stated.eod_id)
+        eod_id = stated.eod_id if stated else None
+        eod_ids[source.name] = own.pop() if eod_id is None and len(own) == 1 else eod_id
     if len(users) > 1:
         raise ConfigError(
             f"the sources come from different tokenizers: {', and '.join(users.values())}",
@@ -50,12 +53,27 @@ def check_overlap(request: BlendRequest) -> None:
             own.add(shard.fingerprint)
 
 
+def check_new_sources(inventory: Inventory) -> None:
+    """Data that a continued run meets under a new name would start again from its beginning."""
+    earlier = len(inventory.history.blend.catalog.sources) if inventory.history else 0
+    owners: dict[str, str] = {}
+    for number, source in enumerate(inventory.sources):
+        for fingerprint in source.fingerprint, *(shard.fingerprint for shard in source.shards):
+            if number < earlier:
+                owners[fingerprint] = source.name
+            elif fingerprint in owners:
+                raise ConfigError(
+                    f"source {source.name} holds data that the continued blend has as "
+                    f"{owners[fingerprint]}, so its samples would repeat",
+                    f"Keep {owners[fingerprint]} as it was, and give the new name only new data.",
+                )
+
+
 def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
-    for stated, use in zip(request.config.sources, usage(catalog, "train"), strict=True):
-        if (
-            stated.max_epochs is not None
-            and use.samples > stated.max_epochs * use.samples_per_epoch
-        ):
+    uses = {use.name: use for use in usage(catalog, "train")}
+    for stated in request.config.sources:
+        use = uses[stated.name]
+        if stated.max_epochs is not None and use.epochs > float(stated.max_epochs):
             raise ConfigError(
                 f"source {stated.name} would be seen for {use.epochs:,.2f} epochs, "
                 f"more than its max_epochs of {float(stated.max_epochs):g}",
@@ -65,7 +83,7 @@ def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
 
 def doubts(request: BlendRequest, catalog: BlendCatalog) -> Iterator[str]:
     for use in usage(catalog, "train"):
-        if not use.samples:
+        if not use.samples and (use.weight or not request.config.steering.origin):
             yield f"the weight of source {use.name} is too small to draw a sample"
     if catalog.dtype is None:
         yield "the shards differ in dtype, so they may come from different tokenizers"

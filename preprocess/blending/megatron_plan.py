@@ -9,8 +9,15 @@ from msgspec.structs import replace
 from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
 from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
+from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.megatron_steering import (
+    ShardWeights,
+    steer,
+    steering_flags,
+    with_earlier_shards,
+)
 from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
-from dprep.preprocess.blending.plan import BlendPlan, Inventory
+from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.blending.shares import apportion
 from dprep.preprocess.blending.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
@@ -24,20 +31,17 @@ _SHARDS_ON_A_COMMAND_LINE = 32
 
 def plan_megatron_order(inventory: Inventory) -> BlendPlan:
     request = inventory.request
-    shards = {
-        (source, shard): weight * Fraction(store.tokens, total)
-        for source, (weight, stores) in enumerate(
-            zip(inventory.weights, inventory.stores, strict=True)
-        )
-        for total in [sum(store.tokens for store in stores)]
-        for shard, store in enumerate(stores)
-        if weight and store.tokens
-    }
-    pairs = [(repr(float(w)), request.sources[s].shards[n].prefix) for (s, n), w in shards.items()]
+    steered = bool(request.config.steering)
+    shards = _shard_weights(inventory)
+    shards = with_earlier_shards(inventory, shards) if steered else shards
+    pairs = [
+        (repr(float(w)), inventory.sources[s].shards[n].prefix) for (s, n), w in shards.items()
+    ]
     data_flags = ["--data-path", *(word for pair in pairs for word in pair)]
     flags = _flags(inventory)
     try:
         version = minor_version((request.config.megatron or {})["version"])
+        flags += steering_flags(version) if steered else []
         data = parse_training_flags([*data_flags, *flags], version)
         planned = CachePlanner(data, f"{FOLDER}/").splits()
         if version >= 13 and (surplus := _surplus_needed(planned)):
@@ -49,7 +53,7 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
             f"{request.config.path}: megatron: {error.message}", error.cure
         ) from error
 
-    plan = BlendPlan(tasks=[task for split in planned for task in split.datasets])
+    plan = BlendPlan()
     if data.tokenizer.tokenizer_type == "NullTokenizer":
         plan.eod_id = data.tokenizer.null_vocabulary(version)[1]
     if len(pairs) > _SHARDS_ON_A_COMMAND_LINE and all(len(p.split()) == 1 for _, p in pairs):
@@ -57,30 +61,54 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
         data_flags = ["--data-args-path", os.path.join(request.folder, _LIST_FILE)]
     plan.megatron_flags = [*data_flags, *flags]
     for split in planned:
-        assert split.blend
-        # The build replaces this estimate with Megatron's own rounding.
-        drawn = apportion(split.samples, list(shards.values()))
-        streams = [
-            Stream(
-                files=f"{FOLDER}/{task.name}-",
-                source=source,
-                shard=shard,
-                tokens=task.tokens,
-                samples_per_epoch=task.samples_in(1),
-                drawn=count,
-            )
-            for (source, shard), task, count in zip(shards, split.datasets, drawn, strict=True)
-        ]
-        files = f"{FOLDER}/{split.blend.name}-"
-        plan.splits[split.split] = SplitIndex(samples=split.samples, files=files, streams=streams)
-        *arrays, description = split.blend.outputs
-        plan.blends[split.split] = replace(
-            split.blend,
-            outputs=(*arrays, tally_name(split.split), description),
-            size=array_bytes(order_arrays(split.samples, len(streams))),
-        )
-        plan.tasks.append(plan.blends[split.split])
+        if steered and split.split == "train":
+            steer(plan, inventory, shards, split, version)
+        else:
+            _add_as_megatron_builds_it(plan, shards, split)
     return plan
+
+
+def _shard_weights(inventory: Inventory) -> ShardWeights:
+    shards = {}
+    for number, (weight, stores) in enumerate(
+        zip(inventory.weights, inventory.stores, strict=True)
+    ):
+        if weight and any(store.has_mask for store in stores):
+            raise ConfigError(
+                f"source {inventory.sources[number].name} has a loss mask, which Megatron's "
+                "arrays cannot express: Megatron would train on every token",
+                "Remove the `megatron` section, and load the blend with BlendDataset.",
+            )
+        total = sum(store.tokens for store in stores)
+        for shard, store in enumerate(stores):
+            if weight and store.tokens:
+                shards[number, shard] = weight * Fraction(store.tokens, total)
+    return shards
+
+
+def _add_as_megatron_builds_it(plan: BlendPlan, shards: ShardWeights, split: PlannedSplit) -> None:
+    assert split.blend
+    # The build replaces this estimate with Megatron's own rounding.
+    drawn = apportion(split.samples, list(shards.values()))
+    streams = [
+        Stream(
+            files=task.files,
+            source=source,
+            shard=shard,
+            tokens=task.tokens,
+            samples_per_epoch=task.samples_in(1),
+            drawn=count,
+        )
+        for (source, shard), task, count in zip(shards, split.datasets, drawn, strict=True)
+    ]
+    plan.splits[split.split] = SplitIndex(samples=split.samples, files=split.files, streams=streams)
+    *arrays, description = split.blend.outputs
+    plan.blends[split.split] = replace(
+        split.blend,
+        outputs=(*arrays, tally_name(split.split), description),
+        size=array_bytes(order_arrays(split.samples, len(streams))),
+    )
+    plan.tasks += [*split.datasets, plan.blends[split.split]]
 
 
 def _surplus_needed(planned: list[PlannedSplit]) -> str | None:

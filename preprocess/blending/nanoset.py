@@ -8,9 +8,10 @@ from dprep.formats.blend.catalog import WINDOW_ARRAYS, SplitIndex, Stream
 from dprep.formats.blend.config import Split, normalized
 from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
-from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.blending.interleave import interleave
+from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.order_writer import (
     Arrays,
     OrderWriter,
@@ -19,7 +20,7 @@ from dprep.preprocess.blending.order_writer import (
     order_arrays,
     order_names,
 )
-from dprep.preprocess.blending.plan import BlendPlan, Inventory
+from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.blending.shares import apportion
 from dprep.preprocess.blending.tasks import Slice, require_sound_index
 from dprep.preprocess.runner.context import TaskContext
@@ -46,7 +47,7 @@ class WindowsTask(Task[None], frozen=True):
     def run(self, context: TaskContext) -> None:
         [file] = create_arrays(context, self.outputs, self.arrays())
         for part in self.slices:
-            require_sound_index(store := MegatronStore(part.prefix))
+            require_sound_index(store := open_store(part.prefix))
             start = reached = store.tokens_before(part.first)
             end, document = start + part.tokens // self.width * self.width, part.first
             for lengths in store.document_lengths(part.first, part.last):

@@ -1,12 +1,8 @@
-"""What a config asks of its sources, and the tasks that build it in dprep's own order."""
+"""The tasks that build a blend in dprep's own order."""
 
-import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,16 +10,18 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, cached_blends
 from dprep.formats.blend.catalog import STREAM_ARRAYS, Cut, SplitIndex, Stream
-from dprep.formats.blend.config import KEY_VERSION, SPLITS, Split
-from dprep.formats.errors import ConfigError, DamagedError
+from dprep.formats.blend.config import KEY_VERSION, Split
+from dprep.formats.errors import ConfigError
 from dprep.formats.manifest import OutputFile
-from dprep.formats.tokens.store import TokenStore
-from dprep.preprocess.blending.order_writer import array_bytes, order_arrays, order_names
+from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
+from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.packing import PackedEpochs
+from dprep.preprocess.blending.schedule import Supply, schedule, schedule_training
 from dprep.preprocess.blending.shares import apportion
-from dprep.preprocess.blending.tasks import EpochsTask, InterleaveTask, Slice
+from dprep.preprocess.blending.stream_task import Epochs, StreamTask
 from dprep.preprocess.runner.job import Task
 
-MAX_EPOCHS = 100_000
+_Donors = dict[str, tuple[str, list[OutputFile]]]
 
 
 @dataclass
@@ -39,146 +37,94 @@ class BlendPlan:
     warnings: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Inventory:
-    """A request's sources, opened."""
-
-    request: BlendRequest
-    stores: list[list[TokenStore]]
-
-    @classmethod
-    def of(cls, request: BlendRequest) -> "Inventory":
-        stores = []
-        for source in request.sources:
-            try:
-                stores.append([shard.open() for shard in source.shards])
-            except DamagedError as error:
-                raise DamagedError(f"source {source.name}: {error.message}", error.cure) from error
-            if stores[-1][0].dtype.kind == "f" or not any(store.tokens for store in stores[-1]):
-                raise ConfigError(f"source {source.name} is empty: it holds no token ids")
-        return cls(request, stores)
-
-    @cached_property
-    def weights(self) -> list[Fraction]:
-        sizes = [sum(store.tokens for store in stores) for stores in self.stores]
-        total = sum(sizes)
-        return [
-            Fraction(size, total) if source.weight is None else source.weight
-            for source, size in zip(self.request.config.sources, sizes, strict=True)
-        ]
-
-    def splits(self) -> Iterator[tuple[Split, Fraction, Fraction]]:
-        """Each split that has a share, with where that starts and ends."""
-        edges = [Fraction(0), *accumulate(self.request.config.split)]
-        for split, low, high in zip(SPLITS, edges, edges[1:], strict=False):
-            if high > low:
-                yield split, low, high
-
-    def slices(self, number: int, low: Fraction, high: Fraction) -> list[Slice]:
-        """The part of a source's documents from share `low` to share `high`."""
-        stores, shards = self.stores[number], self.request.sources[number].shards
-        documents = sum(store.documents for store in stores)
-        first, last = round(low * documents), round(high * documents)
-        slices, before = [], 0
-        for shard, store in enumerate(stores):
-            start, end = max(0, first - before), min(store.documents, last - before)
-            if start < end:
-                tokens = store.tokens_before(end) - store.tokens_before(start)
-                slices.append(Slice(shards[shard].prefix, shard, start, end, tokens))
-            before += store.documents
-        return slices
-
-
 def plan_own_order(inventory: Inventory) -> BlendPlan:
-    config, plan = inventory.request.config, BlendPlan()
-    used = [number for number, weight in enumerate(inventory.weights) if weight]
-    donors = _donors(inventory.request)
+    config, donors = inventory.request.config, _donors(inventory.request)
+    plan = BlendPlan(cut="packed" if config.long_documents else "concat")
     for split, low, high in inventory.splits():
-        passes = {number: _one_epoch(inventory, number, split, low, high) for number in used}
-        quotas = [0] * len(config.sources)
-        if size := config.samples if split == "train" else config.eval_samples:
-            quotas = apportion(size, inventory.weights)
-        streams = []
-        for number in range(len(config.sources)):
-            if (task := passes.get(number)) is None:
-                streams.append(Stream(files="", source=number))
-                continue
-            quotas[number] = quotas[number] if size else task.samples_per_epoch
-            stream, task = _repeated(inventory, number, split, task, quotas[number])
-            streams.append(stream)
-            if quotas[number]:
-                plan.tasks.append(replace(task, donor=donors.get(task.outputs[0])))
-        samples = sum(quotas)
-        plan.splits[split] = SplitIndex(samples=samples, files=f"{split}-", streams=streams)
-        plan.tasks.append(
-            InterleaveTask(
-                name=split,
-                outputs=order_names(split),
-                size=array_bytes(order_arrays(samples, len(quotas))),
-                weights=[quota / samples for quota in quotas],
-                samples=samples,
-                quotas=quotas,
+        supplies = [
+            Supply(
+                Stream(files="", source=number),
+                _epochs(inventory, number, split, low, high) if weight else None,
             )
-        )
+            for number, weight in enumerate(inventory.weights)
+        ]
+        if split == "train":
+            for number, supply in enumerate(supplies):
+                if inventory.history:
+                    supply.inherit(inventory.history, number, inventory.excluded(number))
+            order = schedule_training(inventory, supplies)
+        elif config.eval_samples:
+            quotas = apportion(config.eval_samples, inventory.weights)
+            order = schedule(inventory, split, supplies, [quotas])
+        else:
+            order = schedule(inventory, split, supplies, [[s.per_epoch for s in supplies]])
+        streams = []
+        for supply in supplies:
+            stream, task = _stream(inventory, split, supply)
+            streams.append(stream)
+            if task:
+                plan.tasks.append(replace(task, donor=donors.get(task.outputs[0])))
+        plan.splits[split] = SplitIndex(samples=order.stored, files=f"{split}-", streams=streams)
+        plan.tasks.append(order)
     return plan
 
 
-def _one_epoch(
+def _epochs(
     inventory: Inventory, number: int, split: Split, low: Fraction, high: Fraction
-) -> EpochsTask:
-    config, source = inventory.request.config, inventory.request.sources[number]
-    documents = sum(store.documents for store in inventory.stores[number])
-    first, last = round(low * documents), round(high * documents)
-    slices = inventory.slices(number, low, high)
-    tokens = sum(part.tokens for part in slices)
-    if tokens <= config.sequence_length:
-        raise ConfigError(
-            f"the {split} split of source {source.name} is empty: its {last - first:,} documents "
-            f"hold {tokens:,} tokens, and a sample takes {config.sequence_length + 1:,}",
-            "Change `split`, shorten `sequence_length`, or leave the source out.",
+) -> Epochs:
+    config, name = inventory.request.config, inventory.sources[number].name
+    first = round(low * sum(store.documents for store in inventory.stores[number]))
+    excluded = inventory.excluded(number) if split == "train" else []
+    documents = Documents(inventory.slices(number, low, high), first, excluded)
+    length, seed = config.sequence_length, inventory.seed(number, split)
+    epochs: Epochs
+    if config.long_documents:
+        epochs = PackedEpochs.plan(name, documents, length, config.long_documents, seed)
+        reason = f"it has no document of 1 to {length:,} tokens"
+    else:
+        epochs = ConcatEpochs(documents, *documents.totals(), length, seed)
+        reason = (
+            f"its {epochs.entries:,} documents hold {epochs.tokens:,} tokens, "
+            f"and a sample takes {length + 1:,}"
         )
-    digest = hashlib.sha256(json.dumps([config.seed, source.name, split]).encode()).digest()
-    return EpochsTask(
-        name="",
-        outputs=(),
-        slices=slices,
-        first_document=first,
-        tokens=tokens,
-        sequence_length=config.sequence_length,
-        epochs=1,
-        seed=[int.from_bytes(digest[at : at + 4], "little") for at in range(0, len(digest), 4)],
-    )
-
-
-def _repeated(
-    inventory: Inventory, number: int, split: Split, task: EpochsTask, drawn: int
-) -> tuple[Stream, EpochsTask]:
-    """The task for as many epochs as `drawn` needs, named by all that decides its bytes."""
-    source = inventory.request.sources[number]
-    if (epochs := -(-drawn // task.samples_per_epoch)) > MAX_EPOCHS:
+    if not epochs.samples:
         raise ConfigError(
-            f"the {split} split would repeat source {source.name} {epochs:,} times, "
-            f"and the limit is {MAX_EPOCHS:,}",
-            "Lower its weight.",
+            f"the {split} split of source {name} is empty: {reason}",
+            f"Change `split`{', `exclude`' * bool(excluded)} or `sequence_length`, "
+            "or leave the source out.",
         )
-    documents = task.first_document, task.documents
-    parts = KEY_VERSION, source.fingerprint, documents, task.sequence_length, task.seed, epochs
-    key = storage.checksum_of(json.dumps(parts).encode())
-    name = f"{split}-{key}"
-    task = replace(
-        task, name=name, outputs=tuple(f"{name}-{a}" for a in STREAM_ARRAYS), epochs=epochs
-    )
-    stream = Stream(
-        files=f"{name}-" if drawn else "",
-        source=number,
-        tokens=task.tokens,
-        samples_per_epoch=task.samples_per_epoch,
-        drawn=drawn,
-    )
-    return stream, replace(task, size=array_bytes(task.arrays()))
+    return epochs
 
 
-def _donors(request: BlendRequest) -> dict[str, tuple[str, list[OutputFile]]]:
+def _stream(inventory: Inventory, split: Split, supply: Supply) -> tuple[Stream, StreamTask | None]:
+    """The stream and its task, named by all that decides its bytes."""
+    fresh, grown = supply.fresh, supply.epochs > len(supply.ends)
+    regular = supply.stream.epoch_ends is None and not len(supply.left_out)
+    regular &= not (fresh and fresh.documents.excluded)
+    if not supply.epochs:
+        return supply.planned("", regular=True), None
+    if grown or len(supply.left_out):
+        if regular:  # then it is the stream that a longer run has, which the cache may hold
+            supply.base, supply.ends = [], []
+        parts = _identity(inventory, supply)
+        name = f"{split}-{storage.checksum_of(json.dumps(parts).encode(), supply.left_out)}"
+    else:
+        name = supply.stream.files.removesuffix("-")
+    task = supply.task(name, tuple(f"{name}-{array}" for array in STREAM_ARRAYS))
+    return supply.planned(f"{name}-", regular=regular), task
+
+
+def _identity(inventory: Inventory, supply: Supply) -> list[object]:
+    parts: list[object] = [KEY_VERSION, inventory.sources[supply.stream.source].fingerprint]
+    if fresh := supply.fresh:
+        documents = fresh.documents
+        span = documents.first, documents.end - documents.first
+        parts += [span, fresh.sequence_length, fresh.seed, supply.epochs, *documents.excluded]
+        parts += [fresh.long_documents] if isinstance(fresh, PackedEpochs) else []
+    return parts + [array.checksum for array in supply.base] + supply.ends
+
+
+def _donors(request: BlendRequest) -> _Donors:
     """Other blends' streams, by the name of their first array."""
     donors = {}
     for blend in cached_blends(request.config.cache_dir):

@@ -1,9 +1,12 @@
 """What a blend takes from each source. The fields are the keys of `--json`."""
 
+from bisect import bisect_left
+
 from msgspec import Struct
 
-from dprep.formats.blend.catalog import BlendCatalog
+from dprep.formats.blend.catalog import BlendCatalog, Packing, Stream
 from dprep.formats.blend.config import Split
+from dprep.formats.blend.ranges import count, spelt
 from dprep.preprocess.inspecting.reports import Verdict
 
 
@@ -17,6 +20,24 @@ class SourceUse(Struct, frozen=True, kw_only=True):
     samples_per_epoch: int
     share: float
     epochs: float
+    excluded_documents: int = 0
+    samples_left_out: int = 0
+    """By `skip_steps` and `exclude`, from epochs that were already cut."""
+    packing: Packing | None = None
+    padding: float | None = None
+    """Its share of a packed epoch."""
+
+
+class PhaseUse(Struct, frozen=True):
+    until_step: int | None
+    until_sample: int
+    weights: dict[str, float]
+
+
+class Continued(Struct, frozen=True):
+    key: str
+    after_step: int
+    skip_steps: str
 
 
 class SplitUse(Struct, frozen=True):
@@ -36,6 +57,9 @@ class BlendReport(Struct, frozen=True, kw_only=True):
     """How many of its sources' indices came from other blends in the cache."""
     sequence_length: int
     splits: dict[Split, SplitUse]
+    phases: list[PhaseUse] = []
+    continues: list[Continued] = []
+    """The blend that this continues, then the one that that continued, and so on."""
     index_bytes: int
     megatron_flags: list[str] | None
     warnings: list[str]
@@ -44,27 +68,45 @@ class BlendReport(Struct, frozen=True, kw_only=True):
 
 def usage(catalog: BlendCatalog, split: Split) -> list[SourceUse]:
     index = catalog.splits[split]
-    totals = [[0, 0, 0] for _ in catalog.sources]
+    owned: list[list[Stream]] = [[] for _ in catalog.sources]
     for stream in index.streams:
-        own = stream.tokens, stream.samples_per_epoch, stream.drawn
-        totals[stream.source] = [a + b for a, b in zip(totals[stream.source], own, strict=True)]
-    return [
-        SourceUse(
-            name=entry.name,
-            shards=len(entry.shard_documents),
-            weight=entry.weight,
-            tokens_available=tokens,
-            tokens_drawn=drawn * catalog.sequence_length,
-            samples=drawn,
-            samples_per_epoch=per_epoch,
-            share=drawn / max(1, index.samples),
-            epochs=drawn / max(1, per_epoch),
+        owned[stream.source].append(stream)
+    uses = []
+    for entry, streams in zip(catalog.sources, owned, strict=True):
+        drawn = sum(stream.drawn for stream in streams)
+        per_epoch = sum(stream.samples_per_epoch for stream in streams)
+        packing = streams[0].packing if streams else None
+        slots = per_epoch * catalog.sequence_length
+        uses.append(
+            SourceUse(
+                name=entry.name,
+                shards=len(entry.shard_documents),
+                weight=entry.weight,
+                tokens_available=sum(stream.tokens for stream in streams),
+                tokens_drawn=drawn * catalog.sequence_length,
+                samples=drawn,
+                samples_per_epoch=per_epoch,
+                share=drawn / max(1, index.samples),
+                epochs=_epochs(streams, drawn, per_epoch),
+                excluded_documents=count(entry.excluded) if split == "train" else 0,
+                samples_left_out=sum(stream.left_out for stream in streams),
+                packing=packing,
+                padding=packing.padding_tokens / slots if packing else None,
+            )
         )
-        for entry, (tokens, per_epoch, drawn) in zip(catalog.sources, totals, strict=True)
-    ]
+    return uses
+
+
+def _epochs(streams: list[Stream], drawn: int, per_epoch: int) -> float:
+    ends = [0, *map(sum, zip(*(stream.epoch_ends or () for stream in streams), strict=True))]
+    if len(ends) == 1 or not drawn:
+        return drawn / max(1, per_epoch)
+    whole = bisect_left(ends, drawn) - 1
+    return float(whole + (drawn - ends[whole]) / (ends[whole + 1] - ends[whole]))
 
 
 def describe(catalog: BlendCatalog, folder: str, *, complete: bool) -> BlendReport:
+    batch = catalog.config["global_batch_size"]
     return BlendReport(
         path=folder,
         key=catalog.key,
@@ -73,6 +115,8 @@ def describe(catalog: BlendCatalog, folder: str, *, complete: bool) -> BlendRepo
         splits={
             s: SplitUse(index.samples, usage(catalog, s)) for s, index in catalog.splits.items()
         },
+        phases=[PhaseUse(batch and -(-p.end // batch), p.end, p.weights) for p in catalog.phases],
+        continues=[Continued(a.key, a.after_step, spelt(a.skip_steps)) for a in catalog.lineage],
         index_bytes=catalog.index_bytes,
         megatron_flags=catalog.megatron_flags,
         warnings=catalog.warnings,

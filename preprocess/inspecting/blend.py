@@ -18,6 +18,12 @@ def inspect_blend(path: str, *, verify: bool, progress: Progress) -> BlendReport
         sources = sources or blend.current_sources()
     except DprepError as error:
         findings.append(error.message)
+    gone = [
+        f"source {source.name} is gone or has changed, so its past samples cannot be read"
+        for source in sources or ()
+        if not source.shards
+    ]
+    report = replace(report, warnings=[*report.warnings, *gone])
     if not verify:
         return replace(report, warnings=[*report.warnings, *findings])
     progress.start("verify", sum(file.size for file in blend.files), 0)

@@ -19,12 +19,16 @@ from dprep.formats.blend.sources import identify_shard
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.tokens.registry import format_of
 from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
 from dprep.preprocess.blending.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import DataList
 from dprep.preprocess.megatron.gpt_index import GptIndexTask
 from dprep.preprocess.megatron.identifiers import identifiers
 from dprep.preprocess.megatron.training_flags import TrainingData
+
+STEERED_MARK = "dprep-steered.txt"
+"""Marks a cache whose training arrays hold another order than Megatron would build."""
 
 _DESCRIPTION = "description.txt"
 
@@ -42,6 +46,12 @@ class PlannedSplit:
     @property
     def samples(self) -> int:
         return self.blend.samples if self.blend else self.datasets[0].samples
+
+    @property
+    def files(self) -> str:
+        """What the names of the blend's files start with."""
+        assert self.blend
+        return self.blend.outputs[0].removesuffix(BLEND_ARRAYS[0])
 
     @property
     def tasks(self) -> list[GptIndexTask | InterleaveTask]:
@@ -162,7 +172,11 @@ class CachePlanner:
     def _shard(self, prefix: str) -> tuple[MegatronStore, str]:
         if prefix not in self._shards:
             place = storage.absolute(prefix)
-            if storage.stat(place) and not storage.stat(f"{place}.idx"):
+            if (
+                storage.stat(place)
+                and format_of(place) == "megatron"
+                and not storage.stat(f"{place}.idx")
+            ):
                 raise ConfigError(
                     f"Megatron needs each shard's prefix, and {prefix} is a folder or a file",
                     "Name the shards less their .bin, or use `dprep blend build` with `megatron:`.",

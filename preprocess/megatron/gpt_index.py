@@ -3,6 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.blend.catalog import STREAM_ARRAYS
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.units import MIB
 from dprep.preprocess.blending.order_writer import Arrays, create_arrays
@@ -27,6 +28,11 @@ class GptIndexTask(Task[None], frozen=True):
     sequence_length: int
     seed: int
     description: str
+
+    @property
+    def files(self) -> str:
+        """What the names of its files start with."""
+        return self.outputs[0].removesuffix(STREAM_ARRAYS[0])
 
     @property
     def epochs(self) -> int:

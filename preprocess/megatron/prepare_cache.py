@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.blend.config import Split
+from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending.stage import index_stage
 from dprep.preprocess.blending.tasks import TextTask
-from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
+from dprep.preprocess.megatron.cache_plan import STEERED_MARK, CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress
@@ -68,6 +69,12 @@ def prepare_cache(
     run = RunOptions(workers, memory, overwrite, progress=progress or Progress())
     data = parse_training_flags([str(flag) for flag in flags], minor_version(megatron_version))
     output = Output(storage.absolute(data.cache), manifest=".dprep/manifest.json")
+    if storage.stat(output.path(STEERED_MARK)):
+        raise OutputError(
+            f"{output.folder} holds a steered blend's order, which this would replace with "
+            "Megatron's own",
+            "Train with it as it is. To change it, edit its config and run `dprep blend build`.",
+        )
     planned = CachePlanner(data).splits()
     tasks: list[Task[Any]] = [task for split in planned for task in split.tasks]
     warnings, new_flags = _shortfalls(planned), []

@@ -47,8 +47,8 @@ def fit(config, checkpoints, resume=None, size=2, workers=0, **options):
 
 def build(folder, **settings):
     numbered_source(folder / "a", [10] * 100)
-    build_blend(path := blend_config(folder, samples=40, sources={"a": "a"}, **settings))
-    return path, BlendDataset(path)[list(range(40))]["tokens"].tolist()
+    build_blend(path := blend_config(folder, **{"samples": 40, "sources": {"a": "a"}} | settings))
+    return path, (data := BlendDataset(path))[list(range(len(data)))]["tokens"].tolist()
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"accumulate_grad_batches": 2}])
@@ -75,6 +75,24 @@ def test_a_checkpoint_of_another_blend_is_refused(tmp_path):
     fit(build(tmp_path)[0], tmp_path, max_steps=1)
     with pytest.raises(DprepError, match="whose order is another"):
         fit(build(tmp_path, seed=1)[0], tmp_path, resume=1)
+
+
+def test_a_checkpoint_resumes_on_a_blend_that_continues_its_own(tmp_path):
+    config, old = build(tmp_path, global_batch_size=2)
+    fit(config, tmp_path)
+    numbered_source(tmp_path / "b", [10] * 100, first=100)
+
+    def continued(step, samples):
+        origin = {"continue": {"from": BlendDataset(config).key, "after_step": step}}
+        sources = {"a": "a", "b": "b"}
+        return build(tmp_path, global_batch_size=2, samples=samples, sources=sources, **origin)
+
+    _, longer = continued(20, 50)
+    assert old + fit(config, tmp_path, resume=20).trained == longer
+    _, chained = continued(6, 30)
+    assert old[:12] + fit(config, tmp_path, resume=6).trained == chained != old[:30]
+    with pytest.raises(DprepError, match=r"consumed 32 samples .* only the first 12"):
+        fit(config, tmp_path, resume=16)
 
 
 def test_only_a_resumed_fit_takes_the_position_from_a_checkpoint(tmp_path):

@@ -8,7 +8,14 @@ import pytest
 from dprep.formats.errors import ConfigError
 from dprep.loaders import BlendDataset
 from dprep.preprocess import build_blend, inspect, plan_blend
-from tests.support import blend_config, nanotron_2024, numbered_source, recorded_nanoset_config
+from tests.support import (
+    blend_config,
+    megatron_formats,
+    nanotron_2024,
+    numbered_source,
+    recorded_nanoset_config,
+)
+from tests.token_support import datatrove_shard, fengshen_shard
 
 ORDERS = nanotron_2024()["orders"]
 MEGATRON = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
@@ -27,6 +34,21 @@ def test_the_samples_and_their_order_are_nanosets(tmp_path, name):
     assert np.resize(numbers, len(index)).tolist() == recorded["dataset_sample_index"]
     assert [use.samples for use in report.splits["train"].sources] == np.bincount(streams).tolist()
     assert inspect(config, verify=True).verify.ok
+
+
+@pytest.mark.parametrize("format", ["nanotron", "fengshen"])
+def test_the_other_formats_give_the_same(tmp_path, format):
+    config = recorded_nanoset_config(tmp_path, recorded := ORDERS["no weights"])
+    for index in list(tmp_path.glob("*/*.idx")):
+        shard = megatron_formats().IndexedDataset(str(index.with_suffix("")))
+        documents = [shard[number].tolist() for number in range(len(shard))]
+        index.unlink(), index.with_suffix(".bin").unlink()
+        if format == "nanotron":
+            datatrove_shard(index.with_suffix(".ds"), documents)
+        else:
+            fengshen_shard(index.with_suffix(""), input_ids=documents)
+    index = BlendDataset(build_blend(config).path).index
+    assert index.read(range(len(index)))[0][:, 0].tolist() == recorded["first_tokens"]
 
 
 def test_a_plan_warns_of_samples_that_are_never_reached(dprep, tmp_path):

@@ -1,0 +1,63 @@
+"""From a config's `exclude` to the documents of each source."""
+
+import os
+from collections import defaultdict
+
+from dprep.formats.blend.config import BlendConfig
+from dprep.formats.blend.places import InputLines
+from dprep.formats.blend.ranges import Ranges, merged, spelt
+from dprep.formats.blend.sources import Source
+from dprep.formats.blend.steering import Exclusion
+from dprep.formats.errors import InputError
+
+
+def excluded_documents(config: BlendConfig, sources: list[Source]) -> dict[str, Ranges]:
+    """By source, counted through its shards. An entry that names no document is refused."""
+    if not (entries := config.steering.exclude):
+        return {}
+    by_shard = _by_shard(entries, sources, os.path.dirname(config.path))
+    numbered = defaultdict(list)
+    for entry in entries:
+        numbered[entry.source].append(entry)
+    found = {}
+    for source in sources:
+        if source.name not in numbered and not any(s.prefix in by_shard for s in source.shards):
+            continue
+        ranges, before = [], 0
+        for shard in source.shards:
+            ranges += [(before + a, before + b) for a, b in by_shard.get(shard.prefix, ())]
+            job = shard.provenance
+            before += (job.shards[shard.prefix] if job else shard.open()).documents
+        for entry in numbered[source.name]:
+            if (last := max((end for _, end in entry.numbers), default=0)) > before:
+                raise entry.place.error(
+                    f"source {source.name} has documents 0 to {before - 1:,}, and no {last - 1:,}"
+                )
+            ranges += entry.numbers
+        found[source.name] = merged(ranges)
+    return {name: ranges for name, ranges in found.items() if ranges}
+
+
+def _by_shard(entries: list[Exclusion], sources: list[Source], folder: str) -> dict[str, Ranges]:
+    inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
+    by_file: dict[str, list[tuple[Exclusion, tuple[int, int]]]] = defaultdict(list)
+    for entry in entries:
+        try:
+            if entry.file is not None:
+                by_file[inputs.file(entry.file, folder)] += [(entry, n) for n in entry.numbers]
+        except InputError as error:
+            cure = f"{error.cure}\nFor shards that dprep did not tokenize, write "
+            cure += "{source: NAME, documents: [7, 10-12]}."
+            raise entry.place.error(error.message, cure) from error
+    found: dict[str, Ranges] = defaultdict(list)
+    for file, wanted in by_file.items():
+        matches = inputs.documents(file, [lines for _, lines in wanted])
+        for (entry, lines), shards in zip(wanted, matches, strict=True):
+            if not shards:
+                raise entry.place.error(
+                    f"no document of these sources starts at line {spelt([lines])} of {file}",
+                    "Give the line that `dprep inspect --doc` shows for it.",
+                )
+            for prefix, documents in shards.items():
+                found[prefix] += documents
+    return found

@@ -1,0 +1,34 @@
+"""Sets of steps, lines or documents, as sorted ranges that leave out their ends."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Ranges = list[tuple[int, int]]
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    found: Ranges = []
+    for start, end in sorted(ranges):
+        if found and start <= found[-1][1]:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        elif start < end:
+            found.append((start, end))
+    return found
+
+
+def count(ranges: Ranges) -> int:
+    return sum(end - start for start, end in ranges)
+
+
+def within(numbers: npt.NDArray[Any], ranges: Ranges) -> npt.NDArray[np.bool_]:
+    edges = np.array(ranges, np.int64).reshape(-1)
+    inside: npt.NDArray[np.bool_] = np.searchsorted(edges, numbers, "right") % 2 == 1
+    return inside
+
+
+def spelt(ranges: Ranges) -> str:
+    """As a user writes them: `3, 7-9`."""
+    return ", ".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in ranges)

@@ -1,0 +1,162 @@
+"""The keys of a config that steer a run: `phases`, `continue`, `skip_steps` and `exclude`."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from dprep.formats.blend.ranges import Ranges, merged
+from dprep.formats.config import Section, Value
+from dprep.formats.errors import excerpt, list_choices
+
+KEYS = "phases", "continue", "skip_steps", "exclude"
+MAX_PHASES = 10_000
+
+_EVERY_LINE = [(0, 2**62)]
+_RANGE = re.compile(r"(\d[\d_]{0,17})(?:\s*(?:-|:|\.\.)\s*(\d[\d_]{0,17}))?")
+_FILE_AND_LINES = re.compile(r"(.+?)(?::\s*(\d[\d_,\s-]*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Phase:
+    end: int
+    """The samples from the start of the run to its end."""
+    weights: dict[str, Fraction]
+    """The shares above 0, out of 1."""
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Lines of a file, or else documents of a source."""
+
+    place: Value
+    file: str | None
+    source: str | None
+    numbers: Ranges
+
+
+@dataclass(frozen=True)
+class Steering:
+    phases: list[Phase] = field(default_factory=list)
+    origin: Value | None = None
+    """Names the blend that this one continues."""
+    after_step: int = 0
+    skip_steps: Ranges = field(default_factory=list)
+    exclude: list[Exclusion] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.phases or self.origin or self.exclude)
+
+
+def read_steering(top: Section, sources: Collection[str], samples: int) -> Steering:
+    section = top.get("continue", lambda v: v.mapping(("from", "after_step", *KEYS[2:])))
+    batch = top["global_batch_size"].count() if section or "phases" in top.entries else 1
+    after_step = section["after_step"].count(0) if section else 0
+    if section and after_step * batch >= samples:
+        raise section["after_step"].error(
+            f"the run ends at step {-(-samples // batch):,}, so nothing comes after it",
+            "`steps`, `samples` and `tokens` count from the start of the run: raise that.",
+        )
+
+    def listed(key: str) -> list[Value]:
+        places = (place for place in (top, section) if place and key in place.entries)
+        return [item for place in places for item in place[key].items()]
+
+    for item in listed("skip_steps"):
+        if not section:
+            raise item.error("there is no blend whose steps these are", "Name it under `continue`.")
+        if (first := _ranges(item, 1)[0][0]) <= after_step:
+            raise item.error(
+                f"step {first:,} is in the past, which stays as it was",
+                "Continue from an earlier `after_step`.",
+            )
+    return Steering(
+        top.get("phases", lambda value: _phases(value, sources, samples, batch)) or [],
+        section["from"] if section else None,
+        after_step,
+        merged(steps for item in listed("skip_steps") for steps in _ranges(item, 1)),
+        [_exclusion(item, sources) for item in listed("exclude")],
+    )
+
+
+def refuse_mixed_percent(value: Value, shares: list[Value]) -> None:
+    if len({"%" in share.text() for share in shares if share.number()}) > 1:
+        raise value.error("some shares are percentages, and some are not", "Write them all alike.")
+
+
+def _phases(value: Value, sources: Collection[str], samples: int, batch: int) -> list[Phase]:
+    if not 1 <= len(items := value.items()) <= MAX_PHASES:
+        raise value.error(f"expected 1 to {MAX_PHASES:,} phases, found {len(items):,}")
+    phases: list[Phase] = []
+    steps, before = -(-samples // batch), 0
+    for item in items:
+        section, last = item.mapping(("until_step", "weights")), len(phases) == len(items) - 1
+        until = (
+            steps if last and "until_step" not in section.entries else section["until_step"].count()
+        )
+        if until <= before:
+            raise item.error(f"until_step must rise, and {until:,} follows {before:,}")
+        if (until != steps) if last else (until >= steps):
+            raise item.error(
+                f"{'the last phase' if last else 'a phase before the last'} ends at step "
+                f"{until:,}, and the run at step {steps:,}",
+                "End each phase within the run, and leave out the last one's until_step.",
+            )
+        phases.append(Phase(min(samples, until * batch), _weights(section["weights"], sources)))
+        before = until
+    return phases
+
+
+def _weights(value: Value, sources: Collection[str]) -> dict[str, Fraction]:
+    entries = value.mapping(sources).entries
+    refuse_mixed_percent(value, list(entries.values()))
+    weights = {name: weight for name, entry in entries.items() if (weight := entry.number())}
+    if not (total := sum(weights.values())):
+        raise value.error("every weight is 0")
+    return {name: weight / total for name, weight in weights.items()}
+
+
+def _exclusion(item: Value, sources: Collection[str]) -> Exclusion:
+    if not item.is_mapping:
+        match = _FILE_AND_LINES.fullmatch(item.text().strip())
+        if not match:
+            raise item.error("expected FILE:LINE")
+        return Exclusion(
+            item, match[1], None, _ranges(item, 1, match[2]) if match[2] else _EVERY_LINE
+        )
+    if "source" in item.mapping().entries:
+        section = item.mapping(("source", "documents"))
+        if (name := section["source"].text()) not in sources:
+            raise item.error(
+                f"unknown source {name!r}", f"The sources are: {list_choices(name, sources)}"
+            )
+        numbers = [found for part in section["documents"].items() for found in _ranges(part, 0)]
+        return Exclusion(item, None, name, numbers)
+    section = item.mapping(("file", "line", "lines"))
+    given = section.entries.get("line") or section["lines"]
+    if len(section.entries) > 2:
+        raise item.error("expected one of line and lines, found both")
+    lines = [found for part in given.items() for found in _ranges(part, 1)]
+    return Exclusion(item, section["file"].text(), None, lines)
+
+
+def _ranges(value: Value, least: int, text: str | None = None) -> Ranges:
+    """`7`, `7-9` with both ends included, or several of those between commas."""
+    text = text or value.text()
+    if re.search(r"\d,\d{3}(?!\d)", text):
+        raise value.error(
+            f"in {excerpt(text)}, a comma could group digits or separate numbers",
+            "Leave it out, or put a space after it.",
+        )
+    found = []
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part.strip())
+        first, last = (
+            (int(n.replace("_", "")) for n in match.groups(match[1])) if match else (-1, -1)
+        )
+        if not least <= first <= last:
+            raise value.error(
+                f"expected a number from {least} up, or a range such as 7-9, found {excerpt(part)}"
+            )
+        found.append((first, last + 1))
+    return sorted(found)

@@ -1,0 +1,119 @@
+"""A request's sources, opened, with the weights that they have through the run."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+
+from dprep.formats.blend.built import BlendRequest
+from dprep.formats.blend.catalog import SourceEntry
+from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split
+from dprep.formats.blend.ranges import Ranges, merged
+from dprep.formats.blend.sources import Source
+from dprep.formats.blend.steering import Phase
+from dprep.formats.errors import ConfigError, DamagedError
+from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.blending.history import History
+from dprep.preprocess.blending.tasks import Slice
+
+
+@dataclass(frozen=True)
+class Inventory:
+    request: BlendRequest
+    history: History | None
+    sources: list[Source]
+    """Those of the continued blend keep their numbers, even if the config no longer has them."""
+    stores: list[list[TokenStore]]
+
+    @classmethod
+    def of(cls, request: BlendRequest) -> "Inventory":
+        sources = request.sources
+        if history := History.of(request):
+            history.require_same_data(request)
+            earlier = history.blend.current_sources(sources, needed=False)
+            names = {source.name for source in earlier}
+            sources = earlier + [source for source in sources if source.name not in names]
+        if len(sources) > MAX_SOURCES:
+            raise ConfigError(f"with those of its past, the run has over {MAX_SOURCES:,} sources")
+        return cls(request, history, sources, list(map(_open, sources)))
+
+    def earlier_entry(self, number: int) -> SourceEntry | None:
+        entries = self.history.blend.catalog.sources if self.history else []
+        return entries[number] if number < len(entries) else None
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        """From the end of the past on."""
+        config, past = self.request.config, self.history.past if self.history else 0
+        if config.steering.phases:
+            return [phase for phase in config.steering.phases if phase.end > past]
+        sizes = {
+            source.name: sum(store.tokens for store in stores)
+            for source, stores in zip(self.sources, self.stores, strict=True)
+        }
+        total = sum(sizes[source.name] for source in config.sources)
+        weights = {
+            source.name: Fraction(sizes[source.name], total)
+            if source.weight is None
+            else source.weight
+            for source in config.sources
+        }
+        return [Phase(config.samples, {name: weight for name, weight in weights.items() if weight})]
+
+    @cached_property
+    def weights(self) -> list[Fraction]:
+        """Each source's share of those phases together."""
+        start = past = self.history.past if self.history else 0
+        samples = dict.fromkeys((source.name for source in self.sources), Fraction(0))
+        for phase in self.phases:
+            for name, weight in phase.weights.items():
+                samples[name] += weight * (phase.end - start)
+            start = phase.end
+        return [count / (start - past) for count in samples.values()]
+
+    def excluded(self, number: int) -> Ranges:
+        """What was once excluded stays so."""
+        entry, own = (
+            self.earlier_entry(number),
+            self.request.excluded.get(self.sources[number].name),
+        )
+        return merged([*(entry.excluded if entry else ()), *(own or ())])
+
+    def seed(self, number: int, *purpose: str | int) -> list[int]:
+        parts = [self.request.config.seed, self.sources[number].name, *purpose]
+        digest = hashlib.sha256(json.dumps(parts).encode()).digest()
+        return [int.from_bytes(digest[at : at + 4], "little") for at in range(0, len(digest), 4)]
+
+    def splits(self) -> Iterator[tuple[Split, Fraction, Fraction]]:
+        """Each split that has a share, with where that starts and ends."""
+        edges = [Fraction(0), *accumulate(self.request.config.split)]
+        for split, low, high in zip(SPLITS, edges, edges[1:], strict=False):
+            if high > low:
+                yield split, low, high
+
+    def slices(self, number: int, low: Fraction, high: Fraction) -> list[Slice]:
+        """The part of a source's documents from share `low` to share `high`."""
+        stores, shards = self.stores[number], self.sources[number].shards
+        documents = sum(store.documents for store in stores)
+        first, last = round(low * documents), round(high * documents)
+        slices, before = [], 0
+        for shard, store in enumerate(stores):
+            start, end = max(0, first - before), min(store.documents, last - before)
+            if start < end:
+                tokens = store.tokens_before(end) - store.tokens_before(start)
+                slices.append(Slice(shards[shard].prefix, shard, start, end, tokens))
+            before += store.documents
+        return slices
+
+
+def _open(source: Source) -> list[TokenStore]:
+    try:
+        stores = [shard.open() for shard in source.shards]
+    except DamagedError as error:
+        raise DamagedError(f"source {source.name}: {error.message}", error.cure) from error
+    if stores and (stores[0].dtype.kind == "f" or not any(store.tokens for store in stores)):
+        raise ConfigError(f"source {source.name} is empty: it holds no token ids")
+    return stores

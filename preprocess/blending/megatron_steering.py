@@ -1,0 +1,114 @@
+"""A steered order, written under the hashes of the training data that Megatron would build.
+
+A Megatron dataset is one shard, so each shard is a stream, and a source's shards use up each
+epoch together.
+"""
+
+from fractions import Fraction
+from itertools import accumulate
+
+from msgspec.structs import replace
+
+from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
+from dprep.formats.blend.ranges import Ranges, merged
+from dprep.formats.errors import ConfigError
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
+from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
+from dprep.preprocess.blending.plan import BlendPlan
+from dprep.preprocess.blending.schedule import Supply, schedule_training
+from dprep.preprocess.blending.tasks import Slice, TextTask
+from dprep.preprocess.megatron.cache_plan import STEERED_MARK, PlannedSplit
+
+ShardWeights = dict[tuple[int, int], Fraction]
+"""By source and shard."""
+
+_LEAST_WEIGHT = Fraction(1, 10**9)  # Megatron refuses 0
+_DEFERS_FROM = 16
+
+
+def with_earlier_shards(inventory: Inventory, shards: ShardWeights) -> ShardWeights:
+    """Those of the continued blend keep their numbers, whether or not they are still drawn."""
+    earlier = inventory.history.streams if inventory.history else []
+    listed = {(stream.source, stream.shard or 0): _LEAST_WEIGHT for stream in earlier} | shards
+    prefixes: set[str] = set()
+    for number, shard in listed:
+        if not (source := inventory.sources[number]).shards:
+            raise ConfigError(
+                f"Megatron opens every shard of the run, and those of source {source.name} "
+                "are no longer where they were",
+                "Restore them, or list the source with its new path and no share.",
+            )
+        if (prefix := source.shards[shard].prefix) in prefixes:
+            raise ConfigError(f"{prefix} is listed twice, and Megatron would give both one order")
+        prefixes.add(prefix)
+    return listed
+
+
+def steering_flags(version: int) -> list[str]:
+    defer = ["--dataloader-defer-npy-index-mmap"] if version >= _DEFERS_FROM else []
+    return ["--dataloader-type", "single", *defer]
+
+
+def steer(
+    plan: BlendPlan, inventory: Inventory, shards: ShardWeights, train: PlannedSplit, version: int
+) -> None:
+    """Add the tasks of the training split."""
+    assert train.blend
+    supplies: list[Supply] = []
+    for (source, shard), dataset in zip(shards, train.datasets, strict=True):
+        excluded = _excluded_sequences(inventory, source, shard)
+        part = Slice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
+        documents = Documents([part], dataset.first, excluded, by_sequence=True)
+        seed = inventory.seed(source, "train", shard)
+        fresh = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)
+        supply = Supply(Stream(files="", source=source, shard=shard), fresh)
+        if inventory.history:
+            supply.inherit(inventory.history, len(supplies), excluded)
+        if not (fresh.samples or excluded):
+            plan.warnings.append(f"{dataset.prefix} has too few tokens to give a training sample")
+        supplies.append(supply)
+    order = schedule_training(inventory, supplies)
+    streams = []
+    for supply, dataset in zip(supplies, train.datasets, strict=True):
+        plan.tasks.append(supply.task(dataset.name, dataset.outputs, dataset.description))
+        streams.append(supply.planned(dataset.files))
+    *arrays, description = train.blend.outputs
+    plan.tasks.append(
+        replace(
+            order,
+            name=train.blend.name,
+            outputs=(*arrays, tally_name("train"), description),
+            size=array_bytes(order_arrays(train.samples, len(streams))),
+            stored=train.samples,
+            description=train.blend.description,
+        )
+    )
+    plan.splits["train"] = SplitIndex(samples=order.stored, files=train.files, streams=streams)
+    folder, key = description.rpartition("/")[0], inventory.request.key
+    plan.tasks.append(TextTask.of(f"{folder}/{STEERED_MARK}", f"version 1\nblend {key}\n"))
+    plan.warnings.append(_warning(version))
+
+
+def _warning(version: int) -> str:
+    effect = (
+        "Megatron fails at its first batch, or without --dataloader-defer-npy-index-mmap "
+        if version >= _DEFERS_FROM
+        else f"Megatron 0.{version} "
+    )
+    return (
+        "train with exactly the printed flags, and no --phase-transition-iterations: with others, "
+        f"even for one more step, {effect}silently trains on its own order"
+    )
+
+
+def _excluded_sequences(inventory: Inventory, source: int, shard: int) -> Ranges:
+    if not (excluded := inventory.excluded(source)):
+        return []
+    stores = inventory.stores[source]
+    first = [0, *accumulate(store.documents for store in stores)][shard]
+    store = stores[shard]
+    assert isinstance(store, MegatronStore)
+    own = merged((max(0, a - first), min(store.documents, b - first)) for a, b in excluded)
+    return merged((store.sequences_before(a), store.sequences_before(b)) for a, b in own)

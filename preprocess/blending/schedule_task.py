@@ -1,0 +1,97 @@
+"""The task that writes a split's order: stretches of an earlier blend's, and then phases."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+from msgspec import Struct
+from numba import njit
+
+from dprep.formats.blend.ranges import Ranges
+from dprep.formats.tokens.store import Counts
+from dprep.preprocess.blending.interleave import interleave
+from dprep.preprocess.blending.order_writer import OrderWriter
+from dprep.preprocess.blending.stream_task import StoredArray
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Task
+
+Streams = npt.NDArray[np.int16]
+
+
+class Deal(Struct, frozen=True):
+    """How a source's samples are drawn from its streams. One round is used up before the next."""
+
+    streams: list[int]
+    rounds: list[list[int]]
+
+
+class ScheduleTask(Task[list[int]], frozen=True):
+    """Returns how many samples each stream gives. Every stream gives them in its own order."""
+
+    streams: int
+    earlier: StoredArray | None
+    kept: Ranges
+    """The samples of `earlier` whose streams come first."""
+    quotas: list[list[int]]
+    """For each phase after those, the samples of each source."""
+    deals: list[Deal] | None
+    """For each source, unless it is its own stream."""
+    stored: int
+    """Megatron wants a few more entries than training reads."""
+    description: str | None = None
+
+    def run(self, context: TaskContext) -> list[int]:
+        names = self.outputs[:-1] if self.description else self.outputs
+        writer = OrderWriter(context, names, self.stored, self.streams)
+        drawn = np.zeros(self.streams, np.int64)
+        for streams in context.threads.ahead(self._blocks()):
+            writer.append(streams, numbers := _numbered(streams, drawn))
+        if padding := self.stored - int(drawn.sum()):
+            writer.append(streams[-1:].repeat(padding), numbers[-1:].repeat(padding))
+        if self.description:
+            context.create(self.outputs[-1]).write(self.description.encode())
+        return [int(count) for count in drawn]
+
+    def _blocks(self) -> Iterator[Streams]:
+        if self.earlier:
+            self.earlier.require_sound()
+            for first, last in self.kept:
+                yield from (block.astype(np.int16) for _, block in self.earlier.blocks(first, last))
+        dealers = [_Dealer(deal) for deal in self.deals or ()]
+        for sources in _in_turns(self.quotas):
+            if dealers:
+                by_source, counts = np.argsort(sources, kind="stable"), np.bincount(sources)
+                dealt = [dealers[source].take(counts[source]) for source in np.flatnonzero(counts)]
+                sources[by_source] = np.concatenate(dealt)
+            yield sources
+
+
+class _Dealer:
+    def __init__(self, deal: Deal) -> None:
+        self._streams = np.array(deal.streams, np.int16)
+        self._blocks = _in_turns(deal.rounds)
+        self._held = np.empty(0, np.int16)
+
+    def take(self, count: int) -> Streams:
+        parts, held = [self._held], len(self._held)
+        while held < count:
+            parts.append(next(self._blocks))
+            held += len(parts[-1])
+        taken, self._held = np.split(np.concatenate(parts), [count])
+        return self._streams[taken]
+
+
+def _in_turns(rounds: list[list[int]]) -> Iterator[Streams]:
+    for quotas in rounds:
+        if total := sum(quotas):
+            weights = [quota / total for quota in quotas]
+            yield from (turns for turns, _ in interleave(weights, total, quotas))
+
+
+@njit(nogil=True, cache=True)
+def _numbered(streams: Streams, drawn: Counts) -> Counts:
+    numbers = np.empty(len(streams), np.int64)
+    for at, stream in enumerate(streams):
+        numbers[at] = drawn[stream]
+        drawn[stream] += 1
+    return numbers
