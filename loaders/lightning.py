@@ -70,6 +70,7 @@ class BlendDataModule(LightningDataModule):
             "round_sizes": sorted(self._round_sizes),
             "epoch": self._epoch,
             "batches_in_epoch": self._batches_in_epoch,
+            "used_up": not len(self._sampler(self.train_data, self.consumed_samples)),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -77,6 +78,13 @@ class BlendDataModule(LightningDataModule):
             return
         if state_dict["key"] != self.train_data.key:
             self._require_same_past(state_dict["key"], state_dict["consumed_samples"])
+            epochs = state_dict["epoch"] + 2
+            if state_dict.get("used_up") and self.trainer and self.trainer.max_epochs == epochs - 1:
+                raise UsageError(
+                    "the checkpoint is from the end of its blend, which Lightning counts as the "
+                    "end of the last epoch, so it would train no further",
+                    f"Set max_epochs={epochs}: that epoch is the rest of this blend.",
+                )
         self.consumed_samples = state_dict["consumed_samples"]
         self._round_sizes = set(state_dict["round_sizes"])
         self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
@@ -110,7 +118,11 @@ class BlendDataModule(LightningDataModule):
         if len(self._sampler(self.train_data, self.consumed_samples)):
             same_epoch = self.trainer is None or self.trainer.current_epoch == self._epoch
             return self.consumed_samples, self._batches_in_epoch if same_epoch else 0
-        if len(self._round_sizes) > 1 and self.trainer and self.trainer.max_epochs != 1:
+        if (
+            len(self._round_sizes) > 1
+            and self.trainer
+            and self.trainer.max_epochs != self._epoch + 1
+        ):
             raise UsageError(
                 "the blend is used up, and after a change of batch size or world size "
                 "Lightning would cut a further epoch short",

@@ -88,7 +88,10 @@ def test_a_checkpoint_resumes_on_a_blend_that_continues_its_own(tmp_path):
         return build(tmp_path, global_batch_size=2, samples=samples, sources=sources, **origin)
 
     _, longer = continued(20, 50)
-    assert old + fit(config, tmp_path, resume=20).trained == longer
+    with pytest.raises(DprepError, match="Set max_epochs=2"):
+        fit(config, tmp_path, resume=20)
+    assert old + fit(config, tmp_path, resume=20, max_epochs=2).trained == longer
+    assert old[:38] + fit(config, tmp_path, resume=19).trained == longer
     _, chained = continued(6, 30)
     assert old[:12] + fit(config, tmp_path, resume=6).trained == chained != old[:30]
     with pytest.raises(DprepError, match=r"consumed 32 samples .* only the first 12"):
