@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ram", default="/dev/shm", help="a folder with 500 MB free")
     parser.add_argument("--rounds", type=int, default=3)
-    flags, _ = parser.parse_known_args()
+    flags = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir=flags.ram) as folder:
         benchmark(Path(folder), flags.rounds)
