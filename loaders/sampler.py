@@ -5,6 +5,15 @@ from collections.abc import Iterator
 from dprep.formats.errors import UsageError
 
 
+def check_place(total: int, micro_batch_size: int, rank: int, ranks: int, consumed: int) -> None:
+    if micro_batch_size < 1:
+        raise UsageError(f"micro_batch_size is {micro_batch_size}: expected 1 or more")
+    if not 0 <= rank < ranks:
+        raise UsageError(f"rank is {rank}: expected 0 to {ranks - 1}, below world_size")
+    if not 0 <= consumed <= total:
+        raise UsageError(f"consumed_samples is {consumed}: expected 0 to {total}")
+
+
 class RankSampler:
     """Contiguous micro-batches, dealt to the ranks in turn, less an incomplete last round.
 
@@ -20,14 +29,7 @@ class RankSampler:
         world_size: int = 1,
         consumed_samples: int = 0,
     ) -> None:
-        if micro_batch_size < 1:
-            raise UsageError(f"micro_batch_size is {micro_batch_size}: expected 1 or more")
-        if not 0 <= rank < world_size:
-            raise UsageError(f"rank is {rank}: expected 0 to {world_size - 1}, below world_size")
-        if not 0 <= consumed_samples <= total_samples:
-            raise UsageError(
-                f"consumed_samples is {consumed_samples}: expected 0 to {total_samples}"
-            )
+        check_place(total_samples, micro_batch_size, rank, world_size, consumed_samples)
         self.total_samples = total_samples
         self.micro_batch_size = micro_batch_size
         self.rank = rank
