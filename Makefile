@@ -10,6 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/weather.csv -o build/demo/weather --tokenizer bytes --overwrite
 	$(BIN)/dprep inspect build/demo/notes --verify
 	$(BIN)/dprep inspect build/demo/notes --doc 2
+	$(BIN)/dprep convert build/demo/notes build/demo/weather -o build/demo/nanotron --format nanotron --shuffle --overwrite
 	cp examples/blend.yaml build/demo/
 	$(BIN)/dprep blend build build/demo/blend.yaml
 	$(BIN)/python examples/first_batch.py build/demo/blend.yaml
@@ -27,7 +28,7 @@ lint: $(VENV)/.tested
 	$(BIN)/mypy --strict -p dprep
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
-bench: $(addprefix bench-,tokenizing blending nanoset criteo)
+bench: $(addprefix bench-,tokenizing converting blending nanoset criteo)
 
 bench-%: $(VENV)/.benched
 	$(BIN)/python -m benchmarks.$* $(BENCH)

@@ -4,8 +4,9 @@ import argparse
 import tempfile
 import time
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from benchmarks.blending_sides import BATCH, LENGTH
 from benchmarks.measure import print_table
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.loaders import BlendDataset
+from dprep.loaders.nanotron import build_nanoset_dataloader
 from dprep.preprocess import build_blend
 
 SECONDS = 0.8
@@ -44,7 +46,8 @@ def rate(read, batches) -> float:
 
 def benchmark(folder: Path, rounds: int) -> None:
     """Each side ends with a batch of int64 tensors."""
-    index = prepare(folder).index
+    data = prepare(folder)
+    index = data.index
     windows = np.load(next(folder.glob("cache/*/train-dataset_sample_index.npy"))).tolist()
     opened = partial(DatatroveFolderDataset, str(folder / "ds"), LENGTH)
 
@@ -59,6 +62,13 @@ def benchmark(folder: Path, rounds: int) -> None:
         rows, _, positions = index.read_with_positions(samples)
         return [torch.from_numpy(rows.astype(np.int64)), torch.from_numpy(positions)]
 
+    def whole_batches(**options):
+        alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+        context = SimpleNamespace(pp_pg=alone, dp_pg=alone)
+        loader = build_nanoset_dataloader(data, LENGTH, context, 0, 0, BATCH, 0, **options)
+        steps = chain.from_iterable(repeat(loader))
+        return lambda samples: next(steps)
+
     from_eos = opened(return_positions=True, positions_from_eos_token_id=0)
     ways = [
         ("datatrove", partial(theirs, opened()), 0),
@@ -66,6 +76,8 @@ def benchmark(folder: Path, rounds: int) -> None:
         ("datatrove, positions from EOS", partial(theirs, from_eos), 2),
         ("datatrove, positions from `.index`", partial(theirs, opened(return_positions=True)), 2),
         ("`read_with_positions`", with_positions, 2),
+        ("`build_nanoset_dataloader`", whole_batches(), 0),
+        ("`build_nanoset_dataloader`, with positions", whole_batches(use_position_ids=True), 2),
     ]
     for peer, ours in (0, 1), (3, 4):
         assert all(map(torch.equal, ways[peer][1](range(BATCH)), ways[ours][1](range(BATCH))))
