@@ -5,7 +5,15 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import make_corpus
-from benchmarks.measure import DPREP, Case, measure, print_cases, print_table, run_in_turns
+from benchmarks.measure import (
+    DPREP,
+    Case,
+    WarmCase,
+    measure,
+    print_cases,
+    print_table,
+    run_in_turns,
+)
 from benchmarks.tokenizing import GPT2, digest
 
 FORMATS = "megatron", "nanotron", "fengshen"
@@ -22,10 +30,10 @@ def tokenizing(corpus: Path, ram: Path, rounds: int) -> None:
 
 def converting(ram: Path, disk: Path, rounds: int) -> None:
     def dprep(name: str, *arguments: object, to: Path = ram / "out") -> Case:
-        return Case(name, [*DPREP, "convert", *arguments, "-o", to], to)
+        return WarmCase(name, [*DPREP, "convert", *arguments, "-o", to], to)
 
     def copy(name: str, folder: Path, to: Path = ram / "out") -> Case:
-        return Case(name, ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', folder, to], to)
+        return WarmCase(name, ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', folder, to], to)
 
     big = {format: ram / f"big-{format}" for format in FORMATS}
     for format, folder in big.items():
@@ -39,7 +47,7 @@ def converting(ram: Path, disk: Path, rounds: int) -> None:
         (plain, plain),
         (dprep("Megatron to nanotron", *to_nanotron), plain),
         (dprep("nanotron to Megatron", big["nanotron"]), plain),
-        (Case("merge-datasets", [*DPREP, *merging, ram / "out/all"], ram / "out"), plain),
+        (WarmCase("merge-datasets", [*DPREP, *merging, ram / "out/all"], ram / "out"), plain),
         (dprep("--shuffle --memory 1GB", *to_nanotron, "--shuffle", "--memory=1GB"), plain),
         (wide, wide),
         (

@@ -8,23 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import make_criteo
-from benchmarks.measure import DPREP, Case, measure, print_cases, print_table, python, run_in_turns
+from benchmarks.measure import (
+    DPREP,
+    Case,
+    WarmCase,
+    measure,
+    print_cases,
+    print_table,
+    python,
+    run_in_turns,
+)
 
 DAYS = 4
 ROWS, TORCHREC_ROWS, SMALL, LARGE = 10_000_000, 400_000, 3_000_000, 30_000_000
 RAW, EVERYTHING = ["--ids", "raw"], ["--shuffle"]
-WARM_BYTES = 6_000_000_000
 IMPORT = "import torchrec.datasets.criteo"
-
-
-class WarmCase(Case):
-    def clear(self) -> None:
-        """A virtual machine's host may take back idle memory, and is then slow to return it.
-
-        That would swamp every program's own time, so each run starts with memory just used.
-        """
-        super().clear()
-        measure(python("timeit", "-n1", "-r1", f"b'x' * {WARM_BYTES}"))
 
 
 def days(data: Path, rows: int) -> Path:

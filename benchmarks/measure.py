@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 DPREP = [str(Path(sys.executable).with_name("dprep"))]
+WARM_BYTES = 6_000_000_000
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,16 @@ class Case:
     def clear(self) -> None:
         if self.output:
             shutil.rmtree(self.output, ignore_errors=True)
+
+
+class WarmCase(Case):
+    def clear(self) -> None:
+        """A virtual machine's host may take back idle memory, and is then slow to return it.
+
+        That would swamp every program's own time, so each run starts with memory just used.
+        """
+        super().clear()
+        measure(python("timeit", "-n1", "-r1", f"b'x' * {WARM_BYTES}"))
 
 
 def python(module: str, *arguments: object) -> list[object]:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
@@ -85,7 +85,7 @@ class RecordFeed(Struct, frozen=True, tag=True):
             raise InputError(f"expected a 0 or a 1 in {MASK!r} for each of {names[0]!r}")
         if not self.chosen and len(record) > len(names):
             for key in record.keys() - names:
-                if record[key] and _integers(record[key]) is not None:
+                if _integers(record[key]):
                     raise InputError(
                         f"it has a list of integers at {excerpt(key)}, unlike the first record",
                         "Name the tensors to keep with --tensor.",
@@ -109,18 +109,18 @@ class RecordFeed(Struct, frozen=True, tag=True):
 
 
 def find_tensors(pieces: Sequence[Piece], reading: ReadOptions) -> list[str]:
-    """The keys at which the first record has lists of integers, with `input_ids` first."""
+    """The first record's keys that hold lists of integers, with `input_ids` first."""
     for piece in pieces:
         if piece.source.format not in ("jsonl", "json", "text"):
             raise InputError(
                 f"{piece.source.file.path} is a table", "Name its columns of ids with --tensor."
             )
     place, records = _first_records(pieces, reading)
+    # One odd value in the first record must not make its key pass for a note.
     names = [
         key
-        for key, value in records[0].items()
-        for filled in [value or next((r[key] for r in records if r.get(key)), None)]
-        if isinstance(value, list) and _integers(filled) is not None
+        for key in records[0]
+        if key == TOKENS or any(_integers(record.get(key)) for record in records)
     ]
     if not names:
         raise InputError(
@@ -170,7 +170,15 @@ def _tensor(record: dict[str, Any], name: str) -> "array[int]":
 
 
 def _integers(value: object) -> "array[int] | None":
-    try:
-        return array("q", value) if isinstance(value, list) else None
-    except (TypeError, OverflowError):
+    if not isinstance(value, list):
         return None
+    with suppress(TypeError, OverflowError):
+        return array("q", value)
+    with suppress(TypeError, OverflowError):
+        return array("q", [int(v) if _is_whole(v) else v for v in value])
+    return None
+
+
+def _is_whole(value: object) -> bool:
+    """pandas writes 5 as 5.0."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53

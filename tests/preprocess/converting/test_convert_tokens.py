@@ -218,6 +218,13 @@ def test_a_bad_record_is_named_or_set_aside(tmp_path, record, message):
     assert (saved["line"], saved["record"]) == (3, record)
 
 
+def test_an_odd_first_record_does_not_decide_the_tensors(tmp_path):
+    rows = {"input_ids": [1], "labels": [None]}, {"input_ids": [2.0], "labels": [-100.0]}
+    path, out = records(tmp_path / "in.jsonl", *rows), tmp_path / "out"
+    assert convert(path, out, format="fengshen", on_error="skip").rejected == 1
+    assert (fengshen_rows(out), fengshen_rows(out, "labels")) == ([[2]], [[-100]])
+
+
 def test_mixed_tokenizers_are_refused(tmp_path):
     ours = tokenized(tmp_path, ["a"], "a"), tokenized(tmp_path, ["b"], "b", GPT2)
     theirs = [datatrove_shard(tmp_path / f"{name}.ds", ROWS, 2, name) for name in ("x", "y")]
