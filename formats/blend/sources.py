@@ -27,6 +27,12 @@ class SourceShard(NamedTuple):
     def tokenizer(self) -> TokenizerInfo | None:
         return self.provenance.catalog.tokenizer if self.provenance else None
 
+    def bare_tokenizer_name(self) -> str | None:
+        """nanotron's files name their tokenizer, but say nothing of its content."""
+        if self.provenance:
+            return None if self.tokenizer else self.provenance.catalog.tokenizer_name
+        return self.open().tokenizer_name if self.format == "nanotron" else None
+
     def open(self) -> TokenStore:
         """Refuses a shard that was replaced since it was fingerprinted."""
         if _stats(self.prefix, self.format) != self.stats:

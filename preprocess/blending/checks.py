@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.errors import ConfigError
+from dprep.formats.tokens.nanotron import loadable_name
 from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.report import usage
 from dprep.preprocess.tokenizer.load import load_tokenizer
@@ -15,13 +16,18 @@ def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
     config, users, eod_ids = inventory.request.config, dict[str, str](), {}
     configs = {source.name: source for source in config.sources}
+    known_names, bare_names = set[str](), dict[str, str]()
     for source in inventory.sources:
         stated = configs.get(source.name)
         known = [(t.vocabulary, t.name, t.eos_id) for s in source.shards if (t := s.tokenizer)]
         if stated and stated.tokenizer:
             model = load_tokenizer(config.locate(stated.tokenizer))
             known.append((model.vocabulary, model.name, model.eos_id))
+        elif stated:
+            names = filter(None, (shard.bare_tokenizer_name() for shard in source.shards))
+            bare_names |= {name: f"source {source.name} names {name}" for name in names}
         for vocabulary, name, _ in known:
+            known_names.add(loadable_name(name))
             users.setdefault(vocabulary, f"source {source.name} uses {name}")
         own = {eos_id for _, _, eos_id in known}
         eod_id = stated.eod_id if stated else None
@@ -30,6 +36,12 @@ def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
         raise ConfigError(
             f"the sources come from different tokenizers: {', and '.join(users.values())}",
             "Tokenize them all with one.",
+        )
+    uses = [*users.values(), *(use for name, use in bare_names.items() if name not in known_names)]
+    if len(uses) > 1:
+        raise ConfigError(
+            f"the sources come from different tokenizers: {', and '.join(uses)}",
+            "If they are one tokenizer, state it as each source's `tokenizer`.",
         )
     return eod_ids
 

@@ -15,7 +15,16 @@ from dprep.formats.tokens import nanotron
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.registry import Layout, choose_dtype, open_store
 from dprep.formats.tokens.store import Documents
-from tests.support import EOS, GPT2, jsonl, megatron_shard, prose, visible_files, write
+from tests.support import (
+    EOS,
+    GPT2,
+    blend_config,
+    jsonl,
+    megatron_shard,
+    prose,
+    visible_files,
+    write,
+)
 from tests.token_support import datatrove_shard, fengshen_rows, fengshen_shard
 
 FORMATS = ["megatron", "nanotron", "fengshen"]
@@ -154,6 +163,17 @@ def test_a_dtype_that_the_trainer_would_misread_is_refused(tmp_path, dprep, form
     flags = "--tokenizer=bytes", f"--format={format}", f"--dtype={dtype}"
     ran = dprep("tokenize", write(tmp_path / "in.txt", "a\n"), "-o", tmp_path / "out", *flags)
     assert (ran.code, f"{format}'s files hold" in ran.err) == (2, True)
+
+
+def test_a_blend_refuses_datatroves_files_of_two_tokenizers(tmp_path, dprep):
+    for name in "ab":
+        datatrove_shard(tmp_path / name / "x.ds", ROWS, tokenizer=f"tokenizer-{name}")
+    config = blend_config(tmp_path, samples=2, sources={"a": "a", "b": "b"})
+    assert "source b names tokenizer-b" in dprep("blend", "build", config).err
+    blend_config(tmp_path, samples=2, sources={"a": "a", "b": {"path": "b", "tokenizer": "bytes"}})
+    assert "source a names tokenizer-a" in dprep("blend", "build", config).err
+    blend_config(tmp_path, samples=2, sources={n: {"path": n, "tokenizer": "bytes"} for n in "ab"})
+    assert dprep("blend", "build", config).code == 0
 
 
 def patch(path, at, value):
