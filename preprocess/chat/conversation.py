@@ -1,6 +1,8 @@
 """OpenAI, ShareGPT and Alpaca records, all as the messages that chat templates read."""
 
 import json
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +45,7 @@ def parse_json(text: str) -> Any:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError):
         value = decode_json(text)
-    try:
-        as_string(dump_json(value), "")  # Python's decoder lets half of a character through
-    except RecursionError as error:
-        raise InputError("the record is nested too deeply") from error
+    as_string(dump_json(value), "")  # Python's decoder lets half of a character through
     return value
 
 
@@ -83,7 +82,7 @@ def _messages_of(record: dict[str, Any]) -> Any:
     for key in _MESSAGE_KEYS:
         if not _is_blank(found := record.get(key)):
             return found
-    if "instruction" not in record or "output" not in record:
+    if "output" not in record or "instruction" not in record:
         raise InputError(
             "expected messages, conversations, or instruction and output. "
             f"The keys are: {list_choices('messages', record)}",
@@ -95,6 +94,8 @@ def _messages_of(record: dict[str, Any]) -> Any:
     ):
         raise InputError("expected pairs of a prompt and an answer at 'history'")
     prompt = "\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
+    if not prompt:
+        raise InputError("both 'instruction' and 'input' are empty")
     if not isinstance(record["output"], str):
         raise InputError(f"expected a string at 'output', found {kind_of(record['output'])}")
     return [
@@ -113,7 +114,7 @@ def _message(given: Any) -> Message:
         raise InputError(
             f"expected a 'role' or 'from'. The keys are: {list_choices('role', given)}"
         )
-    if not (role := _ROLES.get(speaker := speaker.lower())):
+    if not (role := _ROLES.get(speaker := speaker.strip().lower())):
         roles = list_choices(speaker, _ROLES)
         raise InputError(f"the role {excerpt(speaker)} is unknown. The roles are: {roles}")
     if len(given) == 2 and isinstance(content, str) and speaker != "function_call":
@@ -153,7 +154,7 @@ def _flattened(parts: list[Any], calls: list[Message]) -> tuple[str, str]:
         part = {"text": part} if isinstance(part, str) else part
         if not isinstance(part, dict):
             raise InputError(f"expected an object in the content's list, found {kind_of(part)}")
-        kind = str(part.get("type", "text"))
+        kind = str(part.get("type", "text")).strip().lower()
         value = next((part[k] for k in ("text", "value", kind) if part.get(k) is not None), None)
         if kind == "tool_call":
             calls += _calls(value)
@@ -196,9 +197,14 @@ def _tools(given: Any) -> list[dict[str, Any]] | None:
 
 def _weigh(given: Message, conversation: Conversation) -> None:
     for key in _WEIGHT_KEYS:
-        if (weight := given.get(key)) is not None and weight != 1:
-            if not isinstance(weight, int | float) or not weight >= 0:
-                raise InputError(f"expected a number from 0 at {key!r}, found {kind_of(weight)}")
+        if _is_blank(value := given.get(key)):
+            continue
+        weight = math.nan
+        with suppress(TypeError, ValueError, OverflowError):
+            weight = float(given[key])
+        if not weight >= 0:
+            raise InputError(f"expected a number from 0 at {key!r}, found {kind_of(value)}")
+        if weight != 1:
             conversation.weights = conversation.weights or {}
             conversation.weights[len(conversation.messages) - 1] = weight
             return
@@ -224,7 +230,7 @@ def _text(record: dict[str, Any], key: str) -> str:
 
 def _is_blank(value: object) -> bool:
     """Tables fill a missing cell with nothing, null or NaN."""
-    return value is None or value == "" or (isinstance(value, float) and value != value)
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
 
 
 def _unpacked(value: Any, what: str) -> Any:

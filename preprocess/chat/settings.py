@@ -61,6 +61,7 @@ def load_chat_settings(
     tokens = _tokens(model) | ({"eos_token": eos_token} if eos_token else {})
     tool_template = templates.get("tool_use")
     sources = default + (tool_template or "")
+    _require_small(f"the chat template {name}", len(sources))
     return ChatSettings(
         name=name,
         template=default,
@@ -92,15 +93,18 @@ def _templates_in(path: str) -> dict[str, str]:
 
 
 def _read_template(path: str) -> str:
-    if (storage.file_size(path) or 0) > MAX_TEMPLATE_SIZE:
-        raise TokenizerError(
-            f"{path} is over {format_size(MAX_TEMPLATE_SIZE)}, too large for a chat template"
-        )
+    _require_small(path, storage.file_size(path) or 0)
     data = storage.read(path)
     try:
         return data.decode(detect_encoding(data)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from error
+
+
+def _require_small(name: str, size: int) -> None:
+    if size > MAX_TEMPLATE_SIZE:
+        limit = format_size(MAX_TEMPLATE_SIZE)
+        raise TokenizerError(f"{name} is over {limit}, too large for a template")
 
 
 def _tokens(model: TokenizerModel) -> dict[str, str]:

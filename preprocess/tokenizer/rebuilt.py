@@ -15,12 +15,15 @@ from dprep.preprocess.tokenizer.model import TokenizerModel
 
 # In a process of its own and without torch, which would add seconds and 300 MB.
 _PROGRAM = """
-import json, sys
+import gc, json, os, sys
+gc.disable()
 sys.modules["torch"] = None
 from transformers import AutoTokenizer
 loaded = AutoTokenizer.from_pretrained(sys.argv[1], local_files_only=True, trust_remote_code=False)
 eod = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
 print(json.dumps([loaded.backend_tokenizer.to_str(), eod, not loaded.split_special_tokens]))
+sys.stdout.flush()
+os._exit(0)
 """
 
 

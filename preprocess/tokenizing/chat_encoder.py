@@ -35,12 +35,16 @@ class ChatEncoder(Encoder):
     def _encode_chat(self, chunks: list[Records], *, check_each: bool) -> Batch:
         rendered: list[Rendered] = []
         said: list[str] = []
+        reads = list(map(len, chunks))
         chunks = [self._render(records, rendered, said, check_each) for records in chunks]
         encoded, mask = self._spans.encode([r.text for r in rendered], [r.spans for r in rendered])
         keep = np.diff(offsets_of(mask)[offsets_of(encoded.lengths)]) > 0
         documents = Documents.whole(encoded.ids.astype(self._options.dtype), encoded.lengths, mask)
         flags = iter(keep.tolist())
-        accounts = [_account(each, list(islice(flags, len(each.lines)))) for each in chunks]
+        accounts = [
+            _account(each, read, list(islice(flags, len(each.lines))))
+            for each, read in zip(chunks, reads, strict=True)
+        ]
         left_out = Counter(what for r in compress(rendered, keep) for what in r.left_out)
         quoted = self._options.tokenizer.special_pattern.findall("\0".join(said))
         documents = documents if keep.all() else documents.select(keep)
@@ -52,6 +56,8 @@ class ChatEncoder(Encoder):
         """Adds to `rendered` and `said`, and gives the records with the bad ones as rejects."""
         kept = Records(records.span, rejects=list(records.rejects))
         for line, record in zip(records.lines, records.texts, strict=True):
+            if not record:  # a table's row of empty cells
+                continue
             try:
                 conversation = normalise(parse_json(record), self._key)
                 result = self._renderer.render(conversation)
@@ -59,6 +65,8 @@ class ChatEncoder(Encoder):
                     self.engine.encode([result.text])
             except InputError as error:
                 kept.reject(line, error, record)
+            except RecursionError:
+                kept.reject(line, InputError("the record is nested too deeply"), record)
             else:
                 kept.add(line, record)
                 rendered.append(result)
@@ -66,10 +74,10 @@ class ChatEncoder(Encoder):
         return kept
 
 
-def _account(records: Records, trained: list[bool]) -> Account:
-    read = len(records)
+def _account(records: Records, read: int, trained: list[bool]) -> Account:
+    empty = read - len(records)
     for line, record, keep in zip(records.lines, records.texts, trained, strict=True):
         if not keep:
             records.reject(line, _NOTHING_TRAINED, record)
     lines = list(compress(records.lines, trained))
-    return Account(lines, records.span, read, 0, sorted(records.rejects))
+    return Account(lines, records.span, read, empty, sorted(records.rejects))

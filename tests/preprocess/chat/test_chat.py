@@ -74,12 +74,11 @@ def test_a_published_tokenizer_gives_what_auto_tokenizer_does(run, tmp_path):
     assert [last.text[start:end] for start, end in last.trained_spans] == ["a\n\n5<|im_end|>"]
 
 
-def test_workers_give_the_same_bytes(run, tmp_path):
+def test_workers_give_the_same_bytes(run, tmp_path, chatml):
     records = list(chat.conversations(12, tools=True))
     run(records, shard_size="2KB", workers=1)
     alone = visible_files(tmp_path / "out")
-    tokenizer = json.loads(alone["manifest.json"])["contents"]["tokenizer"]["name"]
-    options = {"tokenizer": tokenizer, "chat": True, "shard_size": "2KB", "workers": 2}
+    options = {"tokenizer": chatml, "chat": True, "shard_size": "2KB", "workers": 2}
     tokenize(tmp_path / "in.jsonl", tmp_path / "two", **options)
     shards = {name: data for name, data in alone.items() if name.startswith("shard")}
     assert shards.items() <= visible_files(tmp_path / "two").items()
@@ -88,6 +87,9 @@ def test_workers_give_the_same_bytes(run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "count", "trained"),
     [
+        ("fastchat/dummy_conversation.json", 500, "I am Vicuna"),
+        ("llamafactory/alpaca_en_demo.json", 999, "Making crepes is"),
+        ("llamafactory/glaive_toolcall_en_demo.json", 300, "Of course! I can help"),
         ("llamafactory/v1_sft_demo.jsonl", 500, "Hello! I am {{name}}"),
         ("llamafactory/reason_tool_use_demo_50.jsonl", 50, "<think>\nOkay, the user"),
     ],
@@ -113,8 +115,9 @@ def test_tables_give_what_json_does(run, tmp_path):
     ]
     csv.writer(sheet := io.StringIO(), delimiter=";").writerows(rows)
     assert texts(run(write(tmp_path / "in.csv", sheet.getvalue()))) == expected
-    alpaca = write(tmp_path / "alpaca.csv", "instruction,input,output\na,,b\n")
-    assert texts(run(alpaca)) == expected[1:]
+    alpaca = write(tmp_path / "alpaca.csv", "instruction,input,output\na,,b\n,,\n")
+    assert texts(report := run(alpaca)) == expected[1:]
+    assert (report.read, report.empty) == (2, 1)
     assert texts(run([{"chosen": PAIR["messages"]}], text_key="chosen")) == expected[1:]
 
 
@@ -142,6 +145,14 @@ def test_rejects_are_counted_and_saved(dprep, tmp_path, chatml):
     assert [json.loads(reject["record"]) for reject in saved[:4]] == bad
     assert saved[2]["reason"] == "the chat template drops the tool call in message 2"
     assert inspect_document(tmp_path / "out", 1).line == 6
+
+
+def test_deep_nesting_is_a_reject(run, tmp_path):
+    record = json.dumps({"messages": [user("<|im_end|>"), assistant("b", meta="HERE")]})
+    lines = [record.replace('"HERE"', "[" * depth + "]" * depth) for depth in (1, 700, 100_000)]
+    report = run(write(tmp_path / "deep.jsonl", "\n".join(lines)), on_error="skip")
+    assert report.documents + report.rejected == 3
+    assert "nested too deeply" in (tmp_path / "out/rejects.jsonl").read_text()
 
 
 def test_inspect_highlights_the_trained_tokens(run, dprep, monkeypatch):

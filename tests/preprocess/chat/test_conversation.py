@@ -79,6 +79,7 @@ def test_reasoning_history_and_another_key():
         ([user("\ud800")], "half of a character"),
         ({"messages": [user("a")], "tools": "search"}, "in tools, invalid JSON"),
         ({"messages": [SYSTEM], "system": "t"}, "'system' and the system message differ"),
+        ({"instruction": None, "output": "a"}, "'instruction' and 'input' are empty"),
         ({"instruction": "a", "output": None}, "a string at 'output'"),
     ],
 )

@@ -54,10 +54,18 @@ def stripping():
     return edited(added_tokens=[token | {"lstrip": True, "rstrip": True} for token in added])
 
 
+def lacking_bytes():
+    """As SmolLM2's does. `tokenizers` drops such a byte from the text."""
+    model = json.loads(chat.small_tokenizer())["model"]
+    model["vocab"]["unused"] = model["vocab"].pop("\u0104")  # the byte 4
+    return edited(model=model)
+
+
 TOKENIZERS = {
     "byte level": chat.small_tokenizer,
     "NFC": lambda: edited(normalizer={"type": "NFC"}),
     "tokens that swallow spaces": stripping,
+    "missing bytes": lacking_bytes,
     "lower case": lambda: edited(normalizer={"type": "Lowercase"}),
     "Llama 2": lambda: pieces(
         normalizer=normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]),
@@ -97,7 +105,7 @@ def test_ids_and_masks_equal_those_of_transformers(style, kind):
 @pytest.mark.parametrize("form", [stock, marked])
 @pytest.mark.parametrize("key", ["loss_weight", "weight"])
 def test_a_turn_of_weight_0_is_rendered_but_not_trained_on(form, key):
-    messages = user("a"), assistant("b", **{key: 0}), assistant("c", **{key: 1.0}), user("d")
+    messages = user("a"), assistant("b", **{key: 0}), assistant("c", **{key: "1.0"}), user("d")
     assert trained(form("chatml"), *messages, system="s") == ["c<|im_end|>"]
     assert "b<|im_end|>" in rendered(form("chatml"), *messages).text
 
