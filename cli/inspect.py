@@ -1,19 +1,21 @@
 """`dprep inspect`."""
 
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from dprep import preprocess
-from dprep.cli import blend, criteo, options
+from dprep.cli import blend, criteo, options, speech
 from dprep.cli.output import Console, share_of, show_highlighted, table
-from dprep.formats.errors import UsageError
+from dprep.formats.errors import UsageError, excerpt
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.report import BlendReport
     from dprep.preprocess.inspecting.criteo import CriteoReport
     from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
+    from dprep.preprocess.speech.report import SpeechReport
 
 _BAR_WIDTH = 40
 _IDS_SHOWN = 32
@@ -27,6 +29,9 @@ def command(
     doc: Annotated[
         int | None, Option(metavar="N", help="Show document N, from 0, and where it came from.")
     ] = None,
+    step: Annotated[
+        str | None, Option(metavar="N[:M]", help="Show training step N, from 1, or steps N to M.")
+    ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The tokenizer, if dprep did not write the shards.")
     ] = None,
@@ -36,13 +41,19 @@ def command(
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Describe or verify a built blend, or shards, whoever wrote them.
+    """Describe or verify a built blend or speech plan, or shards, whoever wrote them.
 
     \b
       dprep inspect tokens --verify
       dprep inspect theirs/web_text_document --doc 12 --tokenizer openai-community/gpt2
     """
     console = Console(json, quiet)
+    if step is not None:
+        if verify or doc is not None:
+            raise UsageError("--step is a question of its own", "Ask one at a time.")
+        steps = preprocess.inspect_steps(path, *_step_range(step))
+        console.result(steps, speech.describe_steps(steps))
+        return
     if doc is not None:
         if verify:
             raise UsageError("--doc and --verify are separate questions", "Ask one at a time.")
@@ -62,9 +73,16 @@ def command(
         raise typer.Exit(1)
 
 
-def _describe(report: "TokensReport | BlendReport | CriteoReport") -> str:
+def _step_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text)):
+        raise UsageError(f"--step {excerpt(text)}: expected N or N:M, such as 4100:4110")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _describe(report: "TokensReport | BlendReport | CriteoReport | SpeechReport") -> str:
     from dprep.preprocess.inspecting.criteo import CriteoReport
     from dprep.preprocess.inspecting.reports import TokensReport
+    from dprep.preprocess.speech.report import SpeechReport
 
     if report.verify and not report.verify.ok:
         return f"{report.path} is damaged"
@@ -72,6 +90,8 @@ def _describe(report: "TokensReport | BlendReport | CriteoReport") -> str:
         return _describe_tokens(report)
     if isinstance(report, CriteoReport):
         return criteo.describe_inspection(report)
+    if isinstance(report, SpeechReport):
+        return speech.describe(f"{report.path} (speech plan)", report)
     return blend.describe(f"{report.path} (blend)", report)
 
 

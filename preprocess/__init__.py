@@ -8,23 +8,26 @@ if TYPE_CHECKING:
     from dprep.preprocess.blending.diff import diff_blends
     from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
-    from dprep.preprocess.inspecting.inspect import inspect, inspect_document
+    from dprep.preprocess.inspecting.inspect import inspect, inspect_document, inspect_steps
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.merge_datasets import merge_datasets
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
     from dprep.preprocess.progress import Progress
+    from dprep.preprocess.speech.build import build_speech
     from dprep.preprocess.tokenizing.tokenize import tokenize
 
 __all__ = [
     "MegatronTokenizer",
     "Progress",
     "build_blend",
+    "build_speech",
     "convert",
     "convert_criteo",
     "diff_blends",
     "inspect",
     "inspect_document",
+    "inspect_steps",
     "merge_datasets",
     "plan_blend",
     "prepare_cache",
@@ -39,12 +42,14 @@ _MODULES = {
     "build_blend": "blending.build",
     "diff_blends": "blending.diff",
     "plan_blend": "blending.build",
+    "build_speech": "speech.build",
     "merge_datasets": "megatron.merge_datasets",
     "prepare_cache": "megatron.prepare_cache",
     "convert": "converting.convert",
     "convert_criteo": "criteo.convert",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",
+    "inspect_steps": "inspecting.inspect",
     "preprocess_data": "megatron.preprocess_data",
     "tokenize": "tokenizing.tokenize",
 }

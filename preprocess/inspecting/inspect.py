@@ -8,16 +8,18 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.blend.built import is_blend
 from dprep.formats.criteo.folder import holds_days
-from dprep.formats.errors import InputError
+from dprep.formats.errors import InputError, UsageError
 from dprep.formats.tokens.collection import Collection, Provenance
 from dprep.formats.tokens.registry import format_of
 from dprep.formats.tokens.store import Counts, Mask, TokenStore
 from dprep.preprocess.blending.report import BlendReport
+from dprep.preprocess.inspecting import speech
 from dprep.preprocess.inspecting.blend import inspect_blend
 from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
 from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import verify_shards
 from dprep.preprocess.progress import Progress
+from dprep.preprocess.speech.report import SpeechReport
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -31,9 +33,11 @@ def inspect(
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
     progress: Progress | None = None,
-) -> TokensReport | BlendReport | CriteoReport:
+) -> TokensReport | BlendReport | CriteoReport | SpeechReport:
     """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
-    if is_blend(place := storage.absolute(path)):
+    if speech.is_speech(place := storage.absolute(path)):
+        return speech.inspect_speech(place, verify=verify, progress=progress or Progress())
+    if is_blend(place):
         return inspect_blend(place, verify=verify, progress=progress or Progress())
     if holds_days(path):
         return inspect_criteo(path, verify=verify, progress=progress)
@@ -65,6 +69,15 @@ def inspect(
         warnings=_warnings(collection, stores),
         verify=verdict,
     )
+
+
+def inspect_steps(path: PathLike, first: int, last: int | None = None) -> speech.SpeechStepsReport:
+    """What the training steps from `first` to `last` hold. They count from 1, and both count."""
+    if (last := first if last is None else last) < first:
+        raise UsageError(f"--step {first}:{last}: the last step comes before the first")
+    if not speech.is_speech(place := storage.absolute(path)):
+        raise InputError(f"{place} has no steps to show", "Give a speech plan's config or folder.")
+    return speech.inspect_speech_steps(place, first, last)
 
 
 def inspect_document(

@@ -1,0 +1,97 @@
+"""`dprep speech`."""
+
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, columns, describe_remaining, table
+from dprep.formats.units import count_of
+from dprep.preprocess.choices import RunFlags
+
+if TYPE_CHECKING:
+    from dprep.formats.speech.catalog import Schedule
+    from dprep.preprocess.inspecting.speech import SpeechStepsReport
+    from dprep.preprocess.speech.report import SpeechReport
+
+app = typer.Typer(
+    help="Precompute the batches of a NeMo or Lhotse speech run.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command(no_args_is_help=True)
+@options.with_run_flags
+def build(
+    config: Annotated[str, Argument(metavar="CONFIG", help="NeMo's YAML, with train_ds in it.")],
+    world_size: Annotated[int, Option(min=1, metavar="N", help="The data-parallel ranks.")],
+    *,
+    run: RunFlags,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Check the audio and build again, even if it is cached.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the config and show its folder. Write nothing.")
+    ] = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Index, blend, bucket and batch the data under cache_dir/<md5>/, unless it is there.
+
+    \b
+      dprep speech build speech.yaml --world-size 8
+    """
+    console = Console(json, quiet)
+    report = preprocess.build_speech(
+        config, world_size, dry_run=dry_run, **run | {"progress": console.progress()}
+    )
+    verb = "Built" if report.built else "Cached:" if report.complete else "Would build"
+    console.result(report, describe(f"{verb} {report.path}", report), report.warnings)
+
+
+def describe(title: str, report: "SpeechReport") -> str:
+    if report.remaining:
+        return describe_remaining(report.path, report.remaining)
+    facts = [
+        ("world size", report.world_size),
+        ("verified", ", ".join(report.verify.checked) if report.verify else None),
+    ]
+    sets = (_describe_set(name, schedule) for name, schedule in report.sets.items())
+    return "\n\n".join([f"{title}\n{table(facts)}", *sets])
+
+
+def _describe_set(name: str, schedule: "Schedule") -> str:
+    facts = [
+        count_of(schedule.steps, "step"),
+        count_of(len(schedule.epoch_ends), "epoch"),
+        f"{schedule.padding:.1%} padding",
+        *([f"{count_of(schedule.splits, 'split')} to even out the ranks"] * bool(schedule.splits)),
+        *([f"{count_of(schedule.deferred, 'cut')} deferred"] * bool(schedule.deferred)),
+    ]
+    rows: list[list[object]] = [["source", "cuts", "hours", "dropped", "drawn", "share", "repeats"]]
+    drops = []
+    for use in schedule.sources:
+        kept = use.name, use.cuts, f"{use.hours:,.2f}", sum(use.dropped.values())
+        rows.append([*kept, use.drawn, f"{use.share:.2%}", f"{use.repeats:,.2f}"])
+        if why := ", ".join(f"{reason} {count:,}" for reason, count in use.dropped.items()):
+            drops.append(f"  dropped from {use.name}, {use.dropped_hours:,.2f} hours: {why}")
+    lines = [f"{name}: {', '.join(facts)}", columns(rows), *drops]
+    if schedule.bucket_duration_bins:
+        lines.append(f"  bucket_duration_bins: {schedule.bucket_duration_bins}")
+    return "\n".join(lines)
+
+
+def describe_steps(report: "SpeechStepsReport") -> str:
+    lines = []
+    for (step, rank), group in groupby(report.samples, lambda cut: (cut.step, cut.rank)):
+        cuts = list(group)
+        seconds = sum(cut.duration for cut in cuts)
+        lines.append(f"Step {step}, rank {rank}: {count_of(len(cuts), 'cut')}, {seconds:,.2f} s")
+        for cut in cuts:
+            (origin,), text = cut.documents, " ".join((cut.text or "").split())
+            lines.append(f"  {cut.duration:6.2f} s  {origin.file}:{origin.line}  {text}".rstrip())
+    return "\n".join(lines)

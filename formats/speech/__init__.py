@@ -1,0 +1,1 @@
+"""NeMo's data configs, speech manifests, and the batch plans built from them."""

@@ -1,0 +1,75 @@
+"""Where each file lies in a tar, and what an audio file's header says."""
+
+import io
+import tarfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from dprep.formats import storage
+from dprep.formats.compression import detect_compression
+from dprep.formats.errors import InputError, extra_needed
+
+with extra_needed("speech-build"):
+    import soundfile
+
+
+class TarMember(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+
+class Header(NamedTuple):
+    sampling_rate: int
+    samples: int
+    channels: int
+
+
+def tar_members(path: str) -> Iterator[TarMember]:
+    """The regular files, in order. Only their headers are read."""
+    if compression := detect_compression(storage.read(path, 0, 16)):
+        raise InputError(
+            f"{path} is compressed with {compression}, so it cannot be read at random",
+            "Decompress it to a plain .tar.",
+        )
+    try:
+        with storage.open_read(path) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            for info in tar:
+                if info.isreg() and not info.issparse():
+                    yield TarMember(info.name, info.offset_data, info.size)
+    except (tarfile.TarError, OSError) as error:
+        raise InputError(f"{path} is not a whole tar: {error}", "Copy it again.") from error
+
+
+def audio_header(path: str, member: TarMember | None = None) -> Header:
+    with storage.open_read(path) as file:
+        audio: Any = _Window(file, member) if member else file.fileno()
+        try:
+            with soundfile.SoundFile(audio, closefd=False) as sound:
+                return Header(sound.samplerate, sound.frames, sound.channels)
+        except soundfile.LibsndfileError as error:
+            name = f"{member.name} in {path}" if member else path
+            cure = "Replace it, or remove the line."
+            if not member:
+                cure += " If Lhotse reads it by other means, give the line a sampling_rate."
+            raise InputError(f"cannot read the audio {name}: {error.error_string}", cure) from error
+
+
+class _Window:
+    """A tar's member as a file of its own."""
+
+    def __init__(self, file: BinaryIO, member: TarMember) -> None:
+        self._file, self._member, self._position = file, member, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._member.offset + self._position)
+        data = self._file.read(max(0, min(size, self._member.size - self._position)))
+        self._position += len(data)
+        return data

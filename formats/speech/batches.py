@@ -1,0 +1,122 @@
+"""From a step and a rank to the records of that batch, for loaders and inspect alike."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats import npy, storage
+from dprep.formats.errors import DamagedError, UsageError, list_choices
+from dprep.formats.inputs import identify
+from dprep.formats.manifest import Output
+from dprep.formats.random_access import RandomAccess, Values
+from dprep.formats.speech.built import StoredPlan
+from dprep.formats.speech.catalog import Part, Shard, Source, schedule_files
+from dprep.formats.speech.records import Member, Record, decode_record
+
+_REBUILD = "Run `dprep speech build` again, with --overwrite."
+
+
+class Located(NamedTuple):
+    record: Record
+    source: Source
+    shard: Shard
+    part: Part
+
+    @property
+    def place(self) -> str:
+        return f"{self.shard.manifest.path}, {self.part.numbering} {self.record.line}"
+
+
+class Batches:
+    """One set of a plan. Files are opened as they are needed, so it can be sent to a worker."""
+
+    def __init__(self, plan: StoredPlan, name: str) -> None:
+        sets = {each.name: each for each in plan.catalog.sets}
+        if name not in sets:
+            raise UsageError(
+                f"{plan.output.folder} has no set {name!r}", f"It has: {list_choices(name, sets)}"
+            )
+        self.set = sets[name]
+        self.world_size = plan.catalog.world_size
+        self.steps = self.set.schedule.steps
+        self._plan = plan
+        self._sizes = {file.name: file.size for file in plan.files}
+        self._firsts = [0, *accumulate(part.cuts for part in self.set.parts)]
+        self._files = RandomAccess()
+        self._arrays: dict[str, Values] = {}
+        self._parts: dict[int, tuple[Values, Values]] = {}
+        self._checked: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self._plan, self.set.name)
+
+    def steps_of(self, rank: int) -> int:
+        """In evaluation, the last step may have no batch for the last ranks."""
+        if not 0 <= rank < self.world_size:
+            raise UsageError(
+                f"there is no rank {rank} in a plan for world size {self.world_size}",
+                "Run `dprep speech build` with the --world-size that you train on.",
+            )
+        return len(range(rank, self.set.schedule.batches, self.world_size))
+
+    def numbers(self, step: int, rank: int) -> list[int]:
+        """The records of a batch. Steps count from 0 here."""
+        if not 0 <= step < (steps := self.steps_of(rank)):
+            raise IndexError(f"step {step}: rank {rank} has {steps:,} steps, counted from 0")
+        cuts, bounds = map(self._array, schedule_files(self.set.stem))
+        at = step * self.world_size + rank
+        return [cuts[place] for place in range(bounds[at], bounds[at + 1])]
+
+    def record(self, number: int) -> Located:
+        at = bisect_right(self._firsts, number) - 1
+        try:
+            part, within = self.set.parts[at], number - self._firsts[at]
+            if at not in self._parts:
+                self._parts[at] = self._array(part.files[0]), self._array(part.files[1])
+            records, offsets = self._parts[at]
+            record = decode_record(records[offsets[within] : offsets[within + 1]])
+        except (IndexError, ValueError) as error:
+            raise DamagedError(
+                f"{self._plan.output.folder}: record {number} is damaged: {error}", _REBUILD
+            ) from error
+        source = self.set.sources[part.source]
+        return Located(record, source, source.shards[part.shard], part)
+
+    def records(self) -> Iterator[Located]:
+        return map(self.record, range(self._firsts[-1]))
+
+    def member(self, shard: Shard, member: Member) -> bytes:
+        archive = shard.companions[member.companion]
+        if archive.path not in self._checked:
+            now = identify(archive.path)
+            if (now.size, now.sample_checksum) != (archive.size, archive.sample_checksum):
+                raise DamagedError(f"{archive.path} has changed since it was indexed", _REBUILD)
+            self._checked.add(archive.path)
+        return self._files.read(archive.path, member.offset, member.size)
+
+    def _array(self, name: str) -> Values:
+        if name not in self._arrays:
+            path, size = self._plan.output.path(name), self._sizes[name]
+            if storage.file_size(path) != size:
+                raise DamagedError(f"{path} is missing, or not of its recorded size", _REBUILD)
+            is_npy = name.endswith(".npy")
+            layout = npy.read_layout(path) if is_npy else npy.NpyLayout(np.dtype("u1"), (size,), 0)
+            self._arrays[name] = self._files.values(
+                path, layout.offset, layout.shape[0], layout.dtype
+            )
+        return self._arrays[name]
+
+
+def read_array(output: Output, name: str) -> npt.NDArray[Any]:
+    layout = npy.read_layout(path := output.path(name))
+    storage.read_into(path, layout.offset, array := np.empty(layout.shape, layout.dtype))
+    return array
+
+
+def read_durations(output: Output, parts: list[Part]) -> npt.NDArray[np.float64]:
+    """Every record's, in seconds."""
+    return np.concatenate([read_array(output, part.files[2]) for part in parts])

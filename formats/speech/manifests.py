@@ -1,0 +1,158 @@
+"""Reading NeMo's and Lhotse's manifests: JSON lines or one JSON array, compressed or not."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from dprep.formats import storage
+from dprep.formats.compression import decompress, detect_compression
+from dprep.formats.errors import InputError, excerpt
+from dprep.formats.text import NOT_UTF8_CURE, LongLine, detect_encoding, to_utf8, whole_lines
+from dprep.formats.units import KIB, MIB, format_size
+
+Entry = dict[str, Any]
+
+MAX_LINE = 16 * MIB
+MAX_ARRAY = 128 * MIB
+PIECE_SIZE = 16 * MIB
+_BLOCK = 64 * KIB
+
+
+class Piece(Struct, frozen=True):
+    """Whole lines of a plain file. By default, all of any file."""
+
+    start: int = 0
+    end: int | None = None
+    lines_before: int = 0
+
+
+class Survey(NamedTuple):
+    checksum: str
+    pieces: list[Piece]
+
+
+class Manifest:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._compression = detect_compression(storage.read(path, 0, 16))
+        with self._named():
+            head = next(self._bytes(Piece()), b"")
+        self._encoding = detect_encoding(head)
+        text = head.decode(self._encoding, "replace").removeprefix("\ufeff")
+        self._cr_ends_lines = "\r" in text and "\n" not in text
+        self.is_array = text.lstrip().startswith("[")
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {'item' if self.is_array else 'line'} {number}"
+
+    def survey(self) -> Survey:
+        """Read the file once, for its checksum and to cut it into pieces if it is plain."""
+        plain = self._encoding == "utf-8" and not (self._compression or self.is_array)
+        checksum, starts = storage.Checksum(), [(0, 0)]
+        position = lines = 0
+        for block in storage.read_blocks(self.path, _BLOCK):
+            checksum.update(block)
+            if plain and position - starts[-1][0] >= PIECE_SIZE and b"\n" in block:
+                starts.append((position + block.index(b"\n") + 1, lines + 1))
+            position, lines = position + len(block), lines + block.count(b"\n")
+        ends = [*(start for start, _ in starts[1:]), None]
+        pieces = [Piece(at, end, before) for (at, before), end in zip(starts, ends, strict=True)]
+        return Survey(str(checksum), pieces)
+
+    def entries(self, piece: Piece | None = None) -> Iterator[tuple[int, Entry]]:
+        """Each JSON object, after its line's or item's number."""
+        piece = piece or Piece()
+        for number, entry in self._items() if self.is_array else self._lines(piece):
+            if not isinstance(entry, dict):
+                raise InputError(
+                    f"{self.place(number)}: expected a JSON object, found {excerpt(str(entry))}"
+                )
+            yield number, entry
+
+    def _bytes(self, piece: Piece) -> Iterator[bytes]:
+        blocks = storage.read_blocks(self.path, _BLOCK, piece.start, piece.end)
+        return decompress(blocks, self._compression, _BLOCK) if self._compression else blocks
+
+    def _text(self, piece: Piece) -> Iterator[bytes]:
+        with self._named():
+            yield from to_utf8(
+                self._bytes(piece), self._encoding, cr_ends_lines=self._cr_ends_lines
+            )
+
+    def _lines(self, piece: Piece) -> Iterator[tuple[int, Any]]:
+        number = piece.lines_before
+        for block in whole_lines(self._text(piece), MAX_LINE):
+            if isinstance(block, LongLine):
+                raise InputError(f"{self.place(number + 1)} is over {format_size(MAX_LINE)} long")
+            for line in block.split(b"\n")[:-1]:
+                number += 1
+                if line and not line.isspace():
+                    yield number, self._parse(line, number)
+
+    def _items(self) -> Iterator[tuple[int, Any]]:
+        text = bytearray()
+        for block in self._text(Piece()):
+            text += block
+            if len(text) > MAX_ARRAY:
+                raise InputError(
+                    f"{self.path} is one JSON array of over {format_size(MAX_ARRAY)}",
+                    "Save it with one object on each line.",
+                )
+        return enumerate(self._parse(text, 1), 1)
+
+    def _parse(self, text: bytes | bytearray, line: int) -> Any:
+        try:
+            return msgspec.json.decode(text)
+        except (ValueError, RecursionError):
+            pass
+        try:  # Python's own also reads the NaN that it writes, and says where it stopped.
+            return json.loads(text.decode().removeprefix("\ufeff"))
+        except UnicodeDecodeError as error:
+            line += text.count(b"\n", 0, error.start)
+            raise InputError(f"{self.path}, line {line}: not UTF-8", NOT_UTF8_CURE) from error
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{self.path}, line {line + error.lineno - 1}: invalid JSON at column "
+                f"{error.colno}: {error.msg}",
+                "Mend or remove the line. Each line holds one whole object.",
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self.path}, line {line}: invalid JSON: {error}") from error
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.path}: {error.message}", error.cure) from error
+
+
+def data_cuts(cut: Entry) -> Iterator[Entry]:
+    """A Lhotse cut, or the cuts that a mixed one is made of."""
+    if "tracks" not in cut:
+        yield cut
+        return
+    for track in chain(cut["tracks"], filter(None, [cut.get("snr_reference")])):
+        yield from data_cuts(track["cut"])
+
+
+def audio_sources(cut: Entry) -> Iterator[Entry]:
+    """The sources of every recording in a Lhotse cut, those in custom fields included."""
+    for each in data_cuts(cut):
+        for value in (each.get("recording"), *(each.get("custom") or {}).values()):
+            if isinstance(value, dict) and "sources" in value and "sampling_rate" in value:
+                yield from value["sources"]
+
+
+def beside(manifest: str, path: str) -> str:
+    """Where a path in a manifest leads."""
+    if path.startswith("/"):
+        return path
+    joined = f"{manifest.rpartition('/')[0]}/{path}"  # a loader does this for every cut
+    return os.path.normpath(joined) if "./" in path else joined

@@ -1,0 +1,59 @@
+"""The paths in a NeMo config: where they lead, and the shards that a pattern stands for."""
+
+import os
+import re
+
+from dprep.formats import storage
+from dprep.formats.speech.tree import Node
+
+MAX_SHARDS = 100_000
+
+# NeMo takes several spellings of a brace, since shells and Hydra each claim some.
+_RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d{1,9})\.\.(\d{1,9})(?:_CL_|[})\]>])")
+_CHOICE = re.compile(r"(?:_OP_|\{)([^{}]*?,[^{}]*?)(?:_CL_|\})")
+
+
+def local_path(node: Node) -> str:
+    if (name := node.text()).startswith("pipe:") or "://" in name:
+        raise node.error("a pipe or a URL cannot be read at random", "Copy or mount the files.")
+    return name
+
+
+def locate(node: Node, name: str | None = None) -> str:
+    """From the working directory, as in NeMo, and failing that from the config's folder."""
+    name = name or local_path(node)
+    places = [storage.absolute(name)]
+    if node.file:
+        places.append(storage.absolute(os.path.join(os.path.dirname(node.file), name)))
+    if found := next(filter(storage.stat, places), None):
+        return found
+    cure = "Check the path." if os.path.isabs(name) else "It is relative to the working directory."
+    raise node.error(f"{places[0]} does not exist", cure)
+
+
+def locate_shards(node: Node) -> list[str]:
+    """The files of a path, a pattern such as `audio__OP_0..511_CL_.tar`, or a list of them."""
+    items = node.items() if node.is_list else [node]
+    return [locate(item, name) for item in items for name in _expand(item)]
+
+
+def _expand(node: Node) -> list[str]:
+    names: list[str] = []
+    waiting = [local_path(node)]
+    while waiting:
+        name = waiting.pop()
+        if match := _RANGE.search(name):
+            first, last = match.groups()
+            width = len(first) if first.startswith("0") else 0
+            if not 0 <= int(last) - int(first) < MAX_SHARDS:
+                raise node.error(f"expected a rising range of up to {MAX_SHARDS:,} shards")
+            parts = [f"{number:0{width}}" for number in range(int(first), int(last) + 1)]
+        elif match := _CHOICE.search(name):
+            parts = match[1].split(",")
+        else:
+            names.append(name)
+            continue
+        waiting += [name[: match.start()] + part + name[match.end() :] for part in reversed(parts)]
+        if len(names) + len(waiting) > MAX_SHARDS:
+            raise node.error(f"the pattern stands for more than {MAX_SHARDS:,} files")
+    return names

@@ -1,0 +1,224 @@
+"""A section's sources, flattened from whichever of NeMo's notations names them."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, get_args
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError, list_choices
+from dprep.formats.inputs import InputFile, identify, natural_key
+from dprep.formats.speech.catalog import Shard, Source, SourceType
+from dprep.formats.speech.keys import refuse_others
+from dprep.formats.speech.manifests import Manifest, audio_sources, beside
+from dprep.formats.speech.paths import locate, locate_shards
+from dprep.formats.speech.tree import Node
+
+MAX_SOURCES = 32_767
+MAX_GROUP_DEPTH = 16
+PATH_KEYS = ("input_cfg", "manifest_filepath", "cuts_path", "shar_path")
+_FIELD_KEYS = ("text_field", "lang_field")
+SOURCE_KEYS = (*PATH_KEYS, "tarred_audio_filepaths", *_FIELD_KEYS)
+
+_ENTRY_KEYS = ("type", "weight", "tags", *SOURCE_KEYS)
+_TYPES = (*get_args(SourceType), "group")
+_SHAR_FILE = re.compile(r"([^.]+)\.(?:\d+\.)?(?:tar|jsonl)(?:\.\w+)?")
+_SHARD_NUMBER = re.compile(r".*_(\d+)")
+
+
+@dataclass(frozen=True)
+class _Inherited:
+    weight: Fraction = Fraction(1)
+    tags: dict[str, Any] = field(default_factory=dict)
+    text_field: str = "text"
+    lang_field: str = "lang"
+    depth: int = 0
+
+
+def read_sources(place: Node, entries: Mapping[str, Node], ignore: Collection[str]) -> list[Source]:
+    walk = _Walk(ignore)
+    walk.visit(place, entries, _Inherited())
+    return walk.sources
+
+
+def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]:
+    """Those that are not null. Only a path may be left as `???`, since another may be given."""
+    return {
+        key: node
+        for key in keys
+        if (node := entries.get(key)) and (node.is_set if key in PATH_KEYS else node.value is not None)
+    }
+
+
+class _Walk:
+    def __init__(self, ignore: Collection[str]) -> None:
+        self.sources: list[Source] = []
+        self._ignore = ignore
+
+    def visit(self, place: Node, entries: Mapping[str, Node], above: _Inherited) -> None:
+        fields = {k: node.text() for k, node in given(entries, _FIELD_KEYS).items()}
+        above = replace(above, **fields)  # type: ignore[arg-type]
+        if len(paths := given(entries, PATH_KEYS)) != 1:
+            unfilled = [node for key, node in entries.items() if key in PATH_KEYS and not paths]
+            for node in unfilled:
+                node.plain()  # names a `???`
+            found = " and ".join(paths) or "none"
+            raise place.error(f"expected one of {', '.join(PATH_KEYS)}; found {found}")
+        ((key, node),) = paths.items()
+        tars = given(entries, ["tarred_audio_filepaths"]).get("tarred_audio_filepaths")
+        if tars and key != "manifest_filepath":
+            raise tars.error(f"tars go with manifest_filepath, not with {key}")
+        if key == "input_cfg":
+            self._group(node, above)
+        else:
+            self._leaves(key, node, tars, above)
+
+    def _group(self, node: Node, above: _Inherited) -> None:
+        if above.depth >= MAX_GROUP_DEPTH:
+            raise node.error(f"groups are nested more than {MAX_GROUP_DEPTH} deep")
+        items = (node if node.is_list else Node.load(locate(node))).items()
+        members = [item.entries() for item in items]
+        weights = [given(entries, ["weight"]).get("weight") for entries in members]
+        shares = _shares(items, weights) or [Fraction(1, len(items))] * len(items)
+        for item, entries, share in zip(items, members, shares, strict=True):
+            _check_type(item, entries)
+            # NeMo hands the last two down to every entry, where they only order shards.
+            refuse_others(entries, (*_ENTRY_KEYS, "shuffle", "force_finite"), self._ignore)
+            tags = {
+                key: tag.plain()
+                for tags in given(entries, ["tags"]).values()
+                for key, tag in tags.entries().items()
+            }
+            inherited = replace(
+                above, weight=above.weight * share, tags=tags | above.tags, depth=above.depth + 1
+            )
+            self.visit(item, entries, inherited)
+
+    def _leaves(self, key: str, node: Node, tars: Node | None, above: _Inherited) -> None:
+        """One path, or a list of `path`, `[path]` or `[path, weight]`."""
+        items = node.items() if node.is_list else [node]
+        rows = [item.items() if item.is_list else [item] for item in items]
+        if wide := next((row for row in rows if len(row) > 2), None):
+            raise wide[2].error("expected only a path and its weight")
+        archives = tars.items() if tars and node.is_list else [tars] * len(rows)
+        if len(archives) != len(rows):
+            raise node.error(f"{len(rows)} manifests, but {len(archives)} tarred_audio_filepaths")
+        shares = _shares(items, [row[1] if len(row) == 2 else None for row in rows])
+        pool = len(self.sources)
+        for number, ((path, *_), archive) in enumerate(zip(rows, archives, strict=True)):
+            if len(self.sources) >= MAX_SOURCES:
+                raise path.error(f"there are more than {MAX_SOURCES:,} sources")
+            kind, shards = _shards(key, path, archive)
+            source = Source(
+                name=shards[0].manifest.path if path.is_mapping else path.text(),
+                type=kind,
+                shards=shards,
+                weight=str(above.weight * (shares[number] if shares else 1)),
+                pool=len(self.sources) if shares else pool,
+                tags=above.tags,
+                text_field=above.text_field,
+                lang_field=above.lang_field,
+            )
+            self.sources.append(source)
+
+
+def _check_type(item: Node, entries: Mapping[str, Node]) -> None:
+    if "type" not in entries:
+        raise item.error("the key 'type' is missing", f"The types are: {', '.join(_TYPES)}")
+    if (kind := entries["type"].text()) not in _TYPES:
+        raise entries["type"].error(
+            f"the type {kind!r} is not supported", f"The types are: {list_choices(kind, _TYPES)}"
+        )
+    needs = {"group": ["input_cfg"], "nemo": ["manifest_filepath"]}
+    needs["nemo_tarred"] = ["manifest_filepath", "tarred_audio_filepaths"]
+    lhotses = [] if "shar_path" in entries or "cuts_path" in entries else ["cuts_path or shar_path"]
+    if missing := next((key for key in needs.get(kind, lhotses) if key not in entries), None):
+        raise item.error(f"the type {kind} needs {missing}")
+
+
+def _shares(items: list[Node], weights: list[Node | None]) -> list[Fraction] | None:
+    if not any(weights):
+        return None
+    exact = []
+    for item, weight in zip(items, weights, strict=True):
+        if weight is None:
+            raise item.error("it has no weight, and others do", "Weight them all, or none.")
+        exact.append(Fraction(str(weight.positive())) if weight.number() else Fraction(0))
+    if not (total := sum(exact)):
+        raise items[0].error("every weight in this list is 0")
+    return [weight / total for weight in exact]
+
+
+def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[Shard]]:
+    if key == "shar_path":
+        return "lhotse_shar", list(_shar_shards(path))
+    if tars:
+        return "nemo_tarred", list(_tarred_shards(path, tars))
+    shards = [Shard(_identify(path, name), {}, _first_audio(name)) for name in locate_shards(path)]
+    return "lhotse" if key == "cuts_path" else "nemo", shards
+
+
+def _identify(node: Node, path: str) -> InputFile:
+    if storage.is_folder(path):
+        raise node.error(f"{path} is a folder", "Name a file, or give a Shar folder as shar_path.")
+    return identify(path)
+
+
+def _first_audio(manifest: str) -> str:
+    # Whatever is wrong here, the build names with its line.
+    with suppress(InputError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
+        _, entry = next(Manifest(manifest).entries())
+        name = entry.get("audio_filepath") or next(audio_sources(entry))["source"]
+        if storage.file_size(path := beside(manifest, name)):
+            return identify(path).sample_checksum
+    return ""
+
+
+def _tarred_shards(path: Node, tars: Node) -> Iterator[Shard]:
+    manifests, archives = locate_shards(path), locate_shards(tars)
+    if len(manifests) == len(archives) == 1:
+        yield Shard(_identify(path, manifests[0]), {"": _identify(tars, archives[0])}, "")
+        return
+    numbered = {key: _identify(tars, name) for key, name in _numbered(tars, archives).items()}
+    if len(manifests) == 1:
+        yield Shard(_identify(path, manifests[0]), numbered, "")
+        return
+    own = _numbered(path, manifests)
+    if lone := sorted(own.keys() ^ numbered.keys(), key=int):
+        lacks = "tar" if lone[0] in own else "manifest"
+        raise path.error(f"shard {lone[0]} has no {lacks}", "Give both the same range.")
+    for key, name in own.items():
+        yield Shard(_identify(path, name), {"": numbered[key]}, "")
+
+
+def _numbered(node: Node, paths: list[str]) -> dict[str, str]:
+    numbered: dict[str, str] = {}
+    for path in paths:
+        if not (match := _SHARD_NUMBER.match(os.path.basename(path))):
+            raise node.error(f"{path} has no shard number in its name, as audio_7.tar has")
+        if (other := numbered.setdefault(str(int(match[1])), path)) != path:
+            raise node.error(f"{other} and {path} have the same shard number")
+    return numbered
+
+
+def _shar_shards(node: Node) -> Iterator[Shard]:
+    fields: dict[str, list[str]] = defaultdict(list)
+    if node.is_mapping:
+        fields |= {name: locate_shards(files) for name, files in node.entries().items()}
+    else:
+        for name in sorted(storage.list_folder(folder := locate(node)), key=natural_key):
+            if match := _SHAR_FILE.fullmatch(name):
+                fields[match[1]].append(os.path.join(folder, name))
+    if not (cuts := fields.pop("cuts", None)):
+        raise node.error("found no cuts", "Name a folder that holds cuts.000000.jsonl.gz.")
+    fields.pop("features", None)  # NeMo drops them
+    for name, files in fields.items():
+        if len(files) != len(cuts):
+            raise node.error(f"{len(cuts):,} shards of cuts, but {len(files):,} of {name}")
+    for number, manifest in enumerate(cuts):
+        companions = {name: _identify(node, files[number]) for name, files in fields.items()}
+        yield Shard(_identify(node, manifest), companions, "")

@@ -1,0 +1,1 @@
+"""`dprep speech build`: index the manifests, blend them, and plan every batch."""

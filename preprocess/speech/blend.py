@@ -1,0 +1,95 @@
+"""Which cuts the filters keep, and which of them each epoch draws, in what order."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.speech.catalog import Settings, Source
+from dprep.preprocess.blending.shares import apportion
+from dprep.preprocess.speech.batching import Ints, Seconds, costs
+
+
+def filter_cuts(durations: Seconds, settings: Settings) -> tuple[Ints, dict[str, int]]:
+    """The places of the cuts that are kept, and how many each setting drops."""
+    kept = np.ones(len(durations), np.bool_)
+    dropped = {}
+    for reason, passing in _filters(durations, settings):
+        if count := int(np.count_nonzero(kept & ~passing)):
+            dropped[reason] = count
+            kept &= passing
+    return np.flatnonzero(kept), dropped
+
+
+def _filters(durations: Seconds, settings: Settings) -> Iterator[tuple[str, npt.NDArray[np.bool_]]]:
+    if settings.min_duration is not None:
+        yield "min_duration", durations >= settings.min_duration
+    if settings.max_duration is not None:
+        yield "max_duration", durations <= settings.max_duration
+    if settings.batch_duration:
+        yield "batch_duration", costs(durations, settings) <= settings.batch_duration
+    if settings.bucket_batch_size and settings.bucket_duration_bins:
+        yield "bucket_duration_bins", durations <= settings.bucket_duration_bins[-1]
+
+
+def weights_of(sources: list[Source], sizes: list[int]) -> list[Fraction]:
+    pools: Counter[int] = Counter()
+    for source, size in zip(sources, sizes, strict=True):
+        pools[source.pool] += size
+    return [
+        Fraction(source.weight) * (Fraction(size, pools[source.pool]) if pools[source.pool] else 1)
+        for source, size in zip(sources, sizes, strict=True)
+    ]
+
+
+class Blend:
+    """Every epoch is as long as its sources together, and takes each one's share of that.
+
+    A source is read pass after pass across the epochs, so none of its cuts comes again before
+    all the others have come.
+    """
+
+    def __init__(self, kept: list[Ints], weights: list[Fraction] | None, settings: Settings):
+        """Without weights, an epoch holds every cut once."""
+        self.quotas = [len(cuts) for cuts in kept]
+        if weights:
+            total = sum(size for size, weight in zip(self.quotas, weights, strict=True) if weight)
+            self.quotas = apportion(total, weights)
+        self._streams = [
+            _Stream(cuts, [settings.seed, 1, number] if settings.shuffle else None)
+            for number, cuts in enumerate(kept)
+        ]
+        self._places: Ints | None = None
+        if np.count_nonzero(self.quotas) > 1 and (weights or settings.shuffle):
+            self._places = _interleaved(self.quotas)
+
+    def next_epoch(self) -> Ints:
+        drawn = np.concatenate(list(map(_Stream.take, self._streams, self.quotas)))
+        return drawn if self._places is None else drawn[self._places]
+
+
+def _interleaved(quotas: list[int]) -> Ints:
+    """An order of the sources' draws, laid end to end, that keeps to their shares throughout."""
+    from dprep.preprocess.blending.interleave import interleave  # numba is slow to load
+
+    total, firsts = sum(quotas), np.cumsum([0, *quotas])
+    blocks = interleave([quota / total for quota in quotas], total, quotas)
+    return np.concatenate([firsts[sources] + draws for sources, draws in blocks])
+
+
+class _Stream:
+    def __init__(self, cuts: Ints, seed: list[int] | None) -> None:
+        self._cuts, self._rest = cuts, cuts[:0]
+        self._random = np.random.RandomState(seed) if seed else None
+
+    def take(self, count: int) -> Ints:
+        if (short := count - len(self._rest)) > 0:
+            passes = np.tile(self._cuts, (-(-short // len(self._cuts)), 1))
+            if self._random:
+                for row in passes:
+                    self._random.shuffle(row)
+            self._rest = np.concatenate([self._rest, passes.ravel()])
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        return taken

@@ -1,0 +1,171 @@
+"""`dprep speech build`."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+import msgspec
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.blend.config import key_of
+from dprep.formats.manifest import Output, Recipe
+from dprep.formats.speech.built import StoredPlan
+from dprep.formats.speech.catalog import (
+    JOB,
+    KEY_VERSION,
+    SECTIONS,
+    TRAIN,
+    Part,
+    PlannedSet,
+    Schedule,
+    SpeechCatalog,
+    schedule_files,
+)
+from dprep.formats.speech.config import ConfigLike, SetConfig, SpeechConfig, load_config
+from dprep.formats.speech.manifests import Manifest, Piece
+from dprep.formats.units import MIB
+from dprep.preprocess.choices import RunFlags
+from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner.parts import Remaining
+from dprep.preprocess.runner.run import run_share
+from dprep.preprocess.runner.threads import available_cores
+from dprep.preprocess.speech.index import IndexTask
+from dprep.preprocess.speech.report import SpeechReport, describe
+from dprep.preprocess.speech.schedule import ScheduleTask
+
+_INDEX_MEMORY = 256 * MIB
+# For less than this, starting more processes takes longer than the work.
+_WORTH_PROCESSES = 4 * MIB
+
+
+class _CatalogTask(Task[SpeechCatalog], frozen=True):
+    catalog: SpeechCatalog
+    schedules: list[ScheduleTask]
+
+    def run(self, context: TaskContext) -> SpeechCatalog:
+        sets = [
+            PlannedSet(
+                name=task.set_name,
+                settings=task.settings,
+                sources=task.sources,
+                parts=task.parts(context),
+                stem=task.name,
+                schedule=context.result(task.name, Schedule, task.fingerprint),
+            )
+            for task in self.schedules
+        ]
+        return replace(self.catalog, sets=sets)
+
+
+def build_speech(
+    config: ConfigLike, world_size: int, *, dry_run: bool = False, **flags: Unpack[RunFlags]
+) -> SpeechReport:
+    """Write the batch plan of a NeMo data config under `cache_dir/<md5>/`, unless it is there."""
+    run = RunOptions.of(flags)
+    loaded = load_config(config)
+    canonical = loaded.canonical(world_size)
+    folder = os.path.join(loaded.cache_dir, key := key_of(canonical))
+    catalog = SpeechCatalog(
+        key=key, config=canonical, folder=folder, world_size=world_size, sets=[]
+    )
+    if dry_run:
+        return describe(plan.catalog if (plan := StoredPlan.read(folder)) else catalog, folder)
+    if isinstance(outcome := run_share(_job(loaded, catalog, run), run), Remaining):
+        return replace(describe(catalog, folder), remaining=outcome)
+    return replace(describe(outcome.contents, folder), built=outcome.tasks_run > 0)
+
+
+def _job(config: SpeechConfig, catalog: SpeechCatalog, run: RunOptions) -> Job[SpeechCatalog]:
+    cached = [] if run.overwrite else storage.list_folder(config.cache_dir)
+    donors = [os.path.join(config.cache_dir, name) for name in cached if name != catalog.key]
+    donors = [folder for folder in donors if _is_plan(folder)]
+    indexes: list[IndexTask] = []
+    schedules = []
+    for stem, each in _stems(config.sets):
+        own = list(_index_tasks(stem, each, donors))
+        training = each.name == TRAIN
+        schedule = ScheduleTask(
+            name=stem,
+            outputs=schedule_files(stem),
+            size=sum(task.size for task in own),
+            fingerprint=_checksum([catalog.key, [task.fingerprint for task in own]]),
+            set_name=each.name,
+            settings=each.settings,
+            sources=each.sources,
+            indexes=[(task.name, task.fingerprint) for task in own],
+            world_size=catalog.world_size,
+            epochs=config.epochs if training else 1,
+            steps=config.steps if training else None,
+        )
+        indexes += own
+        schedules.append(schedule)
+    # Unlike the key, this covers every byte of the manifests.
+    data = _checksum([task.fingerprint for task in indexes])
+    manifests = {task.shard.manifest.path: task.shard.manifest for task in indexes}
+    recipe = Recipe(
+        job=JOB,
+        algorithm=KEY_VERSION,
+        options={"key": catalog.key, "data": data},
+        inputs=list(manifests.values()),
+    )
+    cores = run.workers or available_cores()
+    large = sum(task.size for task in indexes) > _WORTH_PROCESSES
+    stages: list[Stage[Any]] = [
+        Stage("index", indexes, 1 if large else cores, _INDEX_MEMORY),
+        Stage("batch", schedules, cores),
+    ]
+
+    def leads_to_the_data(stored: SpeechCatalog) -> bool:
+        shards = [[source.shards for source in each.sources] for each in stored.sets]
+        now = [[source.shards for source in task.sources] for task in schedules]
+        return stored.folder == catalog.folder and shards == now
+
+    summary = _CatalogTask(name="catalog", outputs=(), catalog=catalog, schedules=schedules)
+    output = Output(catalog.folder)
+    return Job(recipe, output, stages, summary, in_cache=True, is_current=leads_to_the_data)
+
+
+def _is_plan(folder: str) -> bool:
+    return storage.is_folder(os.path.join(folder, "index"))
+
+
+def _stems(sets: list[SetConfig]) -> Iterator[tuple[str, SetConfig]]:
+    """A name for each set's files. It depends neither on their order nor on how they are spelt."""
+    for each in sorted(sets, key=lambda each: (SECTIONS.index(each.section), each.name)):
+        named = each.name != each.section
+        yield each.section + (f"-{_checksum(each.name)[:12]}" if named else ""), each
+
+
+def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[IndexTask]:
+    for source_number, source in enumerate(each.sources):
+        for shard_number, shard in enumerate(source.shards):
+            checksum, pieces = Manifest(shard.manifest.path).survey()
+            if source.type == "lhotse_shar":  # its files are read side by side
+                pieces = [Piece()]
+            for number, piece in enumerate(pieces):
+                name = f"{stem}-{source_number}-{shard_number}-{number}"
+                part = Part(
+                    name=f"index/{name}",
+                    source=source_number,
+                    shard=shard_number,
+                    manifest_checksum=checksum,
+                )
+                decisive = source.type, source.text_field, shard.identity(), shard.first_audio
+                yield IndexTask(
+                    name=name,
+                    outputs=part.files,
+                    size=(piece.end or shard.manifest.size) - piece.start,
+                    fingerprint=_checksum([KEY_VERSION, checksum, piece, *decisive]),
+                    part=part,
+                    type=source.type,
+                    text_field=source.text_field,
+                    shard=shard,
+                    piece=piece,
+                    donors=donors,
+                )
+
+
+def _checksum(value: object) -> str:
+    return storage.checksum_of(msgspec.json.encode(value, order="sorted"))

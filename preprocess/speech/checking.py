@@ -1,0 +1,76 @@
+"""What checking a manifest's entries takes, whichever kind they are."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError, excerpt
+from dprep.formats.speech.catalog import Shard
+from dprep.formats.speech.manifests import Entry, beside
+from dprep.formats.speech.records import Record
+
+MAX_SECONDS = 1_000_000
+TOLERANCE = 0.5
+"""How many seconds Lhotse lets a manifest and its audio differ by."""
+
+
+class Checker:
+    """Its errors name no place: whoever reads the manifest adds that."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.doubts: Counter[str] = Counter()
+        self.first_doubted: dict[str, int] = {}
+        self.find_audio = lru_cache(1024)(self._find_audio)
+
+    def check(self, line: int, entry: Entry) -> tuple[Record, float] | None:
+        """The record and its duration, or None if the entry is marked to be left out."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """After the last entry."""
+
+    def doubt(self, line: int, about: str) -> None:
+        self.doubts[about] += 1
+        self.first_doubted.setdefault(about, line)
+
+    def is_left_out(self, custom: Entry) -> bool:
+        if custom.get("alt_text") is not None:
+            raise InputError("alt_text is not supported", "Give each translation its own line.")
+        return bool(custom.get("validation_status", "pass") != "pass")
+
+    def _find_audio(self, name: str) -> tuple[str, str]:
+        """The name to record and the file: beside the manifest, else in the working directory."""
+        path = beside(self.shard.manifest.path, name)
+        if "\0" in name or "://" in name or not name:
+            raise InputError(f"{excerpt(name)} is not a local path", "Copy or mount the audio.")
+        if (size := storage.file_size(path)) is None:
+            if (size := storage.file_size(name := storage.absolute(name))) is None:
+                raise InputError(
+                    f"the audio file {path} is missing", "Restore it, or remove the line."
+                )
+            path = name
+        if not size:
+            raise InputError(f"the audio file {path} is empty", "Restore it, or remove the line.")
+        return name, path
+
+
+def seconds(value: Any, key: str, *, may_be_zero: bool = False) -> float:
+    if type(value) in (int, float) and (0 < value <= MAX_SECONDS or (may_be_zero and value == 0)):
+        return float(value)
+    found = excerpt(value) if isinstance(value, str) else "null" if value is None else value
+    least = "from 0" if may_be_zero else "above 0 and up"
+    raise InputError(
+        f"{key}: expected a number of seconds {least} to {MAX_SECONDS:,}, found {found!s:.70}",
+        "Mend or remove the line.",
+    )
+
+
+def require_within(start: float, duration: float, audio: float) -> None:
+    if start + duration > audio + TOLERANCE:
+        raise InputError(
+            f"its duration takes it to {start + duration:,.2f} s, "
+            f"but the audio ends at {audio:,.2f} s",
+            "Durations and offsets are in seconds. Mend or remove the line.",
+        )

@@ -1,0 +1,82 @@
+"""What building or inspecting a speech plan returns. The fields are the keys of `--json`."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from dprep.formats.speech.catalog import TRAIN, PlannedSet, Schedule, SpeechCatalog
+from dprep.formats.units import count_of
+from dprep.preprocess.inspecting.reports import Verdict
+from dprep.preprocess.runner.parts import Remaining
+
+_UNASKED_DROPS = {
+    "batch_duration": "that alone would exceed batch_duration",
+    "bucket_duration_bins": "past the last of bucket_duration_bins",
+}
+
+
+class SpeechReport(Struct, frozen=True, kw_only=True):
+    kind: str = "speech"
+    path: str
+    key: str
+    built: bool = False
+    """False on a cache hit."""
+    complete: bool
+    world_size: int
+    steps: int | None
+    """Of training, on every rank."""
+    bucket_duration_bins: list[float] | None
+    """Of training."""
+    sets: dict[str, Schedule]
+    warnings: list[str]
+    verify: Verdict | None = None
+    remaining: Remaining | None = None
+    """Set, with no sets, if a part is done and the job is not."""
+
+
+def describe(catalog: SpeechCatalog, folder: str) -> SpeechReport:
+    sets = {each.name: each.schedule for each in catalog.sets}
+    train = sets.get(TRAIN)
+    return SpeechReport(
+        path=folder,
+        key=catalog.key,
+        complete=bool(sets),
+        world_size=catalog.world_size,
+        steps=train.steps if train else None,
+        bucket_duration_bins=train.bucket_duration_bins if train else None,
+        sets=sets,
+        warnings=[
+            f"{each.name}: {doubt}"
+            for each in catalog.sets
+            for doubt in (*_doubts(each, catalog.world_size), *_odd_lines(each))
+        ],
+    )
+
+
+def _doubts(planned: PlannedSet, world_size: int) -> Iterator[str]:
+    schedule = planned.schedule
+    for use in schedule.sources:
+        for reason, words in _UNASKED_DROPS.items():
+            if count := use.dropped.get(reason):
+                yield f"dropped {count_of(count, 'cut')} of {use.name} {words}"
+        if not use.drawn:
+            yield f"nothing is drawn from {use.name}"
+    if schedule.deferred:
+        yield (
+            f"deferred {count_of(schedule.deferred, 'cut')} in all, at most "
+            f"{world_size - 1:,} an epoch, since no batch could be split to even out the ranks"
+        )
+    if schedule.batches < world_size:
+        yield f"only {schedule.batches:,} of the {world_size:,} ranks get a batch"
+
+
+def _odd_lines(planned: PlannedSet) -> Iterator[str]:
+    found: dict[tuple[int, str], tuple[int, str]] = {}
+    for part in planned.parts:
+        manifest = planned.sources[part.source].shards[part.shard].manifest.path
+        for about, (count, line) in part.doubts.items():
+            place = f"{manifest}, {part.numbering} {line}"
+            before, first = found.get((part.source, about), (0, place))
+            found[part.source, about] = before + count, first
+    for (_, about), (count, first) in found.items():
+        yield f"{count_of(count, 'cut')} with {about}. The first is at {first}"

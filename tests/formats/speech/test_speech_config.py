@@ -1,0 +1,144 @@
+import copy
+
+import pytest
+from omegaconf import OmegaConf
+
+from dprep.formats.errors import ConfigError
+from dprep.formats.speech.config import load_config
+from tests.speech_support import stated
+from tests.support import write
+
+TRAIN = {"manifest_filepath": "a.json", "batch_size": 2, "shuffle": True}
+ENTRY = {"type": "nemo", "manifest_filepath": "a.json"}
+
+
+@pytest.fixture(autouse=True)
+def _data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stated(tmp_path, [1, 2])
+    stated(tmp_path, [3], "b.json")
+
+
+def folder(config, world_size=2):
+    return load_config(config).folder(world_size)
+
+
+def test_every_way_of_giving_a_config_finds_one_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIZE", "2")
+    text = """
+    model: {rate: 16000, epochs: 2, pretrained: "???", run: "${hydra:job.name}"}
+    dprep: {epochs: "${model.epochs}"}
+    data:
+      train_ds:
+        input_cfg: sources.yaml
+        batch_size: ${oc.env:SIZE}
+        sample_rate: ${model.rate}
+        shuffle: true
+        num_workers: 8
+        shard_seed: randomized
+        perturb_speed: false
+        max_duration: .inf
+      test_ds: {manifest_filepath: null}
+    """
+    write(tmp_path / "sources.yaml", "- {type: nemo, manifest_filepath: a.json, weight: 5}")
+    path = write(tmp_path / "c.yaml", text)
+    whole = OmegaConf.load(path)
+    OmegaConf.set_struct(whole, True)
+    before, plain = copy.deepcopy(whole), {"train_ds": TRAIN, "dprep": {"epochs": 2}}
+    assert len({*map(folder, [path, whole, whole.data, plain, {"model": plain}])}) == 1
+    assert OmegaConf.to_container(whole) == OmegaConf.to_container(before)
+
+
+def test_whatever_changes_the_data_changes_the_key(tmp_path):
+    changes = [
+        *({key: 3} for key in ("batch_size", "batch_duration", "seed", "sample_rate")),
+        *({key: 3} for key in ("min_duration", "max_duration", "channel_selector")),
+        *({key: True} for key in ("use_bucketing", "force_finite")),
+        *({key: "b.json"} for key in ("manifest_filepath", "text_field", "lang_field")),
+        {"manifest_filepath": None, "input_cfg": [ENTRY | {"tags": {"task": "asr"}}]},
+        {"batch_duration": 3, "quadratic_duration": 9},
+        {"use_bucketing": True, "num_buckets": 3},
+        {"shuffle": False},
+        {},
+    ]
+    folders = [folder({"train_ds": TRAIN | change}) for change in changes]
+    folders += [folder({"train_ds": TRAIN}, 3), folder({"train_ds": TRAIN, "dprep": {"steps": 1}})]
+    stated(tmp_path, [1, 3])
+    assert len({*folders, folder({"train_ds": TRAIN})}) == len(folders) + 1
+
+
+def test_datasets_override_their_section():
+    named = {"own": {"manifest_filepath": "b.json", "batch_size": 5}, "bare": {}}
+    section = {"input_cfg": [ENTRY], "batch_size": 2, "datasets": named}
+    sets = load_config({"test_ds": section}).sets
+    assert [(s.name, s.settings.batch_size, s.sources[0].name) for s in sets] == [
+        ("test_ds.own", 5, "b.json"),
+        ("test_ds.bare", 2, "a.json"),
+    ]
+
+
+def test_a_groups_tag_beats_its_childs_and_a_childs_field_its_groups():
+    child = ENTRY | {"tags": {"a": 1, "b": 1}, "text_field": "answer"}
+    group = {"type": "group", "tags": {"b": 2}, "text_field": "x", "lang_field": "to"}
+    config = {"train_ds": {"input_cfg": [group | {"input_cfg": [child]}], "batch_size": 1}}
+    (source,) = load_config(config).sets[0].sources
+    assert (source.tags, source.text_field, source.lang_field) == ({"a": 1, "b": 2}, "answer", "to")
+
+
+@pytest.mark.parametrize("pattern", ["_OP_08..10_CL_", "{08..10}", "[08..10]", "{08,09,10}"])
+def test_shard_patterns_expand_beside_the_config(tmp_path, pattern):
+    paths = [stated(tmp_path / "sub", [1], f"m_{number:02}.json") for number in (8, 9, 10)]
+    text = f"train_ds: {{manifest_filepath: 'm_{pattern}.json', batch_size: 1}}"
+    (source,) = load_config(write(tmp_path / "sub/c.yaml", text)).sets[0].sources
+    assert [shard.manifest.path for shard in source.shards] == paths
+
+
+def entries(*items):
+    return {"manifest_filepath": None, "input_cfg": list(items)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"perturb_speed": True}, "train_ds.perturb_speed: this setting would change the data"),
+        ({"noise_path": "n.json"}, "noise_path: this setting"),
+        ({"max_tps": 20}, "max_tps: this setting"),
+        ({"drop_last": True}, "drop_last: this setting"),
+        ({"batch_durration": 9}, "did you mean 'batch_duration'"),
+        ({"batch_size": None}, "no batch is limited"),
+        ({"batch_size": 2.5}, "batch_size: expected a whole number"),
+        ({"batch_size": "${nowhere}"}, "batch_size: .*nowhere"),
+        ({"seed": "trng"}, "seed: expected a number"),
+        ({"bucket_duration_bins": [[1, 5]]}, "by duration and tokens"),
+        ({"bucket_duration_bins": [2, 1]}, "rising order"),
+        ({"bucket_batch_size": [2]}, "one size for each"),
+        ({"manifest_filepath": "???"}, r"manifest_filepath: a value is still \?\?\?"),
+        ({"manifest_filepath": "gone.json"}, "gone.json does not exist"),
+        ({"manifest_filepath": "m{0..999}{0..999}"}, "more than 100,000 files"),
+        ({"manifest_filepath": "pipe:cat a.json"}, "a pipe"),
+        ({"cuts_path": "b.json"}, "found manifest_filepath and cuts_path"),
+        ({"datasets": {"a": {}}}, "training takes one blend"),
+        (entries(ENTRY | {"max_duration": 3}), r"input_cfg\[0\].max_duration: dprep does not"),
+        (entries(ENTRY | {"weight": 1}, ENTRY), r"input_cfg\[1\]: it has no weight"),
+        (entries(ENTRY | {"weight": "???"}), "weight: a value is still"),
+        ({"manifest_filepath": None}, "train_ds: expected one of input_cfg"),
+        (entries(ENTRY | {"weight": -1}), "weight: expected a number above 0"),
+        (entries(ENTRY | {"type": "txt_pair"}), "'txt_pair' is not supported"),
+        (entries(ENTRY | {"type": "nemo_tarred"}), "needs tarred_audio_filepaths"),
+        (entries(ENTRY | {"extra_fields": [{}]}), "extra_fields: this setting"),
+        ({"manifest_filepath": None, "input_cfg": "loop.yaml"}, "nested more than 16 deep"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tmp_path, change, message):
+    write(tmp_path / "loop.yaml", "- {type: group, input_cfg: loop.yaml}")
+    with pytest.raises(ConfigError, match=message):
+        load_config({"train_ds": TRAIN | change})
+
+
+def test_only_unknown_keys_can_be_declared_the_users_own():
+    own = {"dprep": {"ignore": ["mine", "perturb_speed"]}}
+    assert folder({"train_ds": TRAIN | {"mine": 1}} | own) == folder({"train_ds": TRAIN})
+    with pytest.raises(ConfigError, match="would change the data"):
+        load_config({"train_ds": TRAIN | {"perturb_speed": True}} | own)
+    with pytest.raises(ConfigError, match="epochs is given too"):
+        load_config({"train_ds": TRAIN, "dprep": {"epochs": 1, "steps": 1}})

@@ -1,0 +1,135 @@
+"""Manifests as people save them, and what is said about those that are wrong."""
+
+import gzip
+import json
+import re
+
+import pytest
+
+from dprep.formats.errors import InputError
+from dprep.preprocess import build_speech
+from tests.speech_support import (
+    flat,
+    lhotse_cuts,
+    planned_texts,
+    recorded,
+    speech_config,
+    write_lines,
+    write_tar,
+)
+from tests.support import write
+
+
+def build(folder, **source):
+    train = {key: str(value) for key, value in source.items()} | {"batch_size": 2}
+    return build_speech(speech_config(folder, train_ds=train), 1)
+
+
+def refused(folder, message, **source):
+    with pytest.raises(InputError, match=message):
+        build(folder, **source)
+    assert not list(folder.glob("cache/*/manifest.json"))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", "\n \n").strip().encode("utf-16"),
+        lambda text: gzip.compress(text.replace('"lang"', '"wer": NaN, "lang"').encode()),
+        lambda text: json.dumps(list(map(json.loads, text.splitlines())), indent=2),
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, save):
+    lines = [line | {"text": f"naïve {n}"} for n, line in enumerate(recorded(tmp_path, 3))]
+    text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+    report = build(tmp_path, manifest_filepath=write(tmp_path / "m.json", save(text)))
+    assert flat(planned_texts(report.path)) == ["naïve 0", "naïve 1", "naïve 2"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({"duration": d}, "duration: expected") for d in (0, -1, "1.5", None, True, 1e12)),
+        ({"duration": float("nan")}, "duration: expected .* found nan"),
+        ({"duration": 240}, "its duration takes it to 240.00 s, but the audio ends at 0.24 s"),
+        ({"offset": -1}, "offset: expected"),
+        ({"offset": 0.3}, "the cut holds no samples"),
+        ({"audio_filepath": "gone.wav"}, r"the audio file .*gone\.wav is missing"),
+        ({"audio_filepath": "gone.wav", "sampling_rate": 8000}, "the audio file .* is missing"),
+        ({"audio_filepath": "m.json"}, "cannot read the audio"),
+        ({"audio_filepath": ["a.wav"]}, "audio_filepath: expected a path"),
+        ({"sampling_rate": "16k"}, "sampling_rate: expected"),
+        ({"text": 5}, "text: expected text"),
+        ({"alt_text": {}}, "alt_text is not supported"),
+        ({"count": 2**70}, "cannot be stored"),
+        (b'{"duration": 1}', "the key 'audio_filepath' is missing"),
+        (b'{"duration": 1', "invalid JSON"),
+        (b"7", "expected a JSON object"),
+        (b'{"text": "\xe9"}', "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, change, message):
+    first, second = recorded(tmp_path, 2)
+    bad = change if isinstance(change, bytes) else json.dumps(second | change).encode()
+    path = write(tmp_path / "m.json", json.dumps(first).encode() + b"\n\n" + bad)
+    refused(tmp_path, f"{re.escape(str(path))}, line 3: {message}", manifest_filepath=path)
+
+
+def test_marked_lines_are_counted_and_odd_ones_are_told(tmp_path):
+    a, b, c = recorded(tmp_path, 3)
+    del c["text"]
+    lines = [{"_skipme": "noise"}, a | {"_skipme": 0}, b | {"validation_status": "fail"}, c]
+    report = build(tmp_path, manifest_filepath=(path := write_lines(tmp_path / "m.json", lines)))
+    (use,) = report.sets["train_ds"].sources
+    assert (use.cuts, use.dropped) == (2, {"marked": 2})
+    assert report.warnings == [
+        f"train_ds: 1 cut with no 'text', so no transcript. The first is at {path}, line 4"
+    ]
+
+
+def test_a_cut_archive_and_the_wrong_kind_of_manifest_are_named(tmp_path):
+    lines = recorded(tmp_path, 3)
+    path = write_lines(tmp_path / "m.json.gz", lines)
+    refused(tmp_path, "line 1: this is not a Lhotse cut.*\nThis is a NeMo manifest", cuts_path=path)
+    write(path, path.read_bytes()[:-9])
+    refused(tmp_path, r"m\.json\.gz: the gzip data is truncated", manifest_filepath=path)
+
+
+def test_tars_must_hold_the_audio_whole_and_uncompressed(tmp_path):
+    lines = recorded(tmp_path, 3)
+    files = [tmp_path / line["audio_filepath"] for line in lines]
+    tar = tmp_path / "audio_0.tar"
+    source = {"manifest_filepath": write_lines(tmp_path / "m.json", lines)}
+    source["tarred_audio_filepaths"] = write_tar(tar, files[:2])
+    refused(tmp_path, r"m\.json, line 3: the audio .* is not in .*audio_0\.tar", **source)
+    whole = tar.read_bytes()
+    write(tar, whole[:9000])
+    refused(tmp_path, "is not a whole tar", **source)
+    write(tar, gzip.compress(whole))
+    refused(tmp_path, "compressed with gzip", **source)
+
+
+def test_bad_lhotse_cuts_and_shards_are_named(tmp_path):
+    cuts = lhotse_cuts(tmp_path, recorded(tmp_path, 2))
+    first, second = (cut.to_dict() for cut in cuts)
+    path = tmp_path / "cuts.jsonl"
+    for change, message in [
+        ({"duration": -2}, "duration: expected"),
+        ({"start": 9}, "its duration takes it to 9.24 s"),
+        ({"recording": None}, "the cut has no recording"),
+        ({"supervisions": [{"id": "x"}]}, "this is not a Lhotse cut"),
+    ]:
+        write_lines(path, [first, second | change])
+        refused(tmp_path, f"cuts.jsonl, line 2: {message}", cuts_path=path)
+    (shar := tmp_path / "shar").mkdir()
+    cuts.to_shar(shar, {"recording": "wav"}, shard_size=2)
+    (tmp_path / f"{second['id']}.wav").unlink()
+    refused(tmp_path, "line 2: the audio file", cuts_path=write_lines(path, [first, second]))
+    shard = shar / "cuts.000000.jsonl.gz"
+    refused(tmp_path, "line 1: the cut's audio is in a Shar tar", cuts_path=shard)
+    write_lines(shard, [second, first])
+    refused(tmp_path, "line 1: the cut is .* in its place", shar_path=shar)
+    write_lines(shard, [first])
+    refused(tmp_path, "after the last cut", shar_path=shar)

@@ -1,0 +1,82 @@
+"""Speech data for tests. Lhotse's formats are written by Lhotse itself."""
+
+import gzip
+import json
+import tarfile
+
+import numpy as np
+import soundfile
+import yaml
+
+from dprep.formats.speech.batches import Batches
+from dprep.formats.speech.built import open_folder
+from tests.support import write
+
+
+def write_lines(path, entries):
+    text = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+    return write(path, gzip.compress(text) if path.suffix == ".gz" else text)
+
+
+def write_audio(path, seconds, rate=16000, channels=1, seed=0):
+    noise = np.random.default_rng(seed).uniform(-0.5, 0.5, (round(seconds * rate), channels))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, noise, rate)
+    return path
+
+
+def write_tar(path, files):
+    with tarfile.open(path, "w") as tar:
+        for file in files:
+            tar.add(file, file.name)
+    return str(path)
+
+
+def recorded(folder, count, suffix="wav", rate=16000, seed=0):
+    """The lines of a NeMo manifest in `folder`, with real audio of 0.1 to 0.4 s."""
+    lines = []
+    for number in range(count):
+        name, seconds = f"{folder.name}{number}", 0.1 + 0.02 * (number * 7 % 16)
+        write_audio(folder / f"{name}.{suffix}", seconds, rate, seed=seed + number)
+        line = {"audio_filepath": f"{name}.{suffix}", "duration": round(seconds, 2)}
+        lines.append(line | {"text": name, "lang": "en"})
+    return lines
+
+
+def stated(folder, durations, name="a.json"):
+    """A NeMo manifest that states its sampling rate, so that its one audio file is not opened."""
+    write(folder / "any.wav", "audio")
+    line = {"audio_filepath": "any.wav", "sampling_rate": 16000}
+    lines = [line | {"duration": float(d), "text": f"{name} {n}"} for n, d in enumerate(durations)]
+    return str(write_lines(folder / name, lines))
+
+
+def lhotse_cuts(folder, lines):
+    from lhotse import CutSet, Recording, SupervisionSegment
+
+    cuts = [Recording.from_file(folder / line["audio_filepath"]).to_cut() for line in lines]
+    for cut in cuts:
+        cut.supervisions = [SupervisionSegment(cut.id, cut.id, 0, cut.duration, text=cut.id)]
+    return CutSet(cuts)
+
+
+def speech_config(folder, name="speech.yaml", dprep=None, **sections):
+    data = sections | {"dprep": {"cache_dir": str(folder / "cache")} | (dprep or {})}
+    return write(folder / name, yaml.safe_dump({"data": data}, sort_keys=False))
+
+
+def planned_texts(folder, name="train_ds"):
+    """For each step, for each rank that has a batch, the texts of a NeMo manifest's lines."""
+    batches = Batches(open_folder(folder), name)
+    return [
+        [
+            [batches.record(number).record.entry["text"] for number in batches.numbers(step, rank)]
+            for rank in range(batches.world_size)
+            if step < batches.steps_of(rank)
+        ]
+        for step in range(batches.steps)
+    ]
+
+
+def flat(steps):
+    return [text for step in steps for batch in step for text in batch]
