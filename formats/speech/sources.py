@@ -50,7 +50,8 @@ def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]
     return {
         key: node
         for key in keys
-        if (node := entries.get(key)) and (node.is_set if key in PATH_KEYS else node.value is not None)
+        if (node := entries.get(key))
+        and (node.is_set if key in PATH_KEYS else node.value is not None)
     }
 
 

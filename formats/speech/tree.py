@@ -58,7 +58,9 @@ class Node:
     @property
     def is_set(self) -> bool:
         """Neither null nor `???`."""
-        unfilled = OmegaConf.is_config(self._parent) and OmegaConf.is_missing(self._parent, self._key)
+        unfilled = OmegaConf.is_config(self._parent) and OmegaConf.is_missing(
+            self._parent, self._key
+        )
         return not unfilled and self.value is not None
 
     @property
