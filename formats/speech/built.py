@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.config import differences
+from dprep.formats.blend.differences import differences
 from dprep.formats.errors import DprepError, InputError, NotBuiltError
 from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import Output, OutputFile

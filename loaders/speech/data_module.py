@@ -47,13 +47,8 @@ class SpeechDataModule(LightningDataModule):
         if not (sets := self._sets(TRAIN)):
             return None
         steps = self._steps(sets[0])
-        if self._resumed and self._resumed["order"] != self._order():
-            raise UsageError(
-                f"the checkpoint was trained on speech plan {self._resumed['key']}, for world "
-                f"size {self._resumed['world_size']}, and the training order of "
-                f"{self._plan().catalog.key}, for {self._place()[1]}, is another",
-                "Resume with that config and world size, or load only the model's weights.",
-            )
+        if self._resumed:
+            self._require_resumable(self._resumed, len(steps))
         return _TrainingLoader(steps, self._first_step, self._count, **_options(sets[0]))
 
     def val_dataloader(self) -> Loaders:
@@ -79,6 +74,7 @@ class SpeechDataModule(LightningDataModule):
             "world_size": catalog.world_size,
             "order": self._order(),
             "steps": self._steps_done() if self.trainer else self._handed_out,
+            "length": Batches(self._plan(), TRAIN).steps,
             "uncounted": self._uncounted,
         }
 
@@ -89,6 +85,22 @@ class SpeechDataModule(LightningDataModule):
         self._resumed_by_trainer = bool(self._running())
         # A trainer restores its own count from the same checkpoint.
         self._uncounted = state_dict["uncounted" if self._resumed_by_trainer else "steps"]
+
+    def _require_resumable(self, state: dict[str, Any], steps: int) -> None:
+        if state["order"] != self._order():
+            raise UsageError(
+                f"the checkpoint was trained on speech plan {state['key']}, for world size "
+                f"{state['world_size']}, and the training order of {self._plan().catalog.key}, "
+                f"for {self._place()[1]}, is another",
+                "Resume with that config and world size, or load only the model's weights.",
+            )
+        extended = self._resumed_by_trainer and state["steps"] == state["length"] < steps
+        if extended and self.trainer and self.trainer.max_epochs == 1:
+            raise UsageError(
+                "the checkpoint is from the end of a shorter plan, which Lightning counts as the "
+                "end of an epoch, so it would train no further",
+                "Set max_epochs=2: the second epoch is the rest of this plan.",
+            )
 
     def _running(self) -> str | None:
         state = getattr(self.trainer, "state", None)

@@ -146,6 +146,13 @@ def test_resuming_twice_repeats_and_skips_nothing(build, workers, options):
     assert [batch for run in runs for batch in run.trained] == of_rank(steps)
 
 
+def test_a_checkpoint_saved_after_fit_has_stopped_resumes_too(build, tmp_path):
+    config, steps = build()
+    (stopped := trainer(tmp_path, max_steps=4, max_epochs=None)).fit(Recorder(), module(config))
+    stopped.save_checkpoint(tmp_path / "step=after.ckpt")
+    assert fit(config, "after", max_steps=9, max_epochs=None).trained == of_rank(steps)[4:]
+
+
 def test_a_further_epoch_starts_again_and_says_so(build):
     config, steps = build()
     with pytest.warns(UserWarning, match="9 steps are used up"):
@@ -155,8 +162,11 @@ def test_a_further_epoch_starts_again_and_says_so(build):
 
 
 def test_a_checkpoint_goes_on_into_a_longer_plan_but_not_into_another(build):
-    fit(build()[0], max_steps=4)
+    fit(build()[0])
     config, steps = build(dprep={"steps": 12}, validation="a")
+    with pytest.raises(DprepError, match="Set max_epochs=2"):
+        fit(config, 9)
+    assert fit(config, 9, max_epochs=2).trained == of_rank(steps)[9:]
     assert fit(config, 4).trained == of_rank(steps)[4:]
     with pytest.raises(DprepError, match=r"training order .* is another"):
         fit(build(seed=1)[0], 4)
