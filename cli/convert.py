@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_remaining, stage_rows, table
+from dprep.cli.output import Console, describe_disk, describe_remaining, stage_rows, table
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import ConvertFormat, Dtype, RunFlags
 
@@ -95,9 +95,8 @@ def describe(report: "ConversionReport") -> str:
     ]
     shards = count_of(report.shards, "shard")
     if plan := report.plan:
-        needed, free = format_size(plan.disk_needed), format_size(plan.disk_free)
         rows += [("output", shards), *stage_rows(plan.stages)]
-        rows += [("disk", f"about {needed} needed, {free} free")]
+        rows += [("disk", describe_disk(plan.disk_needed, plan.disk_free))]
         return f"Would write {report.path}\n{table(rows)}"
     rows += [
         ("documents", report.documents),

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_remaining, table
+from dprep.cli.output import Console, describe_disk, describe_remaining, table
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import CriteoPreset, RunFlags
@@ -144,10 +144,7 @@ def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
         ),
         ("with --part", f"up to {count_of(plan.rounds, 'round')}" if plan.rounds else None),
         ("output", f"about {format_size(plan.output_bytes)}"),
-        (
-            "disk",
-            f"about {format_size(plan.disk_needed)} needed, {format_size(plan.disk_free)} free",
-        ),
+        ("disk", describe_disk(plan.disk_needed, plan.disk_free)),
         ("permutation", f"about {format_size(beyond)} of memory" if beyond else None),
     ]
 

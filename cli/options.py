@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from dprep.preprocess.choices import OnError
+from dprep.preprocess.choices import EngineName, OnError
 
 Workers = Annotated[
     int | None, Option(min=1, metavar="N", help="Cores to use.", show_default="all")
@@ -34,6 +34,11 @@ Part = Annotated[
     str | None,
     Option(metavar="I/N|auto", help="Run one share of the tasks. auto follows a Slurm array."),
 ]
+Engine = Annotated[EngineName, Option(help="Run the tasks on this machine, or on Ray.")]
+RayAddress = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT|auto", help="The Ray cluster to join.", show_default="start one"),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 
@@ -41,6 +46,8 @@ _RUN_FLAGS = {
     "workers": (Workers, None),
     "memory": (Memory, None),
     "part": (Part, None),
+    "engine": (Engine, "local"),
+    "ray_address": (RayAddress, None),
     "overwrite": (Overwrite, False),
     "ignore_mtime": (IgnoreMtime, False),
 }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
 from dprep.formats.errors import DprepError
-from dprep.formats.units import count_of, format_size
+from dprep.formats.units import UNLIMITED, count_of, format_size
 from dprep.preprocess.progress import Progress
 
 if TYPE_CHECKING:
@@ -77,6 +77,11 @@ def stage_rows(stages: Iterable["StagePreview"]) -> list[tuple[str, object]]:
         )
         for stage in stages
     ]
+
+
+def describe_disk(needed: int, free: int) -> str:
+    room = " in the bucket" if free == UNLIMITED else f", {format_size(free)} free"
+    return f"about {format_size(needed)} needed{room}"
 
 
 def describe_remaining(path: str, left: "Remaining") -> str:

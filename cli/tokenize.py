@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_remaining, share_of, stage_rows, table
+from dprep.cli.output import Console, describe_disk, describe_remaining, share_of, stage_rows, table
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import Dtype, RunFlags, SpecialTokens, TokenFormat
@@ -162,8 +162,5 @@ def _plan_rows(report: "TokenizeReport", plan: "Preview") -> list[tuple[str, obj
         ("output", f"{count_of(report.shards, 'shard')}, from tasks of up to {largest} of input"),
         *stage_rows(plan.stages),
         ("tokens", f"about {plan.estimated_tokens:,} ({report.dtype})"),
-        (
-            "disk",
-            f"about {format_size(plan.disk_needed)} needed, {format_size(plan.disk_free)} free",
-        ),
+        ("disk", describe_disk(plan.disk_needed, plan.disk_free)),
     ]

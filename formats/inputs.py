@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Set
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.units import KIB
+
+Seen = TypeVar("Seen")
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
 _MARKERS = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
@@ -25,6 +27,7 @@ class InputFile(Struct, frozen=True):
     size: int
     mtime_ns: int
     sample_checksum: str
+    """Of an object, that of its ETag, which covers every byte. Its `mtime_ns` is then 0."""
     read_as: str = ""
 
     @property
@@ -32,7 +35,9 @@ class InputFile(Struct, frozen=True):
         return self.size <= _SAMPLES * _SAMPLE_BYTES
 
     def require_unchanged(self) -> None:
-        if storage.stat(self.path) != ("file", self.size, self.mtime_ns):
+        now = storage.stat(self.path)
+        same = now and now[:3] == ("file", self.size, self.mtime_ns)
+        if not same or (now and now.etag and _checksum(self.path, now) != self.sample_checksum):
             raise InputError(
                 f"{self.path} changed while it was being read",
                 "Wait until it is complete, then run the command again.",
@@ -43,6 +48,10 @@ class Found(NamedTuple):
     path: str
     in_folder: bool
     """Whether it was only met in a folder, rather than named or matched by a glob."""
+    stat: storage.Stat | None
+
+    def identify(self) -> InputFile:
+        return _identify(self.path, self.stat)
 
     @property
     def is_paperwork(self) -> bool:
@@ -67,15 +76,14 @@ def expand(
     paths in `leave_out`.
     """
     found: list[Found] = []
-    for argument in arguments:
-        pattern = storage.absolute(argument)
-        literal = storage.stat(pattern) is not None
-        matches = [pattern] if literal else sorted(storage.glob(pattern), key=natural_key)
+    patterns = list(map(storage.absolute, arguments := list(arguments)))
+    literals = storage.each(storage.stat, patterns)
+    for argument, pattern, literal in zip(arguments, patterns, literals, strict=True):
+        matches = {pattern: literal} if literal else storage.glob_stats(pattern)
         # `**` matches a folder and its files too, which is one mention of each.
         files = {
             file.path: file
-            for match in matches
-            for file in _files_at(match)
+            for file in _files_among(matches)
             if file.path == pattern or file.path not in leave_out
         }
         if not files:
@@ -87,24 +95,38 @@ def expand(
     return found
 
 
+def examine(files: Sequence[Found], look: Callable[[InputFile], Seen]) -> list[Seen]:
+    """Identify each file and look into it, several at once where they are remote."""
+    return storage.each(lambda file: look(file.identify()), files, lambda file: file.path)
+
+
 def repeated(paths: Iterable[str]) -> list[str]:
     """The paths that lead to the same file as an earlier one."""
     first: dict[str, int] = {}
-    return [p for n, p in enumerate(paths) if first.setdefault(storage.real_path(p), n) != n]
+    real = storage.real_paths(paths := list(paths))
+    return [path for n, path in enumerate(paths) if first.setdefault(real[n], n) != n]
 
 
-def _files_at(path: str, parents: tuple[str, ...] = ()) -> Iterator[Found]:
-    if not storage.is_folder(path):
-        yield Found(path, in_folder=bool(parents))
-    elif (real := storage.real_path(path)) not in parents:  # a link may lead back up
-        for name in sorted(storage.list_folder(path), key=natural_key):
-            if not _MARKERS.fullmatch(name):
-                yield from _files_at(os.path.join(path, name), (*parents, real))
+def _files_among(
+    entries: Mapping[str, storage.Stat | None], parents: tuple[str, ...] = ()
+) -> Iterator[Found]:
+    # A folder's entries differ only in their names, which sort several times quicker.
+    key = (lambda path: natural_key(os.path.basename(path))) if parents else natural_key
+    for path in sorted(entries, key=key):
+        if parents and _MARKERS.fullmatch(os.path.basename(path)):
+            continue
+        if not (found := entries[path]) or found.kind != "folder":
+            yield Found(path, bool(parents), found)
+        elif (real := storage.real_path(path)) not in parents:  # a link may lead back up
+            yield from _files_among(storage.folder_stats(path), (*parents, real))
 
 
 def identify(path: str) -> InputFile:
     """Size, time and a checksum of evenly spaced samples: cheap at any size."""
-    found = storage.stat(path)
+    return _identify(path, storage.stat(path))
+
+
+def _identify(path: str, found: storage.Stat | None) -> InputFile:
     if found is None:
         raise InputError(f"{path} is missing, or is a link to nothing", "Restore it or remove it.")
     if found.kind != "file":
@@ -114,7 +136,13 @@ def identify(path: str) -> InputFile:
         )
     if re.search("[\ud800-\udfff]", path):
         raise InputError(f"the name {path!a} is not UTF-8", "Rename the file.")
-    return InputFile(path, found.size, found.mtime_ns, sample_checksum(path, found.size))
+    return InputFile(path, found.size, found.mtime_ns, _checksum(path, found))
+
+
+def _checksum(path: str, found: storage.Stat) -> str:
+    if found.etag:
+        return storage.checksum_of(found.etag.encode())
+    return sample_checksum(path, found.size)
 
 
 def sample_checksum(path: str, size: int) -> str:

@@ -33,7 +33,7 @@ class Values(Protocol):
 
 
 class RandomAccess:
-    """Maps files while it may and can, and reads the others with pread."""
+    """Maps files while it may and can, and reads the others with pread or a ranged request."""
 
     def __init__(self, *, use_mmap: bool = True) -> None:
         self._use_mmap = use_mmap
@@ -41,7 +41,8 @@ class RandomAccess:
         self._open: dict[str, BinaryIO] = {}
 
     def values(self, path: str, start: int, count: int, dtype: np.dtype[Any]) -> Values:
-        if path not in self._mapped and self._use_mmap and len(self._mapped) < MAX_MAPPED:
+        mappable = self._use_mmap and not storage.is_url(path)
+        if mappable and path not in self._mapped and len(self._mapped) < MAX_MAPPED:
             with storage.open_read(path) as file, suppress(OSError):
                 self._mapped[path] = _map(file)
         if (whole := self._mapped.get(path)) is None:
@@ -51,16 +52,19 @@ class RandomAccess:
         return values
 
     def read(self, path: str, start: int, size: int) -> bytes:
+        data = (storage.read if storage.is_url(path) else self._pread)(path, start, size)
+        if len(data) < size:
+            raise DamagedError(f"{path} ends before byte {start + size:,}: it changed while in use")
+        return data
+
+    def _pread(self, path: str, start: int, size: int) -> bytes:
         if (file := self._open.get(path)) is None:
             # A file closes with its last reference, so another thread's read of it is safe.
             if len(self._open) >= MAX_OPEN:
                 self._open.pop(next(iter(self._open)), None)
             file = self._open[path] = storage.open_read(path)
         with storage.explained("read", path):
-            data = os.pread(file.fileno(), size, start)
-        if len(data) < size:
-            raise DamagedError(f"{path} ends before byte {start + size:,}: it changed while in use")
-        return data
+            return os.pread(file.fileno(), size, start)
 
 
 def _map(file: BinaryIO) -> memoryview:

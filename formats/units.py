@@ -6,6 +6,8 @@ from decimal import Decimal
 from dprep.formats.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+UNLIMITED = (1 << 53) - 1
+"""The free space of an object store, as the largest number that JSON keeps exact."""
 
 _SIZE = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?")
 

@@ -10,6 +10,7 @@ from dprep.preprocess.progress import Progress
 ConvertFormat = Literal["megatron", "nanotron", "fengshen", "jsonl"]
 CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
+EngineName = Literal["local", "ray"]
 OnError = Literal["fail", "skip"]
 SpecialTokens = Literal["parse", "text"]
 
@@ -22,6 +23,8 @@ class RunFlags(TypedDict, total=False):
     overwrite: bool
     ignore_mtime: bool
     part: str | None
+    engine: EngineName
+    ray_address: str | None
     progress: Progress | None
 
 

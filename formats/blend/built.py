@@ -92,9 +92,7 @@ class StoredBlend:
         return sources
 
     def _find(self, entry: SourceEntry, finder: ShardFinder) -> Source:
-        moved = [
-            os.path.normpath(os.path.join(self.output.folder, p)) for p in entry.relative_paths
-        ]
+        moved = [storage.resolve(p, self.output.folder) for p in entry.relative_paths]
         if moved != entry.paths:
             with suppress(DprepError):
                 source = find_source(entry.name, moved, finder)

@@ -5,6 +5,7 @@ import os
 
 from msgspec.structs import replace
 
+from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import KEY_VERSION, Split
@@ -145,7 +146,7 @@ def _entries(
             entry = SourceEntry(
                 name=source.name,
                 paths=paths[source.name],
-                relative_paths=[os.path.relpath(path, folder) for path in paths[source.name]],
+                relative_paths=[storage.relative(path, folder) for path in paths[source.name]],
                 fingerprint=source.fingerprint,
                 weight=float(inventory.weights[number]),
                 eod_id=eod_ids[source.name] if plan.eod_id is None else plan.eod_id,
@@ -157,7 +158,7 @@ def _entries(
             old = inventory.history.blend
             entry = old.catalog.sources[number]
             moved = (os.path.join(old.output.folder, path) for path in entry.relative_paths)
-            relative_paths = [os.path.relpath(path, folder) for path in moved]
+            relative_paths = [storage.relative(path, folder) for path in moved]
             entry = replace(entry, relative_paths=relative_paths, weight=0.0, retired=True)
         entries.append(entry)
     return entries

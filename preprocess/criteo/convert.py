@@ -89,8 +89,8 @@ def convert_criteo(
     )
     needed = needs.estimate(work, job)
     if dry_run:
-        return replace(report, plan=needed, warnings=[*warnings, *map(str, needed.shortfalls())])
-    if not ignore_space and (shortfall := next(needed.shortfalls(), None)):
+        return replace(report, plan=needed, warnings=[*warnings, *map(str, needed.shortfalls(run))])
+    if not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
         raise shortfall
     for warning in warnings:
         run.progress.warn(warning)

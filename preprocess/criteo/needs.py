@@ -15,7 +15,7 @@ from dprep.formats.errors import DprepError, StorageError
 from dprep.formats.units import format_size
 from dprep.preprocess.criteo import shuffle
 from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, Conversion
-from dprep.preprocess.runner.job import Job, Stage
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.parts import rounds_needed
 from dprep.preprocess.runner.run import StagePreview, preview_job
 
@@ -35,7 +35,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     permutation_bytes: int
     """Memory beyond `--memory`, for as long as the permutation is drawn."""
 
-    def shortfalls(self) -> Iterator[DprepError]:
+    def shortfalls(self, run: RunOptions) -> Iterator[DprepError]:
         """Why the job would fail hours from now."""
         cure = "If the estimate is wrong, pass --ignore-space."
         if self.disk_needed > self.disk_free:
@@ -44,7 +44,8 @@ class Needs(Struct, frozen=True, kw_only=True):
                 f"scratch files, and {format_size(self.disk_free)} is free",
                 f"Free some space, or choose another output. {cure}",
             )
-        if self.permutation_bytes > (memory := _machine_memory()):
+        # A Ray cluster may have a larger machine than this one.
+        if self.permutation_bytes > (memory := _machine_memory()) and not run.ray_address:
             yield DprepError(
                 f"the permutation needs about {format_size(self.permutation_bytes)} of memory, "
                 f"at 4 bytes a row, and this machine has {format_size(memory)}",

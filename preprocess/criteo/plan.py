@@ -15,7 +15,7 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.sniff import Table, sniff
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import expand, identify, natural_key
+from dprep.formats.inputs import examine, expand, natural_key
 
 PART_BYTES = 1_000_000_000
 """The input of one parsing task, and so the most that an interruption loses."""
@@ -61,7 +61,8 @@ def find_days(
 ) -> tuple[list[InputDay], list[str]]:
     """The days in order, and a warning for anything about them that may surprise."""
     found = expand(inputs, leave_out)
-    paths = [file.path for file in found if not file.is_paperwork]
+    data = [file for file in found if not file.is_paperwork]
+    paths = [file.path for file in data]
     if not paths:
         raise InputError(f"the only inputs are notes, such as {found[0].path}", "Check the path.")
     warnings = [f"left out, as notes on the data: {f.path}" for f in found if f.is_paperwork]
@@ -69,14 +70,15 @@ def find_days(
         # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
         paths = natural
         warnings.append("the inputs were in alphabetical order, and are taken in natural order")
+    tables = {table.source.file.path: table for table in examine(data, sniff)}
     days: list[InputDay] = []
     folders = 0
     for folder, members in groupby(paths, _day_folder):
         if folder:
-            days.append(_day(f"day_{folders}", members))
+            days.append(_day(f"day_{folders}", [tables[path] for path in members]))
             folders += 1
         else:
-            days += [_day(_EXTENSIONS.sub("", os.path.basename(path)), [path]) for path in members]
+            days += [_day(_EXTENSIONS.sub("", os.path.basename(p)), [tables[p]]) for p in members]
     _refuse_clashes(days)
     numbered = [day.name for day in days if _NUMBERED_DAY.fullmatch(day.name)]
     if numbered != sorted(numbered, key=natural_key):
@@ -112,10 +114,9 @@ def _day_folder(path: str) -> str | None:
     return folder if os.path.basename(folder).startswith("day=") else None
 
 
-def _day(name: str, paths: Iterable[str]) -> InputDay:
+def _day(name: str, sniffed: list[Table]) -> InputDay:
     tables = []
-    for path in paths:
-        table = sniff(identify(path))
+    for table in sniffed:
         # The name decides the output's, so a renamed input makes another job.
         file = replace(table.source.file, read_as=f"{name} ({table.source})")
         tables.append(replace(table, source=replace(table.source, file=file)))

@@ -80,6 +80,10 @@ class Buckets:
 class PermuteTask(Task[int], frozen=True):
     seed: int
 
+    @property
+    def memory(self) -> int:
+        return self.size
+
     def run(self, context: TaskContext) -> int:
         rows = context.result(TALLY, Tally).shuffled_rows
         if rows > MAX_ROWS:
@@ -157,11 +161,13 @@ class ShuffledDay:
     def read(self, window: int, dtype: npt.DTypeLike) -> tuple[Int32s, npt.NDArray[Any]]:
         """The numbers and the ids, both by row."""
         records, filled = np.empty((self._window_rows, SLOTS + 1), np.uint32), 0
+        reads = []
         for path, offset, starts in self._runs:
             start, stop = starts[window : window + 2].tolist()
             if count := stop - start:
-                storage.read_into(path, offset + start * RECORD_BYTES, records[filled:][:count])
+                reads.append((path, offset + start * RECORD_BYTES, records[filled:][:count]))
                 filled += count
+        storage.each(lambda read: storage.read_into(*read), reads, lambda read: read[0])
         low = self._aligned + window * self._window_rows
         rows = range(max(low, self._rows.start), min(low + self._window_rows, self._rows.stop))
         numbers = np.empty((len(rows), FIRST_ID), np.int32)

@@ -59,6 +59,7 @@ class ParsedRows:
 
     def __init__(self, output: Output, tally: Tally, *, contiguous: bool) -> None:
         paths = [output.path(numbers_file(part.name)) for part in tally.parts]
+        self._folder = output.folder
         self._numbers = Chain(paths, [part.rows for part in tally.parts])
         self._columns = [
             Chain([output.path(ids_file(column))], [tally.rows])
@@ -74,8 +75,11 @@ class ParsedRows:
     def ids(self, rows: range) -> Hashes:
         """By column."""
         ids = np.empty((SPARSE, len(rows)), np.uint32)
-        for column, chain in zip(ids, self._columns, strict=True):
-            chain.read_into(rows.start, column)
+        storage.each(
+            lambda column: self._columns[column].read_into(rows.start, ids[column]),
+            range(SPARSE),
+            lambda column: self._folder,
+        )
         return ids
 
 

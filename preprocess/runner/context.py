@@ -1,6 +1,6 @@
 """Running one task, on whichever engine: stage its files, publish them, leave a receipt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -29,13 +29,13 @@ class Site(Struct, frozen=True):
 
     def receipts(self, tasks: Sequence[Task[Any]]) -> dict[str, Receipt]:
         """The same for many tasks, by name."""
-        written = storage.stats(self.output.receipt_path(task.name) for task in tasks)
-        found = {
-            task.name: receipt
-            for task in tasks
-            if self.output.receipt_path(task.name) in written
-            and (receipt := self._unchecked_receipt(task.name, task.fingerprint))
-        }
+        by_path = {self.output.receipt_path(task.name): task for task in tasks}
+        written = list(storage.stats(by_path))
+        read = storage.each(
+            lambda path: self._unchecked_receipt(by_path[path].name, by_path[path].fingerprint),
+            written,
+        )
+        found = {by_path[path].name: it for path, it in zip(written, read, strict=True) if it}
         lost = self._lost([file for receipt in found.values() for file in receipt.files])
         return {name: receipt for name, receipt in found.items() if lost.isdisjoint(receipt.files)}
 
@@ -85,6 +85,7 @@ class TaskContext:
         threads: Threads,
         advance: Callable[[int], None],
         cleanup: ExitStack,
+        known: Mapping[str, Receipt],
     ) -> None:
         self.output = site.output
         self.threads = threads
@@ -94,6 +95,7 @@ class TaskContext:
         self._task = task
         self._site = site
         self._cleanup = cleanup
+        self._known = known
 
     def create(self, name: str) -> storage.StagedFile:
         declared = name in self._task.outputs or self.output.is_scratch(name)
@@ -122,7 +124,8 @@ class TaskContext:
     def find_result(
         self, task: str, kind: type[Result], fingerprint: str | None = None
     ) -> Result | None:
-        receipt = self._site.receipt(task, fingerprint)
+        known = None if fingerprint else self._known.get(task)
+        receipt = known or self._site.receipt(task, fingerprint)
         return msgspec.json.decode(receipt.result, type=kind) if receipt else None
 
     def result(self, task: str, kind: type[Result], fingerprint: str | None = None) -> Result:
@@ -136,10 +139,15 @@ class TaskContext:
 
 
 def perform(
-    task: Task[Any], site: Site, threads: Threads, advance: Callable[[int], None]
+    task: Task[Any],
+    site: Site,
+    threads: Threads,
+    advance: Callable[[int], None],
+    known: Mapping[str, Receipt],
 ) -> Receipt:
+    """`known` holds receipts that the caller has already read and checked."""
     with ExitStack() as cleanup:
-        context = TaskContext(task, site, threads, advance, cleanup)
+        context = TaskContext(task, site, threads, advance, cleanup, known)
         result = Raw(msgspec.json.encode(task.run(context)))
         site.require_open()
         # What this run did not write may be left from a job that this one replaces.
@@ -159,6 +167,6 @@ def perform(
 def execute(
     task: Task[Any], site: Site, threads: Threads, advance: Callable[[int], None]
 ) -> Receipt:
-    receipt = perform(task, site, threads, advance)
+    receipt = perform(task, site, threads, advance, {})
     site.output.write(site.output.receipt_path(task.name), receipt)
     return receipt

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_type_hints
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_args, get_type_hints
 
 from msgspec import Struct
 
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.units import parse_size
-from dprep.preprocess.choices import RunFlags
+from dprep.preprocess.choices import EngineName, RunFlags
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.parts import Part
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from dprep.preprocess.runner.context import TaskContext
 
 Result = TypeVar("Result")
+
+PROCESS_BYTES = 375_000_000
+"""What Python, numba and the fixed buffers take in each process."""
 
 
 class Task(Struct, Generic[Result], frozen=True, kw_only=True):
@@ -92,6 +95,8 @@ class RunOptions:
     ignore_mtime: bool = False
     progress: Progress = field(default_factory=Progress)
     part: Part | None = None
+    engine: EngineName = "local"
+    ray_address: str | None = None
 
     @classmethod
     def of(cls, flags: RunFlags, **defaults: Unpack[RunFlags]) -> "RunOptions":
@@ -104,6 +109,10 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"--workers {self.workers}: expected 1 or more")
+        if self.engine not in (engines := get_args(EngineName)):
+            raise UsageError(f"engine={self.engine!r}: expected one of {list(engines)}")
+        if self.ray_address and self.engine != "ray":
+            raise UsageError("--ray-address needs --engine ray")
         self.memory_bytes()
 
     def memory_allowed(self) -> int:

@@ -38,6 +38,23 @@ def share_cores(stage: Stage[Any], tasks: int, options: RunOptions) -> list[int]
     return [len(range(process, cores, processes)) for process in range(processes)]
 
 
+class LocalEngine:
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+
+    def run(
+        self,
+        stage: Stage[Any],
+        tasks: Sequence[Task[Any]],
+        site: Site,
+        advance: Callable[[int], None],
+    ) -> Generator[Task[Any], None, None]:
+        return run_tasks(tasks, site, share_cores(stage, len(tasks), self._options), advance)
+
+    def close(self) -> None:
+        """Its workers end with their stage."""
+
+
 def run_tasks(
     tasks: Sequence[Task[Any]], site: Site, shares: list[int], advance: Callable[[int], None]
 ) -> Generator[Task[Any], None, None]:

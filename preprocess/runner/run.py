@@ -10,11 +10,13 @@ from msgspec import Raw, Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, StorageError
+from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, OutputFile, Receipt
 from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim
 from dprep.preprocess.runner.context import perform
+from dprep.preprocess.runner.engine import Engine, start_engine
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
-from dprep.preprocess.runner.local import run_tasks, share_cores
+from dprep.preprocess.runner.local import share_cores
 from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
 from dprep.preprocess.runner.threads import Threads
 
@@ -97,6 +99,7 @@ class _Run(Generic[Result]):
         self._site, self._part = standing.site, options.part or WHOLE
         self._receipts: dict[str, Receipt] = {}
         self._tasks_run = 0
+        self._engine: Engine | None = None
 
     def carry_out(self) -> Outcome[Result] | Remaining:
         output = self._job.output
@@ -117,7 +120,12 @@ class _Run(Generic[Result]):
         """Whoever publishes removes the scratch files, from under any part that runs twice."""
         try:
             claim(self._job, self._standing, self._options)
-            if remaining := self._run_stages():
+            try:
+                remaining = self._run_stages()
+            finally:
+                if self._engine:
+                    self._engine.close()
+            if remaining:
                 return self._published_by_another() or remaining
             return self._publish()
         except DprepError:
@@ -169,35 +177,33 @@ class _Run(Generic[Result]):
         if self._job.in_cache:  # whose readers look for files, not for the manifest
             for task in pending:
                 self._site.retract(task)
+        self._engine = engine = self._engine or start_engine(self._options)
         progress, total = self._options.progress, sum(task.size for task in own)
         if done := len(own) - len(pending):
             progress.note(f"resuming {stage.name}: {done:,} of {len(own):,} tasks are done")
         progress.start(stage.name, total, total - sum(task.size for task in pending))
-        shares = share_cores(stage, len(pending), self._options)
         try:
-            with closing(run_tasks(pending, self._site, shares, progress.advance)) as finished:
+            with closing(engine.run(stage, pending, self._site, progress.advance)) as finished:
                 for task in finished:
                     self._tasks_run += 1
                     if self._pending(stage, [task]):
-                        raise DamagedError(
-                            f"the files of {task.name} vanished from {self._job.output.folder}",
-                            "Run the same command again.",
-                        )
+                        raise self._vanished(task.name)
         finally:
             progress.finish()
 
     def _publish(self) -> Outcome[Result]:
         job, output = self._job, self._job.output
         with closing(Threads(1)) as threads:
-            summary = perform(job.summary, self._site, threads, lambda amount: None)
-        for file in job.recipe.inputs:
-            file.require_unchanged()
+            summary = perform(job.summary, self._site, threads, lambda amount: None, self._receipts)
+        storage.each(InputFile.require_unchanged, job.recipe.inputs, lambda file: file.path)
         files = [
             file
             for receipt in (*(self._receipts[task.name] for task in job.tasks), summary)
             for file in receipt.files
             if not output.is_scratch(file.name)
         ]
+        if not self._site.holds(files):
+            raise self._vanished("finished tasks")
         manifest = Manifest[Raw](
             format_version=FORMAT_VERSION,
             fingerprint=self._standing.fingerprint,
@@ -208,6 +214,12 @@ class _Run(Generic[Result]):
         self._site.require_open()
         output.write(output.path(output.manifest), manifest)
         return Outcome(_result(job.summary, summary), files, self._tasks_run, built=True)
+
+    def _vanished(self, tasks: str) -> DamagedError:
+        return DamagedError(
+            f"the files of {tasks} vanished from {self._job.output.folder}",
+            "Run the same command again.",
+        )
 
 
 def _result(task: Task[Result], receipt: Receipt) -> Result:

@@ -5,6 +5,7 @@ import pkgutil
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -26,6 +27,14 @@ class Order(Struct):
     def encode(cls, task: Task[Any], site: Site) -> bytes:
         task_type = f"{type(task).__module__}:{type(task).__qualname__}"
         return msgspec.msgpack.encode(cls(site, task_type, Raw(msgspec.msgpack.encode(task))))
+
+    def obey(self, threads: Threads, advance: Callable[[int], None]) -> "Finished | Failed":
+        try:
+            task = msgspec.msgpack.decode(self.task, type=pkgutil.resolve_name(self.task_type))
+            execute(task, self.site, threads, advance)
+        except Exception as error:
+            return Failed.of(error)
+        return Finished()
 
 
 class Advanced(Struct, tag=True):
@@ -67,15 +76,7 @@ def serve(descriptor: int, thread_count: int) -> None:
     try:
         while True:
             order = msgspec.msgpack.decode(parent.recv_bytes(), type=Order)
-            try:
-                task = msgspec.msgpack.decode(
-                    order.task, type=pkgutil.resolve_name(order.task_type)
-                )
-                execute(task, order.site, threads, lambda amount: reply(Advanced(amount)))
-            except Exception as error:
-                reply(Failed.of(error))
-            else:
-                reply(Finished())
+            reply(order.obey(threads, lambda amount: reply(Advanced(amount))))
     except (EOFError, OSError):
         os._exit(1)
 

@@ -10,7 +10,7 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import Found, expand, identify, repeated
+from dprep.formats.inputs import Found, examine, expand, repeated
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import TEXT_JOB
 from dprep.formats.units import count_of
@@ -21,7 +21,7 @@ def find_sources(
 ) -> tuple[list[Source], list[str]]:
     """The files to read, and a warning for anything about them that may surprise."""
     found = _less_own_manifests(expand(inputs, leave_out))
-    sources = [sniff(identify(file.path), options) for file in found]
+    sources = examine(found, lambda file: sniff(file, options))
     paperwork = {file.path for file in found if file.is_paperwork}
     warnings = []
     if any(s.format != "text" and s.file.path not in paperwork for s in sources):

@@ -120,7 +120,8 @@ def test_a_full_disk_at_every_step_of_replacing_an_output(tmp_path, monkeypatch)
             return explained(action, path)
 
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "explained", full)
+            for module in (storage.local, storage.staged):
+                patch.setattr(module, "explained", full)
             try:
                 tokenize(source, out, shard_size=1500, **options)
                 break

@@ -1,0 +1,93 @@
+"""One request to an object store: its client, its retries, and its failure in plain words."""
+
+import errno
+import os
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from dprep.formats.errors import MissingExtraError, StorageError, extra_needed, import_extra
+from dprep.formats.storage.urls import redact
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+WAITS = 0.5, 2.0, 8.0, 20.0
+"""Seconds before each further attempt, on top of the client's own quick retries."""
+
+S3_SCHEMES = "s3", "s3a"
+_PATIENCE_SECONDS = 60
+_AT_ONCE = 16
+_FINAL_ERRORS = FileNotFoundError, ValueError, TypeError, NotImplementedError
+_FINAL_CODES = errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENAMETOOLONG
+_CREDENTIALS_CURE = "Check the credentials, which come from the environment or the store's config."
+
+
+def request(action: str, url: str, call: Callable[[Any], Answer]) -> Answer:
+    """`call` is given the file system, and must be safe to repeat."""
+    files = _file_system(url.partition("://")[0], os.getpid())
+    waits, deadline = list(WAITS), time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return call(files)
+        except (MemoryError, StorageError):
+            raise
+        except Exception as error:  # each client has errors of its own
+            cure = _cure_if_final(error)
+            reason = redact(str(getattr(error, "strerror", None) or error) or type(error).__name__)
+        # Raised out here, so that the client's error and its secrets are not chained to ours.
+        if cure or not waits or time.monotonic() > deadline:
+            raise StorageError(
+                f"cannot {action} {url}: {reason}",
+                cure
+                or "Check the endpoint and the network, then run the same command: it resumes.",
+            )
+        time.sleep(waits.pop(0) * random.uniform(0.5, 1))
+
+
+def at_once(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+    """In order, with several requests under way."""
+    if len(items := list(items)) < 2:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _cure_if_final(error: Exception) -> str | None:
+    kind = type(error).__name__
+    if isinstance(error, PermissionError) or any(
+        word in kind for word in ("Credential", "Profile", "Token")
+    ):
+        return _CREDENTIALS_CURE
+    if isinstance(error, _FINAL_ERRORS) or "Validation" in kind:
+        return "Check the URL, and that its bucket exists."
+    if getattr(error, "errno", None) in _FINAL_CODES:
+        return "Check the URL, the endpoint and the region."
+    return None
+
+
+@cache
+def _file_system(scheme: str, process: int) -> Any:
+    """One for each process, since a client does not survive a fork."""
+    fsspec = import_extra("fsspec", "s3")
+    if scheme in S3_SCHEMES:
+        with extra_needed("s3"):
+            import s3fs  # noqa: F401
+    if scheme in ("http", "https") or scheme not in fsspec.available_protocols():
+        raise StorageError(
+            f"cannot open {scheme}:// URLs", "Use an object store such as s3://, or local files."
+        )
+    try:
+        # Other machines write beside this one, so no listing may be remembered.
+        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+    except ImportError as error:
+        raise MissingExtraError(f"cannot open {scheme}:// URLs", str(error)) from error
+    except Exception as error:
+        reason = redact(str(error))
+    raise StorageError(f"cannot open {scheme}:// URLs: {reason}", _CREDENTIALS_CURE)

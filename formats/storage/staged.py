@@ -1,0 +1,120 @@
+"""Files that are being written: spills, and outputs that have not taken their names."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy.typing as npt
+
+from dprep.formats.storage import local, remote
+from dprep.formats.storage.common import Bytes, Checksum, explained
+from dprep.formats.storage.urls import is_url
+from dprep.formats.units import MIB
+
+_WRITEBACK_STEP = 16 * MIB
+
+
+class Spill:
+    """A nameless file for what must not grow in memory. It vanishes with its process."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        folder = None if folder and is_url(folder) else folder
+        self._place = f"a temporary file in {folder or tempfile.gettempdir()}"
+        with explained("write", self._place):
+            self.file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def write(self, data: Bytes) -> None:
+        with explained("write", self._place):
+            self.file.write(data)  # type: ignore[arg-type]
+            self.file.flush()
+
+    def read_into(self, start: int, array: npt.NDArray[Any]) -> None:
+        with explained("read", self._place):
+            local.fill(self.file.fileno(), start, array)
+
+    def rewind(self) -> None:
+        """Write over it from the start."""
+        self.file.seek(0)
+
+    def read(self, start: int, size: int) -> bytes:
+        with explained("read", self._place):
+            return os.pread(self.file.fileno(), size, start)
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        with explained("read", self._place):
+            self.file.seek(0)
+            while block := self.file.read(size):
+                yield block
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+
+
+class StagedFile:
+    """A file that takes its name only once it is whole and on disk.
+
+    An object is written to the temporary folder and then uploaded, because fsspec publishes
+    a truncated object when a write to it fails.
+    """
+
+    def __init__(self, path: str, staging_folder: str) -> None:
+        self.path = path
+        self.size = 0
+        self.checksum = Checksum()
+        self._flushed = 0
+        self._file: IO[bytes]
+        self._temporary = None if is_url(path) else os.path.join(staging_folder, uuid.uuid4().hex)
+        self._place = path if self._temporary else f"{path} by way of {tempfile.gettempdir()}"
+        with explained("write", self._place):
+            # A nameless file leaves nothing behind on a machine where its process is killed.
+            self._file = (
+                open(self._temporary, "x+b") if self._temporary else tempfile.TemporaryFile()  # noqa: SIM115
+            )
+
+    def write(self, data: Bytes) -> None:
+        self.checksum.update(data)
+        with explained("write", self._place):
+            self.size += self._file.write(data)  # type: ignore[arg-type]
+        behind = self.size - self._flushed >= _WRITEBACK_STEP
+        if behind and self._temporary and hasattr(os, "posix_fadvise"):
+            # Starts the disk on these pages now, which leaves the final fsync little to wait for.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+            self._flushed = self.size
+
+    def rewrite_start(self, data: bytes) -> None:
+        """For a header that is known only at the end. The file is read again for its checksum."""
+        self.checksum = Checksum()
+        with explained("write", self._place):
+            self._file.seek(0)
+            self._file.write(data)
+            self._file.seek(0)
+            while block := self._file.read(MIB):
+                self.checksum.update(block)
+
+    def commit(self) -> None:
+        with explained("write", self._place):
+            self._file.flush()
+        if self._temporary is None:
+            with self._file:
+                remote.upload(self._file, self.size, self.path)
+            return
+        folder = os.path.dirname(self.path)
+        local.make_folder(folder)
+        with explained("write", self.path):
+            os.fsync(self._file.fileno())
+            self._file.close()
+            os.replace(self._temporary, self.path)
+        local.sync_folder(folder)
+
+    def discard(self) -> None:
+        """Drop the file, unless it was committed."""
+        with suppress(OSError):
+            self._file.close()
+        if self._temporary:
+            with suppress(OSError):
+                os.remove(self._temporary)

@@ -1,0 +1,188 @@
+"""Jobs on a real Ray cluster of two nodes give the bytes and the errors of one process."""
+
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from tests import isolation
+
+if not isolation.is_inside():
+    pytest.skip("test_isolated.py runs this in a namespace", allow_module_level=True)
+
+import psutil
+import ray
+from ray.cluster_utils import Cluster
+
+from dprep.formats.errors import InputError, OutputError
+from dprep.formats.manifest import Output, Recipe
+from dprep.preprocess import Progress, convert_criteo, tokenize
+from dprep.preprocess.runner.context import Site
+from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner.ray_engine import RayEngine
+from dprep.preprocess.runner.run import run_job
+from tests.criteo_support import write_days
+from tests.support import DPREP, ROOT, jsonl, prose, visible_files, write
+
+GB = 10**9
+PATIENCE = 90
+
+
+class Requested(Task[dict[str, float]], frozen=True):
+    def run(self, context) -> dict[str, float]:
+        return ray.get_runtime_context().get_assigned_resources()
+
+
+class Nothing(Task[int], frozen=True):
+    def run(self, context) -> int:
+        return 0
+
+
+def test_a_cluster_that_dprep_starts_reports_nothing_and_ends_with_it(tmp_path):
+    source = write(tmp_path / "in.jsonl", jsonl(prose(300)))
+    tokenize(source, tmp_path / "local", tokenizer="bytes")
+    flags = ["--tokenizer", "bytes", "--engine", "ray", "--workers", "1", "--quiet"]
+    job = psutil.Popen(
+        [*DPREP, "tokenize", source, "-o", tmp_path / "ray", *flags], stdout=subprocess.PIPE
+    )
+    started, deadline = {}, time.monotonic() + PATIENCE
+    while job.poll() is None:
+        if time.monotonic() > deadline:
+            job.terminate()
+        with suppress(psutil.Error):
+            for child in job.children(recursive=True):
+                if child.name() == "raylet" and child not in started:
+                    started[child] = child.environ()
+        time.sleep(0.1)
+    assert (job.returncode, job.stdout.read()) == (0, b"")
+    assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
+    [(raylet, environment)] = started.items()
+    assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert "dprep-ray-" in environment["HOME"]
+    assert os.path.exists(os.environ["AWS_CONFIG_FILE"]), "the real home lost its files"
+    assert not raylet.is_running() or raylet.status() == psutil.STATUS_ZOMBIE
+
+
+def test_an_address_where_no_cluster_answers(dprep, tmp_path):
+    source = write(tmp_path / "in.jsonl", jsonl("a"))
+    flags = ["--tokenizer", "bytes", "--engine", "ray", "--ray-address", "127.0.0.1:9"]
+    ran = dprep("tokenize", source, "-o", tmp_path / "out", *flags)
+    assert (ran.code, "no Ray cluster answers at 127.0.0.1:9" in ran.err) == (1, True)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    os.environ["PYTHONPATH"] = str(ROOT)  # for the tasks that this file defines
+    node = {"num_cpus": 1, "memory": 2 * GB, "object_store_memory": GB // 10}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture
+def connection(cluster):
+    """Made by the caller, and so kept from one job to the next."""
+    if not ray.is_initialized():
+        ray.init(address=cluster.address, log_to_driver=False)
+
+
+def tokenizer_file(path):
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.train_from_iterator(prose(100), trainers.BpeTrainer(special_tokens=["<eos>"]))
+    return write(path, tokenizer.to_str())
+
+
+def test_two_nodes_and_a_worker_killed_midway(cluster, tmp_path):
+    source, out = write(tmp_path / "in.jsonl", jsonl(prose(2000)) * 24), tmp_path / "ray"
+    tokenizer = tokenizer_file(tmp_path / "model/tokenizer.json")
+    options = {"tokenizer": tokenizer, "eos_token": "<eos>", "shard_size": "300kB"}
+    tokenize(source, tmp_path / "local", **options)
+    raylets = [
+        psutil.Process(n.all_processes["raylet"][0].process.pid) for n in cluster.list_all_nodes()
+    ]
+    writers, killed, finished = set(), [], threading.Event()
+
+    def kill_a_worker_that_is_writing():
+        while not finished.wait(0.002) and (not killed or len(writers) < 2):
+            for raylet in raylets:
+                for worker in raylet.children():
+                    with suppress(psutil.Error):
+                        if any("/staging/" in file.path for file in worker.open_files()):
+                            writers.add(raylet)
+                            if not killed and (out / "shard-00001.idx").exists():
+                                worker.kill()
+                                killed.append(worker)
+
+    class Bar(Progress):
+        totals, done = (), 0
+
+        def start(self, stage, total, done):
+            tokenizer.unlink()  # the workers get it from the plan
+            self.totals += (total,)
+
+        def advance(self, amount):
+            self.done += amount
+
+    threading.Thread(target=kill_a_worker_that_is_writing, daemon=True).start()
+    try:
+        tokenize(
+            source,
+            out,
+            engine="ray",
+            ray_address=cluster.address,
+            progress=(bar := Bar()),
+            **options,
+        )
+    finally:
+        finished.set()
+    assert (len(killed), len(writers)) == (1, 2)
+    assert visible_files(out) == visible_files(tmp_path / "local")
+    assert bar.totals == (bar.done,) == (source.stat().st_size,)
+    assert not (out / ".dprep/staging").exists()
+    assert not ray.is_initialized()
+
+
+def test_criteos_stages(connection, tmp_path):
+    days = write_days(tmp_path, [300, 200, 100])
+    convert_criteo(days, tmp_path / "local", shuffle=True, workers=1)
+    convert_criteo(days, tmp_path / "ray", shuffle=True, engine="ray")
+    assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
+    assert ray.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("cores", "memory", "given"), [(1, GB, GB), (64, 1000 * GB, 2 * GB)], ids=["fits", "too large"]
+)
+def test_tasks_ask_for_cores_and_memory_that_a_node_has(connection, tmp_path, cores, memory, given):
+    seen, recipe = [], Recipe(job="test", algorithm=1, options={}, inputs=[])
+    stage = Stage("ask", [Requested(name="ask", outputs=())], cores, memory, seen.append)
+    job = Job(recipe, Output(str(tmp_path)), [stage], Nothing(name="summary", outputs=()))
+    run_job(job, RunOptions(engine="ray"))
+    assert seen == [{"CPU": 1, "memory": pytest.approx(given, rel=0.01)}]
+
+
+def test_a_worker_that_cannot_see_the_output(connection, tmp_path):
+    task, site = Nothing(name="lost", outputs=()), Site(Output(str(tmp_path / "unshared")), "")
+    engine = RayEngine(RunOptions(engine="ray"))
+    with pytest.raises(OutputError, match=r"(?s)cannot see .*unshared.*shared file system"):
+        list(engine.run(Stage("lost", [task]), [task], site, print))
+
+
+def test_a_bad_record_is_the_same_error_as_locally(connection, tmp_path):
+    source = write(tmp_path / "in.jsonl", jsonl(prose(700)) + b"{bad\n")
+    errors = []
+    for engine in ("local", "ray"):
+        with pytest.raises(InputError, match=r"in\.jsonl, line 701") as failure:
+            tokenize(source, tmp_path / engine, tokenizer="bytes", shard_size="50kB", engine=engine)
+        errors.append(str(failure.value))
+    assert errors[0] == errors[1]
