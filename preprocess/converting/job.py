@@ -42,9 +42,9 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
         memory = allowed // max(1, min(run.workers or available_cores(), allowed // _PROCESS_BYTES))
         sorters = _sorters(request, work, names, seed, room=max(MIB, memory // _COPIES))
         stages.append(Stage("sort", sorters, 1, memory, _watch(request.policy)))
-        stems, size = {t.name: t.stem for t in sorters}, sum(task.size for task in sorters)
+        sorted_by, size = [task.name for task in sorters], sum(task.size for task in sorters)
         feeds = [
-            ShuffledFeed(number, stems, task.scratch, task.room, size // len(sorters))
+            ShuffledFeed(number, sorted_by, task.scratch, task.room, size // len(sorters))
             for number, task in enumerate(sorters)
         ]
     writers = [
@@ -70,7 +70,8 @@ def _sorters(
 ) -> list[SortTask]:
     scratch, tasks = replace(work.target, origins_in=None), []
     for number, (name, feed) in enumerate(zip(names, work.feeds, strict=True)):
-        stem = f"{request.output.scratch}/{name}"
+        # The runs follow the machine, and a task that runs twice must not change a file's bytes.
+        stem = f"{request.output.scratch}/{name}-{room}"
         tasks.append(
             SortTask(
                 name=f"sort-{name}",

@@ -28,6 +28,7 @@ _LONG = np.dtype("<i8")
 
 class Runs(Struct):
     tally: Tally
+    stem: str
     ends: list[int] = []
     """In documents."""
     size: int = 0
@@ -42,7 +43,7 @@ class SortTask(Task[Runs], frozen=True):
     """The bytes of documents that it may hold."""
 
     def run(self, context: TaskContext) -> Runs:
-        runs = Runs(Tally())
+        runs = Runs(Tally(), self.stem)
         self.scratch.write(self.stem, self._sorted(context, runs), context)
         return runs
 
@@ -74,22 +75,22 @@ def keys_file(stem: str) -> str:
 
 class ShuffledFeed(Struct, frozen=True, tag=True):
     number: int
-    stems: dict[str, str]
-    """By the name of the task that sorted them. There are as many shards as these."""
+    sorters: list[str]
+    """The first stage's tasks. There are as many shards as these."""
     scratch: ShardTarget
     room: int
     size: int
 
     def rows(self, context: TaskContext, tally: Tally) -> Iterator[Rows]:
-        results = {stem: context.result(task, Runs) for task, stem in self.stems.items()}
-        files, shards = RandomAccess(use_mmap=False), len(self.stems)
+        results = [context.result(task, Runs) for task in self.sorters]
+        files, shards = RandomAccess(use_mmap=False), len(self.sorters)
         low, high = (_KEYS * number // shards for number in (self.number, self.number + 1))
         cursors = [
-            _Cursors(context.output.path(stem), self.scratch, runs.ends, files, low)
-            for stem, runs in results.items()
+            _Cursors(context.output.path(runs.stem), self.scratch, runs.ends, files, low)
+            for runs in results
             if runs.ends
         ]
-        steps = 1 + sum(runs.size for runs in results.values()) // (shards * self.room)
+        steps = 1 + sum(runs.size for runs in results) // (shards * self.room)
         for step in range(1, steps + 1):
             yield from _merged(cursors, low + (high - low) * step // steps)
             context.advance(self.size * step // steps - self.size * (step - 1) // steps)

@@ -19,7 +19,7 @@ from ray.cluster_utils import Cluster
 
 from dprep.formats.errors import InputError, OutputError
 from dprep.formats.manifest import Output, Recipe
-from dprep.preprocess import Progress, convert_criteo, tokenize
+from dprep.preprocess import Progress, convert, convert_criteo, tokenize
 from dprep.preprocess.runner.context import Site
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.ray_engine import RayEngine
@@ -158,6 +158,14 @@ def test_criteos_stages(connection, tmp_path):
     convert_criteo(days, tmp_path / "ray", shuffle=True, engine="ray")
     assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
     assert ray.is_initialized()
+
+
+def test_converts_stages(connection, tmp_path):
+    tokenize(write(tmp_path / "in.jsonl", jsonl(prose(600))), tmp_path / "in", tokenizer="bytes")
+    options = {"format": "nanotron", "shuffle": True, "shard_size": "50kB", "workers": 1}
+    for engine in ("local", "ray"):
+        assert convert(tmp_path / "in", tmp_path / engine, engine=engine, **options).shards > 1
+    assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
 
 
 @pytest.mark.parametrize(

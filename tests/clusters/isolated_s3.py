@@ -24,7 +24,7 @@ from dprep.formats.errors import InputError, OutputError, StorageError
 from dprep.formats.inputs import expand
 from dprep.formats.random_access import RandomAccess
 from dprep.formats.storage import remote, requests
-from dprep.preprocess import Progress, build_blend, convert_criteo, inspect, tokenize
+from dprep.preprocess import Progress, build_blend, convert, convert_criteo, inspect, tokenize
 from tests.clusters.s3_server import Server
 from tests.criteo_support import write_days
 from tests.support import DPREP, blend_config, jsonl, prose, visible_files, write
@@ -247,6 +247,12 @@ def test_criteo_through_failures_gives_the_same_bytes(s3, dprep, tmp_path):
         dprep("inspect", p, "--json").json for p in (tmp_path / "out", "s3://bucket/arrays")
     )
     assert there | {"path": ""} == here | {"path": ""}
+
+
+def test_converting_in_a_bucket(s3, corpus, tokens, tmp_path):
+    convert(corpus / "tokens", tmp_path, format="nanotron", workers=1)
+    convert(tokens, "s3://bucket/converted", format="nanotron", workers=1)
+    assert data_of(s3.visible_files("converted")) == data_of(visible_files(tmp_path))
 
 
 def test_inspect_reads_a_bucket(s3, dprep, corpus, tokens):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError, OutputError, UsageError
-from dprep.preprocess import Progress, convert_criteo, inspect, tokenize
+from dprep.preprocess import Progress, convert, convert_criteo, inspect, tokenize
 from dprep.preprocess.runner.parts import Part
-from tests.criteo_support import MULTI_HOT_SIZES, TABLE_SIZES, write_days
+from tests.criteo_support import MULTI_HOT_SIZES, write_days
 from tests.support import DPREP, ROOT, jsonl, prose, stamps, visible_files, write
 
 OPTIONS = {"tokenizer": "bytes", "shard_size": "20kB", "on_error": "skip", "workers": 1}
@@ -161,9 +161,8 @@ def test_max_errors_counts_the_rejects_of_all_parts(tmp_path):
 
 def test_criteo_takes_the_rounds_that_it_announces(dprep, tmp_path):
     days = write_days(tmp_path, [300, 200, 250, 100])
-    sizes = {"table_sizes": TABLE_SIZES, "multi_hot_sizes": MULTI_HOT_SIZES}
-    options = {"shuffle": True, "min_count": 400, "workers": 1} | sizes
-    options["table_sizes"] = [size + 9 for size in TABLE_SIZES]
+    sizes = {"table_sizes": [50] * 26, "multi_hot_sizes": MULTI_HOT_SIZES}
+    options = {"shuffle": True, "min_count": 100, "workers": 1} | sizes
     convert_criteo(days, tmp_path / "whole", **options)
     out = tmp_path / "out"
     rounds = convert_criteo(days, out, dry_run=True, **options).plan.rounds
@@ -197,6 +196,18 @@ def test_a_shuffle_that_runs_twice_with_other_memory_never_rewrites_a_file(tmp_p
     assert first.items() < runs().items()
     for part in ("1/2", "0/2"):
         convert_criteo(days, out, part=part, **options)
+    assert visible_files(out) == visible_files(tmp_path / "whole")
+
+
+def test_convert_shuffles_in_two_rounds_on_machines_of_any_size(source, expected, tmp_path):
+    tokens, out = source.parent / "whole", tmp_path / "out"
+    options = {"shuffle": True, "shard_size": "80kB", "workers": 1}
+    convert(tokens, tmp_path / "whole", **options)
+    twin = Midway(lambda: convert(tokens, out, part="0/2", memory="8MB", **options), "sort")
+    assert convert(tokens, out, part="0/2", progress=twin, **options).remaining.rounds == 2
+    assert len(list(out.glob(".dprep/scratch/shard-00000-*.keys"))) == 2
+    assert convert(tokens, out, part="1/2", memory="1GB", **options).remaining.stage == "convert"
+    assert convert(tokens, out, part="0/2", memory="2GB", **options).complete
     assert visible_files(out) == visible_files(tmp_path / "whole")
 
 
