@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli formats loaders preprocess
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/dprep criteo convert examples/criteo -o build/demo/criteo --shuffle --overwrite
 	$(BIN)/dprep inspect build/demo/criteo --verify
 
-test: $(VENV)/.tested
+test: $(VENV)/.tested bytecode
 	$(BIN)/pytest --numprocesses 2 $(TESTS)
 
 lint: $(VENV)/.tested
@@ -30,8 +30,12 @@ lint: $(VENV)/.tested
 
 bench: $(addprefix bench-,tokenizing chat converting blending nanoset criteo speech)
 
-bench-%: $(VENV)/.benched
+bench-%: $(VENV)/.benched bytecode
 	$(BIN)/python -m benchmarks.$* $(BENCH)
+
+# As an installed wheel has it, also where PYTHONDONTWRITEBYTECODE is set.
+bytecode: $(VENV)/.installed
+	$(BIN)/python -m compileall -q $(PACKAGES)
 
 clean:
 	rm -rf build dprep.egg-info $(VENV)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
+
+from dprep.formats.kernels import compiled
 
 _WORDS, _TWIST = 624, 397
 _BATCH = 8 * _WORDS
@@ -29,7 +30,7 @@ def shuffle(array: npt.NDArray[Any], state: np.random.RandomState) -> None:
     state.set_state((name, key, position, has_gauss, gauss))
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _shuffle(array: npt.NDArray[Any], key: Words, position: int) -> int:
     words = np.empty(_WORDS, np.uint32)
     partners = np.empty(_BATCH + _WORDS, np.uint32)
@@ -60,7 +61,7 @@ def _shuffle(array: npt.NDArray[Any], key: Words, position: int) -> int:
     return position
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _twist(key: Words) -> None:
     """MT19937's next block of state."""
     for at in range(_WORDS - _TWIST):
@@ -72,13 +73,13 @@ def _twist(key: Words) -> None:
     key[_WORDS - 1] = _mix(key[_WORDS - 1], key[0], key[_TWIST - 1])
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _mix(word: int, following: int, far: int) -> int:
     joined = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return far ^ (joined >> 1) ^ ((joined & 1) * 0x9908B0DF)
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _temper(key: Words, words: Words) -> None:
     for at in range(_WORDS):
         word = key[at] ^ (key[at] >> 11)

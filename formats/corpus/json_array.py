@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.records import Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import PieceStream
 from dprep.formats.errors import InputError
+from dprep.formats.kernels import compiled
 
 # The scanner's state between blocks. Positions count from the start of the file.
 _IN_ARRAY, _DEPTH, _IN_STRING, _ESCAPED, _LINE, _START, _START_LINE, _POSITION = range(8)
@@ -18,7 +18,7 @@ _NEWLINE, _QUOTE, _BACKSLASH, _COMMA = b'\n"\\,'
 _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"[]{}"
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _scan(
     block: npt.NDArray[np.uint8], state: npt.NDArray[np.int64], items: npt.NDArray[np.int64]
 ) -> int:

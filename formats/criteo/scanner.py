@@ -11,9 +11,9 @@ import numpy.typing as npt
 
 from dprep.formats.criteo import words
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL
-from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes, Int32s, Rows
 from dprep.formats.criteo.words import NOT_PLAIN, WINDOW, Text, Word
+from dprep.formats.kernels import kernel
 
 Int64s = npt.NDArray[np.int64]
 Marks = npt.NDArray[np.bool_]

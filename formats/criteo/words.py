@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 
-from dprep.formats.criteo.kernels import instruction
+from dprep.formats.kernels import inlined, instruction
 
 Text = npt.NDArray[np.uint8]
 Word = np.uint64
@@ -21,7 +21,7 @@ _HIGH_BITS, _LOW_NIBBLES, _LOWER_CASE = (Word(byte) * _ONES for byte in (0x80, 0
 _EVEN_BYTES, _EVEN_PAIRS, _LOW_HALF = map(Word, (0x00FF00FF00FF00FF, 0xFFFF0000FFFF, 0xFFFFFFFF))
 
 
-@njit(inline="always")
+@inlined
 def places_of(byte: int, text: Text, at: int) -> Word:
     """A bit for each of the next 64 bytes that equals `byte`."""
     if at + WINDOW <= len(text):
@@ -32,7 +32,7 @@ def places_of(byte: int, text: Text, at: int) -> Word:
     return places
 
 
-@njit(inline="always")
+@inlined
 def word_at(text: Text, at: int) -> Word:
     """Eight bytes, the first lowest. Those past the end are 0."""
     if at + 8 <= len(text):
@@ -43,7 +43,7 @@ def word_at(text: Text, at: int) -> Word:
     return word
 
 
-@njit(inline="always")
+@inlined
 def hexadecimal(word: Word, width: int) -> int:
     """The number in the first `width` bytes, or NOT_PLAIN if they are not up to 8 digits."""
     letters = _between(word | _LOWER_CASE, _A, _F)
@@ -51,13 +51,13 @@ def hexadecimal(word: Word, width: int) -> int:
     return _number(digits, letters | _between(word, _ZERO, _NINE), width, 16)
 
 
-@njit(inline="always")
+@inlined
 def decimal(word: Word, width: int) -> int:
     """The same, in base 10."""
     return _number(word & _LOW_NIBBLES, _between(word, _ZERO, _NINE), width, 10)
 
 
-@njit(inline="always")
+@inlined
 def _between(word: Word, low: int, high: int) -> Word:
     """The high bit of each byte that is from `low` to `high`."""
     seven_bits = word & ~_HIGH_BITS
@@ -66,7 +66,7 @@ def _between(word: Word, low: int, high: int) -> Word:
     return not_below & ~above & ~word & _HIGH_BITS
 
 
-@njit(inline="always")
+@inlined
 def _number(digits: Word, are_digits: Word, width: int, base: int) -> int:
     """Shift out the bytes past `width`, then join the digits in pairs, three times."""
     half = Word(32 - 4 * min(width, 8))  # one shift by 64 would be undefined

@@ -1,8 +1,8 @@
 """Best-fit decreasing, in O(n log capacity)."""
 
 import numpy as np
-from numba import njit
 
+from dprep.formats.kernels import compiled, inlined
 from dprep.formats.tokens.store import Counts, Mask
 
 
@@ -17,7 +17,7 @@ def pack(lengths: Counts, capacity: int) -> tuple[Counts, Counts]:
     return longest_first[by_bin], sizes
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _grouped(keys: Counts, count: int) -> tuple[Counts, Counts]:
     """A stable counting sort: the order, and how often each key occurs."""
     sizes = np.zeros(count, np.int64)
@@ -31,7 +31,7 @@ def _grouped(keys: Counts, count: int) -> tuple[Counts, Counts]:
     return order, sizes
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _place(lengths: Counts, capacity: int) -> tuple[Counts, int]:
     """Each item's bin, and the number of bins.
 
@@ -60,7 +60,7 @@ def _place(lengths: Counts, capacity: int) -> tuple[Counts, int]:
     return bins, count
 
 
-@njit(nogil=True, cache=True, inline="always")
+@inlined
 def _mark(marked: Mask, node: int, value: bool) -> None:
     while node and marked[node] != value:
         marked[node] = value
@@ -68,7 +68,7 @@ def _mark(marked: Mask, node: int, value: bool) -> None:
         node //= 2
 
 
-@njit(nogil=True, cache=True, inline="always")
+@inlined
 def _next_marked(marked: Mask, node: int) -> int:
     """The first marked leaf from this one on."""
     while not marked[node]:

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
+from dprep.formats.kernels import compiled, inlined
 from dprep.formats.tokens.store import Counts
 
 Floats = npt.NDArray[np.float64]
@@ -45,7 +45,7 @@ def interleave(
         yield datasets, samples
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _fill(
     weights: Floats,
     limits: Floats,
@@ -103,7 +103,7 @@ def _fill(
         threshold = lowest - margin
 
 
-@njit(nogil=True, cache=True, inline="always")
+@inlined
 def _leader(
     weights: Floats, rounds: Floats, count: int, step: float, paid: int
 ) -> tuple[np.uint32, bool]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 from msgspec import Struct
-from numba import njit
 
 from dprep.formats.blend.ranges import Ranges
+from dprep.formats.kernels import compiled
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.interleave import interleave
 from dprep.preprocess.blending.order_writer import OrderWriter
@@ -88,7 +88,7 @@ def _in_turns(rounds: list[list[int]]) -> Iterator[Streams]:
             yield from (turns for turns, _ in interleave(weights, total, quotas))
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _numbered(streams: Streams, drawn: Counts) -> Counts:
     numbers = np.empty(len(streams), np.int64)
     for at, stream in enumerate(streams):

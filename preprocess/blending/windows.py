@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
+
+from dprep.formats.kernels import compiled
 
 _ROWS = 1 << 18
 
@@ -30,7 +31,7 @@ class Windows:
             lengths = lengths[passed:]
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _scan(
     lengths: npt.NDArray[Any], stride: int, position: int, offset: int, rows: npt.NDArray[Any]
 ) -> tuple[int, int, int]:

@@ -2,10 +2,9 @@
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
-from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes
+from dprep.formats.kernels import inlined, kernel
 
 ABSENT = 0xFFFFFFFF
 BYTES_PER_HASH = 36
@@ -82,7 +81,7 @@ def _restore(slots: Slots, hashes: Hashes) -> None:
         slots[_place(slots, key)] = key << _HALF | np.uint64(number + 1)
 
 
-@njit(inline="always")
+@inlined
 def _place(slots: Slots, key: np.uint64) -> np.uint64:
     """The slot that holds `key`, or the empty one where it belongs."""
     count = np.uint64(len(slots))

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from numba import njit
 
 from dprep.formats import storage
 from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
+from dprep.formats.kernels import compiled
 from dprep.formats.units import KIB
 from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.scratch import SCRATCH, Tape, spans
@@ -188,7 +188,7 @@ def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterat
                 offset += starts.nbytes + len(rows) * RECORD_BYTES
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _sort_by_bucket(
     numbers: Int32s, ids: Hashes, destinations: Hashes, bits: int, starts: Hashes, records: Hashes
 ) -> None:
@@ -208,7 +208,7 @@ def _sort_by_bucket(
         records[place, SLOTS] = destinations[row]
 
 
-@njit(nogil=True, cache=True)
+@compiled
 def _place(records: Hashes, first: int, numbers: Int32s, ids: npt.NDArray[Any]) -> None:
     for record in range(len(records)):
         row = records[record, SLOTS] - first

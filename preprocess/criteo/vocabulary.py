@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from dprep.formats import npy, storage
 from dprep.formats.criteo.catalog import FIRST_KEPT_ID, RARE_ID, vocabulary_file
-from dprep.formats.criteo.kernels import kernel
 from dprep.formats.criteo.rows import Hashes
 from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.kernels import kernel
 from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.hash_table import ABSENT, BYTES_PER_HASH, HashTable, count_into
 from dprep.preprocess.criteo.scratch import Chain, Clip, Tape, ids_file, spans

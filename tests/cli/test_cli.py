@@ -86,6 +86,9 @@ def test_help_imports_nothing_heavy(command):
 def test_a_job_imports_only_what_it_uses(tmp_path):
     command = "tokenize", ROOT / "examples/corpus", "-o", tmp_path, "--tokenizer", "bytes"
     assert imported_by(*command) == {"numpy"}
+    config = write(tmp_path / "blend.yaml", "{sequence_length: 8, samples: 9, sources: {a: .}}")
+    assert "numba" in imported_by("blend", "build", config)
+    assert imported_by("blend", "build", config) <= {"numpy", "yaml"}
 
 
 def test_the_wheel_holds_every_module_and_asks_for_no_torch(tmp_path):
