@@ -47,9 +47,10 @@ class Checker:
             raise InputError(f"{excerpt(name)} is not a local path", "Copy or mount the audio.")
         if (size := storage.file_size(path)) is None:
             if (size := storage.file_size(name := storage.absolute(name))) is None:
-                raise InputError(
-                    f"the audio file {path} is missing", "Restore it, or remove the line."
-                )
+                cure = "Restore it, or remove the line."
+                if name != path:
+                    cure += f" It is not at {name} either."
+                raise InputError(f"the audio file {path} is missing", cure)
             path = name
         if not size:
             raise InputError(f"the audio file {path} is empty", "Restore it, or remove the line.")

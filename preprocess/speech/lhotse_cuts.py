@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.speech.archives import tar_members
 from dprep.formats.speech.catalog import Shard
-from dprep.formats.speech.manifests import Entry, Manifest, audio_sources
+from dprep.formats.speech.manifests import Entry, Manifest, audio_sources, data_cuts
 from dprep.formats.speech.records import Member, Record
 from dprep.preprocess.speech.checking import Checker, require_within, seconds
 
@@ -21,9 +21,15 @@ _Field = tuple[str, Any, Member | None]
 """A Shar field of one cut: the cut's id, the value or None, and where its bytes lie."""
 
 
+_CUT_KEYS = {"id", "type", "start", "duration", "channel", "supervisions", "recording", "custom"}
+_CUT_KEYS |= {"features"}
+_SUPERVISION_KEYS = {"id", "recording_id", "start", "duration", "channel", "text", "language"}
+_SUPERVISION_KEYS |= {"speaker", "gender", "custom", "alignment"}
+
+
 # What Lhotse cannot do without.
 class _AudioSource(Struct):
-    type: str
+    type: Literal["file", "url", "command", "memory", "shar"]
     channels: list[int]
     source: str
 
@@ -89,6 +95,7 @@ class LhotseChecker(Checker):
         if cut.custom and self.is_left_out(cut.custom):
             return None
         duration = _duration(cut, cut.type)
+        _refuse_stray_keys(entry)
         for stated, source in sources:
             if source.type == "file":
                 stated["source"], _ = self.find_audio(source.source)
@@ -136,6 +143,20 @@ def _duration(cut: _Cut, kind: _CutType | None) -> float:
         start = seconds(cut.start, "start", may_be_zero=True)
         require_within(start, duration, cut.recording.duration)
     return duration
+
+
+def _refuse_stray_keys(entry: Entry) -> None:
+    """Lhotse would raise at them, in the middle of training."""
+    for cut in data_cuts(entry):
+        if "recording" not in cut:  # padding
+            continue
+        if "channel" not in cut:
+            raise InputError("this is not a Lhotse cut: the key 'channel' is missing")
+        stray = cut.keys() - _CUT_KEYS
+        for supervision in cut.get("supervisions", ()):
+            stray |= supervision.keys() - _SUPERVISION_KEYS
+        if stray:
+            raise InputError(f"Lhotse has no field {min(stray)!r}", "Move it under `custom`.")
 
 
 def _tar_field(name: str, path: str) -> Iterator[_Field]:

@@ -118,6 +118,12 @@ def test_bad_lhotse_cuts_and_shards_are_named(tmp_path):
     for change, message in [
         ({"duration": -2}, "duration: expected"),
         ({"start": 9}, "its duration takes it to 9.24 s"),
+        ({"speaker": "me"}, "Lhotse has no field 'speaker'"),
+        ({"supervisions": [second["supervisions"][0] | {"wer": 1}]}, "Lhotse has no field 'wer'"),
+        (
+            {"recording": json.loads(json.dumps(second["recording"]).replace('"file"', '"File"'))},
+            "this is not a Lhotse cut: .*'File'",
+        ),
         ({"recording": None}, "the cut has no recording"),
         ({"supervisions": [{"id": "x"}]}, "this is not a Lhotse cut"),
     ]:
