@@ -33,7 +33,7 @@ def fengshen_shard(prefix, **tensors):
 def fengshen_rows(folder, name="input_ids"):
     return [
         values[start:end].tolist()
-        for index in sorted(folder.glob(f"*_{name}.npy"))
+        for index in sorted(folder.glob(f"*[0-9]_{name}.npy"))
         for values in [np.memmap(index.with_suffix(".bin"), "long", "r")]
         for start, end in np.load(index)
     ]

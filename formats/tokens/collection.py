@@ -17,6 +17,7 @@ from dprep.formats.tokens import fengshen, nanotron, origins, registry
 from dprep.formats.tokens.catalog import OriginFile, Shard, TokenCatalog
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import ENTRIES, Counts, TokenStore
+from dprep.formats.tokens.tensors import Groups, group_tensors, less_side_tensors, other_tensors
 
 _JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
 
@@ -103,10 +104,10 @@ class Provenance:
 class ShardFinder:
     """Reads each manifest once, however many paths lead to it. An unfinished job is refused."""
 
-    def __init__(self, tensor: str = fengshen.TOKENS) -> None:
-        self._tensor = tensor
+    def __init__(self, tensor: str = fengshen.TOKENS, *beside: str) -> None:
+        self._tensor, self._names = tensor, (tensor, *beside)
         self._known: dict[Output, Provenance | None] = {}
-        self._groups: dict[str, dict[str, dict[str, str]]] = {}
+        self._groups: dict[str, Groups] = {}
 
     def prefixes(self, place: str) -> list[str]:
         """The shards of a folder, a manifest, a prefix, any file of a shard, or a glob."""
@@ -124,8 +125,12 @@ class ShardFinder:
             matches = [place] if storage.stat(place) else storage.glob(place)
             folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
             inside = [prefix for folder in folders for prefix in self.prefixes(folder)]
-            named = _less_side_tensors(registry.prefixes_of(matches), self._tensor)
+            named = less_side_tensors(registry.prefixes_of(matches), self._names)
             found = sorted({*named, *inside}, key=natural_key)
+        if not found and not storage.stat(place):
+            stems = registry.prefixes_of(storage.glob(f"{place}_*.npy"))
+            if stems := [stem for stem in stems if stem.startswith(f"{place}_")]:
+                raise other_tensors(place, stems, self._tensor)
         if not found:
             problem = "holds no token shards" if storage.stat(place) else "does not exist"
             raise NoShardsError(
@@ -134,15 +139,11 @@ class ShardFinder:
         return found
 
     def _in_folder(self, folder: str) -> list[str]:
-        found = _less_side_tensors(pairs_in(folder), self._tensor)
+        found = less_side_tensors(pairs_in(folder), self._names)
         tensors = [prefix for prefix in found if registry.format_of(prefix) == "fengshen"]
         others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
         if others and len(tensors) > 1:
-            raise InputError(
-                f"{folder} holds Fengshen files that are not of the tensor {self._tensor}, "
-                f"such as {os.path.basename(others[0])}.bin",
-                f"Name one tensor's files, as in '{folder}/*_NAME.bin'.",
-            )
+            raise other_tensors(folder, others, self._tensor)
         return found
 
     def tensors(self, prefix: str) -> dict[str, str]:
@@ -153,12 +154,14 @@ class ShardFinder:
         if own:
             stem = prefix.removesuffix(own.catalog.tensors[0])
             return {name: stem + name for name in own.catalog.tensors}
+        if not prefix.endswith(f"_{self._tensor}"):
+            raise other_tensors(os.path.dirname(prefix), [prefix], self._tensor)
         if (folder := os.path.dirname(prefix)) not in self._groups:
-            self._groups[folder] = fengshen.group_tensors(pairs_in(folder), self._tensor)
-        if (beside := self._groups[folder].get(prefix)) is None:
-            raise InputError(
-                f"{prefix}.bin is not of the tensor {self._tensor}", "Check the tensor's name."
-            )
+            self._groups[folder] = group_tensors(pairs_in(folder), self._names)
+        if (beside := self._groups[folder].get(prefix)) is None:  # it was taken for a tensor
+            stem = prefix.removesuffix(self._tensor)
+            nearer = [other for other in pairs_in(folder) if other.startswith(stem)]
+            beside = group_tensors(nearer, self._names)[prefix]
         return {self._tensor: prefix} | beside
 
     def open(self, prefix: str) -> TokenStore:
@@ -209,13 +212,6 @@ class Collection:
 
 def pairs_in(folder: str) -> list[str]:
     return registry.prefixes_of(os.path.join(folder, name) for name in storage.list_folder(folder))
-
-
-def _less_side_tensors(prefixes: list[str], tensor: str) -> list[str]:
-    """Labels and masks belong to the shard of their tokens."""
-    groups = fengshen.group_tensors(prefixes, tensor).values()
-    beside = {p for group in groups for p in group.values() if registry.format_of(p) == "fengshen"}
-    return [prefix for prefix in prefixes if prefix not in beside]
 
 
 def _read_provenance(output: Output) -> Provenance | None:

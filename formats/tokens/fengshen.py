@@ -1,7 +1,6 @@
 """Fengshen's `P_TENSOR.bin` and `.npy`. docs/formats.md gives the layout."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -31,20 +30,6 @@ _LONG = np.dtype("<i8")
 
 def mask_prefix(prefix: str) -> str:
     return f"{prefix.removesuffix(f'_{TOKENS}')}_{MASK}"
-
-
-def group_tensors(prefixes: Iterable[str], tensor: str) -> dict[str, dict[str, str]]:
-    """For each prefix of this tensor, the prefixes of the tensors beside it, by name."""
-    listed = list(prefixes)
-    groups: dict[str, dict[str, str]] = {p: {} for p in listed if p.endswith(f"_{tensor}")}
-    for prefix in listed:
-        # Both parts of a name may hold underscores, and the longest stem is the nearest.
-        stem, start = prefix, len(os.path.dirname(prefix))
-        while prefix not in groups and len(stem := stem.rpartition("_")[0]) > start:
-            if (group := groups.get(f"{stem}_{tensor}")) is not None:
-                group[prefix[len(stem) + 1 :]] = prefix
-                break
-    return groups
 
 
 class FengshenWriter:

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError
+from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.random_access import RandomAccess
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
@@ -70,6 +70,16 @@ def loadable_name(tokenizer: str) -> str:
     folder, file = os.path.split(tokenizer)
     usual = file in ("tokenizer.json", "tokenizer.model", "vocab.json")
     return folder if usual and os.path.isabs(folder) else tokenizer
+
+
+def refuse_other_shards(folder: str, own_files: Set[str]) -> None:
+    """nanotron trains on every `.ds` in a folder, whatever a manifest says."""
+    for name in storage.list_folder(folder):
+        if name.endswith(EXTENSION) and (path := os.path.join(folder, name)) not in own_files:
+            raise OutputError(
+                f"{path} is not dprep's, and nanotron would read it along with the new shards",
+                "Move it, or choose another output.",
+            )
 
 
 def doubt_name(tokenizer: str | None) -> Iterator[str]:

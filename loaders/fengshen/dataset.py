@@ -42,7 +42,7 @@ class MMapIndexDataset(Dataset[Row]):
         names = [input_tensor_name] if isinstance(input_tensor_name, str) else [*input_tensor_name]
         if not names:
             raise UsageError("input_tensor_name is empty", "Name a tensor, such as input_ids.")
-        finder = ShardFinder(names[0])
+        finder = ShardFinder(*names)
         prefixes = [prefix for path in paths for prefix in finder.prefixes(storage.absolute(path))]
         self._shards = [_open_shard(prefix, names, finder) for prefix in prefixes]
         self._firsts = [0, *accumulate(s[names[0]].store.documents for s in self._shards)]

@@ -7,13 +7,14 @@ from typing import Unpack
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output
-from dprep.formats.tokens.nanotron import doubt_name
+from dprep.formats.tokens.nanotron import doubt_name, refuse_other_shards
 from dprep.formats.units import parse_size
 from dprep.preprocess.choices import ConvertFormat, Dtype, OnError, RunFlags, check_choices
 from dprep.preprocess.converting.job import build_job
 from dprep.preprocess.converting.plan import Request, plan_conversion
 from dprep.preprocess.converting.report import ConversionReport, carry_out
 from dprep.preprocess.rejects import RejectPolicy
+from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 
@@ -62,6 +63,7 @@ def convert(
     job = build_job(request, work, (seed or 0) if shuffle else None, run)
     if format == "nanotron":
         work.warnings.extend(doubt_name(work.identity.name))
+        refuse_other_shards(request.output.folder, own_files(request.output))
     report = ConversionReport.planned(
         request.output.folder, format, work.target, work.identity, work.files, work.warnings
     )

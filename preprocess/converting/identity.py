@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -53,6 +54,15 @@ def identify_tokenizer(
     if len({(info.bos_id, info.eos_id) for info in infos}) > 1:
         warnings.append("the inputs differ in the BOS or EOS that they add to a document")
 
+    vocab_size = stated.vocab_size if stated else max((i.vocab_size for i in infos), default=None)
+    for prefix, (store, _) in shards.items():
+        if vocab_size and store.dtype.kind != "f" and np.iinfo(store.dtype).max < vocab_size - 1:
+            raise InputError(
+                f"the inputs come from different tokenizers: {prefix} holds {store.dtype.name}, "
+                f"which is too narrow for a vocabulary of {vocab_size:,}",
+                "Tokenize them all with one.",
+            )
+
     if stated:
         name = loadable_name(stated.name)
         warnings += [f"{use}, which is taken to be {name}" for n, use in names.items() if n != name]
@@ -68,7 +78,6 @@ def identify_tokenizer(
         warnings.append(
             f"nothing says which tokenizer {nameless[0]} comes from, so it may not be the others'"
         )
-    vocab_size = max((info.vocab_size for info in infos), default=None)
     if nameless or not (first and first.provenance):
         return Identity(name=None if nameless else next(iter(names), None), vocab_size=vocab_size)
     info = _with_framing(replace(infos[0], file=FILE_NAMES.get(infos[0].kind)), infos)

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Recipe
 from dprep.formats.tokens.catalog import TEXT_JOB
+from dprep.formats.tokens.choices import TokenFormat
+from dprep.formats.tokens.registry import Layout
 from dprep.formats.units import MIB
 from dprep.preprocess import rejects
 from dprep.preprocess.converting.plan import Conversion, Request
@@ -68,8 +71,9 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
 def _sorters(
     request: Request, work: Conversion, names: list[str], seed: int, room: int
 ) -> list[SortTask]:
-    scratch, tasks = replace(work.target, origins_in=None), []
-    for number, (name, feed) in enumerate(zip(names, work.feeds, strict=True)):
+    scratch, tasks = _scratch(work), []
+    for number, (name, wide) in enumerate(zip(names, work.feeds, strict=True)):
+        feed = replace(wide, dtype=scratch.layout.dtype)
         # The runs follow the machine, and a task that runs twice must not change a file's bytes.
         stem = f"{request.output.scratch}/{name}-{room}"
         tasks.append(
@@ -85,6 +89,17 @@ def _sorters(
             )
         )
     return tasks
+
+
+def _scratch(work: Conversion) -> ShardTarget:
+    """Ids are sorted as narrow as they came, and widened only as they are written."""
+    layout, dtypes = work.target.layout, {shard.store.dtype for shard in work.shards.values()}
+    if dtypes and len(work.target.tensors) == 1:
+        narrow = np.result_type(*dtypes)
+        if layout.format == "fengshen" and narrow != layout.dtype:
+            format: TokenFormat = "nanotron" if narrow == np.uint32 else "megatron"
+            layout = Layout(format, narrow.name, layout.masked)
+    return replace(work.target, layout=layout, origins_in=None)
 
 
 def _summary(request: Request, work: Conversion, names: list[str], sorters: list[str]) -> Task[Any]:

@@ -64,7 +64,7 @@ class Conversion:
 
 
 def plan_conversion(request: Request) -> Conversion:
-    finder = ShardFinder(next(iter(request.tensors), TOKENS))
+    finder = ShardFinder(*request.tensors)
     prefixes, others = [], []
     for place in request.places:
         try:

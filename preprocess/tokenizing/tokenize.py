@@ -11,7 +11,7 @@ from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import origins
-from dprep.formats.tokens.nanotron import doubt_name
+from dprep.formats.tokens.nanotron import doubt_name, refuse_other_shards
 from dprep.formats.tokens.registry import choose_dtype
 from dprep.formats.units import parse_size
 from dprep.preprocess import rejects
@@ -24,6 +24,7 @@ from dprep.preprocess.choices import (
     TokenFormat,
     check_choices,
 )
+from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -117,6 +118,12 @@ def tokenize(
     if format == "nanotron":
         recipe.options["tokenizer_name"] = encoding.layout.tokenizer
         work.warnings.extend(doubt_name(encoding.layout.tokenizer))
+        if bos is None and framing.before:
+            work.warnings.append(
+                "documents start with the tokenizer's BOS, which datatrove leaves out when it "
+                "adds EOS: pass --no-bos for its bytes, or --bos to keep it"
+            )
+        refuse_other_shards(target.folder, own_files(target))
     named = work.name_shards(
         lambda name: ShardFiles(
             encoding.layout.prefix(name), name + origins.SUFFIX, f"{target.scratch}/{name}.rejects"

@@ -41,6 +41,12 @@ def test_rows_run_through_the_prefixes_in_the_order_given(tmp_path):
     ]
 
 
+def test_any_name_is_a_tensors(tmp_path):
+    tensors = {"input_ids": [[1]], "decoder_input_ids": [[2]], "decoder_mask": [[3]]}
+    data = MMapIndexDataset([fengshen_shard(tmp_path / "d", **tensors)], list(tensors))
+    assert list(map(lists, data)) == [{name: rows[0] for name, rows in tensors.items()}]
+
+
 def test_a_pickle_holds_no_tokens(tmp_path):
     data = MMapIndexDataset([fengshen_shard(tmp_path / "a", input_ids=[[7] * 50_000])])
     data[0]["input_ids"] += 1

@@ -124,6 +124,22 @@ def test_tokenize_writes_what_datatrove_writes_and_reads(tmp_path, dprep):
     assert data[3]["input_ids"].tolist() == tokens[48:64].tolist()
 
 
+def test_datatrove_drops_a_bos_that_dprep_keeps_with_a_warning(tmp_path, dprep):
+    from datatrove.data import Document
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    name, corpus = "FacebookAI/roberta-base", write(tmp_path / "in.txt", "Hello there\n")
+    step = DocumentTokenizer(f"{tmp_path}/theirs", name, eos_token="</s>", shuffle_documents=False)
+    step.run([Document("Hello there", "0")])
+    flags = "tokenize", corpus, "--tokenizer", name, "--eos-token=</s>", "--format=nanotron"
+    assert "pass --no-bos" in dprep(*flags, "-o", tmp_path / "a").err
+    assert not dprep(*flags, "-o", tmp_path / "b", "--no-bos").err
+    expected = (tmp_path / "theirs/00000_unshuffled.ds").read_bytes()
+    assert (tmp_path / "b/shard-00000.ds").read_bytes() == expected
+    for command in (flags, ("convert", tmp_path / "b", "--format=nanotron")):
+        assert "nanotron would read it along" in dprep(*command, "-o", tmp_path / "theirs").err
+
+
 def test_the_metadata_names_a_tokenizer_that_transformers_loads(tmp_path, dprep):
     from transformers import AutoTokenizer
 

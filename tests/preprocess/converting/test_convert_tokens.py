@@ -218,6 +218,35 @@ def test_a_bad_record_is_named_or_set_aside(tmp_path, record, message):
     assert (saved["line"], saved["record"]) == (3, record)
 
 
+def test_a_tensor_named_like_the_tokens_is_neither_lost_nor_a_shard(tmp_path):
+    tensors = {"input_ids": ROWS, "decoder_input_ids": ROWS[::-1], "decoder_mask": [[1]] * 3}
+    stem = fengshen_shard(tmp_path / "in/d", **tensors)
+    with pytest.raises(InputError, match=r"may be the tensor decoder_input_ids of .* or a shard"):
+        convert(stem.parent, tmp_path / "out", format="fengshen")
+    convert(stem, tmp_path / "a", format="fengshen")
+    convert(stem.parent, tmp_path / "b", format="fengshen", tensors=list(tensors))
+    for out in "ab":
+        assert {name: fengshen_rows(tmp_path / out, name) for name in tensors} == tensors
+    convert([stem, f"{stem}_decoder"], tmp_path / "c", tensors=["input_ids"])
+    assert read_ids(tmp_path / "c") == ROWS + ROWS[::-1]
+
+
+def test_the_tensors_that_are_there_are_listed(tmp_path):
+    stem = fengshen_shard(tmp_path / "in/d", source=ROWS, target=ROWS)
+    for place in (stem, stem.parent, f"{stem}_source.bin"):
+        with pytest.raises(InputError, match=r"d_source\.bin.*\n.*--tensor"):
+            convert(place, tmp_path / "out", format="fengshen")
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_shuffle_gives_one_order_in_every_format(tmp_path, width):
+    source = datatrove_shard(
+        tmp_path / "in.ds", ROWS * 3, width, masks=[[1, 0, 1], [0] * 6, [1] * 3] * 3
+    )
+    outs = [convert(source, tmp_path / f, format=f, shuffle=True).path for f in FORMATS]
+    assert stored(outs[0]) == stored(outs[1]) == stored(outs[2])
+
+
 def test_an_odd_first_record_does_not_decide_the_tensors(tmp_path):
     rows = {"input_ids": [1], "labels": [None]}, {"input_ids": [2.0], "labels": [-100.0]}
     path, out = records(tmp_path / "in.jsonl", *rows), tmp_path / "out"
@@ -228,7 +257,10 @@ def test_an_odd_first_record_does_not_decide_the_tensors(tmp_path):
 def test_mixed_tokenizers_are_refused(tmp_path):
     ours = tokenized(tmp_path, ["a"], "a"), tokenized(tmp_path, ["b"], "b", GPT2)
     theirs = [datatrove_shard(tmp_path / f"{name}.ds", ROWS, 2, name) for name in ("x", "y")]
+    vocabulary = {"model": {"type": "WordLevel", "vocab": {"a": 70_000}, "unk_token": "a"}}
+    wide = write(tmp_path / "wide.json", json.dumps(vocabulary))
     for inputs, options in [
+        (theirs, {"tokenizer": wide}),
         (ours, {}),
         (theirs, {}),
         ([ours[0], theirs[0]], {}),
