@@ -1,6 +1,7 @@
 """`dprep inspect`."""
 
 import re
+from json import dumps
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,20 +13,26 @@ from dprep.cli.output import Console, share_of, show_highlighted, table
 from dprep.formats.errors import UsageError, excerpt
 
 if TYPE_CHECKING:
-    from dprep.preprocess.blending.report import BlendReport
-    from dprep.preprocess.inspecting.criteo import CriteoReport
+    from dprep.preprocess.inspecting.recognise import Report
     from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
-    from dprep.preprocess.speech.report import SpeechReport
 
 _BAR_WIDTH = 40
 _IDS_SHOWN = 32
 
 
 def command(
-    path: Annotated[str, Argument(metavar="PATH", help="Shards, or a blend's config or folder.")],
+    path: Annotated[str, Argument(metavar="PATH", help="A file, folder, prefix, glob or config.")],
     verify: Annotated[
         bool, Option("--verify", help="Read every byte, and exit 1 if anything is wrong.")
     ] = False,
+    deep: Annotated[
+        bool,
+        Option("--deep", help="Verify, and find duplicates and held-out text that is trained on."),
+    ] = False,
+    memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Spill to disk past this.", show_default="256MiB"),
+    ] = None,
     doc: Annotated[
         int | None, Option(metavar="N", help="Show document N, from 0, and where it came from.")
     ] = None,
@@ -41,13 +48,13 @@ def command(
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Describe or verify a built blend or speech plan, or shards, whoever wrote them.
+    """Describe or verify training data, whoever wrote it.
 
     \b
       dprep inspect tokens --verify
       dprep inspect theirs/web_text_document --doc 12 --tokenizer openai-community/gpt2
     """
-    console = Console(json, quiet)
+    console, verify = Console(json, quiet), verify or deep
     if step is not None:
         if verify or doc is not None:
             raise UsageError("--step is a question of its own", "Ask one at a time.")
@@ -64,9 +71,24 @@ def command(
             head = len(text := _describe_document(document)) - len(document.text or "")
             show_highlighted(text, [(head + a, head + b) for a, b in document.trained_spans])
         return
-    report = preprocess.inspect(
-        path, verify=verify, tokenizer=tokenizer, vocab_size=vocab_size, progress=console.progress()
-    )
+    from dprep.preprocess.inspecting.unfinished import UnfinishedError
+
+    try:
+        report = preprocess.inspect(
+            path,
+            verify=verify,
+            deep=deep,
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            memory=memory,
+            progress=console.progress(),
+        )
+    except UnfinishedError as error:
+        console.result(error.report, _describe(error.report))
+        console.findings(
+            [str(error), *(error.report.verify.findings[1:] if error.report.verify else ())]
+        )
+        raise typer.Exit(1) from error
     console.result(report, _describe(report), report.warnings)
     if report.verify and not report.verify.ok:
         console.findings(report.verify.findings)
@@ -79,20 +101,44 @@ def _step_range(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _describe(report: "TokensReport | BlendReport | CriteoReport | SpeechReport") -> str:
-    from dprep.preprocess.inspecting.criteo import CriteoReport
-    from dprep.preprocess.inspecting.reports import TokensReport
-    from dprep.preprocess.speech.report import SpeechReport
+def _describe(report: "Report") -> str:
+    from dprep.preprocess.inspecting import recognise as kinds
 
-    if report.verify and not report.verify.ok:
+    if report.verify and not report.verify.ok and report.kind not in ("folder", "unfinished"):
         return f"{report.path} is damaged"
-    if isinstance(report, TokensReport):
-        return _describe_tokens(report)
-    if isinstance(report, CriteoReport):
-        return criteo.describe_inspection(report)
-    if isinstance(report, SpeechReport):
-        return speech.describe(f"{report.path} (speech plan)", report)
-    return blend.describe(f"{report.path} (blend)", report)
+    rows: list[tuple[str, object]]
+    match report:
+        case kinds.TokensReport():
+            return _describe_tokens(report)
+        case kinds.CriteoReport():
+            return criteo.describe_inspection(report)
+        case kinds.SpeechReport():
+            return speech.describe(f"{report.path} (speech plan)", report)
+        case kinds.BlendReport():
+            return blend.describe(f"{report.path} (blend)", report)
+        case kinds.FolderReport():
+            return "\n\n".join([f"{report.path} (folder)", *map(_describe, report.children)])
+        case kinds.OtherReport():
+            return f"{report.path} is {report.what}"
+        case kinds.MegatronCacheReport():
+            rows = [
+                (f"{d.key} {d.split}", f"{d.samples:,} samples of {d.dataset_path or d.kind}")
+                for d in report.datasets
+            ]
+        case kinds.CorpusReport():
+            rows = [
+                ("format", ", ".join(filter(None, [report.format, report.compression]))),
+                ("records", report.records),
+                ("keys", ", ".join(report.keys) or None),
+                ("sample", dumps(report.sample, ensure_ascii=False)),
+            ]
+        case kinds.UnfinishedReport():
+            rows = [
+                ("job", report.job),
+                ("done", f"{report.tasks_done:,} of {report.tasks:,} tasks"),
+            ]
+    rows.append(("verified", ", ".join(report.verify.checked) if report.verify else None))
+    return f"{report.path} ({report.kind})\n{table(rows)}"
 
 
 def _describe_tokens(report: "TokensReport") -> str:
@@ -105,6 +151,12 @@ def _describe_tokens(report: "TokensReport") -> str:
         ("dtype", report.dtype),
         ("tokenizer", report.tokenizer),
         ("vocabulary", report.vocab_size),
+        (
+            "separator",
+            f"{report.eos_id}{' (inferred)' * report.inferred}"
+            if report.eos_id is not None
+            else None,
+        ),
         ("lengths", f"{lengths.min:,} to {lengths.max:,} tokens, mean {lengths.mean:,.1f}"),
         ("verified", ", ".join(verdict.checked) if verdict else None),
     ]

@@ -1,10 +1,14 @@
 """Every failure that dprep expects. The message names the place, and `cure` says what to do."""
 
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dprep.formats.findings import Finding
 
 _NAMES_SHOWN = 30
 
@@ -45,6 +49,8 @@ class TokenizerError(DprepError):
 
 class DamagedError(DprepError):
     """A prepared file that breaks a rule of its format."""
+
+    findings: Sequence["Finding"] = ()
 
 
 class OutputError(DprepError):

@@ -3,13 +3,16 @@
 import io
 import math
 import tokenize
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError
+from dprep.formats.findings import Finding
 
 _MAX_HEADER = 10_000  # NumPy's own limit
 _CURE = "Delete it, and run the command that wrote it again."
@@ -36,22 +39,76 @@ def header(dtype: npt.DTypeLike, shape: tuple[int, ...]) -> bytes:
 def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
     """Check the array that fills the file, or its bytes from `start` to `end`."""
     if (size := storage.file_size(path)) is None:
-        raise DamagedError(f"{path} is missing", "Run the command that wrote it again.")
-    head = io.BytesIO(storage.read(path, start, _MAX_HEADER))
+        missing = Finding(rule="missing", file=path, message=f"{path} is missing")
+        raise missing.error("Run the command that wrote it again.")
+    head = io.BytesIO(storage.read(path, min(start, size), _MAX_HEADER))
     try:
         major, _ = np.lib.format.read_magic(head)
         formats = np.lib.format
         read = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
-        shape, fortran_order, dtype = read(head)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a damaged header's escapes and old type names
+            shape, fortran_order, dtype = read(head)
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise DamagedError(f"{path} has no valid .npy header: {error}", _CURE) from error
+        message = f"{path} has no valid .npy header: {str(error)[:200]}"
+        raise Finding(rule="header", file=path, message=message).error(_CURE) from error
     if dtype.kind not in "biuf" or fortran_order or min(shape, default=0) < 0:
-        raise DamagedError(f"{path}: expected plain numbers in C order, found {dtype} {shape}")
+        found = "a pickle, which dprep never loads" if dtype.hasobject else f"{dtype} {shape}"
+        problem = f"expected plain numbers in C order, found {found}"
+        raise Finding.of("shape", path, problem).error()
     layout = NpyLayout(dtype, shape, start + head.tell())
     if (end := size if end is None else min(end, size)) != layout.end:
-        raise DamagedError(
-            f"{path}: its size is {end - start:,} bytes, but {dtype.name} values of shape "
-            f"{shape} take {layout.end - start:,}",
-            _CURE,
-        )
+        claim = f"{dtype.name} values of shape {shape} take {layout.end - start:,}"
+        raise Finding.of_size(path, end - start, layout.end - start, claim).error(_CURE)
     return layout
+
+
+def read_integers(path: str, width: tuple[int, ...] | None = ()) -> NpyLayout:
+    """Check an array of whole numbers whose rows have this shape, or any."""
+    dtype, shape, _ = layout = read_layout(path)
+    if dtype.kind not in "iu" or not dtype.isnative or not shape or width not in (None, shape[1:]):
+        wanted = ", ".join(["N", *map(str, width or ())])
+        problem = f"expected whole numbers of shape ({wanted}), found {dtype} {shape}"
+        raise Finding.of("shape", path, problem, found=f"{dtype} {shape}").error(_CURE)
+    return layout
+
+
+@dataclass(frozen=True)
+class Array:
+    """A checked array in a file, read by rows."""
+
+    path: str
+    layout: NpyLayout
+
+    @classmethod
+    def of_integers(cls, path: str, width: tuple[int, ...] | None = ()) -> "Array":
+        return cls(path, read_integers(path, width))
+
+    @property
+    def rows(self) -> int:
+        return self.layout.shape[0]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.layout.shape[1:])
+
+    def read(self, start: int, stop: int) -> npt.NDArray[Any]:
+        shape = max(0, min(stop, self.rows) - start), *self.layout.shape[1:]
+        rows = np.empty(shape, self.layout.dtype)
+        storage.read_into(self.path, self.layout.offset + start * self.width * rows.itemsize, rows)
+        return rows
+
+    def blocks(self, rows: int) -> Iterator[npt.NDArray[Any]]:
+        return (block for _, block in self.numbered_blocks(rows))
+
+    def numbered_blocks(
+        self, rows: int, span: range | None = None
+    ) -> Iterator[tuple[int, npt.NDArray[Any]]]:
+        """Each block of a span, or of all rows, with the number of its first row."""
+        span = range(self.rows) if span is None else span
+        return ((start, self.read(start, min(start + rows, span.stop))) for start in span[::rows])
+
+    def within(self, file: npt.NDArray[np.uint8]) -> npt.NDArray[Any]:
+        """The array as a view of its mapped file."""
+        layout = self.layout
+        return file[layout.offset : layout.end].view(layout.dtype).reshape(layout.shape)

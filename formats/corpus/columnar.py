@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -49,6 +49,13 @@ def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
     return pieces or [whole]
 
 
+def column_names(stream: PieceStream) -> list[str]:
+    with opened(stream) as file:
+        if stream.piece.source.format == "parquet":
+            return list(pq.ParquetFile(file).schema_arrow.names)
+        return list(_arrow_reader(file).schema.names)
+
+
 def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     piece = stream.piece
     with opened(stream) as file:
@@ -72,9 +79,8 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
 
 def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     with opened(stream) as file:
-        is_stream = file.read(6) != b"ARROW1"
-        file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        reader = _arrow_reader(file)
+        is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
         _, chunks = _selection(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         for batch in batches:
@@ -86,6 +92,12 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         file.seek(-8, 2)
         if is_stream and not file.read().endswith(b"\0\0\0\0"):
             raise pa.ArrowInvalid("the stream has no end marker")
+
+
+def _arrow_reader(file: IO[bytes]) -> Any:
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    return pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
 
 
 @contextmanager

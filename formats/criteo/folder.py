@@ -1,52 +1,33 @@
 """A folder of converted days, whether dprep or torchrec's scripts wrote it."""
 
 import os
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-import numpy.typing as npt
 
 from dprep.formats import npy, storage
 from dprep.formats.criteo import multi_hot
 from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import InputError
+from dprep.formats.findings import Finding
 from dprep.formats.inputs import natural_key
 from dprep.formats.manifest import Output, OutputFile
+from dprep.formats.npy import Array as Array
 
 _DENSE_SUFFIX = DayFiles("").dense
+_DAY_FILE = re.compile(r"([^.].*)_(?:(?:dense|sparse|labels)\.npy|sparse_multi_hot\.npz)")
+
+Role = Literal["dense", "sparse", "labels", "multi_hot"]
+_ROLES: dict[tuple[np.dtype[Any], tuple[int, ...]], Role] = {
+    (np.dtype("f4"), (DENSE,)): "dense",
+    (np.dtype("i4"), (SPARSE,)): "sparse",
+    (np.dtype("i8"), (SPARSE,)): "sparse",
+    (np.dtype("i4"), (1,)): "labels",
+}
 _CURE = "Delete it, and run the command that wrote it again."
-
-
-@dataclass(frozen=True)
-class Array:
-    """A checked two-dimensional array in a file."""
-
-    path: str
-    layout: npy.NpyLayout
-
-    @property
-    def rows(self) -> int:
-        return self.layout.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.layout.shape[1]
-
-    def read(self, start: int, stop: int) -> npt.NDArray[Any]:
-        rows = np.empty((min(stop, self.rows) - start, self.width), self.layout.dtype)
-        storage.read_into(self.path, self.layout.offset + start * self.width * rows.itemsize, rows)
-        return rows
-
-    def blocks(self, rows: int) -> Iterator[npt.NDArray[Any]]:
-        return (self.read(start, start + rows) for start in range(0, self.rows, rows))
-
-    def within(self, file: npt.NDArray[np.uint8]) -> npt.NDArray[Any]:
-        """The array as a view of its mapped file."""
-        layout = self.layout
-        return file[layout.offset : layout.end].view(layout.dtype).reshape(layout.shape)
 
 
 @dataclass(frozen=True)
@@ -124,10 +105,30 @@ def open_folder(path: str | os.PathLike[str]) -> CriteoFolder:
     return CriteoFolder(output.folder, days, catalog, manifest.files)
 
 
+def day_of_file(name: str) -> str | None:
+    return match[1] if (match := _DAY_FILE.fullmatch(name)) else None
+
+
+def lone_array(path: str) -> tuple[Role, list[Array]] | None:
+    """What a file is by its type and shape, whatever its name: one of a day's arrays, or none."""
+    head = storage.read(path, 0, 64)
+    if head.startswith(b"PK\3\4") and re.match(rb"\d\d?\.npy", head[30:]):
+        arrays = [Array(path, layout) for layout in multi_hot.read_layouts(path)]
+        rows = next(iter(arrays[0].layout.shape), 0)
+        return "multi_hot", [_checked(array, ["int32"], None, rows) for array in arrays]
+    if not head.startswith(np.lib.format.MAGIC_PREFIX) or b"'|O'" in head:
+        return None
+    dtype, shape, _ = layout = npy.read_layout(path)
+    role = _ROLES.get((dtype, shape[1:]))
+    return (role, [Array(path, layout)]) if role else None
+
+
 def _day_names(folder: str) -> list[str]:
-    names = (name for name in storage.list_folder(folder) if not name.startswith("."))
-    dense = (name for name in names if name.endswith(_DENSE_SUFFIX))
-    return sorted((name.removesuffix(_DENSE_SUFFIX) for name in dense), key=natural_key)
+    """A day that has lost its dense file still counts, so that the loss is noticed."""
+    names = [name for name in storage.list_folder(folder) if day_of_file(name)]
+    if not any(name.endswith(_DENSE_SUFFIX) for name in names):
+        return []
+    return sorted({day for name in names if (day := day_of_file(name))}, key=natural_key)
 
 
 def _checked(array: Array, dtypes: list[str], width: int | None, rows: int | None) -> Array:
@@ -139,9 +140,9 @@ def _checked(array: Array, dtypes: list[str], width: int | None, rows: int | Non
         or rows not in (None, shape[0])
         or width not in (None, shape[1])
     ):
-        raise DamagedError(
-            f"{array.path}: expected {' or '.join(dtypes)} values of shape "
-            f"({'N' if rows is None else rows}, {width or 'K'}), found {dtype} {shape}",
-            _CURE,
-        )
+        found = f"{dtype} {shape}"
+        expected = f"{' or '.join(dtypes)} values of shape "
+        expected += f"({'N' if rows is None else rows}, {width or 'K'})"
+        problem = f"expected {expected}, found {found}"
+        raise Finding.of("shape", array.path, problem, found=found, expected=expected).error(_CURE)
     return array

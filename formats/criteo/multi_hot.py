@@ -3,7 +3,7 @@
 import struct
 import zipfile
 from collections.abc import Iterable
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dprep.formats import npy, storage
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.rows import Int32s
 from dprep.formats.errors import DamagedError
+from dprep.formats.findings import Finding
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _CURE = "Delete it, and run the command that wrote it again."
@@ -44,19 +45,36 @@ def write_members(
                     member.write(block.data.cast("B"))
 
 
+class Member(NamedTuple):
+    layout: npy.NpyLayout
+    start: int
+    """Of its `.npy` header, which the checksum covers too."""
+    crc32: int
+
+
 def read_layouts(path: str) -> list[npy.NpyLayout]:
     """Where each feature's array lies in the file."""
+    return [member.layout for member in read_members(path)]
+
+
+def read_members(path: str) -> list[Member]:
     try:
         with storage.open_read(path) as file, zipfile.ZipFile(file) as archive:
             members = [archive.getinfo(f"{feature}.npy") for feature in range(SPARSE)]
-        return [_layout(path, member) for member in members]
-    except (zipfile.BadZipFile, KeyError, ValueError, NotImplementedError, OSError) as error:
-        raise DamagedError(
-            f"{path} is not an archive of 0.npy to 25.npy: {error}", _CURE
-        ) from error
+        return [_located(path, member) for member in members]
+    except (
+        zipfile.BadZipFile,
+        KeyError,
+        ValueError,
+        NotImplementedError,
+        OSError,
+        OverflowError,
+    ) as error:
+        message = f"{path} is not an archive of 0.npy to 25.npy: {error}"
+        raise Finding(rule="header", file=path, message=message).error(_CURE) from error
 
 
-def _layout(path: str, member: zipfile.ZipInfo) -> npy.NpyLayout:
+def _located(path: str, member: zipfile.ZipInfo) -> Member:
     if member.compress_type != zipfile.ZIP_STORED:
         raise DamagedError(
             f"{path} is compressed, so it cannot be mapped", "Write it with numpy.savez."
@@ -65,4 +83,4 @@ def _layout(path: str, member: zipfile.ZipInfo) -> npy.NpyLayout:
     if len(header) < _LOCAL_HEADER.size:
         raise ValueError(f"{member.filename} starts past the end")
     start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
-    return npy.read_layout(path, start, start + member.file_size)
+    return Member(npy.read_layout(path, start, start + member.file_size), start, member.CRC)

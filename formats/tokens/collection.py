@@ -120,7 +120,7 @@ class ShardFinder:
         if own := self.of_job(Output(place)) or self.of_job(Output.at_prefix(place)):
             return list(own.shards)
         if storage.is_folder(place):
-            found = self._in_folder(place)
+            found = self.in_folder(place)
         else:
             matches = [place] if storage.stat(place) else storage.glob(place)
             folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
@@ -138,7 +138,7 @@ class ShardFinder:
             )
         return found
 
-    def _in_folder(self, folder: str) -> list[str]:
+    def in_folder(self, folder: str) -> list[str]:
         found = less_side_tensors(pairs_in(folder), self._names)
         tensors = [prefix for prefix in found if registry.format_of(prefix) == "fengshen"]
         others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
@@ -195,6 +195,10 @@ class Collection:
         if folder:
             strays = [p for p in pairs_in(place) if registry.files_of(p)[0] not in folder.files]
         return cls(shards, list(jobs.values()), strays)
+
+    @classmethod
+    def of(cls, shards: dict[str, Provenance | None]) -> "Collection":
+        return cls(shards, list({job.output: job for job in shards.values() if job}.values()), [])
 
     def recorded_files(self) -> dict[str, OutputFile]:
         """The manifests' entries: all of a whole job's, or else those of the shards named."""

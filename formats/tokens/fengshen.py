@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dprep.formats import npy, storage
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import InputError
+from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
     ENTRIES,
@@ -26,6 +28,8 @@ TOKENS, MASK = "input_ids", "loss_mask"
 """The names of the tensors that other formats have too."""
 
 _LONG = np.dtype("<i8")
+_APART = Rule("offsets", "row", "row {position} must run on from {expected}, but starts at {found}")
+_FALLING = Rule("offsets", "row", "row {position} runs backwards, from {expected} to {found}")
 
 
 def mask_prefix(prefix: str) -> str:
@@ -72,20 +76,17 @@ class FengshenStore(TokenStore):
         size, _ = self._size_of(self.data_path), self._size_of(self.index_path)
         self._layout = layout = npy.read_layout(self.index_path)
         if layout.shape[1:] != (2,) or layout.dtype.str not in ("<i8", "<i4", "<u8", "<u4"):
-            raise self._damaged(
-                f"expected whole numbers of shape (rows, 2), found {layout.dtype} {layout.shape}"
-            )
+            found = f"{layout.dtype} {layout.shape}"
+            problem = f"expected whole numbers of shape (rows, 2), found {found}"
+            raise self._damaged("shape", problem, found=found)
         self.documents = self.sequences = count = layout.shape[0]
         self.tokens = int(self._rows(count - 1, count)[0, 1]) if count else 0
         if size != self.tokens * _LONG.itemsize:
-            if finding := self._check_rows():
-                raise self._damaged(finding)
             narrow = size in (self.tokens, 2 * self.tokens, 4 * self.tokens)
-            raise DamagedError(
-                f"{self.data_path}: its size is {size:,} bytes, but its index describes "
-                f"{self.tokens:,} int64 values, which take {self.tokens * _LONG.itemsize:,}",
-                "If its values are narrower, write them as int64." if narrow else COPY_AGAIN,
-            )
+            cure = "If its values are narrower, write them as int64." if narrow else COPY_AGAIN
+            expected = self.tokens * _LONG.itemsize
+            claim = f"{self.tokens:,} int64 values, which take {expected:,}"
+            raise self._wrong_data_size(size, expected, cure, claim)
         if storage.file_size(mask := f"{mask_prefix(prefix)}.bin") == size:
             self._mask = MaskFile(mask, _LONG)
 
@@ -96,7 +97,7 @@ class FengshenStore(TokenStore):
         offsets = np.append(rows[:, 0], rows[-1, 1])
         sound = (offsets[1:] == rows[:, 1]).all() and (offsets[1:] >= offsets[:-1]).all()
         if not sound or offsets[0] < 0 or offsets[-1] > self.tokens:
-            raise self._damaged(self._check_rows() or "a row is out of range")
+            raise self._broken_index()
         return offsets[: last - first + 1]
 
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
@@ -110,23 +111,16 @@ class FengshenStore(TokenStore):
             self._mask_lookup(files),
         )
 
-    def check_index(self) -> Iterator[str]:
-        if finding := self._check_rows():
-            yield f"{self.index_path}: {finding}"
-
-    def _check_rows(self) -> str | None:
+    def index_findings(self) -> Iterator[Finding]:
+        apart, order = Breaches(_APART, self.index_path), OrderCheck(self.index_path, _FALLING)
         start = 0
         for first in range(0, self.documents, ENTRIES):
-            rows = self._rows(first, min(first + ENTRIES, self.documents))
-            expected = np.append(start, rows[:-1, 1])
-            if (wrong := (rows[:, 0] != expected) | (rows[:, 1] < rows[:, 0])).any():
-                at = int(np.argmax(wrong))
-                return (
-                    f"row {first + at} must run on from {expected[at]}, "
-                    f"but runs from {rows[at, 0]} to {rows[at, 1]}"
-                )
-            start = int(rows[-1, 1])
-        return None
+            starts, ends = self._rows(first, min(first + ENTRIES, self.documents)).T
+            expected = np.append(start, ends[:-1])
+            apart.check(starts != expected, first, starts, expected)
+            order.check(first, starts, ends)
+            start = int(ends[-1])
+        yield from (*apart, *order)
 
     def _rows(self, first: int, last: int) -> Counts:
         rows = np.empty((last - first, 2), self._layout.dtype)

@@ -10,8 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import InputError
+from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.offsets import OffsetCheck
 from dprep.formats.tokens.store import (
     BLOCK_BYTES,
     COPY_AGAIN,
@@ -29,14 +31,33 @@ from dprep.formats.units import MIB
 
 SUFFIXES = ".bin", ".idx"
 
-_MAGIC = b"MMIDIDX\0\0"
+MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
-_DTYPES: dict[int, np.dtype[Any]] = {
+DTYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(name)
     for code, name in enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1)
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LENGTH, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
+
+_FALLING = Rule(
+    "boundaries",
+    "document",
+    "document boundaries must not fall, but document {position} runs from sequence {expected} "
+    "to {found}",
+)
+
+
+def is_fairseqs(index: str) -> bool:
+    """fairseq has the same magic, and no boundaries. Two signs of three allow for some damage."""
+    header, size = storage.read(index, 0, _HEADER.size), storage.file_size(index) or 0
+    lengths_at = _HEADER.size - _OFFSET.itemsize
+    if not header.startswith(MAGIC) or size < lengths_at:
+        return False
+    *_, sequences, two_lengths = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    first_offset = storage.read(index, min(size, lengths_at + 4 * sequences), 8)
+    signs = size == lengths_at + 12 * sequences, two_lengths >= 1 << 32, not any(first_offset)
+    return sum(signs) >= 2
 
 
 class MegatronWriter:
@@ -70,7 +91,7 @@ class MegatronWriter:
 
     def finish(self) -> None:
         code = _CODES[self._dtype]
-        self._index.write(_HEADER.pack(_MAGIC, 1, code, self.sequences, self.documents + 1))
+        self._index.write(_HEADER.pack(MAGIC, 1, code, self.sequences, self.documents + 1))
         for block in self._lengths.blocks(MIB):
             self._index.write(block)
         start = 0
@@ -85,11 +106,12 @@ class MegatronWriter:
 
 class MegatronStore(TokenStore):
     kind = "megatron"
+    _lengths_at = _HEADER.size
 
     def __init__(self, prefix: str) -> None:
         self.data_path, self.index_path = (prefix + suffix for suffix in SUFFIXES)
         self.dtype, self.sequences, self.documents = self._read_header()
-        self._offsets_at = _HEADER.size + _LENGTH.itemsize * self.sequences
+        self._offsets_at = self._lengths_at + _LENGTH.itemsize * self.sequences
         self._boundaries_at = self._offsets_at + _OFFSET.itemsize * self.sequences
         self._check_index_size()
         self._data_size = self._size_of(self.data_path)
@@ -105,14 +127,14 @@ class MegatronStore(TokenStore):
         lengths = self._lengths(int(boundaries[0]), int(boundaries[-1]))
         split = replace(batch, sequence_lengths=lengths, sequence_counts=np.diff(boundaries))
         if lengths.min(initial=0) < 0 or (split.offsets() != batch.offsets()).any():
-            raise self._damaged(self._check_sequences() or "the lengths do not fit the offsets")
+            raise self._broken_index()
         return split
 
     def sequences_before(self, document: int) -> int:
         return int(self._boundaries(document, document + 1)[0])
 
     def sequence_lengths(self, first: int, last: int) -> Iterator[npt.NDArray[np.int32]]:
-        start, end = (_HEADER.size + _LENGTH.itemsize * at for at in (first, last))
+        start, end = (self._lengths_at + _LENGTH.itemsize * at for at in (first, last))
         for block in storage.read_blocks(self.index_path, BLOCK_BYTES, start, end):
             yield np.frombuffer(block, _LENGTH)
 
@@ -144,74 +166,45 @@ class MegatronStore(TokenStore):
         data = files.values(self.data_path, 0, tokens, self.dtype)
         return Lookup(data, self.dtype, extent, document_of, self._mask_lookup(files))
 
-    def check_index(self) -> Iterator[str]:
-        for finding in (self._check_sequences(), self._check_boundaries()):
-            if finding:
-                yield f"{self.index_path}: {finding}"
-
-    def _check_sequences(self) -> str | None:
-        start = 0
+    def index_findings(self) -> Iterator[Finding]:
+        offsets, start = OffsetCheck(self.index_path, "sequence", "byte offset"), 0
         for first in range(0, self.sequences, ENTRIES):
             last = min(first + ENTRIES, self.sequences)
-            lengths, offsets = self._lengths(first, last), self._offsets(first, last)
+            lengths = self._lengths(first, last)
             expected = start + offsets_of(lengths) * self.dtype.itemsize
-            if (lengths < 0).any():
-                at = int(np.argmax(lengths < 0))
-                return f"sequence {first + at} has the negative length {lengths[at]}"
-            if (wrong := offsets != expected[:-1]).any():
-                at = int(np.argmax(wrong))
-                wrapped = (int(expected[at]) - int(offsets[at])) % (1 << 32) == 0
-                return (
-                    f"sequence {first + at} has the byte offset {offsets[at]}, but the lengths "
-                    f"before it add up to {expected[at]}"
-                    + (": the offsets wrapped at 32 bits" if wrapped else "")
-                )
+            offsets.check(first, lengths, self._offsets(first, last), expected[:-1])
             start = int(expected[-1])
-        return None
-
-    def _check_boundaries(self) -> str | None:
+        falls = Breaches(_FALLING, self.index_path)
         for first in range(0, self.documents, ENTRIES):
-            boundaries = self._boundaries(first, min(first + ENTRIES, self.documents) + 1)
-            if (falls := boundaries[1:] < boundaries[:-1]).any():
-                at = int(np.argmax(falls))
-                return (
-                    f"document boundaries must not fall, but document {first + at} runs from "
-                    f"sequence {boundaries[at]} to {boundaries[at + 1]}"
-                )
-        return None
+            edges = self._boundaries(first, min(first + ENTRIES, self.documents) + 1)
+            falls.check(edges[1:] < edges[:-1], first, edges[1:], edges[:-1])
+        yield from (*offsets, *falls)
 
     def _read_header(self) -> tuple[np.dtype[Any], int, int]:
-        self._size_of(self.index_path)
-        header = storage.read(self.index_path, 0, _HEADER.size)
-        if not header.startswith(_MAGIC):
-            raise self._damaged(f"expected the magic {_MAGIC!r}, found {header[:9]!r}", "")
-        if len(header) < _HEADER.size:
-            raise self._damaged(f"its size is {len(header)} bytes, less than the header alone")
-        _, version, code, sequences, boundaries = _HEADER.unpack(header)
-        if version != 1:
-            raise self._damaged(f"expected version 1, found {version}")
-        if self._size_of(self.index_path) == 26 + 12 * sequences:
-            raise self._damaged("this is fairseq's index, which has no document boundaries", "")
-        if code not in _DTYPES:
-            raise self._damaged(f"expected a dtype code from 1 to 8, found {code}")
+        _, code, sequences, boundaries = self._header(_HEADER, MAGIC)
+        if is_fairseqs(self.index_path):
+            problem = "this is fairseq's index, which has no document boundaries"
+            raise self._damaged("magic", problem, "")
         if boundaries == 0:
-            raise self._damaged("expected at least one document boundary, found none")
-        return _DTYPES[code], sequences, boundaries - 1
+            raise self._damaged("boundaries", "expected at least one document boundary, found none")
+        return self._dtype_of(code, DTYPES), sequences, boundaries - 1
 
     def _check_index_size(self) -> None:
-        size = self._size_of(self.index_path)
         expected = self._boundaries_at + _OFFSET.itemsize * (self.documents + 1)
-        self.has_modes = size > expected
-        if size not in (expected, expected + self.sequences):  # a mode takes a byte
+        # A mode takes a byte.
+        self.has_modes = expected < self._size_of(self.index_path) == expected + self.sequences
+        contents = f"{self.sequences:,} sequences in {self.documents:,} documents"
+        self._require_index_size(expected + self.has_modes * self.sequences, contents)
+        low, high = (int(self._boundaries(at, at + 1)[0]) for at in (0, self.documents))
+        if (low, high) != (0, self.sequences):
             raise self._damaged(
-                f"its size is {size:,} bytes, but {self.sequences:,} sequences in "
-                f"{self.documents:,} documents take {expected:,}"
-            )
-        ends = [int(self._boundaries(at, at + 1)[0]) for at in (0, self.documents)]
-        if ends != [0, self.sequences]:
-            raise self._damaged(
+                "boundaries",
                 f"document boundaries must run from 0 to {self.sequences}, "
-                f"but run from {ends[0]} to {ends[1]}"
+                f"but run from {low} to {high}",
+                unit="document",
+                position=0 if low else self.documents,
+                found=low or high,
+                expected=0 if low else self.sequences,
             )
 
     def _check_data_size(self) -> None:
@@ -220,19 +213,13 @@ class MegatronStore(TokenStore):
             length, offset = self._lengths(last - 1, last), self._offsets(last - 1, last)
             expected = int(offset[0]) + int(length[0]) * self.dtype.itemsize
         if self._data_size != expected or expected % self.dtype.itemsize:
-            if finding := self._check_sequences():
-                raise self._damaged(finding)
-            raise DamagedError(
-                f"{self.data_path}: its size is {self._data_size:,} bytes, "
-                f"but its index describes {expected:,}",
-                COPY_AGAIN,
-            )
+            raise self._wrong_data_size(self._data_size, expected, COPY_AGAIN)
 
     def _byte_positions(self, boundaries: Counts) -> Counts:
         """Where in the `.bin` each of these document boundaries lies."""
         steps = np.diff(boundaries)
-        if boundaries[0] < 0 or boundaries[-1] > self.sequences or steps.min(initial=0) < 0:
-            raise self._damaged(self._check_boundaries() or "a document boundary is out of range")
+        if boundaries.min() < 0 or boundaries.max() > self.sequences or steps.min(initial=0) < 0:
+            raise self._broken_index()
         positions = np.full(len(boundaries), self._data_size, np.int64)
         low, inside = 0, int(np.searchsorted(boundaries, self.sequences))
         while low < inside:
@@ -245,11 +232,11 @@ class MegatronStore(TokenStore):
         ordered = (positions[1:] >= positions[:-1]).all()
         aligned = np.bitwise_or.reduce(positions) % self.dtype.itemsize == 0
         if not (ordered and aligned and positions[0] >= 0 and positions[-1] <= self._data_size):
-            raise self._damaged(self._check_sequences() or "a byte offset is out of range")
+            raise self._broken_index()
         return positions
 
     def _lengths(self, first: int, last: int) -> Counts:
-        return self._entries(_HEADER.size, _LENGTH, first, last)
+        return self._entries(self._lengths_at, _LENGTH, first, last)
 
     def _offsets(self, first: int, last: int) -> Counts:
         return self._entries(self._offsets_at, _OFFSET, first, last)

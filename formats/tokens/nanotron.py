@@ -8,8 +8,10 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, OutputError
+from dprep.formats.errors import OutputError
+from dprep.formats.findings import Finding, Rule
 from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
     ENTRIES,
@@ -31,6 +33,11 @@ _WIDTHS = 2, 4
 _MAX_METADATA = 8192
 _METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])\s*(?:\n(?P<tokens>\d{1,19}))?")
 _UNKNOWN = "Unknown Tokenizer"
+_FALLING = Rule(
+    "offsets",
+    "document",
+    "document ends must not fall, but document {position} runs from token {expected} to {found}",
+)
 
 
 class NanotronWriter:
@@ -113,27 +120,20 @@ class NanotronStore(TokenStore):
         self._metadata_path = prefix + METADATA_SUFFIX
         size, index_size = self._size_of(self.data_path), self._size_of(self.index_path)
         if index_size % _END.itemsize:
-            raise self._damaged(f"its size is {index_size:,} bytes, not a multiple of 8")
+            problem = f"its size is {index_size:,} bytes, not a multiple of 8"
+            raise self._damaged("size", problem, found=index_size)
         self.documents = self.sequences = index_size // _END.itemsize
         self.tokens = int(self._ends(self.documents, self.documents)[0])
         self.tokenizer_name, width, self._stated_tokens = self._read_metadata()
         widths = [width] if width else _WIDTHS
         if not (fitting := [width for width in widths if width * self.tokens == size]):
             expected = " or ".join(f"{width * self.tokens:,}" for width in widths)
-            if finding := self._check_ends():
-                raise self._damaged(finding)
-            raise DamagedError(
-                f"{prefix}: its size is {size:,} bytes, but its index describes {expected}",
-                COPY_AGAIN,
-            )
+            raise self._wrong_data_size(size, widths[0] * self.tokens, COPY_AGAIN, expected)
         self.dtype = np.dtype(f"<u{fitting[0]}")
         self._find_byte_mask(prefix + MASK_SUFFIX)
 
     def offsets(self, first: int, last: int) -> Counts:
-        ends = self._ends(first, last)
-        if ends[0] < 0 or ends[-1] > self.tokens or (ends[1:] < ends[:-1]).any():
-            raise self._damaged(self._check_ends() or "a document's end is out of range")
-        return ends
+        return self._ordered(self._ends(first, last))
 
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
         ends = files.values(self.index_path, 0, self.documents, _END)
@@ -145,25 +145,16 @@ class NanotronStore(TokenStore):
             self._mask_lookup(files),
         )
 
-    def check_index(self) -> Iterator[str]:
-        if finding := self._check_ends():
-            yield f"{self.index_path}: {finding}"
-        if self._stated_tokens not in (None, self.tokens):
-            yield (
-                f"{self._metadata_path}: it gives {self._stated_tokens:,} tokens, "
-                f"but the shard has {self.tokens:,}"
-            )
-
-    def _check_ends(self) -> str | None:
+    def index_findings(self) -> Iterator[Finding]:
+        order = OrderCheck(self.index_path, _FALLING)
         for first in range(0, self.documents, ENTRIES):
             ends = self._ends(first, min(first + ENTRIES, self.documents))
-            if (falls := ends[1:] < ends[:-1]).any():
-                at = int(np.argmax(falls))
-                return (
-                    f"document ends must not fall, but document {first + at} runs from "
-                    f"token {ends[at]} to {ends[at + 1]}"
-                )
-        return None
+            order.check(first, ends[:-1], ends[1:])
+        yield from order
+        if (stated := self._stated_tokens) not in (None, self.tokens):
+            problem = f"it gives {stated:,} tokens, but the index has {self.tokens:,}"
+            path = self._metadata_path
+            yield Finding.of("metadata", path, problem, found=stated, expected=self.tokens)
 
     def _ends(self, first: int, last: int) -> Counts:
         """The file lacks the 0 at which the first document starts."""
@@ -182,9 +173,7 @@ class NanotronStore(TokenStore):
             name = lines.partition("\n")[0]
             if name and name.isprintable() and "|" not in name:
                 return None if name == _UNKNOWN else name, None, None
-            raise DamagedError(
-                f"{self._metadata_path}: expected TOKENIZER|2 or TOKENIZER|4, then a token count",
-                COPY_AGAIN,
-            )
+            problem = "expected TOKENIZER|2 or TOKENIZER|4, then a token count"
+            raise Finding.of("metadata", self._metadata_path, problem).error(COPY_AGAIN)
         named = None if found["name"] == _UNKNOWN else found["name"]
         return named, int(found["width"]), int(found["tokens"]) if found["tokens"] else None

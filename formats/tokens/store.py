@@ -1,5 +1,6 @@
 """A token store is a sequence of documents. Only a format's own module knows its bytes."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError
+from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.random_access import RandomAccess, Values
 from dprep.formats.units import MIB
 
@@ -22,6 +24,10 @@ ENTRIES = 1 << 18
 """How much of an index is read at a time."""
 BLOCK_BYTES = 4 * MIB
 COPY_AGAIN = "Copy its files again, or tokenize it again."
+
+_MASK_VALUES = Rule(
+    "mask", "token", "a loss mask holds 0 and 1, but token {position:,} has {found}"
+)
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,20 @@ class MaskFile(NamedTuple):
 
     def read(self, start: int, end: int) -> Mask:
         values = _values(self.path, self.dtype, start, end)
-        if (odd := values >> 1 != 0).any():
-            at = int(np.argmax(odd))
-            raise DamagedError(
-                f"{self.path}: a loss mask holds 0 and 1, but token {start + at:,} has {values[at]}"
-            )
+        odd = Breaches(_MASK_VALUES, self.path)
+        odd.check(values >> 1 != 0, start, values)
+        for finding in odd:
+            raise finding.error()
         return values.astype(np.bool_)
+
+    def findings(self) -> Iterator[Finding]:
+        odd, start = Breaches(_MASK_VALUES, self.path), 0
+        for block in storage.read_blocks(self.path, MIB):
+            values = np.frombuffer(block, f"<u{self.dtype.itemsize}")
+            if values.max() > 1:
+                odd.check(values > 1, start, values.view(self.dtype))
+            start += len(values)
+        return iter(odd)
 
 
 class TokenStore(ABC):
@@ -119,6 +133,8 @@ class TokenStore(ABC):
     """As the format itself records it."""
     has_modes = False
     """Whether it gives each sequence a mode, as Megatron's multimodal shards do."""
+    id_shift = 0
+    """What the data file adds to each id."""
     _mask: MaskFile | None = None
 
     @abstractmethod
@@ -129,8 +145,14 @@ class TokenStore(ABC):
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup: ...
 
     @abstractmethod
+    def index_findings(self) -> Iterator[Finding]:
+        """One for each rule that the index breaks."""
+
     def check_index(self) -> Iterator[str]:
-        """A message for each rule that the index breaks."""
+        return (finding.message for finding in self.index_findings())
+
+    def mask_findings(self) -> Iterator[Finding]:
+        return self._mask.findings() if self._mask else iter(())
 
     @property
     def has_mask(self) -> bool:
@@ -143,7 +165,7 @@ class TokenStore(ABC):
     def read(self, first: int, last: int) -> Documents:
         offsets = self.offsets(first, last)
         start, end = int(offsets[0]), int(offsets[-1])
-        tokens = _values(self.data_path, self.dtype, start, end)
+        tokens = self.ids(_values(self.data_path, self.dtype, start, end))
         return Documents.whole(tokens, np.diff(offsets), self._mask and self._mask.read(start, end))
 
     def document(self, number: int) -> Tokens:
@@ -166,10 +188,14 @@ class TokenStore(ABC):
             for low, high in runs_of(offsets, BLOCK_BYTES // self.dtype.itemsize):
                 yield self.read(lengths_at + low, lengths_at + high)
 
-    def token_blocks(self) -> Iterator[Tokens]:
-        """All tokens in order, without trusting the index."""
-        for block in storage.read_blocks(self.data_path, BLOCK_BYTES):
-            yield np.frombuffer(block, self.dtype)
+    def token_blocks(self, size: int = BLOCK_BYTES) -> Iterator[Tokens]:
+        """All tokens in order, `size` bytes at a time, without trusting the index."""
+        return map(self.ids, storage.read_blocks(self.data_path, size))
+
+    def ids(self, stored: storage.Bytes) -> Tokens:
+        """Of bytes from the data file."""
+        values = np.frombuffer(stored, self.dtype)
+        return values - self.dtype.type(self.id_shift) if self.id_shift else values
 
     def require_as_long(self, other: "TokenStore") -> None:
         """For the tensors of one shard, whose rows belong together."""
@@ -184,11 +210,8 @@ class TokenStore(ABC):
         if (size := storage.file_size(path)) is None:
             return
         if size != self.tokens:
-            raise DamagedError(
-                f"{path}: its size is {size:,} bytes, but a loss mask has one for each of the "
-                f"{self.tokens:,} tokens",
-                COPY_AGAIN,
-            )
+            claim = f"a loss mask has one for each of the {self.tokens:,} tokens"
+            raise Finding.of_size(path, size, self.tokens, claim).error(COPY_AGAIN)
         self._mask = MaskFile(path)
 
     def _mask_lookup(self, files: RandomAccess) -> Callable[[int, int], Mask] | None:
@@ -200,11 +223,60 @@ class TokenStore(ABC):
 
     def _size_of(self, path: str) -> int:
         if (size := storage.file_size(path)) is None:
-            raise DamagedError(f"{path} is missing: a shard needs its data and index", COPY_AGAIN)
+            message = f"{path} is missing: a shard needs its data and index"
+            raise Finding(rule="missing", file=path, message=message).error(COPY_AGAIN)
         return size
 
-    def _damaged(self, problem: str, cure: str = COPY_AGAIN) -> DamagedError:
-        return DamagedError(f"{self.index_path}: {problem}", cure)
+    def _header(self, layout: struct.Struct, magic: bytes) -> tuple[int, ...]:
+        """The fields after an index's magic, of which the first is the version, 1."""
+        size = self._size_of(self.index_path)
+        header = storage.read(self.index_path, 0, layout.size)
+        if not header.startswith(magic):
+            found = repr(header[: len(magic)])
+            problem = f"expected the magic {magic!r}, found {found}"
+            raise self._damaged("magic", problem, "", found=found, expected=repr(magic))
+        if len(header) < layout.size:
+            claim = f"the header alone takes {layout.size}"
+            raise Finding.of_size(self.index_path, size, layout.size, claim).error(COPY_AGAIN)
+        if (fields := layout.unpack(header)[1:])[0] != 1:
+            problem = f"expected version 1, found {fields[0]}"
+            raise self._damaged("version", problem, found=fields[0], expected=1)
+        return fields
+
+    def _dtype_of(self, code: int, dtypes: dict[int, np.dtype[Any]]) -> np.dtype[Any]:
+        if code not in dtypes:
+            problem = f"expected a dtype code from 1 to {len(dtypes)}, found {code}"
+            raise self._damaged("dtype", problem, found=code)
+        return dtypes[code]
+
+    def _require_index_size(self, expected: int, contents: str) -> None:
+        if (size := self._size_of(self.index_path)) != expected:
+            claim = f"{contents} take {expected:,}"
+            raise Finding.of_size(self.index_path, size, expected, claim).error(COPY_AGAIN)
+
+    def _ordered(self, offsets: Counts) -> Counts:
+        if offsets[0] < 0 or offsets[-1] > self.tokens or (offsets[1:] < offsets[:-1]).any():
+            raise self._broken_index()
+        return offsets
+
+    def _broken_index(self) -> DamagedError:
+        """For a reader that has met a bad entry. The whole index is checked, to say which."""
+        for finding in self.index_findings():
+            return finding.error(COPY_AGAIN)
+        return self._damaged("offsets", "an offset is out of range")
+
+    def _wrong_data_size(
+        self, size: int, expected: int, cure: str, claim: str = ""
+    ) -> DamagedError:
+        """The index is blamed if it contradicts itself, and otherwise the data."""
+        claim = f"its index describes {claim or format(expected, ',')}"
+        found = [*self.index_findings()] or [Finding.of_size(self.data_path, size, expected, claim)]
+        return found[0].error(cure, others=found[1:])
+
+    def _damaged(
+        self, rule: str, problem: str, cure: str = COPY_AGAIN, /, **facts: object
+    ) -> DamagedError:
+        return Finding.of(rule, self.index_path, problem, **facts).error(cure)
 
 
 def _values(path: str, dtype: np.dtype[Any], start: int, end: int) -> Tokens:

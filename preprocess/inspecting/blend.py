@@ -5,12 +5,13 @@ from msgspec.structs import replace
 from dprep.formats.blend.built import find_blend
 from dprep.formats.errors import DprepError
 from dprep.preprocess.blending.report import BlendReport, describe
+from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_file
-from dprep.preprocess.progress import Progress
 
 
-def inspect_blend(path: str, *, verify: bool, progress: Progress) -> BlendReport:
+def inspect_blend(path: str, inspection: Inspection) -> BlendReport:
+    verify, progress = inspection.verify, inspection.progress
     blend, sources = find_blend(path)
     report = describe(blend.catalog, blend.output.folder, complete=True)
     findings = []

@@ -1,25 +1,22 @@
-"""Describe the shards at a path, verify them, or show one document."""
+"""Describe or verify whatever is at a path, or show one document."""
 
 import os
-from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.built import is_blend
-from dprep.formats.criteo.folder import holds_days
 from dprep.formats.errors import InputError, UsageError
 from dprep.formats.tokens.collection import Collection, Provenance
-from dprep.formats.tokens.registry import format_of
-from dprep.formats.tokens.store import Counts, Mask, TokenStore
-from dprep.preprocess.blending.report import BlendReport
+from dprep.formats.tokens.store import Mask
+from dprep.formats.units import parse_size
 from dprep.preprocess.inspecting import speech
-from dprep.preprocess.inspecting.blend import inspect_blend
-from dprep.preprocess.inspecting.criteo import CriteoReport, inspect_criteo
-from dprep.preprocess.inspecting.reports import DocumentReport, LengthBin, Lengths, TokensReport
-from dprep.preprocess.inspecting.verify import verify_shards
+from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
+from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY, Inspection
+from dprep.preprocess.inspecting.recognise import Report, examine
+from dprep.preprocess.inspecting.reports import DocumentReport, Verdict
+from dprep.preprocess.inspecting.verify import open_shard
 from dprep.preprocess.progress import Progress
-from dprep.preprocess.speech.report import SpeechReport
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -30,45 +27,30 @@ def inspect(
     path: PathLike,
     *,
     verify: bool = False,
+    deep: bool = False,
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
+    memory: int | str | None = None,
     progress: Progress | None = None,
-) -> TokensReport | BlendReport | CriteoReport | SpeechReport:
-    """Count what is at `path`. With `verify`, damage is listed in the report, not raised."""
-    if speech.is_speech(place := storage.absolute(path)):
-        return speech.inspect_speech(place, verify=verify, progress=progress or Progress())
-    if is_blend(place):
-        return inspect_blend(place, verify=verify, progress=progress or Progress())
-    if holds_days(path):
-        return inspect_criteo(path, verify=verify, progress=progress)
-    collection = Collection.at(path)
-    infos = [job.catalog.tokenizer for job in collection.jobs]
-    agreed = all(collection.shards.values()) and len({i and i.vocabulary for i in infos}) == 1
-    info = infos[0] if agreed else None
-    known = load.load_tokenizer(tokenizer) if tokenizer else info
-    vocab_size = vocab_size or (known.vocab_size if known else None)
-    verdict = None
-    if verify:
-        verdict, stores = verify_shards(collection, vocab_size, progress or Progress())
-    else:
-        stores = [collection.open(prefix) for prefix in collection.shards]
-    dtypes = {store.dtype.name for store in stores} | {job.catalog.dtype for job in collection.jobs}
-    kinds = {format_of(p) for p in collection.shards} | {j.catalog.format for j in collection.jobs}
-    names = {store.tokenizer_name for store in stores}
-    return TokensReport(
-        kind="+".join(sorted(kinds)),
-        path=os.fspath(path),
-        shards=len(collection.shards),
-        documents=sum(store.documents for store in stores),
-        sequences=sum(store.sequences for store in stores),
-        tokens=sum(store.tokens for store in stores),
-        dtype="+".join(sorted(dtypes)),
-        lengths=_lengths(block for store in stores for block in store.document_lengths()),
-        tokenizer=known.name if known else names.pop() if len(names) == 1 else None,
+) -> Report:
+    """Count what is at `path`. With `verify`, damage is listed in the report, not raised.
+
+    `deep` verifies, and also compares documents. An unfinished job raises `UnfinishedError`.
+    """
+    inspection = Inspection(
+        verify=verify or deep,
+        deep=deep,
+        tokenizer=load.load_tokenizer(tokenizer) if tokenizer else None,
         vocab_size=vocab_size,
-        warnings=_warnings(collection, stores),
-        verify=verdict,
+        memory=DEFAULT_MEMORY if memory is None else parse_size(memory, "--memory"),
+        progress=progress or Progress(),
     )
+    report = examine(os.fspath(path), inspection)
+    if not (deep and inspection.loose and report.verify):
+        return report
+    found = find_duplicates(parts_by_name(inspection.loose), inspection)
+    verdict = Verdict.of([*report.verify.checked, *DEEP_CHECKS], [*report.verify.details, *found])
+    return replace(report, verify=verdict, warnings=report.warnings + [f.message for f in found])
 
 
 def inspect_steps(path: PathLike, first: int, last: int | None = None) -> speech.SpeechStepsReport:
@@ -86,7 +68,7 @@ def inspect_document(
     """Document `number`, counting from 0 through the shards in order."""
     collection = Collection.at(path)
     prefix, within = _locate(collection, number)
-    stored = collection.open(prefix).read(within, within + 1)
+    stored = open_shard(collection, prefix).store.read(within, within + 1)
     ids, mask = stored.tokens, stored.loss_mask
     if ids.dtype.kind == "f":
         raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
@@ -122,7 +104,7 @@ def _trained_spans(model: TokenizerModel, ids: list[int], mask: Mask) -> list[tu
 def _locate(collection: Collection, number: int) -> tuple[str, int]:
     first = 0
     for prefix, job in collection.shards.items():
-        count = (job.shards[prefix] if job else collection.open(prefix)).documents
+        count = (job.shards[prefix] if job else open_shard(collection, prefix).store).documents
         if 0 <= number - first < count:
             return prefix, number - first
         first += count
@@ -132,33 +114,3 @@ def _locate(collection: Collection, number: int) -> tuple[str, int]:
 def _own_tokenizer(job: Provenance) -> TokenizerModel | None:
     info = job.catalog.tokenizer
     return load.from_record(info, job.tokenizer_content()) if info else None
-
-
-def _lengths(blocks: Iterable[Counts]) -> Lengths:
-    by_bits = np.zeros(65, np.int64)
-    extremes: list[int] = []
-    tokens = 0
-    for lengths in blocks:
-        by_bits += np.bincount(np.frexp(lengths)[1], minlength=len(by_bits))
-        extremes = [min([int(lengths.min()), *extremes]), max([int(lengths.max()), *extremes])]
-        tokens += int(lengths.sum())
-    if not extremes:
-        return Lengths(0, 0.0, 0, [])
-    shortest, longest = extremes
-    histogram = [
-        LengthBin((1 << bits) // 2, (1 << bits) - 1, int(by_bits[bits]))
-        for bits in range(shortest.bit_length(), longest.bit_length() + 1)
-    ]
-    return Lengths(shortest, tokens / int(by_bits.sum()), longest, histogram)
-
-
-def _warnings(collection: Collection, stores: list[TokenStore]) -> list[str]:
-    warnings = [
-        f"{s.data_path} is empty, so {s.kind.title()} cannot open it"
-        for s in stores
-        if not s.tokens and s.kind != "nanotron"
-    ]
-    if len({store.dtype for store in stores}) > 1:
-        warnings.append("the shards differ in dtype, so they may come from different tokenizers")
-    warnings += [f"{path} is not in the manifest, and was left out" for path in collection.strays]
-    return warnings

@@ -1,8 +1,14 @@
 """What inspecting returns. The fields are the keys of `--json`."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from msgspec import Struct
 
 from dprep.formats.corpus.source import Numbering
+from dprep.formats.findings import Finding
+
+_FILES_SHOWN = 5
 
 
 class LengthBin(Struct, frozen=True):
@@ -24,10 +30,33 @@ class Verdict(Struct, frozen=True):
     ok: bool
     checked: list[str]
     findings: list[str]
+    """The message of each error."""
+    details: list[Finding] = []
+    """The errors and then the warnings, each with its file, places and values."""
+
+    @classmethod
+    def of(cls, checked: Iterable[str], found: Iterable[Finding]) -> "Verdict":
+        unique = {finding.message: finding for finding in found}.values()
+        details = sorted(unique, key=lambda finding: finding.severity)
+        errors = [finding.message for finding in details if finding.severity == "error"]
+        return cls(not errors, list(dict.fromkeys(checked)), errors, details)
+
+    @property
+    def warnings(self) -> list[str]:
+        """For the report's `warnings`: the first few files' messages for each rule."""
+        by_rule: dict[str, list[str]] = {}
+        for finding in self.details:
+            if finding.severity == "warning":
+                by_rule.setdefault(finding.rule, []).append(finding.message)
+        for rule, messages in by_rule.items():
+            if (more := len(messages) - _FILES_SHOWN) > 1:
+                messages[_FILES_SHOWN:] = [f"{rule} in {more:,} more files, which --json lists"]
+        return [message for messages in by_rule.values() for message in messages]
 
 
 class TokensReport(Struct, frozen=True, kw_only=True):
     kind: str
+    """megatron, nanotron, fengshen or fairseq, or several of them joined by `+`."""
     path: str
     shards: int
     documents: int
@@ -37,7 +66,92 @@ class TokensReport(Struct, frozen=True, kw_only=True):
     lengths: Lengths
     tokenizer: str | None
     vocab_size: int | None
+    sentence_level: bool = False
+    """Whether a document may be several sequences."""
+    multimodal: bool = False
+    masked: bool = False
+    bos_id: int | None = None
+    eos_id: int | None = None
+    """The separator: the id that ends each document."""
+    inferred: bool = False
+    """Whether those two were inferred from the documents, for want of a manifest."""
+    other_files: list[str] = []
+    """The first of the files in the folder that belong to no shard."""
     warnings: list[str]
+    verify: Verdict | None = None
+
+
+class CachedDatasetReport(Struct, frozen=True, kw_only=True):
+    key: str
+    kind: str
+    """Megatron's class."""
+    split: str
+    samples: int
+    dataset_path: str | None = None
+    """Of a GPTDataset, like the next four: its shard's prefix, as it was typed."""
+    shard: str | None = None
+    """Where that was found, if it was."""
+    sequence_length: int | None = None
+    seed: int | None = None
+    epochs: int | None = None
+    """How many passes over its sequences it holds. None without the shard."""
+    datasets: list[str] = []
+    """Of a BlendedDataset, like `weights`: the keys of those that it blends."""
+    weights: list[float] = []
+
+
+class MegatronCacheReport(Struct, frozen=True, kw_only=True):
+    kind: str = "megatron-cache"
+    path: str
+    datasets: list[CachedDatasetReport]
+    warnings: list[str]
+    verify: Verdict | None = None
+
+
+class CorpusReport(Struct, frozen=True, kw_only=True):
+    kind: str = "corpus"
+    path: str
+    size: int
+    format: str
+    compression: str | None
+    encoding: str
+    keys: list[str]
+    """Of the first record, with dots for those of nested objects. Plain text has none."""
+    text_key: str | None
+    """The likeliest one for --text-key."""
+    sample: Any
+    """The first record, with long texts and lists cut short."""
+    records: int | None = None
+    """Counted if it is verified."""
+    warnings: list[str]
+    verify: Verdict | None = None
+
+
+class UnfinishedReport(Struct, frozen=True, kw_only=True):
+    kind: str = "unfinished"
+    path: str
+    complete: bool = False
+    job: str
+    tasks: int
+    tasks_done: int
+    files_done: int
+    bytes_done: int
+    """Written by the tasks that are done."""
+    inputs: int
+    input_bytes: int
+    error: str
+    cure: str
+    warnings: list[str]
+    verify: Verdict | None = None
+
+
+class OtherReport(Struct, frozen=True, kw_only=True):
+    """Something that was not looked into (`other`), or could not be (`damaged`)."""
+
+    kind: str = "other"
+    path: str
+    what: str
+    warnings: list[str] = []
     verify: Verdict | None = None
 
 

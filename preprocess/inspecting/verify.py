@@ -1,75 +1,197 @@
 """Reading every byte of some shards, to name each rule that they break."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
+from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError
+from dprep.formats.errors import InputError
+from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.manifest import OutputFile
-from dprep.formats.tokens.collection import Collection
-from dprep.formats.tokens.store import TokenStore
-from dprep.preprocess.inspecting.reports import Verdict
-from dprep.preprocess.progress import Progress
+from dprep.formats.tokens import fairseq, fengshen, registry
+from dprep.formats.tokens.collection import Collection, ShardFinder
+from dprep.formats.tokens.store import Tokens
+from dprep.formats.units import MIB
+from dprep.preprocess.inspecting.framing import Framing, FramingCheck, infer_framing
+from dprep.preprocess.inspecting.inspection import Inspection, Shard
+from dprep.preprocess.inspecting.runs import SHORTEST_RUN, RunCheck
+
+SHARD_CHECKS = "structure", "sizes", "separators", "repeated runs"
+
+_BLOCK_BYTES = 2 * MIB
+_IGNORED_LABEL = -100
+
+
+def open_shard(collection: Collection, prefix: str) -> Shard:
+    job = collection.shards[prefix]
+    return Shard(prefix, (not job and fairseq.open_index(prefix)) or collection.open(prefix), job)
 
 
 def verify_shards(
-    collection: Collection, vocab_size: int | None, progress: Progress
-) -> tuple[Verdict, list[TokenStore]]:
-    """The verdict, and the shards whose index is sound."""
-    findings: list[str] = []
-    stores: list[TokenStore] = []
+    collection: Collection, inspection: Inspection
+) -> tuple[list[Finding], list[Shard]]:
+    """The findings, and the shards whose index is sound."""
+    found: list[Finding] = []
+    opened: list[tuple[Shard, bool]] = []
+    finder = ShardFinder()
     for prefix in collection.shards:
-        try:
-            stores.append(collection.open(prefix))
-        except DamagedError as error:
-            findings.append(error.message)
-    recorded = collection.recorded_files()
-    checksums: dict[str, str] = {}
-    sound = []
-    progress.start("verify", sum(store.tokens * store.dtype.itemsize for store in stores), 0)
-    try:
-        for store in stores:
-            broken = list(store.check_index())
-            sound += [] if broken else [store]
-            checksum = storage.Checksum()
-            findings += [*broken, *_check_ids(store, vocab_size, checksum, progress)]
-            checksums[store.data_path] = str(checksum)
-    finally:
-        progress.finish()
-    for path, file in recorded.items():
-        findings += check_file(path, file, checksums.get(path))
-    checked = ["structure", "sizes", "id range" if vocab_size else "no negative ids"]
-    return Verdict(not findings, checked + ["checksums"] * bool(recorded), findings), sound
+        with inspection.noting(found, prefix):
+            shard = open_shard(collection, prefix)
+            found += (broken := list(shard.store.index_findings()))
+            opened.append((shard, not broken))
+            found += _check_other_tensors(shard, finder)
+    sound = [shard for shard, is_sound in opened if is_sound]
+    inferred = infer_framing([s.store for s in sound if not _recorded(s)], inspection.tokenizer)
+    found += _doubt_framing(sound, inferred, inspection)
+
+    files = collection.recorded_files()
+    unread = [(s, is_sound) for s, is_sound in opened if s.prefix not in inspection.scanned]
+    size = sum(shard.store.tokens * shard.store.dtype.itemsize for shard, _ in unread)
+    with inspection.stage("verify", size):
+        for shard, is_sound in unread:
+            framing = (_recorded(shard) or inferred) if is_sound else None
+            own = inspection.scanned.setdefault(shard.prefix, [])
+            with inspection.noting(own, path := shard.store.data_path):
+                own += _scan(shard, framing, files.get(path), inspection)
+    for shard, _ in opened:
+        found += inspection.scanned[shard.prefix]
+        files.pop(shard.store.data_path, None)
+    return [*found, *check_files(files, inspection)], sound
+
+
+def framing_of(shards: list[Shard], inspection: Inspection) -> tuple[Framing, bool]:
+    """What they agree on, and whether it had to be inferred."""
+    recorded = {_recorded(shard) for shard in shards}
+    if None in recorded:
+        return infer_framing([shard.store for shard in shards], inspection.tokenizer), True
+    return (recorded.pop() if len(recorded) == 1 else None) or Framing(), False
+
+
+def check_files(files: Mapping[str, OutputFile], inspection: Inspection) -> list[Finding]:
+    found: list[Finding] = []
+    with inspection.stage("checksums", sum(file.size for file in files.values())):
+        for path, file in files.items():
+            with inspection.noting(found, path):
+                found += file_findings(path, file)
+            inspection.progress.advance(file.size)
+    return found
 
 
 def check_file(path: str, recorded: OutputFile, checksum: str | None = None) -> Iterator[str]:
+    return (finding.message for finding in file_findings(path, recorded, checksum))
+
+
+def file_findings(
+    path: str, recorded: OutputFile, checksum: str | None = None
+) -> Iterator[Finding]:
     """Hold a file to its entry in a manifest."""
     if (size := storage.file_size(path)) is None:
-        yield f"{path}: the manifest lists it, but it is missing"
+        yield Finding.of("missing", path, "the manifest lists it, but it is missing")
     elif size != recorded.size:
-        yield f"{path}: its size is {size:,} bytes, but the manifest gives {recorded.size:,}"
+        yield Finding.of_size(path, size, recorded.size, f"the manifest gives {recorded.size:,}")
     elif (checksum := checksum or storage.checksum_file(path)) != recorded.xxh3_128:
-        yield f"{path}: its checksum is {checksum}, but the manifest gives {recorded.xxh3_128}"
+        problem = f"its checksum is {checksum}, but the manifest gives {recorded.xxh3_128}"
+        yield Finding.of("checksum", path, problem, found=checksum, expected=recorded.xxh3_128)
 
 
-def _check_ids(
-    store: TokenStore, vocab_size: int | None, checksum: storage.Checksum, progress: Progress
-) -> Iterator[str]:
-    limit = vocab_size or np.inf
-    position = wrong = 0
-    first = ""
-    for block in store.token_blocks():
-        checksum.update(block)
-        if block.dtype.kind != "f" and (block.min() < 0 or int(block.max()) >= limit):
-            places = np.flatnonzero((block < 0) | (block >= limit))
-            wrong += len(places)
-            first = first or f"{block[places[0]]}, at token {position + places[0]:,}"
-        position += len(block)
-        progress.advance(block.nbytes)
-    if wrong:
-        valid = f"0 to {vocab_size - 1:,}" if vocab_size else "0 and up"
-        yield (
-            f"{store.data_path}: ids outside the vocabulary's range of {valid}: {wrong:,}. "
-            f"The first is {first}"
-        )
+def _recorded(shard: Shard) -> Framing | None:
+    """A conversion's manifest only knows what its tokenizer usually adds."""
+    catalog = shard.job and shard.job.catalog
+    if not (catalog and catalog.tokenizer and catalog.origin_files is None):
+        return None
+    return (
+        Framing() if catalog.chat else Framing(catalog.tokenizer.bos_id, catalog.tokenizer.eos_id)
+    )
+
+
+def _doubt_framing(
+    shards: list[Shard], inferred: Framing, inspection: Inspection
+) -> Iterator[Finding]:
+    """Conversations, sentences and other tensors than ids need no separator."""
+    needed = inspection.tokenizer.added_before if inspection.tokenizer else ()
+    for shard in shards:
+        store, recorded = shard.store, _recorded(shard)
+        if store.has_mask or store.has_modes or store.sequences > store.documents:
+            continue
+        if store.documents < 2 or not store.tokens or not _holds_ids(shard):
+            continue
+        framing, doubts = recorded or inferred, {}
+        if framing.eos_id is None:
+            doubts["missing-eos"] = "no EOS ends its documents, so training runs them together"
+        elif framing.doubt:
+            doubts["doubtful-eos"] = framing.doubt
+        if needed and not recorded and framing.bos_id is None:
+            doubts["missing-bos"] = f"its documents are missing the tokenizer's BOS, {needed[0]}"
+        for rule, problem in doubts.items():
+            yield Finding.of(rule, store.data_path, problem, severity="warning")
+
+
+def _holds_ids(shard: Shard) -> bool:
+    """Of Fengshen's other tensors, nothing is known."""
+    if shard.store.kind == "fengshen":
+        return bool(shard.job) or shard.prefix.endswith(f"_{fengshen.TOKENS}")
+    return shard.store.dtype.kind != "f"
+
+
+def _check_other_tensors(shard: Shard, finder: ShardFinder) -> Iterator[Finding]:
+    if shard.store.kind == "fengshen":
+        with suppress(InputError):  # it is itself one of the others
+            for prefix in list(finder.tensors(shard.prefix).values())[1:]:
+                other = registry.open_store(prefix, "fengshen")
+                shard.store.require_as_long(other)
+                yield from other.index_findings()
+
+
+def _scan(
+    shard: Shard, framing: Framing | None, recorded: OutputFile | None, inspection: Inspection
+) -> Iterator[Finding]:
+    """One pass over the data. Without `framing` the index is not to be trusted."""
+    store, checksum = shard.store, storage.Checksum()
+    values = _ValueCheck(shard, inspection)
+    checks: list[FramingCheck | RunCheck] = []
+    if framing and _holds_ids(shard):
+        checks = [FramingCheck(store, framing), RunCheck(store)]
+    window: Tokens = np.empty(0, store.dtype)
+    end = 0
+    for block in store.token_blocks(_BLOCK_BYTES):
+        if recorded:
+            checksum.update(block)
+        values.add(block, end)
+        window, end = np.concatenate([window[-SHORTEST_RUN:], block]), end + len(block)
+        for check in checks:
+            check.add(window, end - len(window))
+        inspection.progress.advance(block.nbytes)
+    yield from values.breaches
+    if recorded:
+        yield from file_findings(store.data_path, recorded, str(checksum))
+    yield from store.mask_findings()
+    for finding in (finding for check in checks for finding in check):
+        first = f"document {finding.position}"
+        source = shard.source_of(finding.position or 0)
+        problem = finding.message.removeprefix(finding.file).replace(first, first + source, 1)
+        yield replace(finding, message=finding.file + problem)
+
+
+class _ValueCheck:
+    def __init__(self, shard: Shard, inspection: Inspection) -> None:
+        known = inspection.tokenizer or (shard.job and shard.job.catalog.tokenizer)
+        self._limit = inspection.vocab_size or (known.vocab_size if known else None)
+        self._may_be_labels = not _holds_ids(shard)
+        valid = f"0 to {self._limit - 1:,}" if self._limit else "0 and up"
+        name, what = "id-range", f"ids outside the vocabulary's range of {valid}"
+        if shard.store.dtype.kind == "f":
+            name, what = "not-finite", "values that are not finite"
+        wording = f"{what}: {{count:,}}. The first is {{found}}, at token {{position:,}}"
+        self.breaches = Breaches(Rule(name, "token", wording), shard.store.data_path)
+
+    def add(self, block: Tokens, start: int) -> None:
+        limit, kind = self._limit, block.dtype.kind
+        if kind == "f":
+            self.breaches.check(~np.isfinite(block), start, block)
+        elif (kind == "i" and block.min() < 0) or (limit and int(block.max()) >= limit):
+            wrong = (block < 0) | (block >= (limit or np.inf))
+            if self._may_be_labels:
+                wrong &= block != _IGNORED_LABEL
+            self.breaches.check(wrong, start, block)

@@ -9,7 +9,8 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.blend.config import Split
 from dprep.formats.errors import OutputError
-from dprep.formats.manifest import Output, Recipe
+from dprep.formats.manifest import Recipe
+from dprep.formats.megatron_cache import cache_output
 from dprep.preprocess.blending.stage import index_stage
 from dprep.preprocess.blending.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import STEERED_MARK, CachePlanner, PlannedSplit
@@ -68,7 +69,7 @@ def prepare_cache(
     """Build the indices for a pretrain_gpt.py command line, given as its words."""
     run = RunOptions(workers, memory, overwrite, progress=progress or Progress())
     data = parse_training_flags([str(flag) for flag in flags], minor_version(megatron_version))
-    output = Output(storage.absolute(data.cache), manifest=".dprep/manifest.json")
+    output = cache_output(storage.absolute(data.cache))
     if storage.stat(output.path(STEERED_MARK)):
         raise OutputError(
             f"{output.folder} holds a steered blend's order, which this would replace with "

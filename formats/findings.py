@@ -1,0 +1,128 @@
+"""What is wrong with a file, or doubtful: the rule, the places, and the values there."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from msgspec import Struct
+
+from dprep.formats.errors import DamagedError, DprepError
+
+PLACES_KEPT = 20
+"""For each rule that a file breaks. The rest are counted."""
+
+Severity = Literal["error", "warning"]
+Value = int | str | None
+
+
+class Place(Struct, frozen=True):
+    position: int
+    """In the finding's unit. Lines and rows of text count from 1, and all else from 0."""
+    found: Value = None
+    expected: Value = None
+    column: int | None = None
+    file: str | None = None
+    """If the finding spans several."""
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """One rule that one file breaks. `position`, `found` and `expected` are of the first place."""
+
+    rule: str
+    file: str
+    message: str
+    """All of it in words, starting with the file."""
+    severity: Severity = "error"
+    count: int = 1
+    unit: str | None = None
+    position: int | None = None
+    found: Value = None
+    expected: Value = None
+    places: list[Place] = []
+
+    @classmethod
+    def of(cls, rule: str, file: str, problem: str, **facts: Any) -> "Finding":
+        return cls(rule=rule, file=file, message=f"{file}: {problem}", **facts)
+
+    @classmethod
+    def of_size(cls, file: str, size: int, expected: int, claim: str) -> "Finding":
+        problem = f"its size is {size:,} bytes, but {claim}"
+        place = {"unit": "byte", "position": max(0, min(size, expected))}
+        return cls.of("size", file, problem, found=size, expected=expected, **place)
+
+    @classmethod
+    def behind(cls, error: DprepError, file: str) -> "Sequence[Finding]":
+        """What stopped a reader of this file."""
+        known = error.findings if isinstance(error, DamagedError) else ()
+        return known or [cls(rule="unreadable", file=file, message=error.message)]
+
+    def error(self, cure: str = "", others: "Sequence[Finding]" = ()) -> "DamagedError":
+        error = DamagedError(self.message, cure)
+        error.findings = [self, *others]
+        return error
+
+
+class Rule(NamedTuple):
+    name: str
+    unit: str
+    wording: str
+    """With any of {count}, and of the first place's {position}, {found}, {expected}, {column}."""
+    severity: Severity = "error"
+
+
+class Breaches:
+    """The places at which a file breaks a rule, in bounded memory. Iterating gives the finding."""
+
+    def __init__(self, rule: Rule, file: str) -> None:
+        self.count = 0
+        self.places: list[Place] = []
+        self._rule, self._file = rule, file
+
+    def check(
+        self, broken: npt.NDArray[np.bool_], start: int, found: Any = None, expected: Any = None
+    ) -> None:
+        """Of a block whose first row is at `start`. Values are arrays like `broken`, or scalars."""
+        if not (count := int(np.count_nonzero(broken))):
+            return
+        self.count += count
+        if (room := PLACES_KEPT - len(self.places)) <= 0:
+            return
+        found, expected = (np.broadcast_to(values, broken.shape) for values in (found, expected))
+        for flat in np.flatnonzero(broken)[:room]:
+            at = np.unravel_index(flat, broken.shape)
+            column = int(at[1]) if len(at) > 1 else None
+            values = _plain(found[at]), _plain(expected[at])
+            self.places.append(Place(start + int(at[0]), *values, column))
+
+    def add(self, position: int, found: Value = None, expected: Value = None) -> None:
+        self.count += 1
+        if len(self.places) < PLACES_KEPT:
+            self.places.append(Place(position, found, expected))
+
+    def __iter__(self) -> Iterator[Finding]:
+        if not self.places:
+            return
+        rule, (first, *others) = self._rule, self.places
+        facts = {name: getattr(first, name) for name in ("position", "found", "expected")}
+        problem = rule.wording.format(count=self.count, column=first.column, **facts)
+        if others:
+            problem += f". Also at {rule.unit} {', '.join(map(_spelt, others))}"
+        if self.count > len(self.places):
+            problem += f", and {self.count - len(self.places):,} more"
+        facts |= {"severity": rule.severity, "unit": rule.unit, "places": self.places}
+        yield Finding.of(rule.name, self._file, problem, count=self.count, **facts)
+
+
+def _plain(value: object) -> Value:
+    """JSON has no NaN, so a float is spelt out."""
+    if isinstance(value, int | np.integer):
+        return int(value)
+    return None if value is None else str(value)
+
+
+def _spelt(place: Place) -> str:
+    where = place.position if place.column is None else [place.position, place.column]
+    if place.found is None:
+        return str(where)
+    return f"{where} ({place.found}{'' if place.expected is None else f', not {place.expected}'})"

@@ -1,0 +1,60 @@
+"""Naming a file that dprep does not read, from its first bytes. Nothing is ever loaded."""
+
+import pickletools
+import re
+import warnings
+
+from dprep.formats import storage
+from dprep.formats.units import KIB
+
+PICKLE = "a pickle, which dprep never loads"
+
+_HEAD_BYTES = 4 * KIB
+_LEAST_OPCODES = 8
+_KINDS = {
+    "a PyTorch checkpoint, which holds a pickle that dprep never loads": rb"PK\3\4.{,200}data\.pkl",
+    "a NumPy archive": rb"PK\3\4.{,200}\.npy",
+    "a zip archive or a spreadsheet": rb"PK\3\4",
+    f"a NumPy array of objects: {PICKLE}": rb"\x93NUMPY.{,200}'\|O",
+    "a NumPy array": rb"\x93NUMPY",
+    "a safetensors file": rb'...\0{5}\{"',
+    "an index of tokens, whose name must end in .idx": rb"MMIDIDX\0\0|TNTIDX\0\0",
+    "fairseq's Huffman index": rb"HUFFIDX\0",
+    "dprep's record of a shard's source lines": rb"DPREPORG",
+    "a tar archive": rb".{257}ustar[\0 ]",
+    "an HDF5 file": rb"\x89HDF\r\n",
+    "an SQLite database": rb"SQLite format 3\0",
+    "a GGUF model": rb"GGUF.\0\0\0",
+    "a program": rb"\x7fELF",
+    "a PDF": rb"%PDF-",
+    "an image": rb"\x89PNG\r\n|\xff\xd8\xff.{3}(JFIF|Exif)|GIF8[79]a",
+    "audio": rb"RIFF....WAVE|fLaC[\0\x80]\0|OggS\0|ID3[\2-\4]\0",
+    "a Git LFS pointer, not the data": rb"version https://git-lfs",
+}
+
+
+def name_of(path: str) -> str | None:
+    """What the file is, if it has a signature."""
+    if not (head := storage.read(path, 0, _HEAD_BYTES)):
+        return "empty"
+    known = (kind for kind, magic in _KINDS.items() if re.match(magic, head, re.DOTALL))
+    return next(known, PICKLE if _is_pickle(head) else None)
+
+
+def _is_pickle(head: bytes) -> bool:
+    """Its opcodes are only listed. Tokens may start like a pickle, but do not go on like one."""
+    framed = re.match(rb"\x80[\4\5]\x95.{4}\0{4}", head, re.DOTALL)
+    if framed or (not (marked := re.match(rb"\x80[\2-\5]", head)) and head[:1] not in b"(c}]"):
+        return bool(framed)
+    opcodes = end = 0
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _, _, position in pickletools.genops(head):
+                opcodes, end = opcodes + 1, (position or 0) + 1
+    except ValueError as error:
+        ran_out = len(head) == _HEAD_BYTES and re.search(
+            "exhausted|remain|enough|no newline", str(error)
+        )
+        return bool(ran_out) and opcodes >= (2 if marked else _LEAST_OPCODES)
+    return opcodes > 2 and (bool(marked) or end == len(head))

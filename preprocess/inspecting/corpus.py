@@ -1,0 +1,165 @@
+"""Describe a raw corpus by its first record, or verify that all its records can be read."""
+
+import csv
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from dprep.formats.corpus.delimited import split_rows
+from dprep.formats.corpus.json_records import decode_json
+from dprep.formats.corpus.reader import PieceReader
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.sniff import sniff
+from dprep.formats.corpus.source import Piece, PieceStream, Source
+from dprep.formats.errors import InputError
+from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.inputs import identify
+from dprep.formats.units import KIB
+from dprep.preprocess.inspecting.inspection import Inspection, UnknownFileError
+from dprep.preprocess.inspecting.reports import CorpusReport, Verdict
+
+_MAX_KEYS, _MAX_DEPTH, _MAX_ITEMS, _MAX_CHARACTERS = 200, 4, 6, 400
+_RECORDS_TRIED = 100
+_WHOLE = ReadOptions(record_keys=("text",))
+"""A JSON record then comes as it is, whatever its keys."""
+
+
+def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusReport:
+    source = sniff(identify(place), ReadOptions())
+    if source.problem and source.problem[0].startswith("the file is "):
+        raise UnknownFileError.of(place, source.problem[0].removeprefix("the file is "))
+    if source.problem:
+        raise InputError(f"{place}: {source.problem[0]}", source.problem[1])
+    piece = Piece(source, 0, 0, source.file.size)
+    found: list[Finding] = []
+    warnings: list[str] = []
+    record, columns = None, None
+    with inspection.noting(found, place):
+        columns = _columns(piece)
+        record, warnings = _first_record(piece, columns)
+    leaves = dict(islice(_leaves(record), _MAX_KEYS))
+    texts = {key: len(value) for key, value in leaves.items() if isinstance(value, str)}
+    text_key = "text" if "text" in texts else max(texts, key=texts.__getitem__, default=None)
+    records = None
+    if inspection.verify:
+        # Only the usual key is sure to be meant as the text of every record.
+        options = ReadOptions() if text_key == "text" else _whole(columns)
+        records, found = _read_all(piece, options, inspection, found)
+    return CorpusReport(
+        path=path,
+        size=source.file.size,
+        format=source.format,
+        compression=source.compression,
+        encoding=source.encoding,
+        keys=list(leaves) or list(columns or ()),
+        text_key=text_key,
+        sample=_shortened(record),
+        records=records,
+        warnings=[] if inspection.verify else warnings,
+        verify=Verdict.of(["records"], found) if inspection.verify else None,
+    )
+
+
+def _whole(columns: tuple[str, ...] | None) -> ReadOptions:
+    return ReadOptions(record_keys=columns) if columns else _WHOLE
+
+
+def _columns(piece: Piece) -> tuple[str, ...] | None:
+    source, stream = piece.source, PieceStream(piece, 256 * KIB)
+    try:
+        if source.format in ("parquet", "arrow"):
+            from dprep.formats.corpus.columnar import column_names
+
+            return tuple(column_names(stream)[:_MAX_KEYS])
+        if source.format not in ("csv", "tsv", "tsv-raw"):
+            return None
+        head = next(stream.text(), b"").decode("utf-8", "replace").replace("\r", "")
+        lines = head.split("\n")[source.dialect.title_lines :]
+        header = next(filter(any, split_rows(lines, source.dialect)), [])
+    except (InputError, csv.Error) as error:
+        raise InputError(f"{source.file.path}: {error}") from error
+    names = [name.strip().casefold() for name in header]
+    return tuple(
+        n for n, folded in zip(header, names, strict=True) if names.count(folded) == 1 and n
+    )[:_MAX_KEYS]
+
+
+def _first_record(piece: Piece, columns: tuple[str, ...] | None) -> tuple[Any, list[str]]:
+    """And what was wrong with the first of those before it."""
+    source, problems = piece.source, []
+    head = replace(piece, max_records=_RECORDS_TRIED)
+    for line, text, problem in _records(PieceReader(head, _whole(columns)), source, decoded=True):
+        if problem:
+            problems.append(f"{source.file.path}, {source.numbering} {line}: {problem}")
+        elif text != "":
+            return text, problems[:1]
+    if problems:
+        raise InputError(problems[0], "Mend the file, or download it again.")
+    return None, [f"{source.file.path} holds no records"]
+
+
+def _records(
+    reader: PieceReader, source: Source, *, decoded: bool
+) -> Iterator[tuple[int, Any, str | None]]:
+    """Each record's line, and its value or else its problem."""
+    before = 0
+    with closing(iter(reader)) as chunks:
+        for records in (chunk.parse() for chunk in chunks):
+            outcomes: list[tuple[int, Any, str | None]] = []
+            for line, text in zip(records.lines, records.texts, strict=True):
+                try:
+                    is_json = decoded and text and source.format != "text"
+                    outcomes.append((before + line, decode_json(text) if is_json else text, None))
+                except InputError as error:
+                    outcomes.append((before + line, None, error.message))
+            outcomes += [(before + r.line, None, r.reason) for r in records.rejects]
+            yield from sorted(outcomes, key=lambda outcome: outcome[0])
+            before += records.span
+
+
+def _read_all(
+    piece: Piece, options: ReadOptions, inspection: Inspection, found: list[Finding]
+) -> tuple[int, list[Finding]]:
+    source, reader = piece.source, PieceReader(piece, options)
+    wording = (
+        f"bad records: {{count:,}}. The first is at {source.numbering} {{position}}: {{found}}"
+    )
+    bad = Breaches(Rule("records", source.numbering, wording), source.file.path)
+    count = shown = 0
+    with inspection.stage("verify", piece.size):
+        for line, _, problem in _records(reader, source, decoded=bool(options.record_keys)):
+            if problem:
+                bad.add(line, problem)
+            count += not problem
+            if reader.consumed > shown:
+                inspection.progress.advance(-shown + (shown := reader.consumed))
+    return count, list(bad) or found
+
+
+def _leaves(value: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if item and isinstance(item, dict) and depth < _MAX_DEPTH:
+            yield from _leaves(item, f"{prefix}{_shortened(key)}.", depth + 1)
+        else:
+            yield prefix + _shortened(key), item
+
+
+def _shortened(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, str):
+        text = value if len(value) <= _MAX_CHARACTERS else f"{value[:_MAX_CHARACTERS]}..."
+        return text.encode("utf-8", "backslashreplace").decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if not isinstance(value, dict | list):
+        return value
+    if depth > _MAX_DEPTH:
+        return "..."
+    if isinstance(value, list):
+        return [_shortened(v, depth + 1) for v in value[:_MAX_ITEMS]] + ["..."] * (
+            len(value) > _MAX_ITEMS
+        )
+    return {_shortened(k): _shortened(v, depth + 1) for k, v in islice(value.items(), _MAX_KEYS)}

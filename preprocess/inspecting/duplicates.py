@@ -1,0 +1,201 @@
+"""Documents that come twice, and held-out ones that are also trained on, in bounded memory.
+
+Each document becomes a record under a 126-bit hash of its ids. Records are sorted and folded a
+batch at a time into a spill file, and then each range of hashes is gathered from all the batches.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import accumulate, pairwise, takewhile
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from dprep.formats import storage
+from dprep.formats.blend.config import SPLITS, Split
+from dprep.formats.findings import PLACES_KEPT, Finding, Place
+from dprep.formats.tokens.store import ENTRIES, TokenStore, runs_of
+from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
+
+DEEP_CHECKS = "duplicates", "held-out documents"
+
+Records = npt.NDArray[Any]
+
+# The lowest two bits of `low` hold the split. `second` is -1 for a document without a copy.
+_RECORD = np.dtype(
+    [("high", "u8"), ("low", "u8"), ("copies", "i8"), ("first", "i8"), ("second", "i8")]
+)
+_SPLIT_BITS = np.uint64(3)
+_BYTES_A_RECORD = 8 * _RECORD.itemsize  # with the copies that sorting makes, and room to spare
+_LEAST_BATCH = 1 << 10
+_BLOCK_TOKENS = 1 << 20
+_SPLIT_NAMES: dict[str, Split] = {
+    **{split: split for split in SPLITS},
+    **dict.fromkeys(["val", "validation", "dev", "eval"], SPLITS[1]),
+}
+
+
+def parts_by_name(shards: list[Shard]) -> list[Part]:
+    """Outside a blend, shards are held out if their paths say so, where those differ."""
+    folders = [shard.prefix.split("/")[:-1] for shard in shards]
+    common = len([*takewhile(lambda names: len({*names}) == 1, zip(*folders, strict=False))])
+    parts = []
+    for shard in {shard.prefix: shard for shard in shards}.values():
+        words = re.findall("[a-z]+", shard.prefix.split("/", common)[-1].lower())
+        split = next((_SPLIT_NAMES[w] for w in reversed(words) if w in _SPLIT_NAMES), SPLITS[0])
+        parts.append(Part(shard, range(shard.store.documents), split))
+    return parts
+
+
+def find_duplicates(parts: list[Part], inspection: Inspection) -> list[Finding]:
+    parts = [part for part in parts if part.documents and part.shard.store.dtype.kind != "f"]
+    firsts = [0, *accumulate(len(part.documents) for part in parts)]
+    batch = max(_LEAST_BATCH, inspection.memory // _BYTES_A_RECORD)
+    repeats, leaks = _Earliest(), _Earliest()
+    with closing(storage.Spill()) as spill:
+        hashed = _hashed(parts, min(batch, ENTRIES) // 2, inspection)
+        for records in _by_hash(hashed, batch, -(-firsts[-1] // batch), spill):
+            repeated = records[records["copies"] > 1]
+            repeats.add(repeated["second"], repeated["first"], repeated["copies"] - 1)
+            # Training sorts first, and validation may stand between it and test.
+            for gap in (1, 2):
+                train, held = records[:-gap], records[gap:]
+                same = (train["high"] == held["high"]) & (
+                    train["low"] == held["low"] & ~_SPLIT_BITS
+                )
+                leaks.add(held["first"][same], train["first"][same], held["copies"][same])
+
+    def finding(rule: str, what: str, pairs: _Earliest) -> Finding:
+        places, clauses = [], []
+        for pair in pairs.kept.tolist():
+            (file, document, copy), (*_, original) = (_named(parts, firsts, n) for n in pair)
+            places.append(Place(document, expected=original, file=file))
+            clauses.append(f"{copy} is the same as {original}")
+        return Finding(
+            rule=rule,
+            file=places[0].file or "",
+            message=f"{what}: {pairs.count:,}. " + "; ".join(clauses[:3]),
+            severity="warning",
+            count=pairs.count,
+            unit="document",
+            position=places[0].position,
+            expected=places[0].expected,
+            places=places,
+        )
+
+    asked = [
+        ("duplicates", "exact duplicate documents", repeats),
+        ("leakage", "validation or test documents that are also in training", leaks),
+    ]
+    return [finding(*each) for each in asked if each[2].count]
+
+
+class _Earliest:
+    """A count, and the first few pairs of a copy and its original."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.kept = np.empty((0, 2), np.int64)
+
+    def add(self, copies: Records, originals: Records, counts: Records) -> None:
+        self.count += int(counts.sum())
+        pairs = np.concatenate([self.kept, np.column_stack([copies, originals])])
+        self.kept = pairs[np.argsort(pairs[:, 0])[:PLACES_KEPT]]
+
+
+def _named(parts: list[Part], firsts: list[int], number: int) -> tuple[str, int, str]:
+    at = bisect_right(firsts, number) - 1
+    shard, document = parts[at].shard, parts[at].documents[number - firsts[at]]
+    file = shard.store.data_path
+    return file, document, f"document {document} of {file}{shard.source_of(document)}"
+
+
+def _hashed(parts: list[Part], size: int, inspection: Inspection) -> Iterator[Records]:
+    """Up to `size` records at a time, in the documents' order. Empty documents have none."""
+    dtypes = {part.shard.store.dtype for part in parts}
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
+    total = sum(
+        (store.tokens_before(span.stop) - store.tokens_before(span.start)) * store.dtype.itemsize
+        for (_, store, _), span, _ in parts
+    )
+    number = 0
+    with inspection.stage("duplicates", total):
+        for (_, store, _), span, split in parts:
+            for first in span[::size]:
+                offsets = store.offsets(first, min(first + size, span.stop))
+                digests = bytearray()
+                for low, high in runs_of(offsets, _BLOCK_TOKENS):
+                    digests += _digests(store, offsets[low : high + 1].tolist(), dtype)
+                records = np.empty(len(offsets) - 1, _RECORD)
+                records["high"], low_half = np.frombuffer(digests, np.uint64).reshape(-1, 2).T
+                records["low"] = low_half & ~_SPLIT_BITS | np.uint64(SPLITS.index(split))
+                records["first"] = np.arange(number, number := number + len(records))
+                records["copies"], records["second"] = 1, -1
+                inspection.progress.advance(int(offsets[-1] - offsets[0]) * store.dtype.itemsize)
+                yield records[np.diff(offsets) > 0]
+
+
+def _digests(store: TokenStore, offsets: list[int], dtype: np.dtype[Any]) -> bytes:
+    start, end = offsets[0], offsets[-1]
+
+    def read(low: int, high: int) -> bytes:
+        width = store.dtype.itemsize
+        data = storage.read(store.data_path, low * width, (high - low) * width)
+        as_stored = store.dtype == dtype and not store.id_shift
+        return data if as_stored else store.ids(data).astype(dtype).tobytes()
+
+    if end - start > _BLOCK_TOKENS:  # so it is one document
+        state = xxhash.xxh3_128()
+        for low in range(start, end, _BLOCK_TOKENS):
+            state.update(read(low, min(low + _BLOCK_TOKENS, end)))
+        return state.digest()
+    data, cuts = read(start, end), [(offset - start) * dtype.itemsize for offset in offsets]
+    return b"".join([xxhash.xxh3_128_digest(data[low:high]) for low, high in pairwise(cuts)])
+
+
+def _by_hash(
+    hashed: Iterator[Records], batch: int, ranges: int, spill: storage.Spill
+) -> Iterator[Records]:
+    """Folded records, a range of hashes at a time. A batch gives a range one record a hash."""
+    edges = np.array([(number << 64) // ranges for number in range(ranges)], np.uint64)
+    cuts, spilled = [], 0
+    for records in map(_folded, _batched(hashed, batch)):
+        if ranges == 1:
+            yield records
+            return
+        spill.write(records.view(np.uint8))
+        cuts.append(spilled + np.append(np.searchsorted(records["high"], edges), len(records)))
+        spilled += len(records)
+    size = _RECORD.itemsize
+    for number in range(ranges):
+        spans = (own[number : number + 2].tolist() for own in cuts)
+        gathered = b"".join(spill.read(low * size, (high - low) * size) for low, high in spans)
+        yield _folded(np.frombuffer(gathered, _RECORD))
+
+
+def _batched(blocks: Iterator[Records], batch: int) -> Iterator[Records]:
+    held, filled = np.empty(batch, _RECORD), 0  # its pages are touched only as they are filled
+    for block in blocks:
+        if filled + len(block) > batch:
+            yield held[:filled]
+            filled = 0
+        held[filled : (filled := filled + len(block))] = block
+    yield held[:filled]
+
+
+def _folded(records: Records) -> Records:
+    """One record for each hash and split, sorted. Equal ones must come in the documents' order."""
+    if not len(records):
+        return records
+    records = records[np.lexsort((records["low"], records["high"]))]
+    high, low = records["high"], records["low"]
+    starts = np.flatnonzero(np.append(True, (high[1:] != high[:-1]) | (low[1:] != low[:-1])))
+    folded = records[starts]
+    folded["copies"] = np.add.reduceat(records["copies"], starts)
+    newly_repeated = (folded["second"] < 0) & (folded["copies"] > 1)
+    folded["second"][newly_repeated] = records["first"][starts[newly_repeated] + 1]
+    return folded

@@ -1,0 +1,203 @@
+"""Describe or verify a folder of Megatron's index cache."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from dprep.formats.blend.config import Split
+from dprep.formats.errors import DprepError
+from dprep.formats.findings import Finding
+from dprep.formats.megatron_cache import (
+    BLENDED,
+    DESCRIPTION,
+    GPT,
+    CachedDataset,
+    cache_output,
+    key_of,
+)
+from dprep.formats.npy import Array
+from dprep.formats.random_access import RandomAccess
+from dprep.formats.tokens.collection import Collection, ShardFinder
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
+from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
+from dprep.preprocess.inspecting.permutations import check_permutation
+from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport, Verdict
+from dprep.preprocess.inspecting.verify import SHARD_CHECKS, check_files, verify_shards
+
+
+def inspect_megatron_cache(
+    path: str, datasets: list[CachedDataset], inspection: Inspection
+) -> MegatronCacheReport:
+    found: list[Finding] = []
+    described: dict[CachedDataset, CachedDatasetReport] = {}
+    for dataset in datasets:
+        with inspection.noting(found, dataset.path(DESCRIPTION)):
+            described[dataset] = _describe(dataset)
+    lost = {r.dataset_path: None for r in described.values() if r.dataset_path and not r.shard}
+    warnings = [
+        f"the shard {prefix} was not found, so nothing shows that its indices still fit it"
+        for prefix in lost
+    ]
+    verdict = (
+        _verdict(datasets[0].folder, described, found, inspection) if inspection.verify else None
+    )
+    return MegatronCacheReport(
+        path=path,
+        datasets=list(described.values()),
+        warnings=warnings + (verdict.warnings if verdict else []),
+        verify=verdict,
+    )
+
+
+def _describe(dataset: CachedDataset) -> CachedDatasetReport:
+    dataset.description()
+    first, *_ = (dataset.array(name) for name in dataset.arrays[: 1 + 2 * (dataset.kind == GPT)])
+    report = CachedDatasetReport(
+        key=dataset.key, kind=dataset.kind, split=dataset.split, samples=dataset.samples()
+    )
+    if dataset.kind == BLENDED:
+        keys = [child.key for child in dataset.children()]
+        return replace(report, datasets=keys, weights=dataset.blend().weights)
+    if dataset.kind != GPT:
+        return report
+    said, shard = dataset.gpt(), dataset.shard()
+    try:
+        sequences = len(said.sequences(MegatronStore(shard).sequences)) if shard else 0
+    except DprepError:  # the shard's own trouble, which verifying it names
+        sequences = 0
+    return replace(
+        report,
+        dataset_path=said.dataset_path,
+        shard=shard,
+        sequence_length=said.sequence_length,
+        seed=said.random_seed,
+        epochs=first.rows // sequences if sequences else None,
+    )
+
+
+def _verdict(
+    folder: str,
+    described: dict[CachedDataset, CachedDatasetReport],
+    found: list[Finding],
+    inspection: Inspection,
+) -> Verdict:
+    finder = ShardFinder()
+    jobs = {r.shard: finder.provenance(r.shard) for r in described.values() if r.shard}
+    of_shards, sound = verify_shards(Collection.of(jobs), inspection)
+    shards = {shard.prefix: shard for shard in sound}
+    with inspection.stage("indices", sum(report.samples for report in described.values()) * 16):
+        for dataset, report in described.items():
+            with inspection.noting(found, dataset.path(DESCRIPTION)):
+                found += _check_name(dataset)
+                if dataset.kind == BLENDED:
+                    found += _check_blend(dataset, described)
+                elif dataset.kind == GPT:
+                    found += _check_gpt(dataset, shards.get(report.shard or ""), inspection)
+            inspection.progress.advance(report.samples * 16)
+    output = cache_output(folder)
+    with inspection.noting(found, output.path(output.manifest)):
+        manifest, own = output.read_manifest(), {dataset.files for dataset in described}
+        listed = manifest.files if manifest else []
+        files = {output.path(f.name): f for f in listed if f.name.rpartition("-")[0] + "-" in own}
+        found += check_files(files, inspection)
+    checked = ["descriptions", "permutations", "sample spans"]
+    checked += [f"shards' {check}" for check in SHARD_CHECKS if shards]
+    if inspection.deep:
+        checked += DEEP_CHECKS
+        for parts in _parts_by_run(described, shards):
+            found += find_duplicates(parts, inspection)
+    return Verdict.of(checked, [*found, *of_shards])
+
+
+def _check_name(dataset: CachedDataset) -> Iterator[Finding]:
+    if (key := key_of(dataset.description())) != dataset.key:
+        problem = f"its MD5 checksum is {key}, but its name gives {dataset.key}"
+        path = dataset.path(DESCRIPTION)
+        yield Finding.of("checksum", path, problem, found=key, expected=dataset.key)
+
+
+def _check_blend(
+    dataset: CachedDataset, described: dict[CachedDataset, CachedDatasetReport]
+) -> Iterator[Finding]:
+    chosen, numbers = map(dataset.array, dataset.arrays)
+    if (size := dataset.blend().size) not in (None, chosen.rows):
+        problem = f"it has {chosen.rows:,} entries, but its description gives {size:,}"
+        yield Finding.of("shape", chosen.path, problem, found=chosen.rows, expected=size)
+    sizes: list[int | None] = []
+    for child in dataset.children():
+        try:
+            sizes.append(described[child].samples if child in described else child.samples())
+        except DprepError as error:
+            sizes.append(None)
+            yield from Finding.behind(error, child.path(DESCRIPTION))
+    yield from orders.check_draws(chosen, numbers, sizes, in_turn=True)
+
+
+def _check_gpt(
+    dataset: CachedDataset, shard: Shard | None, inspection: Inspection
+) -> Iterator[Finding]:
+    said, (documents, rows, shuffle) = dataset.gpt(), map(dataset.array, dataset.arrays)
+    yield from check_permutation(shuffle, [(0, max(0, rows.rows - 1))])
+    yield from (unordered := orders.check_positions(rows, documents.rows))
+    if not documents.rows:
+        return
+    extremes = [(int(block.min()), int(block.max())) for block in documents.blocks(1 << 18)]
+    held = range(min(low for low, _ in extremes), max(high for _, high in extremes) + 1)
+    if not (shard and isinstance(store := shard.store, MegatronStore)):
+        if (count := held.stop - held.start) > documents.rows or documents.rows % count:
+            problem = f"it is not a permutation: {documents.rows:,} entries run from {held.start}"
+            yield Finding.of("permutation", documents.path, f"{problem} to {held.stop - 1}")
+        else:
+            yield from check_permutation(
+                documents, [(held.start, held.stop)], documents.rows // count
+            )
+        return
+    own = said.sequences(store.sequences)
+    # One stray entry is damage, but a whole other range is a shard that has changed.
+    if not own or documents.rows % len(own) or (held != own and _is_whole(documents, held)):
+        found, expected = (f"{span.start} to {span.stop - 1}" for span in (held, own))
+        problem = f"{orders.STALE}: its {documents.rows:,} entries hold the sequences {found}, "
+        problem += f"but the {dataset.split} split of {shard.prefix} is now {expected}"
+        yield Finding.of("stale-index", documents.path, problem, found=found, expected=expected)
+        return
+    epochs, stride = documents.rows // len(own), said.sequence_length
+    yield from check_permutation(documents, [(own.start, own.stop)], epochs)
+    lengths = orders.DocumentLengths(own, store.sequence_lengths, inspection.memory)
+    if abs(epochs * lengths.tokens - (rows.rows - 1) * stride) > stride:
+        fitting = (epochs * lengths.tokens - 1) // stride
+        problem = f"{orders.STALE}: it has {rows.rows - 1:,} samples, "
+        problem += f"but the tokens of {shard.prefix} give {fitting:,}"
+        yield Finding.of("stale-index", rows.path, problem, found=rows.rows - 1, expected=fitting)
+    if not unordered and own.start <= held.start and held.stop <= own.stop:
+        yield from orders.check_spans(documents, rows, lengths, stride, restarts=False)
+
+
+def _is_whole(documents: Array, held: range) -> bool:
+    epochs, rest = divmod(documents.rows, held.stop - held.start)
+    return not rest and not any(check_permutation(documents, [(held.start, held.stop)], epochs))
+
+
+def _parts_by_run(
+    described: dict[CachedDataset, CachedDatasetReport], shards: dict[str, Shard]
+) -> Iterator[list[Part]]:
+    """Runs that split the data differently may share a folder, and are not held to each other."""
+    runs: dict[str | None, dict[tuple[Split, str], Part]] = {}
+    for dataset, report in described.items():
+        if shard := shards.get(report.shard or ""):
+            said, store = dataset.gpt(), shard.store
+            span, lookup = said.sequences(store.sequences), None
+            if store.sequences != store.documents and isinstance(store, MegatronStore):
+                lookup = store.lookup(RandomAccess(use_mmap=False), by_sequence=True)
+            first, last = (
+                store.documents
+                if at == store.sequences
+                else lookup.document_of(at)[0]
+                if lookup
+                else at
+                for at in (span.start, span.stop)
+            )
+            part = Part(shard, range(first, last), dataset.split)
+            runs.setdefault(said.split, {})[dataset.split, shard.prefix] = part
+    return (list(parts.values()) for parts in runs.values())

@@ -1,0 +1,167 @@
+"""Whether the arrays of a sample order, Megatron's or dprep's, fit each other and the data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.npy import Array
+from dprep.formats.tokens.store import Counts, offsets_of, runs_of
+
+_ROWS = 1 << 16
+_ENTRIES = 1 << 18
+_MOST_DOCUMENTS_A_SAMPLE = 1 << 22
+_STRETCHES, _STRETCH_ROWS = 64, 8
+
+STALE = "the index does not fit its data"
+_OUTSIDE = "entry {position} holds {found}, which is not from {low} to {high}"
+_FALLING = Rule(
+    "offsets", "row", "positions must not fall, but row {position} has {found} after {expected}"
+)
+_WRONG_SPAN = Rule(
+    "stale-index",
+    "row",
+    STALE + ": the sample of row {position} spans {found} tokens, not {expected}",
+)
+_PAST_THE_END = Rule(
+    "stale-index",
+    "row",
+    STALE + ": row {position} reaches token {found} of a document that has {expected}",
+)
+_OVERDRAWN = Rule(
+    "stale-index",
+    "entry",
+    STALE + ": entry {position} asks for sample {found} of a dataset that has {expected}",
+)
+_OUT_OF_TURN = Rule(
+    "permutation",
+    "entry",
+    "each dataset's samples must come in turn, but entry {position} holds {found}, not {expected}",
+)
+
+
+class DocumentLengths:
+    """Held in 4 bytes each if `memory` allows, and otherwise read one at a time."""
+
+    def __init__(
+        self, documents: range, read: Callable[[int, int], Iterator[npt.NDArray[Any]]], memory: int
+    ) -> None:
+        self.documents = documents
+        self.held = 8 * len(documents) <= memory
+        self.tokens = 0
+        self._read = read
+        self._lengths = np.empty(len(documents) * self.held, np.int32)
+        filled = 0
+        for block in read(documents.start, documents.stop):
+            self.tokens += int(block.sum(dtype=np.int64))
+            if self.held:
+                self._lengths[filled : (filled := filled + len(block))] = block
+
+    def of(self, numbers: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        if self.held:
+            return np.asarray(self._lengths.take(numbers - self.documents.start))
+        return np.array([next(self._read(n, n + 1))[0] for n in numbers.tolist()], np.int64)
+
+    def stretches(self, rows: int) -> Iterator[range]:
+        """Those of an array's rows that there is time to check: all, if the lengths are held."""
+        size = _ROWS if self.held else _STRETCH_ROWS
+        step = size if self.held else max(size, rows // _STRETCHES)
+        return (range(first, min(first + size, rows)) for first in range(0, rows, step))
+
+
+def check_range(array: Array, values: range, column: int | None = None) -> list[Finding]:
+    wording = _OUTSIDE.replace("{low}", str(values.start)).replace("{high}", str(values.stop - 1))
+    outside = Breaches(Rule("index-range", "entry", wording), array.path)
+    for start, rows in array.numbered_blocks(_ENTRIES):
+        block = rows if column is None else rows[:, column]
+        outside.check((block < values.start) | (block >= values.stop), start, block)
+    return list(outside)
+
+
+def check_positions(rows: Array, entries: int) -> list[Finding]:
+    """A sample index's positions in the document index must be in range, and in order."""
+    column = 0 if rows.width > 1 else None
+    falls, last = Breaches(_FALLING, rows.path), 0
+    for start, block in rows.numbered_blocks(_ENTRIES):
+        positions = np.append(last, block if column is None else block[:, column])
+        falls.check(positions[1:] < positions[:-1], start, positions[1:], positions[:-1])
+        last = positions[-1]
+    return [*check_range(rows, range(entries), column), *falls]
+
+
+def check_spans(
+    documents: Array, rows: Array, lengths: DocumentLengths, stride: int, *, restarts: bool
+) -> list[Finding]:
+    """From each row to the next must be `stride` tokens. The arrays' values must be in range.
+
+    With `restarts` each epoch starts afresh, so the step to a document's start may be shorter.
+    """
+    spans, overruns = Breaches(_WRONG_SPAN, rows.path), Breaches(_PAST_THE_END, rows.path)
+    for stretch in lengths.stretches(rows.rows - 1):
+        block = rows.read(stretch.start, stretch.stop + 1).astype(np.int64)
+        for low, high in runs_of(block[:, 0], _ENTRIES):
+            (positions, offsets), first = block[low : high + 1].T, stretch.start + low
+            if positions[-1] - positions[0] > _MOST_DOCUMENTS_A_SAMPLE:
+                spans.add(first, f"{positions[-1] - positions[0]} documents'", stride)
+                continue
+            own = lengths.of(documents.read(int(positions[0]), int(positions[-1]) + 1))
+            positions = positions - positions[0]
+            steps = np.diff(offsets_of(own)[positions] + offsets)
+            may_be_short = (offsets[1:] == 0) & restarts
+            may_be_short[-1] |= (
+                stretch.start + high == rows.rows - 1
+                and positions[-1] >= 0
+                and (int(block[high, 0]) == documents.rows - 1 and offsets[-1] >= own[-1] - 1)
+            )
+            wrong = (steps != stride) & ~(may_be_short & (steps >= 0) & (steps < stride))
+            spans.check(wrong, first, steps, stride)
+            sizes = own[positions[1:]]
+            overruns.check((offsets[1:] < 0) | (offsets[1:] > sizes), first + 1, offsets[1:], sizes)
+    return [*spans, *overruns]
+
+
+def check_pieces(pieces: Array, lengths: DocumentLengths) -> list[Finding]:
+    """Each row is a document in range, an offset and a length."""
+    overruns = Breaches(_PAST_THE_END, pieces.path)
+    for stretch in lengths.stretches(pieces.rows):
+        numbers, offsets, sizes = pieces.read(stretch.start, stretch.stop).astype(np.int64).T
+        whole, ends = lengths.of(numbers), offsets + sizes
+        overruns.check((offsets < 0) | (sizes < 0) | (ends > whole), stretch.start, ends, whole)
+    return list(overruns)
+
+
+def check_draws(
+    datasets: Array, samples: Array, sizes: Sequence[int | None], *, in_turn: bool
+) -> list[Finding]:
+    """A blend's two arrays. A dataset whose size is not known is taken to be large enough."""
+    if samples.rows != datasets.rows:
+        problem = f"it has {samples.rows:,} entries, but {datasets.path} has {datasets.rows:,}"
+        return [
+            Finding.of("shape", samples.path, problem, found=samples.rows, expected=datasets.rows)
+        ]
+    if found := check_range(datasets, range(len(sizes))):
+        return found
+    overdrawn, unordered = Breaches(_OVERDRAWN, samples.path), Breaches(_OUT_OF_TURN, samples.path)
+    limits = np.array([np.iinfo(np.int64).max if size is None else size for size in sizes])
+    drawn = np.zeros(len(sizes), np.int64)
+    for start, chosen in datasets.numbered_blocks(_ROWS):
+        numbers, own = samples.read(start, start + _ROWS), limits.take(chosen)
+        overdrawn.check((numbers < 0) | (numbers >= own), start, numbers, own)
+        if in_turn:
+            turns = _turns(chosen, drawn)
+            unordered.check(numbers != turns, start, numbers, turns)
+    return [*overdrawn, *unordered]
+
+
+def _turns(chosen: npt.NDArray[Any], drawn: Counts) -> Counts:
+    """How often each entry's dataset came before it. `drawn` is brought up to date."""
+    counts = np.bincount(chosen.astype(np.intp), minlength=len(drawn))
+    ranks = np.arange(len(chosen)) + np.repeat(drawn - offsets_of(counts)[:-1], counts)
+    turns = np.empty(len(chosen), np.int64)
+    turns[np.argsort(chosen.astype(np.uint8) if len(drawn) <= 256 else chosen, kind="stable")] = (
+        ranks
+    )
+    drawn += counts
+    return turns

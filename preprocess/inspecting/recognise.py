@@ -1,0 +1,292 @@
+"""From a path to the report on what is there. Content decides, and a folder may hold anything."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dprep.formats import megatron_cache, signatures, storage
+from dprep.formats.blend.built import is_blend
+from dprep.formats.criteo.folder import day_of_file, holds_days, lone_array
+from dprep.formats.errors import DamagedError, DprepError
+from dprep.formats.findings import Finding
+from dprep.formats.inputs import natural_key
+from dprep.formats.manifest import Output
+from dprep.formats.tokens import registry
+from dprep.formats.tokens.collection import Collection, NoShardsError, ShardFinder, pairs_in
+from dprep.preprocess.blending.report import BlendReport as BlendReport
+from dprep.preprocess.inspecting import speech
+from dprep.preprocess.inspecting.blend import inspect_blend
+from dprep.preprocess.inspecting.corpus import inspect_corpus
+from dprep.preprocess.inspecting.criteo import CriteoReport as CriteoReport
+from dprep.preprocess.inspecting.criteo import inspect_criteo, inspect_criteo_array
+from dprep.preprocess.inspecting.inspection import READS, Inspection, UnknownFileError
+from dprep.preprocess.inspecting.megatron_cache import inspect_megatron_cache
+from dprep.preprocess.inspecting.reports import CorpusReport as CorpusReport
+from dprep.preprocess.inspecting.reports import MegatronCacheReport as MegatronCacheReport
+from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
+from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
+from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
+from dprep.preprocess.inspecting.reports import Verdict
+from dprep.preprocess.inspecting.tokens import inspect_tokens
+from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
+from dprep.preprocess.inspecting.verify import check_files
+from dprep.preprocess.speech.report import SpeechReport as SpeechReport
+
+MAX_DEPTH = 16
+MAX_LOOSE_FILES = 100
+"""How many of a folder's raw or unknown files are looked at, unless it is being verified."""
+
+
+class FolderReport(Struct, frozen=True, kw_only=True):
+    kind: str = "folder"
+    path: str
+    children: "list[Report]"
+    documents: int
+    """Like `sequences` and `tokens`, of all the shards under it."""
+    sequences: int
+    tokens: int
+    files_left_out: int
+    warnings: list[str]
+    """Those of its children too, like the findings in `verify`."""
+    verify: Verdict | None = None
+
+
+Report: TypeAlias = (
+    TokensReport
+    | BlendReport
+    | CriteoReport
+    | SpeechReport
+    | MegatronCacheReport
+    | CorpusReport
+    | UnfinishedReport
+    | OtherReport
+    | FolderReport
+)
+
+
+def examine(path: str, inspection: Inspection) -> Report:
+    try:
+        return _examine(path, storage.absolute(path), inspection)
+    except DamagedError as error:
+        if not inspection.verify:
+            raise
+        return _damaged(path, error, inspection)
+
+
+def _examine(path: str, place: str, inspection: Inspection) -> Report:
+    if os.path.basename(place) == Output("").manifest and Output(os.path.dirname(place)).job():
+        place = os.path.dirname(place)
+    refuse_unfinished(path, Output.at_prefix(place), inspection)
+    found = storage.stat(place)
+    if found and found.kind == "other":
+        raise UnknownFileError.of(place, "a pipe or a device")
+    if found and found.kind == "file":
+        return _file(path, place, inspection)
+    if found and (Output(place).job() or not registry.is_shard(place)):
+        return _folder(path, place, inspection)
+    try:
+        return inspect_tokens(path, Collection.at(place), inspection)
+    except NoShardsError:
+        if found or not (matches := sorted(storage.glob(place), key=natural_key)):
+            raise
+    children = [_child(m, partial(_examine, m, m, inspection), inspection) for m in matches]
+    return _gathered(path, children, inspection)
+
+
+def _file(path: str, place: str, inspection: Inspection) -> Report:
+    if speech.is_speech(place):
+        return _speech(place, inspection)
+    if is_blend(place):
+        return inspect_blend(place, inspection)
+    if datasets := megatron_cache.cached_datasets(place):
+        return inspect_megatron_cache(path, datasets, inspection)
+    if any(map(_is_shard, registry.prefixes_of([place]))):
+        return inspect_tokens(path, Collection.at(place), inspection)
+    if array := lone_array(place):
+        return inspect_criteo_array(path, *array, inspection)
+    if (what := signatures.name_of(place)) is None:
+        return inspect_corpus(path, place, inspection)
+    raise UnknownFileError.of(place, what)
+
+
+def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...] = ()) -> Report:
+    output = Output(place)
+    if not storage.stat(output.path(megatron_cache.cache_output(place).manifest)):
+        refuse_unfinished(path, output, inspection)
+    if speech.is_speech(place):
+        return _speech(place, inspection)
+    if is_blend(place):
+        return inspect_blend(place, inspection)
+    manifest = output.finished_manifest() if storage.stat(output.path(output.manifest)) else None
+    if manifest and holds_days(place):
+        return inspect_criteo(path, place, inspection)
+    if manifest and ShardFinder().of_job(output):
+        return inspect_tokens(path, Collection.at(place), inspection)
+
+    own, folders, loose = _sort_out(path, place, inspection)
+    above = (*above, storage.real_path(place))
+    children = [
+        _child(shown, partial(_folder, shown, inner, inspection, above), inspection)
+        for shown, inner in ((os.path.join(path, n), os.path.join(place, n)) for n in folders)
+        if len(above) < MAX_DEPTH and storage.real_path(inner) not in above
+    ]
+    # What was prepared is the folder's subject, and Megatron keeps a cache beside each shard.
+    beside = [c for c in children if not registry.is_shard(storage.absolute(c.path))]
+    if len(own) == 1 and not any(map(_is_prepared, beside)):
+        report = own[0]()
+        if isinstance(report, TokensReport):
+            return replace(report, other_files=loose[:MAX_LOOSE_FILES])
+        return report
+    children = [*(_child(path, look, inspection) for look in own), *children]
+    looked_at = loose if inspection.verify else loose[:MAX_LOOSE_FILES]
+    children += (_loose(os.path.join(path, name), inspection) for name in looked_at)
+    if len(above) == 1 and all(child.kind == "other" for child in children):
+        named = [
+            f"{os.path.basename(c.path)} is {c.what}"
+            for c in children
+            if isinstance(c, OtherReport)
+        ]
+        listed = f": {'; '.join(named[:5])}" if named else ""
+        raise NoShardsError(
+            f"{place} holds no token shards, nor other training data{listed}", READS
+        )
+    listed_files = {output.path(f.name): f for f in manifest.files} if manifest else {}
+    found = check_files(listed_files, inspection) if inspection.verify else []
+    return _gathered(path, children, inspection, found, len(loose) - len(looked_at))
+
+
+def _sort_out(
+    path: str, place: str, inspection: Inspection
+) -> tuple[list[Callable[[], Report]], list[str], list[str]]:
+    """What a folder's own files make up together, its folders, and its other files."""
+    own: list[Callable[[], Report]] = []
+    names = sorted(storage.list_folder(place), key=natural_key)
+    if prefixes := {prefix for prefix in pairs_in(place) if _is_shard(prefix)}:
+        own.append(partial(_shards_in, path, place, inspection))
+    if datasets := megatron_cache.cached_datasets(place):
+        own.append(partial(inspect_megatron_cache, path, datasets, inspection))
+    if has_days := holds_days(place):
+        own.append(partial(inspect_criteo, path, place, inspection))
+    folders, loose = [], []
+    for name in names:
+        inner = os.path.join(place, name)
+        if name.startswith("."):
+            own += _unfinished_at_prefix(path, inner, prefixes, inspection)
+        elif storage.is_folder(inner):
+            folders.append(name)
+        elif not (
+            {inner, os.path.splitext(inner)[0]} & prefixes
+            or megatron_cache.is_cache_file(name)
+            or (has_days and day_of_file(name))
+            or (name == Output("").manifest and Output(place).job())
+        ):
+            loose.append(name)
+    return own, folders, loose
+
+
+def _unfinished_at_prefix(
+    path: str, hidden: str, shards: set[str], inspection: Inspection
+) -> Iterator[Callable[[], Report]]:
+    """A job that shares its folder, and has not got as far as a shard."""
+    folder, name = os.path.split(hidden)
+    stem = name[1:].removesuffix(".dprep")
+    output = Output.at_prefix(prefix := os.path.join(folder, stem))
+    if (
+        output.state == name
+        and prefix not in shards
+        and not storage.stat(output.path(output.manifest))
+        and output.job()
+    ):
+        yield partial(_examine, os.path.join(path, stem), prefix, inspection)
+
+
+def _shards_in(path: str, place: str, inspection: Inspection) -> Report:
+    finder = ShardFinder()
+    prefixes = list(filter(_is_shard, finder.in_folder(place)))
+    for prefix in prefixes:
+        refuse_unfinished(path, Output.at_prefix(prefix), inspection)
+    shards = {prefix: finder.provenance(prefix) for prefix in prefixes}
+    return inspect_tokens(path, Collection.of(shards), inspection)
+
+
+def _is_shard(prefix: str) -> bool:
+    """Half of one counts, as damage, unless that half is plainly something else."""
+    data, index = registry.files_of(prefix)[:2]
+    if storage.file_size(index) is not None:
+        return storage.file_size(data) is not None or not _is_foreign(index, "index", "NumPy array")
+    return storage.file_size(data) is None or not _is_foreign(data)
+
+
+def _is_foreign(path: str, *own_kinds: str) -> bool:
+    what = signatures.name_of(path) or "empty"
+    return not any(kind in what for kind in ("empty", *own_kinds))
+
+
+def _speech(place: str, inspection: Inspection) -> Report:
+    report = speech.inspect_speech(place, verify=inspection.verify, progress=inspection.progress)
+    if (verdict := report.verify) and not verdict.details:
+        found = [Finding(rule="speech", file=report.path, message=m) for m in verdict.findings]
+        return replace(report, verify=Verdict.of(verdict.checked, found))
+    return report
+
+
+def _loose(path: str, inspection: Inspection) -> Report:
+    if path.lower().endswith((".yaml", ".yml")):  # what it built is found in its cache folder
+        return OtherReport(path=path, what="a config")
+    return _child(path, partial(_examine, path, storage.absolute(path), inspection), inspection)
+
+
+def _child(path: str, look: Callable[[], Report], inspection: Inspection) -> Report:
+    """One child's trouble does not hide the others."""
+    try:
+        return look()
+    except UnfinishedError as error:
+        return replace(error.report, warnings=[] if inspection.verify else [error.message])
+    except UnknownFileError as error:
+        return OtherReport(path=path, what=error.what)
+    except DprepError as error:
+        return _damaged(path, error, inspection)
+
+
+def _damaged(path: str, error: DprepError, inspection: Inspection) -> OtherReport:
+    report = OtherReport(kind="damaged", path=path, what="damaged")
+    if not inspection.verify:
+        return replace(report, warnings=[error.message])
+    found = Finding.behind(error, storage.absolute(path))
+    return replace(report, verify=Verdict.of(["structure"], found))
+
+
+def _gathered(
+    path: str,
+    children: list[Report],
+    inspection: Inspection,
+    found: list[Finding] | None = None,
+    left_out: int = 0,
+) -> FolderReport:
+    verdicts = [child.verify for child in children if child.verify]
+    checked = [check for verdict in verdicts for check in verdict.checked]
+    details = [*(found or ()), *(finding for verdict in verdicts for finding in verdict.details)]
+    counted = [child for child in children if isinstance(child, TokensReport | FolderReport)]
+    return FolderReport(
+        path=path,
+        children=children,
+        documents=sum(child.documents for child in counted),
+        sequences=sum(child.sequences for child in counted),
+        tokens=sum(child.tokens for child in counted),
+        files_left_out=left_out,
+        warnings=list(dict.fromkeys(warning for child in children for warning in child.warnings)),
+        verify=Verdict.of(checked, details) if inspection.verify else None,
+    )
+
+
+def _is_prepared(report: Report) -> bool:
+    """Or in trouble, which must not go unseen."""
+    if report.verify and not report.verify.ok:
+        return True
+    if isinstance(report, FolderReport):
+        return any(map(_is_prepared, report.children))
+    return report.kind not in ("corpus", "other")
