@@ -4,10 +4,10 @@ import os
 from collections import defaultdict
 
 from dprep.formats.blend.config import BlendConfig
-from dprep.formats.blend.places import InputLines
+from dprep.formats.blend.places import InputLines, Lines
 from dprep.formats.blend.ranges import Ranges, merged, spelt
 from dprep.formats.blend.sources import Source
-from dprep.formats.blend.steering import Exclusion
+from dprep.formats.blend.steering import EVERY_LINE, Exclusion
 from dprep.formats.errors import InputError
 
 
@@ -40,24 +40,22 @@ def excluded_documents(config: BlendConfig, sources: list[Source]) -> dict[str, 
 
 def _by_shard(entries: list[Exclusion], sources: list[Source], folder: str) -> dict[str, Ranges]:
     inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
-    by_file: dict[str, list[tuple[Exclusion, tuple[int, int]]]] = defaultdict(list)
+    wanted: list[tuple[Exclusion, Lines]] = []
     for entry in entries:
         try:
             if entry.file is not None:
-                by_file[inputs.file(entry.file, folder)] += [(entry, n) for n in entry.numbers]
+                file = inputs.file(entry.file, folder)
+                wanted += [(entry, Lines(file, *lines)) for lines in entry.numbers]
         except InputError as error:
             cure = f"{error.cure}\nFor shards that dprep did not tokenize, write "
             cure += "{source: NAME, documents: [7, 10-12]}."
             raise entry.place.error(error.message, cure) from error
-    found: dict[str, Ranges] = defaultdict(list)
-    for file, wanted in by_file.items():
-        matches = inputs.documents(file, [lines for _, lines in wanted])
-        for (entry, lines), shards in zip(wanted, matches, strict=True):
-            if not shards:
-                raise entry.place.error(
-                    f"no document of these sources starts at line {spelt([lines])} of {file}",
-                    "Give the line that `dprep inspect --doc` shows for it.",
-                )
-            for prefix, documents in shards.items():
-                found[prefix] += documents
+    found, matched = inputs.documents([lines for _, lines in wanted])
+    for (entry, (file, start, end)), has_any in zip(wanted, matched, strict=True):
+        if not has_any:
+            lines = "any line" if entry.numbers is EVERY_LINE else f"line {spelt([(start, end)])}"
+            raise entry.place.error(
+                f"no document of these sources starts at {lines} of {file}",
+                "Give the line that `dprep inspect --doc` shows for it.",
+            )
     return found

@@ -2,39 +2,38 @@
 
 import os
 from collections.abc import Iterable
-from itertools import accumulate
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
-from dprep.formats.blend.ranges import Ranges, merged
-from dprep.formats.errors import DamagedError, InputError, list_choices
-from dprep.formats.tokens import origins
+from dprep.formats.blend.ranges import Ranges, merged, runs, within
+from dprep.formats.errors import InputError, list_choices
+from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import Provenance
-from dprep.formats.tokens.store import Counts
+from dprep.formats.tokens.origins import LINE_BITS
 
-Shard = tuple[str, Provenance | None]
-"""A prefix, and its manifest: the items of `Collection.shards`."""
+_LINES = 1 << LINE_BITS
+
+
+class Lines(NamedTuple):
+    file: str
+    start: int
+    end: int
+    """The line after the last."""
 
 
 class InputLines:
-    """The input files behind some shards."""
+    """The input files behind some shards, given as the items of `Collection.shards` are."""
 
-    def __init__(self, shards: Iterable[Shard]) -> None:
-        self._stretches: dict[str, list[tuple[str, str, int, int, int]]] = {}
+    def __init__(self, shards: Iterable[tuple[str, Provenance | None]]) -> None:
+        self._jobs: dict[Output, tuple[Provenance, list[str]]] = {}
         for prefix, job in dict(shards).items():
-            if job is None or (shard := job.shards[prefix]).origins is None:
-                continue
-            firsts = accumulate((stretch.documents for stretch in shard.stretches), initial=0)
-            for stretch, first in zip(shard.stretches, firsts, strict=False):
-                self._stretches.setdefault(job.inputs[stretch.input].path, []).append(
-                    (
-                        *(prefix, job.output.path(shard.origins)),
-                        *(first, stretch.documents, stretch.lines_before),
-                    )
-                )
+            if job and job.shards[prefix].origins:
+                self._jobs.setdefault(job.output, (job, []))[1].append(prefix)
+        self._paths = {file.path for job, _ in self._jobs.values() for file in job.origin_files}
         self._by_name: dict[str, list[str]] = {}
-        for path in self._stretches:
+        for path in sorted(self._paths):
             self._by_name.setdefault(os.path.basename(path), []).append(path)
 
     def file(self, typed: str, folder: str) -> str:
@@ -43,7 +42,7 @@ class InputLines:
         The file need not exist any more, and the tree may have moved since it was tokenized.
         """
         exact = os.path.normpath(os.path.join(folder, os.path.expanduser(typed)))
-        if (whole := typed if typed in self._stretches else exact) in self._stretches:
+        if (whole := typed if typed in self._paths else exact) in self._paths:
             return whole
         tail = tuple(part for part in PurePath(typed).parts if part != "..")
         named = self._by_name.get(os.path.basename(typed), [])
@@ -57,24 +56,31 @@ class InputLines:
             )
         return found[0]
 
-    def documents(self, file: str, lines: Ranges) -> list[dict[str, Ranges]]:
-        """For each range of lines, the documents that start there, by their shard's prefix."""
-        found: list[dict[str, Ranges]] = [{} for _ in lines]
-        wanted = np.array(lines, np.int64).reshape(-1, 2)
-        for prefix, path, first, count, lines_before in self._stretches[file]:
-            for number, block in _line_blocks(path, first, count):
-                edges = number + np.searchsorted(lines_before + block, wanted)
-                for at in np.flatnonzero(edges[:, 0] < edges[:, 1]):
-                    own = found[at].get(prefix, [])
-                    found[at][prefix] = merged([*own, (int(edges[at, 0]), int(edges[at, 1]))])
-        return found
-
-
-def _line_blocks(path: str, first: int, count: int) -> Iterable[tuple[int, Counts]]:
-    end = first + count
-    for block in origins.read_lines(path, first):
-        yield first, block[: end - first]
-        if (first := first + len(block)) >= end:
-            return
-    if first < end:
-        raise DamagedError(f"{path} holds fewer documents than its shard")
+    def documents(self, wanted: list[Lines]) -> tuple[dict[str, Ranges], list[bool]]:
+        """The documents that start in these lines, by shard, and whether each entry has any."""
+        found: dict[str, Ranges] = {}
+        matched = np.zeros(len(wanted), bool)
+        for job, prefixes in self._jobs.values():
+            numbers: dict[str, list[int]] = {}
+            for number, file in enumerate(job.origin_files):
+                numbers.setdefault(file.path, []).append(number)
+            rows = [
+                (entry, number * _LINES + min(start, _LINES), number * _LINES + min(end, _LINES))
+                for entry, (file, start, end) in enumerate(wanted)
+                for number in numbers.get(file, ())
+            ]
+            files = {start >> LINE_BITS for _, start, _ in rows}
+            entries, starts, ends = np.array(rows, np.int64).reshape(-1, 3).T
+            edges = np.array(merged(row[1:] for row in rows))
+            for prefix in prefixes if rows else ():
+                stretches, first, ranges = job.shards[prefix].stretches, 0, []
+                if stretches and files.isdisjoint(stretch.input for stretch in stretches):
+                    continue
+                for places in job.places(prefix):
+                    if (hits := within(places, edges)).any():
+                        ranges += runs(hits, first)
+                        met = np.sort(places[hits])
+                        matched[entries[met.searchsorted(starts) < met.searchsorted(ends)]] = True
+                    first += len(places)
+                found |= {prefix: merged(ranges)} if ranges else {}
+        return found, matched.tolist()

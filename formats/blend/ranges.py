@@ -23,10 +23,16 @@ def count(ranges: Ranges) -> int:
     return sum(end - start for start, end in ranges)
 
 
-def within(numbers: npt.NDArray[Any], ranges: Ranges) -> npt.NDArray[np.bool_]:
-    edges = np.array(ranges, np.int64).reshape(-1)
+def within(numbers: npt.NDArray[Any], ranges: npt.ArrayLike) -> npt.NDArray[np.bool_]:
+    edges = np.asarray(ranges, np.int64).reshape(-1)
     inside: npt.NDArray[np.bool_] = np.searchsorted(edges, numbers, "right") % 2 == 1
     return inside
+
+
+def runs(flags: npt.NDArray[np.bool_], first: int = 0) -> Ranges:
+    """Where the flags are set, counted from `first`."""
+    edges = (first + np.flatnonzero(np.diff(flags, prepend=False, append=False))).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def spelt(ranges: Ranges) -> str:

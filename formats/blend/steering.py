@@ -11,10 +11,10 @@ from dprep.formats.errors import excerpt, list_choices
 
 KEYS = "phases", "continue", "skip_steps", "exclude"
 MAX_PHASES = 10_000
+EVERY_LINE = [(1, 2**62)]
 
-_EVERY_LINE = [(0, 2**62)]
-_RANGE = re.compile(r"(\d[\d_]{0,17})(?:\s*(?:-|:|\.\.)\s*(\d[\d_]{0,17}))?")
-_FILE_AND_LINES = re.compile(r"(.+?)(?::\s*(\d[\d_,\s-]*))?", re.DOTALL)
+_RANGE = re.compile(r"(\d[\d_]{0,17})(?:\s*(?:[-:\u2013]|\.\.)\s*(\d[\d_]{0,17}))?")
+_FILE_AND_LINES = re.compile(r"(.+?)(?::\s*(\d[\d_,\s\u2013-]*))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def read_steering(top: Section, sources: Collection[str], samples: int) -> Steer
         if (first := _ranges(item, 1)[0][0]) <= after_step:
             raise item.error(
                 f"step {first:,} is in the past, which stays as it was",
-                "Continue from an earlier `after_step`.",
+                "Continue from an earlier `after_step`. If the old blend skipped it already, "
+                "leave it out here.",
             )
     return Steering(
         top.get("phases", lambda value: _phases(value, sources, samples, batch)) or [],
@@ -122,22 +123,27 @@ def _exclusion(item: Value, sources: Collection[str]) -> Exclusion:
         if not match:
             raise item.error("expected FILE:LINE")
         return Exclusion(
-            item, match[1], None, _ranges(item, 1, match[2]) if match[2] else _EVERY_LINE
+            item, match[1], None, _ranges(item, 1, match[2]) if match[2] else EVERY_LINE
         )
-    if "source" in item.mapping().entries:
+    entries = item.mapping().entries
+    if len(entries) == 1 and "." in (file := next(iter(entries))):  # `FILE: LINE`, with a space
+        return Exclusion(item, file, None, _all_ranges(entries[file], 1))
+    if "source" in entries:
         section = item.mapping(("source", "documents"))
         if (name := section["source"].text()) not in sources:
             raise item.error(
                 f"unknown source {name!r}", f"The sources are: {list_choices(name, sources)}"
             )
-        numbers = [found for part in section["documents"].items() for found in _ranges(part, 0)]
-        return Exclusion(item, None, name, numbers)
+        return Exclusion(item, None, name, _all_ranges(section["documents"], 0))
     section = item.mapping(("file", "line", "lines"))
     given = section.entries.get("line") or section["lines"]
     if len(section.entries) > 2:
         raise item.error("expected one of line and lines, found both")
-    lines = [found for part in given.items() for found in _ranges(part, 1)]
-    return Exclusion(item, section["file"].text(), None, lines)
+    return Exclusion(item, section["file"].text(), None, _all_ranges(given, 1))
+
+
+def _all_ranges(value: Value, least: int) -> Ranges:
+    return [found for item in value.items() for found in _ranges(item, least)]
 
 
 def _ranges(value: Value, least: int, text: str | None = None) -> Ranges:

@@ -17,6 +17,7 @@ from dprep.formats.tokens.store import Counts
 Floats = npt.NDArray[np.float64]
 
 _BLOCK = 1 << 19
+
 _SPENT = 1e300
 _SCANNED_WHOLE = 96
 _LANES = 16
@@ -24,7 +25,7 @@ _SLOT_BITS = (1 << 16) - 1
 
 
 def interleave(
-    weights: Sequence[float], size: int, quotas: Sequence[int] | None = None
+    weights: Sequence[float], size: int, quotas: Sequence[int] | None = None, block: int = 0
 ) -> Iterator[tuple[npt.NDArray[np.int16], Counts]]:
     """Each step's dataset, and how many samples that had given before. In blocks.
 
@@ -37,9 +38,9 @@ def interleave(
     if quotas is not None:
         limits[group_of] = quotas
     rounds = np.where(limits > 0, 0.0, _SPENT)
-    turns = bounds[:-1].copy()
-    for start in range(0, size, _BLOCK):
-        datasets = np.empty(min(_BLOCK, size - start), np.int16)
+    turns, block = bounds[:-1].copy(), block or _BLOCK
+    for start in range(0, size, block):
+        datasets = np.empty(min(block, size - start), np.int16)
         samples = np.empty(len(datasets), np.int64)
         _fill(group_weights, limits, members, bounds, rounds, turns, start, datasets, samples)
         yield datasets, samples

@@ -92,15 +92,13 @@ def steer(
 
 
 def _warning(version: int) -> str:
-    effect = (
-        "Megatron fails at its first batch, or without --dataloader-defer-npy-index-mmap "
-        if version >= _DEFERS_FROM
-        else f"Megatron 0.{version} "
+    warning = (
+        "train with exactly the printed flags, and no --phase-transition-iterations. With others, "
+        "even for one more step, Megatron misses this cache and silently trains on its own order"
     )
-    return (
-        "train with exactly the printed flags, and no --phase-transition-iterations: with others, "
-        f"even for one more step, {effect}silently trains on its own order"
-    )
+    if version < _DEFERS_FROM:
+        return warning
+    return f"{warning}, unless --dataloader-defer-npy-index-mmap is kept, which makes it fail"
 
 
 def _excluded_sequences(inventory: Inventory, source: int, shard: int) -> Ranges:

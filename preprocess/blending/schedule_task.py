@@ -17,6 +17,9 @@ from dprep.preprocess.runner.job import Task
 
 Streams = npt.NDArray[np.int16]
 
+_HELD = 1 << 19
+"""The turns that all the dealers together work out ahead."""
+
 
 class Deal(Struct, frozen=True):
     """How a source's samples are drawn from its streams. One round is used up before the next."""
@@ -57,7 +60,8 @@ class ScheduleTask(Task[list[int]], frozen=True):
             self.earlier.require_sound()
             for first, last in self.kept:
                 yield from (block.astype(np.int16) for _, block in self.earlier.blocks(first, last))
-        dealers = [_Dealer(deal) for deal in self.deals or ()]
+        deals = self.deals or []
+        dealers = [_Dealer(deal, max(1, _HELD // len(deals))) for deal in deals]
         for sources in _in_turns(self.quotas):
             if dealers:
                 by_source, counts = np.argsort(sources, kind="stable"), np.bincount(sources)
@@ -67,9 +71,9 @@ class ScheduleTask(Task[list[int]], frozen=True):
 
 
 class _Dealer:
-    def __init__(self, deal: Deal) -> None:
+    def __init__(self, deal: Deal, block: int) -> None:
         self._streams = np.array(deal.streams, np.int16)
-        self._blocks = _in_turns(deal.rounds)
+        self._blocks = _in_turns(deal.rounds, block)
         self._held = np.empty(0, np.int16)
 
     def take(self, count: int) -> Streams:
@@ -81,11 +85,11 @@ class _Dealer:
         return self._streams[taken]
 
 
-def _in_turns(rounds: list[list[int]]) -> Iterator[Streams]:
+def _in_turns(rounds: list[list[int]], block: int = 0) -> Iterator[Streams]:
     for quotas in rounds:
         if total := sum(quotas):
             weights = [quota / total for quota in quotas]
-            yield from (turns for turns, _ in interleave(weights, total, quotas))
+            yield from (turns for turns, _ in interleave(weights, total, quotas, block))
 
 
 @compiled

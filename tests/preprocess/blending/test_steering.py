@@ -12,7 +12,15 @@ import pytest
 
 from dprep.formats.errors import DprepError
 from dprep.loaders import BlendDataset
-from dprep.preprocess import build_blend, diff_blends, inspect, plan_blend, prepare_cache, tokenize
+from dprep.preprocess import (
+    build_blend,
+    convert,
+    diff_blends,
+    inspect,
+    plan_blend,
+    prepare_cache,
+    tokenize,
+)
 from tests.support import (
     blend_config,
     jsonl,
@@ -90,7 +98,10 @@ def assert_shares(rows, phases, start, tolerance):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(12))
-def test_the_promises_hold_along_a_random_chain(tmp_path, kind, seed):
+def test_the_promises_hold_along_a_random_chain(tmp_path, monkeypatch, kind, seed):
+    small = "stream_task._BLOCK", "schedule_task._HELD", "interleave._BLOCK", "diff._BLOCK"
+    for name in small if seed % 3 else ():
+        monkeypatch.setattr(f"dprep.preprocess.blending.{name}", 7)
     rng, shard_of = random.Random(seed), {}
     for number, name in enumerate(NAMES):
         lengths, shards = [rng.randint(2, 20) for _ in range(24)], rng.randint(1, 3)
@@ -237,6 +248,16 @@ def test_a_damaged_origin_is_not_copied(config):
         build_blend(config(after=3, skip_steps=5))
 
 
+@pytest.fixture(scope="module")
+def lines(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("lines"), [chr(32 + n) * 7 for n in range(80)]
+    write(folder / "in/one.jsonl", jsonl(texts[:40]))
+    write(folder / "in/two.jsonl", b"\n" + jsonl(texts[40:]))
+    tokenize(folder / "in", folder / "web", tokenizer="bytes", shard_size=300)
+    convert(folder / "web", folder / "shuffled", format="nanotron", shuffle=True)
+    return folder
+
+
 @pytest.mark.parametrize(
     ("entry", "gone"),
     [
@@ -244,18 +265,16 @@ def test_a_damaged_origin_is_not_copied(config):
         ("one.jsonl:2-3, 40", [1, 2, 39]),
         ({"file": "two.jsonl", "line": 41}, [79]),
         ({"file": "../in/one.jsonl", "lines": ["5-30"]}, range(4, 30)),
+        ({"two.jsonl": 4}, [42]),
         ("two.jsonl", range(40, 80)),
         ("two.jsonl:1", "line 7: exclude: no document .* starts at line 1 of .*two.jsonl"),
         ("three.jsonl:1", "(?s)no document is known to come from three.jsonl.*one.jsonl"),
         ("one.jsonl:1,200", "could group digits"),
     ],
 )
-def test_excluding_by_file_and_line(tmp_path, entry, gone):
-    texts = [chr(32 + number) * 7 for number in range(80)]
-    write(tmp_path / "in/one.jsonl", jsonl(texts[:40]))
-    write(tmp_path / "in/two.jsonl", b"\n" + jsonl(texts[40:]))
-    tokenize(tmp_path / "in", tmp_path / "web", tokenizer="bytes", shard_size=300)
-    settings = {"samples": 80, "packing": "best-fit", "sources": {"web": "web"}}
+@pytest.mark.parametrize("source", ["web", "shuffled"])
+def test_excluding_by_file_and_line(tmp_path, lines, source, entry, gone):
+    settings = {"samples": 80, "packing": "best-fit", "sources": {"web": str(lines / source)}}
     path = blend_config(tmp_path, **settings, exclude=[entry])
     if isinstance(gone, str):
         with pytest.raises(DprepError, match=gone):
@@ -263,6 +282,17 @@ def test_excluding_by_file_and_line(tmp_path, entry, gone):
         return
     assert build_blend(path).splits["train"].sources[0].excluded_documents == len(gone)
     assert {row[0] - 32 for row in rows_of(path)} == set(range(80)) - set(gone)
+
+
+def test_a_name_that_two_inputs_share_is_refused_and_a_path_is_not(tmp_path):
+    for name in "xy":
+        write(tmp_path / name / "part.txt", f"{name * 20}\n" * 5)
+        tokenize(tmp_path / name, tmp_path / f"tok/{name}", tokenizer="bytes")
+    settings = {"samples": 9, "sources": {"x": "tok/x", "y": "tok/y"}}
+    with pytest.raises(DprepError, match=r"could be .*x/part\.txt or .*y/part\.txt"):
+        plan_blend(blend_config(tmp_path, **settings, exclude="part.txt:2"))
+    report = plan_blend(blend_config(tmp_path, **settings, exclude="y/part.txt:2"))
+    assert [use.excluded_documents for use in report.splits["train"].sources] == [0, 1]
 
 
 def test_megatron_loses_all_the_sequences_of_an_excluded_document(config, tmp_path):
