@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dprep.cli import blend, convert, criteo, inspect, megatron, speech, tokenize
+from dprep.cli import blend, cache, convert, criteo, inspect, megatron, speech, tokenize
 from dprep.cli.output import Console
 from dprep.formats.errors import DprepError, UsageError
 
@@ -24,6 +24,7 @@ app.command("tokenize", no_args_is_help=True)(tokenize.command)
 app.command("convert", no_args_is_help=True)(convert.command)
 app.command("inspect", no_args_is_help=True)(inspect.command)
 app.add_typer(blend.app, name="blend")
+app.add_typer(cache.app, name="cache")
 app.add_typer(criteo.app, name="criteo")
 app.add_typer(speech.app, name="speech")
 app.add_typer(megatron.app, name="megatron")

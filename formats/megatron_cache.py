@@ -23,6 +23,8 @@ from dprep.formats.units import MIB, format_size
 
 GPT, BLENDED = "GPTDataset", "BlendedDataset"
 DESCRIPTION = "description.txt"
+STEERED_MARK = "dprep-steered.txt"
+"""Marks a cache whose training arrays hold another order than Megatron would build."""
 REBUILD = "Delete that dataset's files, and let Megatron or dprep build them again."
 
 _FILE = re.compile(
@@ -77,6 +79,12 @@ class CachedDataset:
     @property
     def arrays(self) -> tuple[str, ...]:
         return {GPT: STREAM_ARRAYS, BLENDED: BLEND_ARRAYS}.get(self.kind, ("sample_index.npy",))
+
+    @property
+    def steered(self) -> bool:
+        """Whether its order is dprep's: of a blend with phases, exclusions or a past."""
+        mark = os.path.join(self.folder, STEERED_MARK)
+        return self.split == "train" and storage.stat(mark) is not None
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, self.files + name)

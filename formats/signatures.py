@@ -12,9 +12,9 @@ PICKLE = "a pickle, which dprep never loads"
 _HEAD_BYTES = 4 * KIB
 _LEAST_OPCODES = 8
 _KINDS = {
-    "a PyTorch checkpoint, which holds a pickle that dprep never loads": rb"PK\3\4.{,200}data\.pkl",
-    "a NumPy archive": rb"PK\3\4.{,200}\.npy",
-    "a zip archive or a spreadsheet": rb"PK\3\4",
+    f"a PyTorch checkpoint: {PICKLE}": rb"PK\x03\x04.{,200}data\.pkl",
+    "a NumPy archive": rb"PK\x03\x04.{,200}\.npy",
+    "a zip archive or a spreadsheet": rb"PK\x03\x04",
     f"a NumPy array of objects: {PICKLE}": rb"\x93NUMPY.{,200}'\|O",
     "a NumPy array": rb"\x93NUMPY",
     "a safetensors file": rb'...\0{5}\{"',
@@ -28,7 +28,7 @@ _KINDS = {
     "a program": rb"\x7fELF",
     "a PDF": rb"%PDF-",
     "an image": rb"\x89PNG\r\n|\xff\xd8\xff.{3}(JFIF|Exif)|GIF8[79]a",
-    "audio": rb"RIFF....WAVE|fLaC[\0\x80]\0|OggS\0|ID3[\2-\4]\0",
+    "audio": rb"RIFF....WAVE|fLaC[\0\x80]\0|OggS\0|ID3[\x02-\x04]\0",
     "a Git LFS pointer, not the data": rb"version https://git-lfs",
 }
 
@@ -43,8 +43,8 @@ def name_of(path: str) -> str | None:
 
 def _is_pickle(head: bytes) -> bool:
     """Its opcodes are only listed. Tokens may start like a pickle, but do not go on like one."""
-    framed = re.match(rb"\x80[\4\5]\x95.{4}\0{4}", head, re.DOTALL)
-    if framed or (not (marked := re.match(rb"\x80[\2-\5]", head)) and head[:1] not in b"(c}]"):
+    framed = re.match(rb"\x80[\x04\x05]\x95.{4}\0{4}", head, re.DOTALL)
+    if framed or (not (marked := re.match(rb"\x80[\x02-\x05]", head)) and head[:1] not in b"(c}]"):
         return bool(framed)
     opcodes = end = 0
     try:

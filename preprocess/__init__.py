@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dprep.preprocess.blending.diff import diff_blends
     from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
+    from dprep.preprocess.inspecting.cache import list_cache, remove_cached
     from dprep.preprocess.inspecting.inspect import inspect, inspect_document, inspect_steps
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.merge_datasets import merge_datasets
@@ -28,10 +29,12 @@ __all__ = [
     "inspect",
     "inspect_document",
     "inspect_steps",
+    "list_cache",
     "merge_datasets",
     "plan_blend",
     "prepare_cache",
     "preprocess_data",
+    "remove_cached",
     "tokenize",
 ]
 
@@ -47,6 +50,8 @@ _MODULES = {
     "prepare_cache": "megatron.prepare_cache",
     "convert": "converting.convert",
     "convert_criteo": "criteo.convert",
+    "list_cache": "inspecting.cache",
+    "remove_cached": "inspecting.cache",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",
     "inspect_steps": "inspecting.inspect",

@@ -19,6 +19,11 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
     return found
 
 
+def without(span: tuple[int, int], ranges: Ranges) -> Ranges:
+    edges = [span[0], *(min(max(at, span[0]), span[1]) for pair in ranges for at in pair), span[1]]
+    return merged(zip(edges[::2], edges[1::2], strict=True))
+
+
 def count(ranges: Ranges) -> int:
     return sum(end - start for start, end in ranges)
 

@@ -22,9 +22,11 @@ from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.inspecting import orders
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
 from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
-from dprep.preprocess.inspecting.permutations import check_permutation
+from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
 from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport, Verdict
 from dprep.preprocess.inspecting.verify import SHARD_CHECKS, check_files, verify_shards
+
+_BLOCK = 1 << 18
 
 
 def inspect_megatron_cache(
@@ -94,7 +96,7 @@ def _verdict(
                 if dataset.kind == BLENDED:
                     found += _check_blend(dataset, described)
                 elif dataset.kind == GPT:
-                    found += _check_gpt(dataset, shards.get(report.shard or ""), inspection)
+                    found += check_gpt(dataset, shards.get(report.shard or ""), inspection)
             inspection.progress.advance(report.samples * 16)
     output = cache_output(folder)
     with inspection.noting(found, output.path(output.manifest)):
@@ -132,51 +134,74 @@ def _check_blend(
         except DprepError as error:
             sizes.append(None)
             yield from Finding.behind(error, child.path(DESCRIPTION))
-    yield from orders.check_draws(chosen, numbers, sizes, in_turn=True)
+    if dataset.steered:  # it is padded to Megatron's size, with entries that are never read
+        yield from orders.check_range(chosen, range(len(sizes)))
+    else:
+        yield from orders.check_draws(chosen, numbers, sizes, chosen.rows, in_turn=True)
 
 
-def _check_gpt(
+def check_gpt(
     dataset: CachedDataset, shard: Shard | None, inspection: Inspection
 ) -> Iterator[Finding]:
+    """Without the shard, the arrays can only be held to each other."""
     said, (documents, rows, shuffle) = dataset.gpt(), map(dataset.array, dataset.arrays)
-    yield from check_permutation(shuffle, [(0, max(0, rows.rows - 1))])
-    yield from (unordered := orders.check_positions(rows, documents.rows))
-    if not documents.rows:
+    samples, stride, steered = max(0, rows.rows - 1), said.sequence_length, dataset.steered
+    if steered:
+        yield from check_distinct(shuffle, samples, inspection.memory)
+    else:
+        yield from check_permutation(shuffle, [(0, samples)])
+    if not (extremes := [(int(b.min()), int(b.max())) for b in documents.blocks(_BLOCK)]):
+        yield from orders.check_positions(rows, int(steered))
         return
-    extremes = [(int(block.min()), int(block.max())) for block in documents.blocks(1 << 18)]
+    yield from (unordered := orders.check_positions(rows, documents.rows))
     held = range(min(low for low, _ in extremes), max(high for _, high in extremes) + 1)
     if not (shard and isinstance(store := shard.store, MegatronStore)):
-        if (count := held.stop - held.start) > documents.rows or documents.rows % count:
-            problem = f"it is not a permutation: {documents.rows:,} entries run from {held.start}"
-            yield Finding.of("permutation", documents.path, f"{problem} to {held.stop - 1}")
-        else:
-            yield from check_permutation(
-                documents, [(held.start, held.stop)], documents.rows // count
-            )
+        yield from () if steered else _check_epochs(documents, held)
         return
     own = said.sequences(store.sequences)
+    if steered:
+        yield from orders.check_range(documents, own)
     # One stray entry is damage, but a whole other range is a shard that has changed.
-    if not own or documents.rows % len(own) or (held != own and _is_whole(documents, held)):
+    elif (
+        not own
+        or documents.rows % len(own)
+        or (held != own and not any(_check_epochs(documents, held)))
+    ):
         found, expected = (f"{span.start} to {span.stop - 1}" for span in (held, own))
         problem = f"{orders.STALE}: its {documents.rows:,} entries hold the sequences {found}, "
         problem += f"but the {dataset.split} split of {shard.prefix} is now {expected}"
         yield Finding.of("stale-index", documents.path, problem, found=found, expected=expected)
         return
-    epochs, stride = documents.rows // len(own), said.sequence_length
-    yield from check_permutation(documents, [(own.start, own.stop)], epochs)
+    else:
+        yield from _check_epochs(documents, own)
     lengths = orders.DocumentLengths(own, store.sequence_lengths, inspection.memory)
-    if abs(epochs * lengths.tokens - (rows.rows - 1) * stride) > stride:
-        fitting = (epochs * lengths.tokens - 1) // stride
-        problem = f"{orders.STALE}: it has {rows.rows - 1:,} samples, "
+    tokens = documents.rows // max(1, len(own)) * lengths.tokens
+    if not steered and abs(tokens - samples * stride) > stride:
+        fitting = max(0, tokens - 1) // stride
+        problem = f"{orders.STALE}: it has {samples:,} samples, "
         problem += f"but the tokens of {shard.prefix} give {fitting:,}"
-        yield Finding.of("stale-index", rows.path, problem, found=rows.rows - 1, expected=fitting)
+        yield Finding.of("stale-index", rows.path, problem, found=samples, expected=fitting)
     if not unordered and own.start <= held.start and held.stop <= own.stop:
-        yield from orders.check_spans(documents, rows, lengths, stride, restarts=False)
+        yield from orders.check_spans(documents, rows, lengths, stride, restarts=steered)
 
 
-def _is_whole(documents: Array, held: range) -> bool:
-    epochs, rest = divmod(documents.rows, held.stop - held.start)
-    return not rest and not any(check_permutation(documents, [(held.start, held.stop)], epochs))
+def documents_of(dataset: CachedDataset, shard: Shard) -> range:
+    """Those of its split. Megatron itself counts sequences."""
+    store = shard.store
+    span = dataset.gpt().sequences(store.sequences)
+    if store.sequences == store.documents:
+        return span
+    lookup = store.lookup(RandomAccess(use_mmap=False), by_sequence=True)
+    edges = span.start, span.stop
+    return range(
+        *(lookup.document_of(n)[0] if n < store.sequences else store.documents for n in edges)
+    )
+
+
+def _check_epochs(documents: Array, sequences: range) -> Iterator[Finding]:
+    """Every epoch holds each of the sequences once."""
+    epochs = max(1, documents.rows // (sequences.stop - sequences.start))
+    return check_permutation(documents, [(sequences.start, sequences.stop)], epochs)
 
 
 def _parts_by_run(
@@ -186,18 +211,6 @@ def _parts_by_run(
     runs: dict[str | None, dict[tuple[Split, str], Part]] = {}
     for dataset, report in described.items():
         if shard := shards.get(report.shard or ""):
-            said, store = dataset.gpt(), shard.store
-            span, lookup = said.sequences(store.sequences), None
-            if store.sequences != store.documents and isinstance(store, MegatronStore):
-                lookup = store.lookup(RandomAccess(use_mmap=False), by_sequence=True)
-            first, last = (
-                store.documents
-                if at == store.sequences
-                else lookup.document_of(at)[0]
-                if lookup
-                else at
-                for at in (span.start, span.stop)
-            )
-            part = Part(shard, range(first, last), dataset.split)
-            runs.setdefault(said.split, {})[dataset.split, shard.prefix] = part
+            part = Part(shard, documents_of(dataset, shard), dataset.split)
+            runs.setdefault(dataset.gpt().split, {})[dataset.split, shard.prefix] = part
     return (list(parts.values()) for parts in runs.values())

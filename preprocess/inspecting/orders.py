@@ -30,6 +30,7 @@ _PAST_THE_END = Rule(
     "row",
     STALE + ": row {position} reaches token {found} of a document that has {expected}",
 )
+_PAST_THE_SHARD = _PAST_THE_END._replace(wording=_PAST_THE_END.wording.replace("document", "shard"))
 _OVERDRAWN = Rule(
     "stale-index",
     "entry",
@@ -110,11 +111,8 @@ def check_spans(
             positions = positions - positions[0]
             steps = np.diff(offsets_of(own)[positions] + offsets)
             may_be_short = (offsets[1:] == 0) & restarts
-            may_be_short[-1] |= (
-                stretch.start + high == rows.rows - 1
-                and positions[-1] >= 0
-                and (int(block[high, 0]) == documents.rows - 1 and offsets[-1] >= own[-1] - 1)
-            )
+            if block[high, 0] == documents.rows - 1 and offsets[-1] >= own[-1] - 1:
+                may_be_short[-1] = True  # Megatron may keep the partial sample at the very end
             wrong = (steps != stride) & ~(may_be_short & (steps >= 0) & (steps < stride))
             spans.check(wrong, first, steps, stride)
             sizes = own[positions[1:]]
@@ -132,22 +130,32 @@ def check_pieces(pieces: Array, lengths: DocumentLengths) -> list[Finding]:
     return list(overruns)
 
 
+def check_windows(windows: Array, shard_tokens: list[int], width: int) -> list[Finding]:
+    """Each row is a shard, a document, and the token at which a window starts."""
+    if found := check_range(windows, range(len(shard_tokens)), 0):
+        return found
+    overruns = Breaches(_PAST_THE_SHARD, windows.path)
+    for first, block in windows.numbered_blocks(_ROWS):
+        starts, sizes = block[:, 2], np.take(shard_tokens, block[:, 0])
+        overruns.check((starts < 0) | (starts > sizes - width), first, starts + width, sizes)
+    return list(overruns)
+
+
 def check_draws(
-    datasets: Array, samples: Array, sizes: Sequence[int | None], *, in_turn: bool
+    datasets: Array, samples: Array, sizes: Sequence[int | None], used: int, *, in_turn: bool
 ) -> list[Finding]:
-    """A blend's two arrays. A dataset whose size is not known is taken to be large enough."""
-    if samples.rows != datasets.rows:
-        problem = f"it has {samples.rows:,} entries, but {datasets.path} has {datasets.rows:,}"
-        return [
-            Finding.of("shape", samples.path, problem, found=samples.rows, expected=datasets.rows)
-        ]
+    """The first `used` entries of a blend's two arrays. A size of None is taken to be enough."""
+    for array, rows in (datasets, max(used, datasets.rows)), (samples, datasets.rows):
+        if array.rows != rows:
+            problem = f"it has {array.rows:,} entries, but the blend has {rows:,} samples"
+            return [Finding.of("shape", array.path, problem, found=array.rows, expected=rows)]
     if found := check_range(datasets, range(len(sizes))):
         return found
     overdrawn, unordered = Breaches(_OVERDRAWN, samples.path), Breaches(_OUT_OF_TURN, samples.path)
     limits = np.array([np.iinfo(np.int64).max if size is None else size for size in sizes])
     drawn = np.zeros(len(sizes), np.int64)
-    for start, chosen in datasets.numbered_blocks(_ROWS):
-        numbers, own = samples.read(start, start + _ROWS), limits.take(chosen)
+    for start, chosen in datasets.numbered_blocks(_ROWS, range(used)):
+        numbers, own = samples.read(start, start + len(chosen)), limits.take(chosen)
         overdrawn.check((numbers < 0) | (numbers >= own), start, numbers, own)
         if in_turn:
             turns = _turns(chosen, drawn)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from dprep.formats.blend.ranges import Ranges, count, within
 from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.npy import Array
+from dprep.formats.tokens.store import Counts, Mask
 
 _BLOCK = 1 << 15
 _COUNTED_AT_ONCE = 1 << 22
@@ -25,8 +27,24 @@ def check_permutation(array: Array, values: Ranges, repeats: int = 1) -> Iterato
     if array.rows != (size := repeats * count(values)):
         problem = f"it has {array.rows:,} entries, but a permutation of its values has {size:,}"
         yield Finding.of("permutation", array.path, problem, found=array.rows, expected=size)
-    elif size and not (shuffle := _Shuffle(array, values, repeats)).fits():
+    elif size and any((shuffle := _Shuffle(array, values, repeats)).excess()):
         yield from shuffle.findings()
+
+
+def check_distinct(array: Array, end: int, memory: int) -> Iterator[Finding]:
+    """For a permutation of the numbers below `end` from which some were taken out."""
+    subject = f"it is not a permutation of numbers from 0 to {end - 1}: "
+    wrong = Breaches(
+        Rule("permutation", "entry", subject + "entry {position} holds {found}"), array.path
+    )
+    for start, block in array.numbered_blocks(_BLOCK):
+        wrong.check((block < 0) | (block >= end), start, block)
+    step = max(_COUNTED_AT_ONCE, memory // 16)
+    for among in (range(low, min(low + step, end)) for low in range(0, end, step)):
+        if (surplus := _counts(array, among) > 1).any():
+            for start, block in array.numbered_blocks(_BLOCK):
+                wrong.check(_marked(block, among, surplus), start, block)
+    return iter(wrong)
 
 
 @dataclass(frozen=True)
@@ -35,7 +53,8 @@ class _Shuffle:
     values: Ranges
     repeats: int
 
-    def fits(self, among: range | None = None) -> bool:
+    def excess(self, among: range | None = None) -> _Sums:
+        """By how much each sum is too large. The first is a count."""
         sums, spans = [0] * 5, self.values
         for block in self.array.blocks(_BLOCK):
             if among:
@@ -49,21 +68,15 @@ class _Shuffle:
         for low, high in (span for span in spans if span[0] < span[1]):
             below = zip(sums, _power_sums(low), _power_sums(high), strict=True)
             sums = [total - self.repeats * (upper - lower) for total, lower, upper in below]
-        return not any(total % (1 << 64) for total in sums)
+        return sums[0], *(total % (1 << 64) for total in sums[1:])
 
     def findings(self) -> Iterator[Finding]:
         """Every stray entry, and the repeated ones of the first range of values that has any."""
-        whole = among = range(self.values[0][0], self.values[-1][1])
-        while len(among) > _COUNTED_AT_ONCE:
-            lower, upper = among[: len(among) // 2], among[len(among) // 2 :]
-            among = upper if self.fits(lower) else lower
-        counts = np.zeros(len(among), np.int64)
-        for block in self.array.blocks(_BLOCK):
-            inside = block[(block >= among.start) & (block < among.stop)]
-            np.add.at(counts, inside.astype(np.int64) - among.start, 1)
-        wanted = within(np.arange(among.start, among.stop), self.values)
-        lacking = np.flatnonzero(wanted & (counts < self.repeats))[:1] + among.start
-        surplus = wanted & (counts > self.repeats)
+        whole = range(self.values[0][0], self.values[-1][1])
+        among, balance = self._narrowed(whole, -1)
+        lacking = np.flatnonzero(balance < 0)[:1] + among.start
+        among, balance = self._narrowed(whole, 1)
+        surplus = balance > 0
 
         subject = f"it is not a permutation of {whole.start} to {whole.stop - 1}"
         subject += f", {self.repeats} times over" * (self.repeats > 1)
@@ -75,13 +88,35 @@ class _Shuffle:
                 "entry {position} holds {found}, which is repeated",
             )
         )
-        for start, stored in self.array.numbered_blocks(_BLOCK):
-            block = stored.astype(np.int64)
-            stray.check(~within(block, self.values), start, stored)
-            counted = (block >= among.start) & (block < among.stop)
-            repeated.check(counted & surplus.take(block - among.start, mode="clip"), start, stored)
+        for start, block in self.array.numbered_blocks(_BLOCK):
+            stray.check(~within(block, self.values), start, block)
+            repeated.check(_marked(block, among, surplus), start, block)
         unplaced = Finding.of("permutation", self.array.path, f"{subject} another is repeated")
         yield from [*stray, *repeated] or [unplaced]
+
+    def _narrowed(self, among: range, sign: int) -> tuple[range, Counts]:
+        """A range of values that come too often (1) or too seldom (-1), and by how much each."""
+        while among.stop - among.start > _COUNTED_AT_ONCE:
+            middle = (among.start + among.stop) // 2
+            entries, *powers = self.excess(lower := range(among.start, middle))
+            is_lower = sign * entries > 0 if entries else any(powers)
+            among = lower if is_lower else range(middle, among.stop)
+        wanted = within(np.arange(among.start, among.stop), self.values)
+        return among, np.where(wanted, _counts(self.array, among) - self.repeats, 0)
+
+
+def _counts(array: Array, among: range) -> Counts:
+    counts = np.zeros(len(among), np.int64)
+    for block in array.blocks(_BLOCK):
+        inside = block[(block >= among.start) & (block < among.stop)]
+        np.add.at(counts, inside.astype(np.int64) - among.start, 1)
+    return counts
+
+
+def _marked(block: npt.NDArray[Any], among: range, marks: Mask) -> Mask:
+    inside = (block >= among.start) & (block < among.stop)
+    marked: Mask = inside & marks.take(block.astype(np.int64) - among.start, mode="clip")
+    return marked
 
 
 def _power_sums(n: int) -> _Sums:

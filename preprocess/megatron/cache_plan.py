@@ -1,6 +1,5 @@
 """The datasets that Megatron would build for a run, each under the hash that it would look for."""
 
-import hashlib
 import json
 import math
 import re
@@ -17,6 +16,8 @@ from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
 from dprep.formats.blend.sources import identify_shard
 from dprep.formats.errors import ConfigError, UsageError
+from dprep.formats.megatron_cache import DESCRIPTION, key_of
+from dprep.formats.megatron_cache import STEERED_MARK as STEERED_MARK
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import format_of
@@ -26,11 +27,6 @@ from dprep.preprocess.megatron.data_lists import DataList
 from dprep.preprocess.megatron.gpt_index import GptIndexTask
 from dprep.preprocess.megatron.identifiers import identifiers
 from dprep.preprocess.megatron.training_flags import TrainingData
-
-STEERED_MARK = "dprep-steered.txt"
-"""Marks a cache whose training arrays hold another order than Megatron would build."""
-
-_DESCRIPTION = "description.txt"
 
 _Span = tuple[float, float]
 _Key = dict[str, Any]
@@ -195,12 +191,12 @@ class CachePlanner:
 
     def _outputs(self, name: str, arrays: Sequence[str]) -> tuple[str, ...]:
         # The description goes last, since Megatron takes a set of files that exist for a hit.
-        return tuple(f"{self._folder}{name}-{file}" for file in (*arrays, _DESCRIPTION))
+        return tuple(f"{self._folder}{name}-{file}" for file in (*arrays, DESCRIPTION))
 
 
 def _named(key: _Key, split: Split) -> tuple[str, str]:
     description = json.dumps(key, indent=4)
-    digest = hashlib.md5(description.encode(), usedforsecurity=False).hexdigest()
+    digest = key_of(description.encode())
     return f"{digest}-{key['class']}-{split}", description
 
 

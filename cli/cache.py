@@ -1,0 +1,83 @@
+"""`dprep cache`."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dprep import preprocess
+from dprep.cli import options
+from dprep.cli.output import Console, columns
+from dprep.formats.units import format_size
+
+if TYPE_CHECKING:
+    from dprep.preprocess.inspecting.cache import CacheEntry
+
+app = typer.Typer(
+    help="List or remove built blends and speech plans.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+CacheDir = Annotated[
+    str, Option(metavar="DIR", help="The cache folder, or a config that names it.")
+]
+
+_SOURCES_SHOWN = 4
+
+
+@app.command()
+def ls(
+    cache: Annotated[str | None, Argument(metavar="[DIR|CONFIG]", help="As --cache-dir.")] = None,
+    cache_dir: CacheDir = "cache",
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """List what a cache holds, the newest first."""
+    report = preprocess.list_cache(cache or cache_dir)
+    title = f"{report.path}: {len(report.entries):,} cached, {format_size(report.size)}"
+    Console(json, quiet).result(report, "\n".join([title, *_lines(report.entries)]))
+
+
+@app.command(no_args_is_help=True)
+def rm(
+    targets: Annotated[
+        list[str] | None,
+        Argument(metavar="KEY|FOLDER|CONFIG...", help="A key may be cut to 4 characters or more."),
+    ] = None,
+    cache_dir: CacheDir = "cache",
+    everything: Annotated[bool, Option("--all", help="Remove all that the cache holds.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Remove built blends. Their sources stay, and so do files that dprep did not write.
+
+    \b
+      dprep cache rm 3f9a
+      dprep cache rm old.yaml
+    """
+    console = Console(json, quiet)
+    report = preprocess.remove_cached(
+        targets or [],
+        cache_dir=cache_dir,
+        everything=everything,
+        dry_run=dry_run,
+        progress=console.progress(),
+    )
+    title = f"{'Would remove' if dry_run else 'Removed'} {len(report.removed):,}"
+    lines = [f"{title}, of {format_size(report.size)}", *_lines(report.removed)]
+    console.result(report, "\n".join(lines), report.warnings)
+
+
+def _lines(entries: list["CacheEntry"]) -> Iterable[str]:
+    rows: list[list[object]] = [["key", "kind", "modified (UTC)", "size", "steps", "samples"]]
+    notes = ["sources"]
+    for entry in entries:
+        when, size = (entry.modified or "")[:16].replace("T", " "), format_size(entry.size)
+        rows.append([entry.key, entry.kind, when, size, entry.steps or "-", entry.samples or "-"])
+        names = entry.sources[:_SOURCES_SHOWN] + ["..."] * (len(entry.sources) > _SOURCES_SHOWN)
+        note = ", ".join(names) if entry.state == "built" else f"({entry.state})"
+        notes.append(f"{note} (continues {entry.continues[:8]})" if entry.continues else note)
+    lines = zip(columns(rows).split("\n"), notes, strict=False)
+    return [f"{line}  {note}" for line, note in lines if entries]

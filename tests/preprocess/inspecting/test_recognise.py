@@ -1,0 +1,142 @@
+import gzip
+import json
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+from dprep.formats.errors import DprepError
+from dprep.formats.megatron_cache import cached_datasets
+from dprep.preprocess import inspect
+from tests.damage_support import EOS, SHARDS, framed
+from tests.support import jsonl, shared, write
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("kind", SHARDS)
+def test_shards(specimen, kind):
+    report = inspect(specimen(kind))
+    named = "megatron" if kind in ("sentences", "multimodal") else kind.removesuffix("-lazy")
+    assert (report.kind, report.documents, report.eos_id) == (named, 40, EOS)
+    assert report.tokens == sum(map(len, framed()))
+    assert (report.sentence_level, report.multimodal) == (kind == "sentences", kind == "multimodal")
+
+
+def test_megatrons_cache_names_its_datasets_and_finds_their_shards(specimen):
+    report = inspect(folder := specimen("megatron-cache"))
+    blend, *children = (each for each in report.datasets if each.split == "train")
+    assert (report.kind, blend.samples, blend.weights) == ("megatron-cache", 150, [0.3, 0.7])
+    paths = {child.key: (child.dataset_path, child.shard) for child in children}
+    assert [paths[key] for key in blend.datasets] == [
+        (p, f"{folder.parent}/{p}") for p in ("a/s", "b/s")
+    ]
+    assert cached_datasets(str(folder))[1].gpt().sequences(40) == range(32)
+    (folder.parent / "a/s.idx").unlink()
+    assert "the shard a/s was not found" in inspect(folder, verify=True).warnings[0]
+
+
+def test_a_folder_of_everything(specimen, tmp_path, dprep):
+    for kind in ("fairseq", "ours", "criteo", "speech", "blend", "megatron-cache"):
+        specimen(kind)
+    write(tmp_path / "model.bin", pickle.dumps(Trap(tmp_path / "sprung")))
+    (tmp_path / "loop").symlink_to(tmp_path)
+
+    def leaves(report):
+        return [leaf for child in report.get("children", ()) for leaf in leaves(child)] or [report]
+
+    report = dprep("inspect", tmp_path, "--verify", "--json").json
+    assert (report["kind"], report["documents"], report["verify"]["findings"]) == (
+        "folder",
+        230,
+        [],
+    )
+    assert {leaf["kind"] for leaf in leaves(report)} == {
+        *("fairseq", "megatron", "criteo", "speech", "blend", "megatron-cache", "corpus", "other")
+    }
+    assert "model.bin is a pickle" in dprep("inspect", tmp_path).out
+    os.truncate(tmp_path / "fairseq/s.bin", 8)
+    assert "fairseq/s.bin: its size is 8 bytes" in dprep("inspect", tmp_path).err
+    assert dprep("inspect", tmp_path, "--verify").code == 1
+
+
+def test_an_unfinished_job_says_how_far_it_got(specimen, dprep):
+    (folder := specimen("ours")).joinpath("manifest.json").unlink()
+    size = sum(path.stat().st_size for path in folder.glob("shard*"))
+    ran = dprep("inspect", folder, "--json")
+    assert (ran.code, ran.json["kind"], ran.json["job"]) == (1, "unfinished", "tokenize")
+    assert (ran.json["tasks_done"], ran.json["tasks"], ran.json["bytes_done"]) == (1, 1, size)
+    os.truncate(folder / "shard-00000.bin", 2)
+    assert "its size is 2 bytes" in dprep("inspect", folder, "--verify").err
+    assert inspect(folder.parent).children[0].kind == "unfinished"
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("name", ["data.pkl", "data.bin", "data.idx", "data.jsonl", "data.npy"])
+def test_a_pickle_is_named_and_never_loaded(tmp_path, name, protocol):
+    path = write(
+        tmp_path / name,
+        pickle.dumps([Trap(tmp_path / "sprung"), *range(protocol % 2 * 9999)], protocol),
+    )
+    for place in (path, tmp_path):
+        with pytest.raises(DprepError, match="is a pickle"):
+            inspect(place, verify=True)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_other_files_are_named_and_refused(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([Trap(tmp_path / "sprung")]))
+    np.save(tmp_path / "floats.npy", np.zeros(3))
+    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", b"")
+    write(tmp_path / "noise", np.random.default_rng(0).bytes(999))
+    os.mkfifo(tmp_path / "pipe")
+    names = {"objects.npy": "pickle", "floats.npy": "NumPy array", "model.pt": "PyTorch"}
+    for name, what in (names | {"noise": "binary data", "pipe": "a pipe"}).items():
+        with pytest.raises(DprepError, match=f"{name} is .*{what}"):
+            inspect(tmp_path / name)
+    assert not (tmp_path / "sprung").exists()
+
+
+RECORD = {"id": "7", "body": "Hello, wide world"}
+
+
+@pytest.mark.parametrize(
+    ("content", "format"),
+    [
+        (json.dumps(RECORD) + "\n", "jsonl"),
+        (gzip.compress(json.dumps(RECORD).encode()), "jsonl"),
+        (json.dumps([RECORD], indent=1), "json"),
+        ('id,body\r\n7,"Hello, wide world"\r\n'.encode("utf-16"), "csv"),
+        ("id\tbody\n7\tHello, wide world\n", "tsv"),
+    ],
+)
+def test_a_raw_corpus_whatever_its_name(tmp_path, content, format):
+    report = inspect(write(tmp_path / "data", content), verify=True)
+    assert (report.kind, report.format, report.keys) == ("corpus", format, ["id", "body"])
+    assert (report.sample, report.text_key, report.records) == (RECORD, "body", 1)
+
+
+def test_a_raw_corpus_is_verified_line_by_line(tmp_path):
+    path = write(
+        tmp_path / "a.jsonl", jsonl(["x" * 999]) + b'{"text": \n{"txt": 1}\n' + jsonl(["b"])
+    )
+    report = inspect(path, verify=True)
+    assert (report.records, report.sample) == (2, {"text": "x" * 400 + "..."})
+    assert [place.position for place in report.verify.details[0].places] == [2, 3]
+
+
+def test_public_corpora():
+    reports = inspect(shared("corpora/same_rows_4_formats"), verify=True).children
+    assert [report.format for report in reports] == ["csv", "jsonl", "parquet", "tsv"]
+    assert (
+        len({(report.sample["text"], report.records, report.text_key) for report in reports}) == 1
+    )
