@@ -100,6 +100,10 @@ class Output(Struct, frozen=True):
         """The relative folder for files that only later stages need."""
         return f"{self.state}/scratch"
 
+    def clear_staging(self) -> None:
+        if not storage.is_url(self.folder):  # whose files are staged elsewhere, without names
+            storage.remove_folder(self.staging_folder)
+
     def is_scratch(self, name: str) -> bool:
         return name.startswith(f"{self.scratch}/")
 

@@ -42,7 +42,9 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
     memory = _PROCESS_BYTES
     if seed is not None:
         allowed = run.memory_allowed()
-        memory = allowed // max(1, min(run.workers or available_cores(), allowed // _PROCESS_BYTES))
+        # On Ray it is each task's, and Ray does the sharing.
+        sharing = 1 if run.engine == "ray" else run.workers or available_cores()
+        memory = allowed // max(1, min(sharing, allowed // _PROCESS_BYTES))
         sorters = _sorters(request, work, names, seed, room=max(MIB, memory // _COPIES))
         stages.append(Stage("sort", sorters, 1, memory, _watch(request.policy)))
         sorted_by, size = [task.name for task in sorters], sum(task.size for task in sorters)

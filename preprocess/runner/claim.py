@@ -62,8 +62,8 @@ def assess(job: Job[Any], options: RunOptions) -> Standing:
     """Raises if the job may neither resume nor start afresh. Writes nothing."""
     output, fingerprint = job.output, job.recipe.fingerprint()
     if job.in_cache:
-        site = Site(output, fingerprint)
-        return Standing(Earlier.at(output), not options.overwrite, fingerprint, site)
+        resuming = bool(options.part) or not options.overwrite
+        return Standing(Earlier.at(output), resuming, fingerprint, Site(output, fingerprint))
     # Before the plan is read, or another part's new files might seem to have none.
     visible = (name for name in job.outputs if not name.startswith(f"{output.state}/"))
     present = storage.stats(map(output.path, visible))
@@ -121,7 +121,7 @@ def claim(job: Job[Any], standing: Standing, options: RunOptions) -> None:
     """
     output, earlier = job.output, standing.earlier
     if not options.part:
-        storage.remove_folder(output.staging_folder)
+        output.clear_staging()
     storage.make_folder(output.staging_folder)
     if earlier.plan and earlier.manifest:
         if not earlier.has_plan_file:

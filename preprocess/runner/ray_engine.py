@@ -1,5 +1,6 @@
 """The Ray engine: each task is a Ray task, which Ray runs again if its worker or node dies."""
 
+import gc
 import socket
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -68,6 +69,10 @@ class RayEngine:
                     self._hear(promise, task := running.pop(promise))
                     advance(task.size)
                     yield task
+        except self._ray.exceptions.RayError as error:
+            raise DprepError(
+                f"the Ray cluster failed: {_gist(error)}", "Run the same command to resume."
+            ) from error
         finally:
             for promise in running:
                 with suppress(Exception):  # the cluster may be what failed
@@ -104,17 +109,21 @@ class RayEngine:
             raise DprepError(f"a Ray worker cannot load dprep: {reason}", _INSTALL_CURE) from error
         except errors.RayError as error:
             raise DprepError(
-                f"Ray gave up on {task.name}, which it tries {RETRIES + 1} times: "
-                + redact(str(error).strip().partition("\n")[0]),
+                f"Ray gave up on {task.name}, which it tries {RETRIES + 1} times: {_gist(error)}",
                 "Run the same command to resume. If memory ran out, lower --workers or --memory.",
             ) from error
         if isinstance(reply, Failed):
             raise reply.error()
 
 
+def _gist(error: Exception) -> str:
+    return redact(str(error).strip().partition("\n")[0])
+
+
 def _obey(order: bytes, cores: int, driver_version: str) -> bytes:
     """On a worker. A failure is returned, so that Ray neither retries nor rewords it."""
     reply: Reply
+    gc.set_threshold(100_000)  # as in dprep's own processes
     try:
         if (own := version("dprep")) != driver_version:
             raise DprepError(f"a Ray worker has dprep {own}, not {driver_version}", _INSTALL_CURE)

@@ -108,16 +108,16 @@ class _Run(Generic[Result]):
             if isinstance(outcome, Outcome):
                 with suppress(StorageError):  # a straggler that is still writing will tidy up
                     storage.remove_folder(output.path(output.scratch))
-                    storage.remove_folder(output.staging_folder)
+                    output.clear_staging()
             return outcome
         except BaseException:
             if not self._options.part:
                 with suppress(StorageError):  # a killed worker cannot tidy up after itself
-                    storage.remove_folder(output.staging_folder)
+                    output.clear_staging()
             raise
 
     def _work(self) -> Outcome[Result] | Remaining:
-        """Whoever publishes removes the scratch files, from under any part that runs twice."""
+        """Whoever publishes removes the scratch files, from under any other run of the job."""
         try:
             claim(self._job, self._standing, self._options)
             try:
@@ -129,7 +129,9 @@ class _Run(Generic[Result]):
                 return self._published_by_another() or remaining
             return self._publish()
         except DprepError:
-            if self._options.part and (outcome := self._published_by_another()):
+            # A cache's stamp never changes, so there the manifest may be the one to overwrite.
+            replacing = self._job.in_cache and not self._standing.resuming
+            if not replacing and (outcome := self._published_by_another()):
                 return outcome
             raise
 
@@ -174,7 +176,8 @@ class _Run(Generic[Result]):
         return [task for task in tasks if task.name not in found]
 
     def _run_tasks(self, stage: Stage[Any], own: list[Task[Any]], pending: list[Task[Any]]) -> None:
-        if self._job.in_cache:  # whose readers look for files, not for the manifest
+        # Megatron looks in a cache for files, not for the manifest.
+        if self._job.in_cache and not self._options.part:
             for task in pending:
                 self._site.retract(task)
         self._engine = engine = self._engine or start_engine(self._options)

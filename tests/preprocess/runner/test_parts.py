@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError, OutputError, UsageError
+from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess import Progress, convert, convert_criteo, inspect, tokenize
+from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.parts import Part
+from dprep.preprocess.runner.run import run_share
 from tests.criteo_support import MULTI_HOT_SIZES, write_days
 from tests.support import DPREP, ROOT, jsonl, prose, stamps, visible_files, write
 
@@ -209,6 +212,28 @@ def test_convert_shuffles_in_two_rounds_on_machines_of_any_size(source, expected
     assert convert(tokens, out, part="1/2", memory="1GB", **options).remaining.stage == "convert"
     assert convert(tokens, out, part="0/2", memory="2GB", **options).complete
     assert visible_files(out) == visible_files(tmp_path / "whole")
+
+
+class Note(Task[int], frozen=True):
+    def run(self, context) -> int:
+        for name in self.outputs:
+            context.create(name).write(b"x")
+        return 0
+
+
+def test_parts_with_overwrite_finish_a_job_in_a_cache(tmp_path):
+    stage = Stage("note", [Note(name=name, outputs=(name,)) for name in "abc"])
+    recipe = Recipe(job="notes", algorithm=1, options={}, inputs=[])
+    job = Job(recipe, Output(str(tmp_path)), [stage], Note(name="z", outputs=()), in_cache=True)
+    for number in range(2):
+        outcome = run_share(job, RunOptions(workers=1, overwrite=True, part=Part(number, 2)))
+    assert [file.name for file in outcome.files] == ["a", "b", "c"]
+
+
+def test_two_whole_runs_without_locks_both_succeed(source, expected, tmp_path):
+    overtake = Midway(lambda: tokenize(source, tmp_path, **OPTIONS))
+    assert tokenize(source, tmp_path, progress=overtake, **OPTIONS).complete
+    assert visible_files(tmp_path) == expected
 
 
 @pytest.mark.parametrize("text", ["3/3", "1", "-1/2", "0/0", "a/b", "1/2/3", ""])
