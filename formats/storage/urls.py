@@ -25,7 +25,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
     """The one spelling of a path or URL. A URL that holds credentials is refused unrepeated."""
     if not is_url(text := os.fspath(path)):
         if isinstance(path, os.PathLike) and (bent := re.match(r"(s3a?|gc?s|az|abfss?):/", text)):
-            raise UsageError(f"a {bent[1]}:// URL was passed as a Path", "Pass it as a string.")
+            raise UsageError(f"the {bent[1]}:// URL was passed as a Path", "Pass it as a string.")
         return os.path.abspath(os.path.expanduser(text))
     scheme, _, rest = text.partition("://")
     if (scheme := scheme.lower()) == "file":
@@ -39,7 +39,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
     )
     if signed_in or re.search(r"\?[\w-]+=", rest):
         raise UsageError(
-            f"a {scheme}:// URL holds credentials or a query, which the manifest would record",
+            f"the {scheme}:// URL holds credentials or a query, which the manifest would record",
             "Give the plain URL, and put credentials in the environment or the store's own config.",
         )
     place = posixpath.normpath(rest)

@@ -62,7 +62,9 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
     ):
         if outcome := _finished(job, standing := assess(job, options)):
             return outcome
-        return _Run(job, standing, options).carry_out()
+        # Before the folder is claimed, so that a cluster that is not there costs no earlier output.
+        with closing(start_engine(options)) as engine:
+            return _Run(job, standing, options, engine).carry_out()
 
 
 def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
@@ -94,12 +96,14 @@ def _finished(job: Job[Result], standing: Standing) -> Outcome[Result] | None:
 
 
 class _Run(Generic[Result]):
-    def __init__(self, job: Job[Result], standing: Standing, options: RunOptions) -> None:
+    def __init__(
+        self, job: Job[Result], standing: Standing, options: RunOptions, engine: Engine
+    ) -> None:
         self._job, self._standing, self._options = job, standing, options
         self._site, self._part = standing.site, options.part or WHOLE
         self._receipts: dict[str, Receipt] = {}
         self._tasks_run = 0
-        self._engine: Engine | None = None
+        self._engine = engine
 
     def carry_out(self) -> Outcome[Result] | Remaining:
         output = self._job.output
@@ -120,12 +124,7 @@ class _Run(Generic[Result]):
         """Whoever publishes removes the scratch files, from under any other run of the job."""
         try:
             claim(self._job, self._standing, self._options)
-            try:
-                remaining = self._run_stages()
-            finally:
-                if self._engine:
-                    self._engine.close()
-            if remaining:
+            if remaining := self._run_stages():
                 return self._published_by_another() or remaining
             return self._publish()
         except DprepError:
@@ -180,13 +179,14 @@ class _Run(Generic[Result]):
         if self._job.in_cache and not self._options.part:
             for task in pending:
                 self._site.retract(task)
-        self._engine = engine = self._engine or start_engine(self._options)
         progress, total = self._options.progress, sum(task.size for task in own)
         if done := len(own) - len(pending):
             progress.note(f"resuming {stage.name}: {done:,} of {len(own):,} tasks are done")
         progress.start(stage.name, total, total - sum(task.size for task in pending))
         try:
-            with closing(engine.run(stage, pending, self._site, progress.advance)) as finished:
+            with closing(
+                self._engine.run(stage, pending, self._site, progress.advance)
+            ) as finished:
                 for task in finished:
                     self._tasks_run += 1
                     if self._pending(stage, [task]):

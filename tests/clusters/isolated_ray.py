@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -66,11 +67,22 @@ def test_a_cluster_that_dprep_starts_reports_nothing_and_ends_with_it(tmp_path):
     assert not raylet.is_running() or raylet.status() == psutil.STATUS_ZOMBIE
 
 
-def test_an_address_where_no_cluster_answers(dprep, tmp_path):
-    source = write(tmp_path / "in.jsonl", jsonl("a"))
-    flags = ["--tokenizer", "bytes", "--engine", "ray", "--ray-address", "127.0.0.1:9"]
-    ran = dprep("tokenize", source, "-o", tmp_path / "out", *flags)
-    assert (ran.code, "no Ray cluster answers at 127.0.0.1:9" in ran.err) == (1, True)
+@pytest.mark.parametrize(
+    ("flags", "installed", "code", "message"),
+    [
+        ("--engine ray --ray-address 127.0.0.1:9", True, 1, "no Ray cluster answers at 127.0.0.1"),
+        ("--ray-address 127.0.0.1:9", True, 2, "needs --engine ray"),
+        ("--engine ray", False, 1, "pip install '.[ray]'"),
+    ],
+)
+def test_no_cluster_costs_no_output(dprep, tmp_path, monkeypatch, flags, installed, code, message):
+    source, out = write(tmp_path / "in.jsonl", jsonl("a")), tmp_path / "out"
+    tokenize(source, out, tokenizer="bytes")
+    before = visible_files(out)
+    if not installed:
+        monkeypatch.setitem(sys.modules, "ray", None)
+    ran = dprep("tokenize", source, "-o", out, "--tokenizer=bytes", "--overwrite", *flags.split())
+    assert (ran.code, message in ran.err, visible_files(out)) == (code, True, before)
 
 
 @pytest.fixture(scope="module")
