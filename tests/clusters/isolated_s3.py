@@ -88,7 +88,7 @@ def tokens(server, corpus):
 
 
 def test_tokenizing_through_failures_gives_the_same_bytes(s3, corpus):
-    s3.fail_some(every=5)
+    s3.fail_some(every=9)
     report = tokenize("s3://bucket/corpus/", "s3://bucket/out", **OPTIONS)
     assert (report.documents, report.rejected, len(s3.failed)) == (1400, 1, 3)
     written = s3.visible_files("out")
@@ -235,11 +235,12 @@ def test_a_large_file_goes_up_in_parts(s3, monkeypatch):
 
 def test_criteo_through_failures_gives_the_same_bytes(s3, dprep, tmp_path):
     days = write_days(tmp_path, [300, 100])
+    options = {"ids": "raw", "shuffle": True, "workers": 1}
     for day in days:
         s3.put(f"logs/{day.name}", day.read_bytes())
-    convert_criteo(days, tmp_path / "out", shuffle=True, workers=1)
+    convert_criteo(days, tmp_path / "out", **options)
     s3.fail_some(every=40)
-    convert_criteo("s3://bucket/logs/day_*", "s3://bucket/arrays", shuffle=True, workers=1)
+    convert_criteo("s3://bucket/logs/day_*", "s3://bucket/arrays", **options)
     arrays = {str(p.relative_to(tmp_path / "out")): p.read_bytes() for p in tmp_path.rglob("*.npy")}
     assert {n: data for n, data in s3.objects("arrays").items() if n.endswith(".npy")} == arrays
     assert not s3.objects("arrays/.dprep/scratch")

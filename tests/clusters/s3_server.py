@@ -51,14 +51,16 @@ class Server:
         return {name: data for name, data in self.objects(folder).items() if "/" not in name}
 
     def fail_some(self, every):
-        """But no request twice, so that a client's patience is never a matter of luck."""
+        """But no request often, so that a client's patience is never a matter of luck."""
         spared = set()
 
         def fault(request):
+            if request.range and ".jsonl" in request.key and not self.failed["cut"]:
+                return "cut"
             if len(self.requests) % every or request in spared:
                 return None
             spared.add(request)
-            return FAULTS[len(spared) % (3 if request.range else 2)]
+            return min(FAULTS[: 3 if request.range else 2], key=self.failed.__getitem__)
 
         self.fault = fault
 

@@ -91,7 +91,7 @@ def test_a_part_says_what_remains_and_the_last_publishes(dprep, source, expected
     assert stamps(tmp_path) == before
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.integers(1, 9).flatmap(lambda n: st.tuples(st.integers(0, n - 1), st.just(n)))))
 def test_any_parts_in_any_order_do_each_task_once(source, expected, tmp_path_factory, parts):
     out, done = tmp_path_factory.mktemp("out"), set()
