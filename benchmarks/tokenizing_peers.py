@@ -1,8 +1,36 @@
 """The peers of `dprep tokenize`, each as a process: PEER TOKENIZER_JSON CORPUS [OUTPUT]."""
 
+import hashlib
+import json
 import os
 import sys
+import time
+from itertools import islice
 from pathlib import Path
+
+BATCH = 1000
+
+
+def tokenizers(tokenizer: str, corpus: str) -> None:
+    """Its quickest batch call, which skips offsets. The time spent on the checksum is reported."""
+    import msgspec
+    import numpy as np
+    from tokenizers import Tokenizer
+
+    loaded = Tokenizer.from_file(tokenizer)
+    loaded.no_truncation()
+    loaded.no_padding()
+    ids, lengths, checking = hashlib.sha256(), hashlib.sha256(), 0.0
+    for path in sorted(Path(corpus).glob("*.jsonl")):
+        with open(path, "rb") as file:
+            while texts := [msgspec.json.decode(line)["text"] for line in islice(file, BATCH)]:
+                encodings = loaded.encode_batch_fast(texts, add_special_tokens=False)
+                started = time.thread_time()
+                for encoding in filter(len, encodings):
+                    ids.update(np.array(encoding.ids, np.uint32))
+                    lengths.update(np.int64(len(encoding)).tobytes())
+                checking += time.thread_time() - started
+    print(json.dumps({"digest": ids.hexdigest() + lengths.hexdigest(), "checking": checking}))
 
 
 def gigatoken(tokenizer: str, corpus: str) -> None:
@@ -33,4 +61,5 @@ def datatrove(tokenizer: str, corpus: str, output: str) -> None:
 
 
 if __name__ == "__main__":
-    {"gigatoken": gigatoken, "datatrove": datatrove}[sys.argv[1]](*sys.argv[2:])
+    peers = {"tokenizers": tokenizers, "gigatoken": gigatoken, "datatrove": datatrove}
+    peers[sys.argv[1]](*sys.argv[2:])

@@ -34,6 +34,12 @@ def inlined(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return _Deferred(function, inline="always")
 
 
+def helper(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A helper of kernels that LLVM inlines, which compiles far sooner than numba's inlining."""
+    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return _Deferred(function, forceinline=True, error_model="numpy", _nrt=False, **unwrapped)
+
+
 def instruction(define: Callable[..., Any]) -> Callable[..., Any]:
     """An LLVM instruction that numba has no spelling for."""
     import numba.extending

@@ -14,7 +14,7 @@ from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.probes import probes
-from dprep.preprocess.tokenizer.structure import MISREAD, why_not_fast
+from dprep.preprocess.tokenizer.structure import MISREAD, Structure, Unproven, suits_fastokens
 
 # `tokenizers` is so much slower that checking a character for this many tokens costs about 3%.
 _TOKENS_PER_CHECKED = 1600
@@ -54,14 +54,19 @@ def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> 
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     reference = _Tokenizers(model, parse_special)
-    reason = why_not_fast(model.content) if fast else "--no-fast was given"
-    if reason is None:
-        try:
-            return _Fastokens(model, reference, parse_special)
-        except TokenizerError as error:
-            reason = error.message
-    reference.note = reason
-    return reference
+    try:
+        if not fast:
+            raise Unproven("--no-fast was given")
+        structure = Structure.of(model.content)
+        if suits_fastokens(structure):
+            engine: _Checked = _Fastokens(model, reference)
+        else:
+            engine = _Kernels(model, structure, reference)
+        engine.probe(model)
+    except Unproven as reason:
+        reference.note = reason.message
+        return reference
+    return engine
 
 
 class _Bytes(Engine):
@@ -113,6 +118,7 @@ class _Tokenizers(Engine):
     name = "tokenizers"
 
     def __init__(self, model: TokenizerModel, parse_special: bool) -> None:
+        self.parse_special = parse_special
         self._tokenizer = model.huggingface
         if not parse_special:
             self._tokenizer = type(self._tokenizer).from_buffer(model.content)
@@ -127,39 +133,25 @@ class _Tokenizers(Engine):
         return Encoded.of(self.rows(texts))
 
 
-class _Fastokens(Engine):
+class _Checked(Engine):
     """Never trusted alone: probed when loaded, and sampled against `tokenizers` in every batch."""
 
-    name = "fastokens"
+    _reference: _Tokenizers
 
-    def __init__(self, model: TokenizerModel, reference: _Tokenizers, parse_special: bool) -> None:
-        import fastokens
+    def _encode(self, texts: list[str]) -> Encoded:
+        raise NotImplementedError
 
-        self._reference = reference
-        self._split_special = not parse_special
-        saved = msgspec.json.decode(model.content, type=dict[str, Raw])
-        saved["post_processor"] = Raw(b"null")
-        self._first_filler = model.vocab_size if _fill_missing_bytes(saved, model) else None
+    def probe(self, model: TokenizerModel) -> None:
         added = model.huggingface.get_added_tokens_decoder()
         texts = probes([added[token_id].content for token_id in sorted(added)])
-        try:
-            self._tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(saved).decode())
-            found, expected = self._encode(texts), reference.encode(texts)
-        except BaseException as error:
-            if not _is_engine_failure(error):
-                raise
-            raise TokenizerError(f"fastokens cannot run it ({error})") from error
+        with _refused_on_failure(self.name):
+            found, expected = self._encode(texts), self._reference.encode(texts)
         if not all(map(np.array_equal, found, expected)):
-            raise TokenizerError("fastokens gives other ids on a probe string")
+            raise Unproven(f"{self.name} gives other ids on a probe string")
 
     def encode(self, texts: list[str]) -> Encoded:
-        runs = [
-            (self._reference.encode if misread else self._encode_checked)(list(run))
-            for misread, run in groupby(texts, lambda text: MISREAD in text)
-        ] or [Encoded.of([])]
-        return runs[0] if len(runs) == 1 else Encoded(*map(np.concatenate, zip(*runs, strict=True)))
-
-    def _encode_checked(self, texts: list[str]) -> Encoded:
+        if not texts:
+            return Encoded.of([])
         try:
             encoded = self._encode(texts)
         except BaseException as error:
@@ -168,19 +160,6 @@ class _Fastokens(Engine):
             return self._reference.encode(texts)
         self._check_sample(texts, encoded)
         return encoded
-
-    def _encode(self, texts: list[str]) -> Encoded:
-        ids, offsets = self._tokenizer.encode_batch_flat(
-            texts, split_special_tokens=self._split_special
-        )
-        flat, edges = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
-        if self._first_filler is None or flat.max(initial=0) < self._first_filler:
-            return Encoded(flat, np.diff(edges))
-        rows = np.split(flat, edges[1:-1])
-        places = np.flatnonzero(flat >= self._first_filler)
-        for number in np.unique(np.searchsorted(edges, places, "right") - 1):
-            rows[number] = self._reference.encode([texts[number]]).ids
-        return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
 
     def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
         # The token count is as good as a random number, and the same on every run.
@@ -198,13 +177,61 @@ class _Fastokens(Engine):
             found = self._encode([text]).ids
         if found.tolist() != self._reference.rows([text])[0]:
             raise TokenizerError(
-                f"fastokens and tokenizers give different ids for {excerpt(text)}",
+                f"{self.name} and tokenizers give different ids for {excerpt(text)}",
                 "No shard of this job can be trusted. Run it again with --no-fast --overwrite.",
             )
 
 
+class _Kernels(_Checked):
+    name = "numba"
+
+    def __init__(self, model: TokenizerModel, structure: Structure, reference: _Tokenizers) -> None:
+        from dprep.preprocess.tokenizer.kernels import pipeline
+
+        self._reference = reference
+        self._pipeline = pipeline.Pipeline(model, structure, reference.parse_special)
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        return Encoded(*self._pipeline.encode(texts))
+
+
+class _Fastokens(_Checked):
+    name = "fastokens"
+
+    def __init__(self, model: TokenizerModel, reference: _Tokenizers) -> None:
+        import fastokens
+
+        self._reference = reference
+        saved = msgspec.json.decode(model.content, type=dict[str, Raw])
+        saved["post_processor"] = Raw(b"null")
+        self._first_filler = model.vocab_size if _fill_missing_bytes(saved, model) else None
+        with _refused_on_failure(self.name):
+            self._tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(saved).decode())
+
+    def encode(self, texts: list[str]) -> Encoded:
+        checked = super().encode
+        runs = [
+            (self._reference.encode if misread else checked)(list(run))
+            for misread, run in groupby(texts, lambda text: MISREAD in text)
+        ] or [Encoded.of([])]
+        return runs[0] if len(runs) == 1 else Encoded(*map(np.concatenate, zip(*runs, strict=True)))
+
+    def _encode(self, texts: list[str]) -> Encoded:
+        ids, offsets = self._tokenizer.encode_batch_flat(
+            texts, split_special_tokens=not self._reference.parse_special
+        )
+        flat, edges = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
+        if self._first_filler is None or flat.max(initial=0) < self._first_filler:
+            return Encoded(flat, np.diff(edges))
+        rows = np.split(flat, edges[1:-1])
+        places = np.flatnonzero(flat >= self._first_filler)
+        for number in np.unique(np.searchsorted(edges, places, "right") - 1):
+            rows[number] = self._reference.encode([texts[number]]).ids
+        return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
+
+
 def _fill_missing_bytes(saved: dict[str, Raw], model: TokenizerModel) -> bool:
-    """Give ids past the vocabulary to the bytes that it lacks, as SmolLM2's does.
+    """Give ids past the vocabulary to the bytes that it lacks.
 
     fastokens refuses a vocabulary without them. A text that needs one is left to `tokenizers`.
     """
@@ -213,7 +240,7 @@ def _fill_missing_bytes(saved: dict[str, Raw], model: TokenizerModel) -> bool:
     bpe = model.huggingface.model
     missing = [byte for byte in sorted(ByteLevel.alphabet()) if bpe.token_to_id(byte) is None]
     # Those that it may lack stand for bytes that UTF-8 never uses.
-    if b'"ByteLevel"' not in bytes(saved["pre_tokenizer"]) or set(missing) <= set("ÀÁõö÷øùúûüýþÿ"):
+    if set(missing) <= set("ÀÁõö÷øùúûüýþÿ"):
         return False
     fields = msgspec.json.decode(saved["model"], type=dict[str, Raw])
     vocab = msgspec.json.decode(fields["vocab"], type=dict[str, int])
@@ -230,6 +257,16 @@ def encoding_failures() -> Iterator[None]:
         if not _is_engine_failure(error):
             raise
         raise InputError(f"the tokenizer cannot encode this text: {error}") from error
+
+
+@contextmanager
+def _refused_on_failure(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not _is_engine_failure(error):
+            raise
+        raise Unproven(f"{engine} cannot run it ({error})") from error
 
 
 def _is_engine_failure(error: BaseException) -> bool:

@@ -1,13 +1,16 @@
-"""The tokenizer structures on which fastokens has been shown to give `tokenizers`' ids.
+"""What a saved tokenizer is made of, and the structures that fastokens is trusted with.
 
-A structure is admitted here only with a case in tests/preprocess/tokenizer/test_engines.py,
-which sweeps Unicode through both engines.
+A structure is admitted here, or in kernels/pipeline.py, only with a case in
+tests/preprocess/tokenizer/test_engines.py, which sweeps Unicode through its engine.
 """
 
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
+
+from dprep.formats.errors import TokenizerError
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,25 +30,59 @@ SPLIT_PATTERNS = {
 MISREAD = "'ſ"
 """Only `tokenizers` folds the long s into (?i:'s), so texts that hold this are left to it."""
 
-Step = dict[str, Any]
+SavedStep = dict[str, Any]
+Model = TypeVar("Model")
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-_BYTE_LEVEL_SPLITS: list[list[Step]] = [
-    [_BYTE_LEVEL],
-    [_BYTE_LEVEL | {"add_prefix_space": True}],
-    [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
-    *(
-        [
-            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
-            _BYTE_LEVEL | {"use_regex": False},
-        ]
-        for regex in SPLIT_PATTERNS.values()
-    ),
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_PATTERN_SPLITS: list[list[SavedStep]] = [
+    [
+        {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
+        _BYTE_LEVEL | {"use_regex": False},
+    ]
+    for regex in SPLIT_PATTERNS.values()
 ]
-_LLAMA_2_NORMALIZER: list[Step] = [
+_FASTOKENS_SPLITS = [[_BYTE_LEVEL], [_BYTE_LEVEL | {"add_prefix_space": True}], *_PATTERN_SPLITS]
+_NFC: list[SavedStep] = [{"type": "NFC"}]
+_LLAMA_2_NORMALIZER: list[SavedStep] = [
     {"type": "Prepend", "prepend": "▁"},
     {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
 ]
+
+
+class Unproven(TokenizerError):
+    """What keeps a tokenizer from a fast engine."""
+
+
+class SavedWordPiece(Struct):
+    vocab: dict[str, int]
+    unk_token: str
+    continuing_subword_prefix: str
+    max_input_chars_per_word: int
+
+
+class SavedUnigram(Struct):
+    vocab: list[tuple[str, float]]
+    unk_id: int | None
+    byte_fallback: bool
+
+
+class _BpeSettings(Struct):
+    unk_token: str | None
+    continuing_subword_prefix: str | None
+    end_of_word_suffix: str | None
+    fuse_unk: bool
+    byte_fallback: bool
+    ignore_merges: bool
+
+
+class SavedBpe(_BpeSettings):
+    vocab: dict[str, int]
+    merges: list[tuple[str, str]]
+
+
+class _Kind(Struct):
+    type: str
 
 
 class _AddedToken(Struct):
@@ -54,58 +91,81 @@ class _AddedToken(Struct):
     normalized: bool
 
 
-class _Model(Struct):
-    type: str
-    vocab: Raw
-    continuing_subword_prefix: str | None = None
-    end_of_word_suffix: str | None = None
-    byte_fallback: bool = False
+class Structure(Struct):
+    """Of a tokenizer.json as `tokenizers` itself saves it, with no field left out."""
 
-
-class _Structure(Struct):
-    model: _Model
-    normalizer: Step | None
-    pre_tokenizer: Step | None
+    saved_model: Raw = msgspec.field(name="model")
+    normalizer: SavedStep | None
+    pre_tokenizer: SavedStep | None
     added_tokens: list[_AddedToken]
 
+    @classmethod
+    def of(cls, content: bytes) -> "Structure":
+        return msgspec.json.decode(content, type=cls)
 
-def why_not_fast(content: bytes) -> str | None:
-    """What keeps a saved tokenizer from the fast engine, or None if nothing does."""
-    saved = msgspec.json.decode(content, type=_Structure)
-    model, added = saved.model, saved.added_tokens
-    if model.type != "BPE":
-        return f"it is a {model.type} model"
-    if model.continuing_subword_prefix or model.end_of_word_suffix:
-        return "it marks the parts of words"
-    if any(token.single_word for token in added):
-        return "it has single-word added tokens"
-    if _overlap(*([t.content for t in added if t.normalized is kind] for kind in (True, False))):
-        return "its normalized and raw added tokens overlap"
-    normalizer = _steps(saved.normalizer, "normalizers")
-    splits = _steps(saved.pre_tokenizer, "pretokenizers")
-    if normalizer in ([], [{"type": "NFC"}]) and splits in _BYTE_LEVEL_SPLITS:
-        return "it mixes byte levels with byte fallback" if model.byte_fallback else None
-    if normalizer == _LLAMA_2_NORMALIZER and not splits and not any(t.normalized for t in added):
-        vocab = msgspec.json.decode(model.vocab, type=dict[str, int])
-        if model.byte_fallback and all(f"<0x{byte:02X}>" in vocab for byte in range(256)):
-            return None
-    return "its normalizer and pre-tokenizer are not among those proven exact"
+    def model(self, kind: type[Model]) -> Model:
+        return msgspec.json.decode(self.saved_model, type=kind)
+
+    @property
+    def kind(self) -> str:
+        return self.model(_Kind).type
+
+    @property
+    def normalizers(self) -> list[SavedStep]:
+        return _steps(self.normalizer, "normalizers")
+
+    @property
+    def pre_tokenizers(self) -> list[SavedStep]:
+        return _steps(self.pre_tokenizer, "pretokenizers")
+
+
+def require_plain_words(saved: _BpeSettings, *, byte_level: bool) -> None:
+    if saved.continuing_subword_prefix or saved.end_of_word_suffix:
+        raise Unproven("it marks the parts of words")
+    if byte_level and saved.byte_fallback:
+        raise Unproven("it mixes byte levels with byte fallback")
+
+
+def suits_fastokens(structure: Structure) -> bool:
+    """Byte-level BPE with a pattern that it has a scanner for. It is slow on the others."""
+    added = structure.added_tokens
+    raw, normalized = ([t.content for t in added if t.normalized is kind] for kind in (False, True))
+    if structure.kind != "BPE" or structure.pre_tokenizers not in _FASTOKENS_SPLITS:
+        return False
+    require_plain_words(structure.model(_BpeSettings), byte_level=True)
+    return (
+        structure.normalizers in ([], _NFC)
+        and not any(token.single_word for token in added)
+        and not _overlap(raw, normalized)
+    )
+
+
+def fallback_ids(vocab: dict[str, int]) -> list[int]:
+    try:
+        return [vocab[f"<0x{byte:02X}>"] for byte in range(256)]
+    except KeyError:
+        raise Unproven("its byte fallback lacks some bytes") from None
 
 
 def spelling_of(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
     """How tokens spell their text, if they add nothing to it but Llama 2's spaces."""
-    if why_not_fast(content):
+    structure = Structure.of(content)
+    if structure.kind != "BPE":
         return None
-    saved = msgspec.json.decode(content, type=_Structure)
-    normalizer = _steps(saved.normalizer, "normalizers")
-    if normalizer == _LLAMA_2_NORMALIZER:
-        return "prefixed"
-    if any(step.get("add_prefix_space") for step in _steps(saved.pre_tokenizer, "pretokenizers")):
-        return None
-    return "nfc" if normalizer else "bytes"
+    normalizers, splits = structure.normalizers, structure.pre_tokenizers
+    with suppress(Unproven):
+        require_plain_words(structure.model(_BpeSettings), byte_level=bool(splits))
+        if splits in ([_BYTE_LEVEL], [_DIGITS, _BYTE_LEVEL], *_PATTERN_SPLITS):
+            return "nfc" if normalizers == _NFC else None if normalizers else "bytes"
+        if normalizers == _LLAMA_2_NORMALIZER and not splits:
+            saved = structure.model(SavedBpe)
+            fallback_ids(saved.vocab)
+            if saved.byte_fallback and not any(t.normalized for t in structure.added_tokens):
+                return "prefixed"
+    return None
 
 
-def _steps(step: Step | None, members: str) -> list[Step]:
+def _steps(step: SavedStep | None, members: str) -> list[SavedStep]:
     if step is None:
         return []
     if step["type"] == "Sequence":

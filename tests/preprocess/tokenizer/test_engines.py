@@ -2,10 +2,7 @@
 
 import functools
 import json
-import os
 import random
-import sys
-import unicodedata
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -17,20 +14,18 @@ from dprep.preprocess.tokenizer.load import from_json, load_tokenizer
 from dprep.preprocess.tokenizer.probes import AWKWARD
 from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
 from tests.support import GPT2, jsonl, prose, read_ids, write
-
-SWEEP_SEED = int(os.environ.get("FULL_SWEEP", 0))
-"""FULL_SWEEP=1, 2, ... sweeps every code point, each number with another vocabulary."""
+from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 # Name, engine, dtype, BOS, EOS.
 PUBLISHED = [
     (GPT2, "fastokens", "uint16", [], 50256),
     (PYTHIA, "fastokens", "uint16", [], 0),
-    (SMOL, "fastokens", "uint16", [], 0),
+    (SMOL, "numba", "uint16", [], 0),
     ("FacebookAI/roberta-base", "fastokens", "uint16", [0], 2),
-    ("google-bert/bert-base-uncased", "tokenizers", "uint16", [101], 102),
-    ("google-t5/t5-small", "tokenizers", "uint16", [], 1),
-    ("FacebookAI/xlm-roberta-base", "tokenizers", "int32", [0], 2),
+    ("google-bert/bert-base-uncased", "numba", "uint16", [101], 102),
+    ("google-t5/t5-small", "numba", "uint16", [], 1),
+    ("FacebookAI/xlm-roberta-base", "numba", "int32", [0], 2),
 ]
 PIECES = [
     *(word for text in AWKWARD[:-1] for word in text.split(" ") if len(word) < 40),
@@ -68,10 +63,6 @@ def edited(name, **changes):
     return json.dumps(json.loads(saved(name)) | changes)
 
 
-def byte_level(**settings):
-    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True} | settings
-
-
 def revealing(name=GPT2, **changes):
     """Every pair of bytes merges, so a word cut in another place soon gives other ids."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -87,6 +78,7 @@ def split_by(regex):
     return {"type": "Sequence", "pretokenizers": [split, byte_level(use_regex=False)]}
 
 
+@functools.cache
 def llama_2_like(byte_fallback=True):
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=byte_fallback))
     tokenizer.normalizer = normalizers.Sequence(
@@ -106,12 +98,25 @@ def whole_words_first():
 
 
 LLAMA_3 = split_by(SPLIT_PATTERNS["llama-3"])
+METASPACE = {
+    "normalizer": None,
+    "pre_tokenizer": {
+        "type": "Metaspace",
+        "replacement": "▁",
+        "prepend_scheme": "first",
+        "split": False,
+    },
+}
 ADMITTED = {
     "byte level": revealing,
     "prefix space": lambda: revealing(pre_tokenizer=byte_level(add_prefix_space=True)),
     "nfc": lambda: revealing(PYTHIA),
     "digits": lambda: revealing(SMOL),
     "llama-2": llama_2_like,
+    "metaspace": lambda: json.dumps(json.loads(llama_2_like()) | METASPACE),
+    "wordpiece": lambda: saved("google-bert/bert-base-uncased"),
+    "unigram": lambda: saved("google-t5/t5-small"),
+    "missing bytes": lambda: edited(SMOL, pre_tokenizer=LLAMA_3),
     "llama-3": lambda: revealing(pre_tokenizer=LLAMA_3),
     "whole words": lambda: edited(GPT2, pre_tokenizer=LLAMA_3, model=whole_words_first()),
     "qwen-2": lambda: revealing(PYTHIA, pre_tokenizer=split_by(SPLIT_PATTERNS["qwen-2"])),
@@ -119,19 +124,13 @@ ADMITTED = {
 }
 
 
+BY_KERNELS = "digits", "llama-2", "metaspace", "wordpiece", "unigram"
+
+
 @functools.cache
 def unicode_sweep():
-    """Each code point where Unicode's properties change, or all of them for a full sweep."""
-
-    def properties(code):
-        return unicodedata.category(chr(code)), unicodedata.combining(chr(code))
-
-    return [
-        "a{0}'s 1{0}2  {0}e{0}\u0301\u0323 '{0}t{0}The'{0}e'l{0}x\n\n{0}".format(chr(code))
-        for code in range(1, sys.maxunicode + 1)
-        if not 0xD800 <= code < 0xE000
-        and (SWEEP_SEED or code % 499 == 0 or properties(code) != properties(code - 1))
-    ]
+    context = "a{0}'s 1{0}2  {0}e{0}\u0301\u0323 '{0}t{0}The'{0}e'l{0}x\n\n{0}"
+    return list(map(context.format, swept_characters()))
 
 
 @pytest.mark.parametrize("structure", ADMITTED)
@@ -139,7 +138,8 @@ def test_admitted_structures_are_exact_across_unicode(structure):
     model = from_json(structure, ADMITTED[structure]())
     fast = engines.choose_engine(model, parse_special=True, fast=True)
     reference = engines.choose_engine(model, parse_special=True, fast=False)
-    assert (fast.name, reference.name) == ("fastokens", "tokenizers"), fast.note
+    engine = "numba" if structure in BY_KERNELS else "fastokens"
+    assert (fast.name, reference.name) == (engine, "tokenizers"), fast.note
     texts = [*awkward_texts(2000), "İſ'ſDON'T", *unicode_sweep()]
     for start in range(0, len(texts), 20_000):
         batch = texts[start : start + 20_000]
@@ -167,7 +167,7 @@ def added(*tokens):
                     {"content": "a<x", "normalized": True}, {"content": "<x>", "normalized": False}
                 ),
             ),
-            "tokenizers",
+            "numba",
         ),
         (
             lambda: edited(
@@ -176,10 +176,10 @@ def added(*tokens):
             ),
             "tokenizers",
         ),
-        (lambda: edited(GPT2, pre_tokenizer=None), "tokenizers"),
-        (lambda: edited(GPT2, normalizer={"type": "NFKC"}), "tokenizers"),
+        (lambda: edited(GPT2, pre_tokenizer=None), "numba"),
+        (lambda: edited(GPT2, normalizer={"type": "NFKC"}), "numba"),
         (lambda: edited(GPT2, pre_tokenizer=split_by(r"\w+")), "tokenizers"),
-        (lambda: llama_2_like(byte_fallback=False), "tokenizers"),
+        (lambda: llama_2_like(byte_fallback=False), "numba"),
         # Saving again through `tokenizers` cures ids that are out of sequence or already taken.
         (
             lambda: edited(
@@ -202,28 +202,33 @@ def test_edited_tokenizers_keep_their_ids(tmp_path, make, engine):
     assert bool(report.engine_note) == (engine == "tokenizers")
 
 
+BOTH_ENGINES = pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
+
+
 def sabotage(monkeypatch, trigger):
-    """Make the fast engine wrong on texts that hold `trigger`."""
-    honest = engines._Fastokens._encode
-    monkeypatch.setattr(
-        engines._Fastokens,
-        "_encode",
-        lambda self, texts: honest(self, [text.replace(trigger, "?") for text in texts]),
-    )
+    """Make the fast engines wrong on texts that hold `trigger`."""
+    for kind in engines._Fastokens, engines._Kernels:
+
+        def encode(self, texts, honest=kind._encode):
+            return honest(self, [text.replace(trigger, "?") for text in texts])
+
+        monkeypatch.setattr(kind, "_encode", encode)
 
 
-def test_a_failed_probe_hands_the_work_to_tokenizers(monkeypatch):
+@BOTH_ENGINES
+def test_a_failed_probe_hands_the_work_to_tokenizers(monkeypatch, name):
     sabotage(monkeypatch, "日本語")
-    engine = engines.choose_engine(load_tokenizer(GPT2), parse_special=True, fast=True)
+    engine = engines.choose_engine(load_tokenizer(name), parse_special=True, fast=True)
     assert engine.name == "tokenizers"
     assert "probe" in engine.note
 
 
+@BOTH_ENGINES
 @pytest.mark.parametrize("repeats", [1, 5000])
-def test_a_failed_sample_stops_the_job(tmp_path, monkeypatch, repeats):
+def test_a_failed_sample_stops_the_job(tmp_path, monkeypatch, name, repeats):
     sabotage(monkeypatch, "zebra")
     source = write(tmp_path / "in.jsonl", jsonl(["a zebra " * repeats] * 5))
     with pytest.raises(TokenizerError, match="--no-fast"):
-        tokenize(source, tmp_path / "out", tokenizer=GPT2)
+        tokenize(source, tmp_path / "out", tokenizer=name)
     assert not list((tmp_path / "out").glob("[!.]*"))
-    assert tokenize(source, tmp_path / "out", tokenizer=GPT2, fast=False).engine == "tokenizers"
+    assert tokenize(source, tmp_path / "out", tokenizer=name, fast=False).engine == "tokenizers"

@@ -1,0 +1,198 @@
+"""BPE: merge the pair of the lowest rank, the leftmost first, until none is left."""
+
+from itertools import chain
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.criteo.words import Text
+from dprep.formats.kernels import helper, kernel
+from dprep.preprocess.tokenizer.kernels.spans import (
+    CODE_POINTS,
+    NO_ID,
+    Ids,
+    Places,
+    char_at,
+)
+from dprep.preprocess.tokenizer.kernels.tables import (
+    ID_BITS,
+    ROOT,
+    VALUE_BITS,
+    Table,
+    longest,
+    new_table,
+    put,
+    slot_of,
+    trie_of,
+    value_in,
+)
+from dprep.preprocess.tokenizer.structure import (
+    SavedBpe,
+    Unproven,
+    fallback_ids,
+    require_plain_words,
+)
+
+Alphabets = tuple[npt.NDArray[np.int32], Places, int, bool]
+"""The ids of characters (none at byte level) and of bytes, the unknown's, and whether it fuses."""
+
+_PLACE_BITS = 36
+_NO_MERGE = 1 << 62
+
+
+def _byte_alphabet() -> list[str]:
+    """Byte-level tokens spell the unprintable bytes with the characters from U+0100 on."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+    spare = iter(range(0x100, 0x200))
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+class Bpe:
+    def __init__(self, saved: SavedBpe, *, byte_level: bool) -> None:
+        vocab, merges = saved.vocab, saved.merges
+        require_plain_words(saved, byte_level=byte_level)
+        if saved.unk_token is not None and saved.unk_token not in vocab:
+            raise Unproven("its vocabulary lacks its unknown token")
+        if len(merges) >> VALUE_BITS - 1:
+            raise Unproven("it has millions of merges")
+        unknown = NO_ID if saved.unk_token is None else vocab[saved.unk_token]
+        whole = vocab if saved.ignore_merges else {}
+        if byte_level:
+            alphabet = {char: byte for byte, char in enumerate(_byte_alphabet())}
+            char_ids = np.empty(0, np.int32)
+            byte_ids = [vocab.get(char, NO_ID) for char in alphabet]
+            words = {
+                bytes(map(alphabet.__getitem__, token)): token_id
+                for token, token_id in whole.items()
+                if alphabet.keys() >= set(token)
+            }
+        else:
+            chars = [token for token in vocab if len(token) == 1]
+            char_ids = np.full(CODE_POINTS, NO_ID, np.int32)
+            char_ids[list(map(ord, chars))] = [vocab[char] for char in chars]
+            byte_ids = fallback_ids(vocab) if saved.byte_fallback else [NO_ID] * 256
+            words = {token.encode(): token_id for token, token_id in whole.items()}
+        pairs = np.fromiter(map(vocab.__getitem__, chain.from_iterable(merges)), np.int64)
+        merged = np.fromiter(map(vocab.__getitem__, map("".join, merges)), np.int64)
+        ranks = new_table(len(merges))
+        _rank_pairs(ranks, pairs)
+        alphabets: Alphabets = char_ids, np.array(byte_ids, np.int64), unknown, saved.fuse_unk
+        self._settings = trie_of(words, words.values()), alphabets, ranks, merged
+
+    def __call__(self, text: Text, edges: Places) -> tuple[Ids, Places]:
+        ids = np.empty(edges[-1] - edges[0], np.uint32)
+        lengths = np.diff(edges)
+        room = int(lengths.max()) + 1
+        (symbols, lefts, rights), bids = np.empty((3, room), np.int64), np.empty(4 * room, np.int64)
+        count = _encode(text, edges, ids, lengths, symbols, lefts, rights, bids, *self._settings)
+        return ids[:count], lengths
+
+
+def seams_of(saved: SavedBpe) -> list[tuple[str, str]] | None:
+    """The pairs of characters that a merge can join. A cut between any others changes no id.
+
+    None unless each symbol that can merge spells its own text, and every character has symbols.
+    """
+    if saved.ignore_merges or not saved.byte_fallback:
+        return None
+    if not {f"<0x{byte:02X}>" for byte in range(256)}.isdisjoint(chain.from_iterable(saved.merges)):
+        return None
+    return [(left[-1], right[0]) for left, right in saved.merges if left and right]
+
+
+@kernel
+def _rank_pairs(ranks: Table, pairs: Places) -> None:
+    for rank in range(len(pairs) // 2):
+        key = pairs[2 * rank] << ID_BITS | pairs[2 * rank + 1]
+        put(ranks, slot_of(ranks, key), key, rank)
+
+
+@kernel
+def _encode(
+    text: Text,
+    edges: Places,
+    ids: Ids,
+    lengths: Places,
+    symbols: Places,
+    lefts: Places,
+    rights: Places,
+    bids: Places,
+    whole_words: Table,
+    alphabets: Alphabets,
+    ranks: Table,
+    merged: Places,
+) -> int:
+    """Each symbol bids to merge with the next, and a tournament tree holds the lowest bid."""
+    count = 0
+    for number in range(len(lengths)):
+        word = text[edges[number] : edges[number + 1]]
+        symbols[0], stop = longest(whole_words, ROOT, word, 0, len(word))
+        size = 1 if 0 < stop == len(word) else _first_symbols(word, symbols, alphabets)
+        leaves = 1
+        while leaves < size:
+            leaves *= 2
+        for at in range(size):
+            lefts[at], rights[at] = at - 1, at + 1
+            bids[leaves + at] = _bid(ranks, symbols, at, at + 1, size)
+        for at in range(size, leaves):
+            bids[leaves + at] = _NO_MERGE
+        for node in range(leaves - 1, 0, -1):
+            bids[node] = min(bids[2 * node], bids[2 * node + 1])
+
+        while bids[1] != _NO_MERGE:
+            at = bids[1] & (1 << _PLACE_BITS) - 1
+            left, absorbed = lefts[at], rights[at]
+            right = rights[at] = rights[absorbed]
+            symbols[at], lefts[right] = merged[bids[1] >> _PLACE_BITS], at
+            _enter(bids, leaves + absorbed, _NO_MERGE)
+            _enter(bids, leaves + at, _bid(ranks, symbols, at, right, size))
+            if left >= 0:
+                _enter(bids, leaves + left, _bid(ranks, symbols, left, at, size))
+
+        first, at = count, 0
+        while at < size:
+            ids[count], at = symbols[at], rights[at]
+            count += 1
+        lengths[number] = count - first
+    return count
+
+
+@helper
+def _first_symbols(word: Text, symbols: Places, alphabets: Alphabets) -> int:
+    """What has no id is unknown, or is dropped if there is no token for that."""
+    char_ids, byte_ids, unknown, fuse = alphabets
+    size = at = 0
+    was_unknown = False
+    while at < len(word):
+        symbol, after = NO_ID, at + 1
+        if len(char_ids):
+            code, after = char_at(word, at)
+            symbol = char_ids[code]
+        is_unknown = symbol == NO_ID and byte_ids[word[at]] == NO_ID
+        if symbol == NO_ID and not is_unknown:
+            for byte in range(at, after):
+                symbols[size] = byte_ids[word[byte]]
+                size += 1
+        elif not is_unknown or (unknown != NO_ID and not (fuse and was_unknown)):
+            symbols[size] = unknown if is_unknown else symbol
+            size += 1
+        at, was_unknown = after, is_unknown
+    return size
+
+
+@helper
+def _bid(ranks: Table, symbols: Places, left: int, right: int, size: int) -> int:
+    if right >= size:
+        return _NO_MERGE
+    rank = value_in(ranks, slot_of(ranks, symbols[left] << ID_BITS | symbols[right]))
+    return _NO_MERGE if rank < 0 else rank << _PLACE_BITS | left
+
+
+@helper
+def _enter(bids: Places, leaf: int, bid: int) -> None:
+    node, one = np.uint64(leaf), np.uint64(1)
+    while node > one:
+        bids[node] = bid
+        bid = min(bid, bids[node ^ one])
+        node >>= one
+    bids[1] = bid

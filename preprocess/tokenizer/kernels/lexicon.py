@@ -1,0 +1,202 @@
+"""A bounded memory of what words turn into, since nearly every word has been seen before."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from dprep.formats.criteo.words import Text, Word, word_at
+from dprep.formats.kernels import helper, instruction, kernel
+from dprep.formats.tokens.store import offsets_of
+from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans
+from dprep.preprocess.tokenizer.kernels.tables import MIXER
+
+Slots = npt.NDArray[np.uint64]
+Numbers = npt.NDArray[np.uint32]
+Speller = Callable[[Text, Places], tuple[Ids, Places]]
+"""From a text and the edges of its words, to their values and how many each has."""
+
+MOST_WORDS = 1 << 19
+_BYTES_PER_WORD = 16
+
+# A slot is two machine words: 13 bytes of text, then its length and the word's number.
+# A longer word leaves its hash there instead, and is compared with its copy.
+_INLINE = 13
+_LENGTH_SHIFT, _NUMBER_SHIFT = Word(40), Word(44)
+_KEY = Word((1 << 44) - 1)
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], Word)
+_COPIED_BLINDLY = 8
+_AHEAD = 16  # how many words early the memory for a word is asked for
+
+
+class Lexicon:
+    """Threads share it, and each borrows a volume of its own."""
+
+    def __init__(self, spell: Speller, most_words: int = MOST_WORDS) -> None:
+        self._spell, self._most_words = spell, min(most_words, MOST_WORDS)
+        self._shelf: list[_Volume] = []
+
+    def look_up(self, words: Spans) -> tuple[Ids, Places]:
+        """Every word's values in turn, and where each word's start."""
+        try:
+            volume = self._shelf.pop()
+        except IndexError:
+            volume = _Volume(self._most_words)
+        values, places = volume.look_up(words.text, words.starts, words.ends, self._spell)
+        parts = [(values, places)]
+        done = len(places) - 1
+        while done < len(words.starts):  # it is full, so start afresh
+            starts, ends = words.starts[done:], words.ends[done:]
+            volume = _Volume(self._most_words, ends[0] - starts[0])
+            parts.append(volume.look_up(words.text, starts, ends, self._spell))
+            done += len(parts[-1][1]) - 1
+        self._shelf.append(volume)
+        if len(parts) > 1:
+            values = np.concatenate([values for values, _ in parts])
+            places = offsets_of(np.concatenate([np.diff(places) for _, places in parts]))
+        return values, places
+
+
+class _Volume:
+    """Words are numbered as they arrive, so that the common ones lie together."""
+
+    def __init__(self, most_words: int, first_width: int = 0) -> None:
+        self._slots = np.zeros((2 << (most_words - 1).bit_length(), 2), Word)
+        self._keys = np.empty((_AHEAD, 3), Word)
+        self._count = 0
+        self._words = np.empty(max(most_words * _BYTES_PER_WORD, first_width), np.uint8)
+        self._word_edges = np.zeros(most_words + 1, np.int64)
+        self._values = np.empty(_COPIED_BLINDLY, np.uint32)
+        self._value_edges = np.zeros(most_words + 1, np.int64)
+        self._values_per_byte = 1
+
+    def look_up(
+        self, text: Text, starts: Places, ends: Places, spell: Speller
+    ) -> tuple[Ids, Places]:
+        """Stops before the first word for which there is no room."""
+        numbers = np.empty(len(starts), np.uint32)
+        known = self._slots, self._words, self._word_edges, self._count
+        taken, count = _number(text, starts, ends, numbers, self._keys, *known)
+        if count > self._count:
+            self._learn(count, spell)
+        values = np.empty(len(text) * self._values_per_byte + _COPIED_BLINDLY, np.uint32)
+        places = np.empty(taken + 1, np.int64)
+        _gather(numbers[:taken], self._values, self._value_edges, values, places)
+        return values[: places[-1]], places
+
+    def _learn(self, count: int, spell: Speller) -> None:
+        edges = self._word_edges[self._count : count + 1]
+        values, lengths = spell(self._words, edges)
+        start = self._value_edges[self._count]
+        end = start + len(values)
+        if end + _COPIED_BLINDLY > len(self._values):
+            grown = np.empty(2 * end + _COPIED_BLINDLY, np.uint32)
+            grown[:start] = self._values[:start]
+            self._values = grown
+        self._values[start:end] = values
+        self._value_edges[self._count : count + 1] = start + offsets_of(lengths)
+        growth = np.ceil(lengths / np.maximum(1, np.diff(edges))).max()
+        self._values_per_byte, self._count = max(self._values_per_byte, int(growth)), count
+
+
+@instruction
+def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
+    """Start to bring this byte of an array into the cache, without waiting for it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(builder.bitcast(data, ir.IntType(8).as_pointer()), [arguments[1]])
+        for_reading, keep_near, is_data = map(ir.IntType(32), (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[ir.IntType(32)] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, for_reading, keep_near, is_data])
+
+    return types.void(array, types.int64), generate
+
+
+@kernel
+def _number(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    numbers: Numbers,
+    keys: Slots,
+    slots: Slots,
+    words: Text,
+    edges: Places,
+    count: int,
+) -> tuple[int, int]:
+    """How many of the words were numbered, and how many are known now."""
+    mask = Word(len(slots) - 1)
+    for word in range(-_AHEAD, len(starts)):
+        turn = Word(word & _AHEAD - 1)
+        head, tail, slot = keys[turn, 0], keys[turn, 1], keys[turn, 2]
+        if word + _AHEAD < len(starts):
+            coming = Word(word + _AHEAD)
+            keys[turn, 0], keys[turn, 1] = _key(text, starts[coming], ends[coming] - starts[coming])
+            keys[turn, 2] = ((keys[turn, 0] ^ keys[turn, 1] * MIXER) * MIXER >> Word(40)) & mask
+            _prefetch(slots, np.int64(keys[turn, 2]) * slots.strides[0])
+        if word < 0:
+            continue
+        start, width = starts[word], ends[word] - starts[word]
+        while slots[slot, 1]:
+            if slots[slot, 0] == head and slots[slot, 1] & _KEY == tail:
+                known = slots[slot, 1] >> _NUMBER_SHIFT
+                if width <= _INLINE or _same(text, start, width, words, edges[known:]):
+                    break
+            slot = (slot + Word(1)) & mask
+        else:
+            if count + 1 == len(edges) or edges[count] + width > len(words):
+                return word, count
+            for at in range(width):
+                words[edges[count] + at] = text[start + at]
+            edges[count + 1] = edges[count] + width
+            slots[slot, 0], slots[slot, 1] = head, tail | Word(count) << _NUMBER_SHIFT
+            count += 1
+        numbers[word] = slots[slot, 1] >> _NUMBER_SHIFT
+    return len(starts), count
+
+
+@helper
+def _key(text: Text, start: int, width: int) -> tuple[Word, Word]:
+    if width <= _INLINE:
+        head = word_at(text, start) & _FIRST_BYTES[min(width, 8)]
+        tail = word_at(text, start + 8) & _FIRST_BYTES[max(width - 8, 0)]
+        return head, tail | Word(width + 1) << _LENGTH_SHIFT
+    head = word_at(text, start + width - 8)
+    for at in range(start, start + width - 8, 8):
+        head *= MIXER
+        head = (head ^ head >> Word(32)) + word_at(text, at)
+    return head, Word(_INLINE + 2) << _LENGTH_SHIFT | Word(width & 0xFFFFFFFF)
+
+
+@helper
+def _same(text: Text, start: int, width: int, words: Text, edges: Places) -> bool:
+    if edges[1] - edges[0] != width:
+        return False
+    difference = word_at(text, start + width - 8) ^ word_at(words, edges[1] - 8)
+    for at in range(0, width - 8, 8):
+        difference |= word_at(text, start + at) ^ word_at(words, edges[0] + at)
+    return not difference
+
+
+@kernel
+def _gather(numbers: Numbers, values: Ids, edges: Places, gathered: Ids, places: Places) -> None:
+    place = 0
+    for word in range(len(numbers)):
+        if word + _AHEAD < len(numbers):
+            _prefetch(edges, numbers[word + _AHEAD] * edges.itemsize)
+            _prefetch(values, edges[numbers[word + _AHEAD // 2]] * values.itemsize)
+        start, end = edges[numbers[word]], edges[numbers[word] + 1]
+        places[word] = place
+        # A fixed count needs no branch, and the next word overwrites what was too much.
+        for step in range(_COPIED_BLINDLY):
+            gathered[Word(place + step)] = values[Word(start + step)]
+        for step in range(_COPIED_BLINDLY, end - start):
+            gathered[place + step] = values[start + step]
+        place += end - start
+    places[len(numbers)] = place

@@ -1,0 +1,221 @@
+"""Steps that cut a text into words."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from dprep.formats.criteo.words import Text, Word
+from dprep.formats.kernels import helper, kernel
+from dprep.preprocess.tokenizer.kernels.classes import Classes, ClassTable, lone_step
+from dprep.preprocess.tokenizer.kernels.spans import (
+    Flags,
+    Places,
+    Spans,
+    as_text,
+    char_at,
+    holds_at,
+)
+
+_DROPPED, _ISOLATED, _WITH_LETTERS, _WITH_ITS_KIND = range(1, 5)
+
+
+class RunSplitter:
+    """A pre-tokenizer that drops a character, isolates it, or keeps it in a run of its class."""
+
+    def __init__(self, step: dict[str, Any]) -> None:
+        self._split = lone_step(pre_tokenizer=step).pre_tokenizer.pre_tokenize_str
+        self._classes = Classes(self._classify)
+
+    def __call__(self, spans: Spans) -> Spans:
+        return spans.cut(_cut_runs, self._classes.covering(spans.text))
+
+    def _classify(self, char: str) -> int:
+        widths = tuple(len(word) for word, _ in self._split(f"a{char}{char}"))
+        known = {(1,): _DROPPED, (1, 1, 1): _ISOLATED, (3,): _WITH_LETTERS, (1, 2): _WITH_ITS_KIND}
+        return known[widths]
+
+
+@kernel
+def _cut_runs(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    new_starts: Places,
+    new_ends: Places,
+    firsts: Places,
+    classes: ClassTable,
+) -> None:
+    count = 0
+    for span in range(len(starts)):
+        firsts[span] = count
+        at, end = starts[span], ends[span]
+        start, last = at, _DROPPED
+        while at < end:
+            code, after = char_at(text, at)
+            this = classes[Word(code)]
+            # Each word is written at every step, and kept by moving on: a branch would mispredict.
+            cuts = (this != last) | (this == _ISOLATED)
+            new_starts[Word(count)], new_ends[Word(count)] = start, at
+            count += cuts & (last != _DROPPED)
+            start = at if cuts else start
+            at, last = after, this
+        new_starts[count], new_ends[count] = start, end
+        count += last != _DROPPED
+    firsts[len(starts)] = count
+
+
+_EDGE, _LETTER, _NUMBER, _SYMBOL, _APOSTROPHE, _SPACE, _OTHER_SPACE = range(7)
+_CLASS_BITS = 3
+_GOES_ON, _OPENS, _MAY_CONTRACT = range(3)
+_S, _T, _M, _D, _R, _V, _L, _E = b"stmdrvle"
+
+
+def _role(before: int, this: int, after: int) -> int:
+    """Whether GPT-2's pattern starts a word at a character, given its neighbours."""
+    spaces, symbols = (_SPACE, _OTHER_SPACE), (_SYMBOL, _APOSTROPHE)
+    if this == _EDGE or before == _EDGE:
+        opens = this != _EDGE
+    elif this in spaces:  # a run of spaces gives up its last to what follows
+        opens = before not in spaces or after not in (*spaces, _EDGE)
+    else:
+        opens = before != _SPACE and before not in (symbols if this in symbols else (this,))
+    return _GOES_ON if not opens else _MAY_CONTRACT if this == _APOSTROPHE else _OPENS
+
+
+_ROLES = np.array([_role(*trio) for trio in product(range(1 << _CLASS_BITS), repeat=3)], np.uint8)
+
+
+class Gpt2Splitter:
+    r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
+
+    def __init__(self) -> None:
+        from tokenizers.pre_tokenizers import ByteLevel
+
+        self._split = ByteLevel(add_prefix_space=False).pre_tokenize_str
+        self._classes = Classes(self._classify)
+
+    def __call__(self, spans: Spans) -> Spans:
+        return spans.cut(_cut_like_gpt2, self._classes.covering(spans.text))
+
+    def _classify(self, char: str) -> int:
+        if char in " '":
+            return _SPACE if char == " " else _APOSTROPHE
+        for kind, fellow in (_LETTER, "a"), (_SYMBOL, "."), (_NUMBER, "1"):
+            if len(self._split(fellow + char)) == 1:
+                return kind
+        return _OTHER_SPACE
+
+
+@kernel
+def _cut_like_gpt2(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    new_starts: Places,
+    new_ends: Places,
+    firsts: Places,
+    classes: ClassTable,
+) -> None:
+    count = 0
+    for span in range(len(starts)):
+        first = firsts[span] = count
+        at = ahead = starts[span]
+        end = ends[span]
+        trio = Word(_EDGE)
+        while at < end:
+            kind, beyond = Word(_EDGE), end
+            if ahead < end:
+                code, beyond = char_at(text, ahead)
+                kind = Word(classes[Word(code)])
+            trio = (trio << Word(_CLASS_BITS) | kind) & Word(len(_ROLES) - 1)
+            role = _ROLES[trio]
+            new_starts[Word(count)] = at
+            count += role != _GOES_ON
+            at, ahead = ahead, beyond
+            if role == _MAY_CONTRACT and _contraction(text, at, end):
+                at = ahead = at + _contraction(text, at, end)
+                trio = Word(_EDGE)
+        new_starts[count] = end
+        for word in range(Word(first), Word(count)):
+            new_ends[word] = new_starts[word + Word(1)]
+    firsts[len(starts)] = count
+
+
+@helper
+def _contraction(text: Text, at: int, end: int) -> int:
+    """How many letters the apostrophe before this place takes."""
+    one = text[at] if at < end else 0
+    two = text[at + 1] if at + 1 < end else 0
+    if one in (_S, _T, _M, _D):
+        return 1
+    return 2 if (one in (_R, _V) and two == _E) or one == two == _L else 0
+
+
+def cut_before(spans: Spans, mark: str) -> Spans:
+    return spans.cut(_cut_before, as_text(mark))
+
+
+@kernel
+def _cut_before(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    new_starts: Places,
+    new_ends: Places,
+    firsts: Places,
+    mark: Text,
+) -> None:
+    count, lead = 0, mark[0]
+    for span in range(len(starts)):
+        firsts[span] = count
+        start, end = starts[span], ends[span]
+        for at in range(start + 1, end):
+            if text[Word(at)] == lead and holds_at(text, at, end, mark):
+                new_starts[count], new_ends[count] = start, at
+                start = at
+                count += 1
+        new_starts[count], new_ends[count] = start, end
+        count += start < end
+    firsts[len(starts)] = count
+
+
+_SEAM_SLOTS, _SEAM_STRIDE = 1 << 18, 521
+
+
+class SeamSplitter:
+    """Cuts between any two characters but the given pairs, and a few that share their slots."""
+
+    def __init__(self, seams: list[tuple[str, str]]) -> None:
+        self._holds = np.zeros(_SEAM_SLOTS, np.bool_)
+        self._holds[[(ord(a) * _SEAM_STRIDE + ord(b)) % _SEAM_SLOTS for a, b in seams]] = True
+
+    def __call__(self, spans: Spans) -> Spans:
+        return spans.cut(_cut_between_seams, self._holds)
+
+
+@kernel
+def _cut_between_seams(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    new_starts: Places,
+    new_ends: Places,
+    firsts: Places,
+    holds: Flags,
+) -> None:
+    count = 0
+    for span in range(len(starts)):
+        firsts[span] = count
+        start = at = starts[span]
+        end, last = ends[span], 0
+        while at < end:
+            code, after = char_at(text, at)
+            cuts = (at > start) & ~holds[Word(last * _SEAM_STRIDE + code) % Word(_SEAM_SLOTS)]
+            new_starts[Word(count)], new_ends[Word(count)] = start, at
+            count += cuts
+            start = at if cuts else start
+            at, last = after, code
+        new_starts[count], new_ends[count] = start, end
+        count += start < end
+    firsts[len(starts)] = count

@@ -1,0 +1,209 @@
+"""dprep's own kernels, step by step and in random company, against `tokenizers`."""
+
+import functools
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from dprep.formats.tokens.store import offsets_of
+from dprep.preprocess.tokenizer.engines import choose_engine
+from dprep.preprocess.tokenizer.hub import hub_folder
+from dprep.preprocess.tokenizer.kernels import pipeline
+from dprep.preprocess.tokenizer.kernels.classes import lone_step
+from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
+from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon
+from dprep.preprocess.tokenizer.kernels.spans import Spans
+from dprep.preprocess.tokenizer.kernels.splits import Gpt2Splitter, RunSplitter
+from dprep.preprocess.tokenizer.load import from_json
+from dprep.preprocess.tokenizer.structure import Structure, Unproven
+from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
+
+BERT = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+NORMALIZERS = {
+    "uncased": BERT | {"strip_accents": None, "lowercase": True},
+    "cased": BERT | {"strip_accents": None, "lowercase": False},
+    **{kind: {"type": kind} for kind in ("Lowercase", "StripAccents")},
+    **{kind: {"type": kind} for kind in ("NFC", "NFD", "NFKC", "NFKD")},
+}
+SPLITTERS = {
+    **{kind: {"type": kind} for kind in ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")},
+    "digits": {"type": "Digits", "individual_digits": True},
+    "numbers": {"type": "Digits", "individual_digits": False},
+}
+
+
+@functools.cache
+def precompiled():
+    with open(f"{hub_folder('google-t5/t5-small')}/tokenizer.json") as file:
+        return json.load(file)["normalizer"]
+
+
+def swept_texts(context):
+    swept = swept_characters()
+    for start in range(0, len(swept), 200):
+        yield "".join(map(context.format, swept[start : start + 200]))
+
+
+def texts_in(spans):
+    return [spans.text[a:b].tobytes().decode() for a, b in zip(*spans[1:3], strict=True)]
+
+
+def test_every_step_is_swept():
+    assert {s["type"] for s in [*NORMALIZERS.values(), precompiled()]} == {
+        *pipeline.CLUSTER_NORMALIZERS
+    }
+    assert {step["type"] for step in SPLITTERS.values()} == {*pipeline.RUN_SPLITTERS}
+
+
+@pytest.mark.parametrize("name", [*NORMALIZERS, "Precompiled"])
+def test_clusters_normalize_as_whole_texts_do(name):
+    """A character may compose with, reorder with or swallow what is on either side of it."""
+    step = NORMALIZERS.get(name) or precompiled()
+    ours, theirs = ClusterNormalizer(step), lone_step(normalizer=step).normalizer
+    for text in swept_texts("E{0}\u0323 ª{0}ª가{0}\u11a8 a\u302e{0}\u1b44 {0}{0}\n"):
+        assert texts_in(ours(Spans.of([text.encode()]))) == [theirs.normalize_str(text)]
+
+
+@pytest.mark.parametrize("name", [*SPLITTERS, "ByteLevel"])
+def test_words_are_cut_in_the_same_places(name):
+    step = SPLITTERS.get(name) or byte_level(use_regex=True)
+    ours = RunSplitter(step) if name in SPLITTERS else Gpt2Splitter()
+    theirs = lone_step(pre_tokenizer=step).pre_tokenizer
+    for text in swept_texts("a{0}'s1{0}.{0}  {0}{0}'{0}\n"):
+        expected = [text[start:end] for _, (start, end) in theirs.pre_tokenize_str(text)]
+        assert texts_in(ours(Spans.of([text.encode()]))) == expected
+
+
+LETTERS = [*"aabbcsteE   ''.1\n\r\t\x01#▁éé日🙂\u0301\u0323\u3000\u00a0\u200d\ufdfaΣİ", "ll", "re"]
+ADDED = ["<s>", "<s>a", "a<", "ab", " b", "É", "  ", "日 "]
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+EDITS = [
+    {"type": "Prepend", "prepend": "▁"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    {"type": "Replace", "pattern": {"String": "''"}, "content": '"'},
+    {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+    {"type": "Strip", "strip_left": False, "strip_right": True},
+    {"type": "Strip", "strip_left": True, "strip_right": True},
+]
+
+
+def random_model(rng, kind, letters):
+    """Small alphabets, so that merges chain, scores tie and characters are missing."""
+    flip = lambda: rng.random() < 0.5  # noqa: E731
+    tokens, merges = sorted({*rng.sample(letters, len(letters) - 3)}), []
+    for _ in range(150):
+        pair = rng.choice(tokens), rng.choice(tokens[:20])
+        if len("".join(pair)) < 7 and pair not in merges:
+            merges.append(pair)
+            tokens.append("".join(pair))
+    fallback = kind != "WordPiece" and "Ġ" not in letters and flip()
+    tokens = ["<unk>", *dict.fromkeys(tokens), *BYTES * fallback]
+    if kind == "Unigram":
+        vocab = [[token, -rng.choice([0.1, 0.2, 0.3, 0.7, 9.0])] for token in tokens]
+        return {"type": kind, "vocab": vocab, "unk_id": 0, "byte_fallback": fallback}
+    prefix = rng.choice(["##", "", "a"])
+    if kind == "WordPiece":
+        tokens = [*dict.fromkeys([*tokens, *(prefix + token for token in tokens if flip())])]
+    model = {"type": kind, "vocab": {token: number for number, token in enumerate(tokens)}}
+    if kind == "WordPiece":
+        limit = {"max_input_chars_per_word": rng.choice([4, 100])}
+        return model | limit | {"unk_token": "<unk>", "continuing_subword_prefix": prefix}
+    merges = rng.sample(merges, len(merges)) if flip() else merges
+    habits = {"fuse_unk": flip(), "ignore_merges": flip() and flip(), "byte_fallback": fallback}
+    return model | habits | {"merges": merges, "unk_token": "<unk>" if flip() else None}
+
+
+def random_tokenizer(rng):
+    flip = lambda: rng.random() < 0.5  # noqa: E731
+    kind = rng.choice(["BPE", "BPE", "Unigram", "WordPiece"])
+    scheme = rng.choice(["always", "first", "never"])
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": flip()}
+    splits = rng.sample([*SPLITTERS.values(), metaspace, metaspace], rng.choice([0, 1, 1, 2]))
+    letters = sorted({*"".join(LETTERS)})
+    if kind == "BPE" and flip():
+        splits.append(byte_level(add_prefix_space=flip(), use_regex=flip()))
+        letters = [*"abcstelr'.1ĠĠĊÃ©âĸģæĹ¥"]
+    steps = rng.sample([*NORMALIZERS.values(), *EDITS], rng.choice([0, 0, 1, 2, 3]))
+    steps = [precompiled()] * (rng.random() < 0.1) + steps
+    added = [
+        {"id": 1000 + number, "content": content, "single_word": False}
+        | {habit: flip() for habit in ("lstrip", "rstrip", "special", "normalized")}
+        for number, content in enumerate(rng.sample(ADDED, rng.randint(0, 3)))
+    ]
+    return {
+        "model": random_model(rng, kind, letters),
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
+        "added_tokens": added,
+    }
+
+
+def test_random_tokenizers():
+    admitted, rounds = 0, 4000 if SWEEP_SEED else 120
+    for seed in range(SWEEP_SEED * rounds, (SWEEP_SEED + 1) * rounds):
+        rng = random.Random(seed)
+        model = from_json("random", json.dumps(random_tokenizer(rng)))
+        reference = Tokenizer.from_buffer(model.content)
+        reference.encode_special_tokens = as_text = rng.random() < 0.3
+        try:
+            ours = pipeline.Pipeline(model, Structure.of(model.content), not as_text)
+        except Unproven:
+            continue
+        admitted += 1
+        pieces = [*LETTERS, *ADDED, "<unk>"]
+        texts = ["".join(rng.choices(pieces, k=rng.choice([0, 1, 3, 9, 60]))) for _ in range(40)]
+        ids, lengths = ours.encode(texts)
+        for text, found in zip(texts, np.split(ids, offsets_of(lengths)[1:-1]), strict=True):
+            assert found.tolist() == reference.encode(text).ids, (seed, text)
+    assert admitted > rounds / 2
+
+
+def bpe(**changes):
+    return {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []} | changes
+
+
+@pytest.mark.parametrize(
+    ("saved", "reason"),
+    [
+        ({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}, "WordLevel model"),
+        ({"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, "no unknown token"),
+        ({"model": bpe(unk_token="<unk>")}, "lacks its unknown token"),
+        ({"model": bpe(byte_fallback=True)}, "lacks some bytes"),
+        ({"model": bpe(end_of_word_suffix="</w>")}, "marks the parts of words"),
+        ({"model": bpe(vocab={"a": 1 << 20})}, "over a million"),
+        ({"model": bpe(), "normalizer": {"type": "Nmt"}}, "Nmt normalizer"),
+        ({"model": bpe(), "pre_tokenizer": {"type": "UnicodeScripts"}}, "UnicodeScripts pre-tok"),
+    ],
+)
+def test_what_has_no_kernel_is_left_to_tokenizers(saved, reason):
+    engine = choose_engine(from_json("odd", json.dumps(saved)), parse_special=True, fast=True)
+    assert engine.name == "tokenizers"
+    assert reason in engine.note
+
+
+def test_a_full_lexicon_starts_afresh_on_any_thread():
+    spelt = []
+
+    def twice(text, edges):
+        spelt.append(len(edges) - 1)
+        return text[edges[0] : edges[-1]].repeat(2).astype(np.uint32), 2 * np.diff(edges)
+
+    def check(seed):
+        rng = random.Random(seed)
+        widths = rng.choices([0, 1, 7, 8, 9, 13, 14, 16, 17, 40, 1000], k=300)
+        words = [bytes(rng.choices(b"\0a", [9, 1], k=width)) for width in widths]
+        values, places = lexicon.look_up(Spans.of(words))
+        assert values.tolist() == [byte for word in words for byte in word for _ in range(2)]
+        assert np.diff(places).tolist() == [2 * width for width in widths]
+
+    lexicon = Lexicon(twice, most_words=16)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, range(9)))
+    assert max(spelt) <= 16
+    spelt.clear()
+    Lexicon(twice).look_up(Spans.of([b"short", b"longer than a slot holds"] * 50))
+    assert spelt == [2]
