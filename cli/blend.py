@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from dprep import preprocess
 from dprep.cli import options
+from dprep.cli.drawing import branches
 from dprep.cli.output import Console, columns, table
 from dprep.formats.units import format_size
 
@@ -79,7 +80,7 @@ def diff(
     Console(json, quiet).result(report, "\n".join(lines))
 
 
-def describe(title: str, report: "BlendReport") -> str:
+def describe(title: str, report: "BlendReport", *, tree: bool = False) -> str:
     facts = [
         ("sequence length", report.sequence_length),
         ("index size", format_size(report.index_bytes)),
@@ -110,10 +111,15 @@ def describe(title: str, report: "BlendReport") -> str:
         rows.append([name, "", "", drawn, split.samples, "", ""])
         rows += [
             [
-                *(f"  {use.name}", use.shards, use.tokens_available, use.tokens_drawn),
+                *(
+                    (branch if tree else "  ") + use.name,
+                    use.shards,
+                    use.tokens_available,
+                    use.tokens_drawn,
+                ),
                 *(use.samples, f"{use.share:.2%}", f"{use.epochs:,.2f}"),
             ]
-            for use in split.sources
+            for use, (branch, _) in zip(split.sources, branches(len(split.sources)), strict=True)
         ]
     lines = [title, table(facts), "", columns(rows), *_left_out(report), *_packing(report)]
     if report.megatron_flags:

@@ -1,22 +1,24 @@
 """`dprep inspect`."""
 
 import re
-from json import dumps
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from dprep import preprocess
-from dprep.cli import blend, criteo, options, speech
+from dprep.cli import inspect_trace, options, speech
 from dprep.cli.output import Console, share_of, show_highlighted, table
 from dprep.formats.errors import UsageError, excerpt
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.recognise import Report
-    from dprep.preprocess.inspecting.reports import DocumentReport, Lengths, TokensReport
+    from dprep.preprocess.inspecting.reports import DocumentReport
+    from dprep.preprocess.inspecting.speech import SpeechStepsReport
+    from dprep.preprocess.inspecting.trace import StepsReport
+    from dprep.preprocess.page.page import Shown
 
-_BAR_WIDTH = 40
 _IDS_SHOWN = 32
 
 
@@ -39,6 +41,27 @@ def command(
     step: Annotated[
         str | None, Option(metavar="N[:M]", help="Show training step N, from 1, or steps N to M.")
     ] = None,
+    find: Annotated[
+        str | None, Option(metavar="FILE:LINE", help="List the steps that train on a document.")
+    ] = None,
+    rank: Annotated[
+        int | None, Option(metavar="N", help="Only this data-parallel rank's samples, from 0.")
+    ] = None,
+    world_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="The number of data-parallel ranks.")
+    ] = None,
+    micro_batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="The samples that a rank takes at a time.")
+    ] = None,
+    global_batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="The samples in a step, for a Megatron cache.")
+    ] = None,
+    full: Annotated[
+        bool, Option("--full", help="With --step in a terminal, show long documents whole.")
+    ] = False,
+    html: Annotated[
+        str | None, Option(metavar="FILE", help="Also write one page with charts.")
+    ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The tokenizer, if dprep did not write the shards.")
     ] = None,
@@ -52,46 +75,61 @@ def command(
 
     \b
       dprep inspect tokens --verify
+      dprep inspect blend.yaml --step 41200:41210
+      dprep inspect blend.yaml --find web.jsonl:1207
+      dprep inspect blend.yaml --html blend.html
       dprep inspect theirs/web_text_document --doc 12 --tokenizer openai-community/gpt2
     """
     console, verify = Console(json, quiet), verify or deep
-    if step is not None:
-        if verify or doc is not None:
-            raise UsageError("--step is a question of its own", "Ask one at a time.")
-        steps = preprocess.inspect_steps(path, *_step_range(step))
-        console.result(steps, speech.describe_steps(steps))
-        return
-    if doc is not None:
-        if verify:
-            raise UsageError("--doc and --verify are separate questions", "Ask one at a time.")
-        document = preprocess.inspect_document(path, doc, tokenizer=tokenizer)
-        if json or quiet or not document.trained_spans:
-            console.result(document, _describe_document(document))
-        else:
-            head = len(text := _describe_document(document)) - len(document.text or "")
-            show_highlighted(text, [(head + a, head + b) for a, b in document.trained_spans])
-        return
-    from dprep.preprocess.inspecting.unfinished import UnfinishedError
+    asked = {"--step": step, "--find": find, "--doc": doc, "--verify": verify or None}
+    if len(questions := [flag for flag, value in asked.items() if value is not None]) > 1:
+        raise UsageError(f"{' and '.join(questions)} are separate questions", "Ask one at a time.")
+    ranks = {"rank": rank, "world_size": world_size, "micro_batch_size": micro_batch_size}
+    batching = ranks | {"global_batch_size": global_batch_size}
+    if step is None and find is None:
+        for name in (n for n, value in (ranks if html else batching).items() if value is not None):
+            raise UsageError(f"--{name.replace('_', '-')} goes with --step or --find")
+    if html is not None:
+        from dprep.preprocess.page.page import page_path
 
-    try:
-        report = preprocess.inspect(
-            path,
-            verify=verify,
-            deep=deep,
-            tokenizer=tokenizer,
-            vocab_size=vocab_size,
-            memory=memory,
-            progress=console.progress(),
+        page_path(html)  # before hours of verifying
+
+    shown: Shown
+    sound = True
+    if step is not None:
+        first, last = _step_range(step)
+        shown = preprocess.inspect_steps(path, first, last, **batching, tokenizer=tokenizer)
+        _show_steps(console, shown, full=full or not sys.stdout.isatty())
+    elif find is not None:
+        shown = preprocess.find_steps(path, find, **batching)
+        console.result(shown, inspect_trace.describe_found(shown), shown.warnings)
+    elif doc is not None:
+        _show_document(
+            console, shown := preprocess.inspect_document(path, doc, tokenizer=tokenizer)
         )
-    except UnfinishedError as error:
-        console.result(error.report, _describe(error.report))
-        console.findings(
-            [str(error), *(error.report.verify.findings[1:] if error.report.verify else ())]
-        )
-        raise typer.Exit(1) from error
-    console.result(report, _describe(report), report.warnings)
-    if report.verify and not report.verify.ok:
-        console.findings(report.verify.findings)
+    else:
+        from dprep.preprocess.inspecting.unfinished import UnfinishedError
+
+        try:
+            shown = preprocess.inspect(
+                path,
+                verify=verify,
+                deep=deep,
+                tokenizer=tokenizer,
+                vocab_size=vocab_size,
+                memory=memory,
+                progress=console.progress(),
+            )
+            errors = shown.verify.findings if shown.verify else []
+        except UnfinishedError as error:
+            shown = error.report
+            errors = [str(error), *(shown.verify.findings[1:] if shown.verify else ())]
+        _show_report(console, shown, errors)
+        sound = not errors
+    if html is not None:
+        preprocess.write_page(shown, html, title=path, global_batch_size=global_batch_size)
+        console.progress().note(f"Wrote {html}")
+    if not sound:
         raise typer.Exit(1)
 
 
@@ -101,78 +139,30 @@ def _step_range(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _describe(report: "Report") -> str:
-    from dprep.preprocess.inspecting import recognise as kinds
+def _show_report(console: Console, report: "Report", errors: list[str]) -> None:
+    from dprep.cli.inspect_reports import describe
 
-    if report.verify and not report.verify.ok and report.kind not in ("folder", "unfinished"):
-        return f"{report.path} is damaged"
-    rows: list[tuple[str, object]]
-    match report:
-        case kinds.TokensReport():
-            return _describe_tokens(report)
-        case kinds.CriteoReport():
-            return criteo.describe_inspection(report)
-        case kinds.SpeechReport():
-            return speech.describe(f"{report.path} (speech plan)", report)
-        case kinds.BlendReport():
-            return blend.describe(f"{report.path} (blend)", report)
-        case kinds.FolderReport():
-            return "\n\n".join([f"{report.path} (folder)", *map(_describe, report.children)])
-        case kinds.OtherReport():
-            return f"{report.path} is {report.what}"
-        case kinds.MegatronCacheReport():
-            rows = [
-                (f"{d.key} {d.split}", f"{d.samples:,} samples of {d.dataset_path or d.kind}")
-                for d in report.datasets
-            ]
-        case kinds.CorpusReport():
-            rows = [
-                ("format", ", ".join(filter(None, [report.format, report.compression]))),
-                ("records", report.records),
-                ("keys", ", ".join(report.keys) or None),
-                ("sample", dumps(report.sample, ensure_ascii=False)),
-            ]
-        case kinds.UnfinishedReport():
-            rows = [
-                ("job", report.job),
-                ("done", f"{report.tasks_done:,} of {report.tasks:,} tasks"),
-            ]
-    rows.append(("verified", ", ".join(report.verify.checked) if report.verify else None))
-    return f"{report.path} ({report.kind})\n{table(rows)}"
+    console.result(report, describe(report) if console.prints_text else "", report.warnings)
+    console.findings(errors)
 
 
-def _describe_tokens(report: "TokensReport") -> str:
-    lengths, verdict = report.lengths, report.verify
-    rows = [
-        ("shards", report.shards),
-        ("documents", report.documents),
-        ("sequences", report.sequences),
-        ("tokens", report.tokens),
-        ("dtype", report.dtype),
-        ("tokenizer", report.tokenizer),
-        ("vocabulary", report.vocab_size),
-        (
-            "separator",
-            f"{report.eos_id}{' (inferred)' * report.inferred}"
-            if report.eos_id is not None
-            else None,
-        ),
-        ("lengths", f"{lengths.min:,} to {lengths.max:,} tokens, mean {lengths.mean:,.1f}"),
-        ("verified", ", ".join(verdict.checked) if verdict else None),
-    ]
-    return "\n".join([f"{report.path} ({report.kind})", table(rows), *_histogram(lengths)])
+def _show_steps(console: Console, report: "StepsReport | SpeechStepsReport", *, full: bool) -> None:
+    from dprep.preprocess.inspecting.trace import StepsReport
+
+    if isinstance(report, StepsReport):
+        text = inspect_trace.describe_steps(report, full=full) if console.prints_text else ""
+        console.result(report, text, report.warnings)
+    else:
+        console.result(report, speech.describe_steps(report))
 
 
-def _histogram(lengths: "Lengths") -> list[str]:
-    if not (bins := lengths.histogram):
-        return []
-    most = max(each.documents for each in bins)
-    edge, count = len(f"{bins[-1].high:,}"), len(f"{most:,}")
-    return ["", "Documents by length in tokens"] + [
-        f"  {each.low:>{edge},} - {each.high:>{edge},}  {each.documents:>{count},}  "
-        + "#" * -(-each.documents * _BAR_WIDTH // most)
-        for each in bins
-    ]
+def _show_document(console: Console, document: "DocumentReport") -> None:
+    text = _describe_document(document)
+    if console.prints_text and document.trained_spans:
+        head = len(text) - len(document.text or "")
+        show_highlighted(text, [(head + a, head + b) for a, b in document.trained_spans])
+    else:
+        console.result(document, text)
 
 
 def _trained(report: "DocumentReport") -> str | None:

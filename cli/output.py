@@ -1,14 +1,13 @@
 """Results go to stdout, and everything else to stderr. Users' text is only ever shown as text."""
 
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
-from dprep.formats.errors import DprepError
+from dprep.formats.errors import DprepError, harmless
 from dprep.formats.units import UNLIMITED, count_of, format_size
 from dprep.preprocess.progress import Progress
 
@@ -16,14 +15,12 @@ if TYPE_CHECKING:
     from dprep.preprocess.runner.parts import Remaining
     from dprep.preprocess.runner.run import StagePreview
 
-# Control characters but tab and newline, and those that reorder a line.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_SECONDS = 15
 _PARTS_SHOWN = 20
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
-    _print(_harmless(text), stream or sys.stdout)
+    _print(harmless(text), stream or sys.stdout)
 
 
 def show_highlighted(text: str, spans: Iterable[tuple[int, int]]) -> None:
@@ -33,13 +30,9 @@ def show_highlighted(text: str, spans: Iterable[tuple[int, int]]) -> None:
     parts: list[str] = []
     last = 0
     for start, end in spans:
-        parts += _harmless(text[last:start]), opening, _harmless(text[start:end]), closing
+        parts += harmless(text[last:start]), opening, harmless(text[start:end]), closing
         last = end
-    _print("".join([*parts, _harmless(text[last:])]), sys.stdout)
-
-
-def _harmless(text: str) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    _print("".join([*parts, harmless(text[last:])]), sys.stdout)
 
 
 def _print(text: str, stream: TextIO) -> None:
@@ -58,13 +51,16 @@ def share_of(part: int | None, whole: int) -> str | None:
     return None if part is None else f"{part:,} ({part / max(1, whole):.0%})"
 
 
-def columns(rows: Iterable[Iterable[object]]) -> str:
+def columns(rows: Iterable[Iterable[object]], left: int = 1) -> str:
     """Names on the left, and figures to the right."""
     cells = [[f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = [str.ljust] * left + [str.rjust] * (len(widths) - left)
     return "\n".join(
-        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
-        for name, *figures in cells
+        "".join(
+            f"  {fit(cell, n)}" for fit, cell, n in zip(aligns, row, widths, strict=True)
+        ).rstrip()
+        for row in cells
     )
 
 
@@ -104,6 +100,10 @@ class Console:
     as_json: bool = False
     quiet: bool = False
     _warned: set[str] = field(default_factory=set)
+
+    @property
+    def prints_text(self) -> bool:
+        return not (self.as_json or self.quiet)
 
     def progress(self) -> Progress:
         kind = _Quiet if self.quiet else _Bar if sys.stderr.isatty() else _Log

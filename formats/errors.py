@@ -1,6 +1,7 @@
 """Every failure that dprep expects. The message names the place, and `cure` says what to do."""
 
 import importlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from dprep.formats.findings import Finding
 
 _NAMES_SHOWN = 30
+# Control characters but tab and newline, and those that reorder a line.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class DprepError(Exception):
@@ -76,6 +79,11 @@ def extra_needed(extra: str) -> Iterator[None]:
 def import_extra(module: str, extra: str) -> ModuleType:
     with extra_needed(extra):
         return importlib.import_module(module)
+
+
+def harmless(text: str) -> str:
+    """With whatever would act on a terminal or a page spelt as an escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def excerpt(text: str, limit: int = 60) -> str:

@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
-    from dprep.preprocess.inspecting.inspect import inspect, inspect_document, inspect_steps
+    from dprep.preprocess.inspecting.inspect import inspect, inspect_document
+    from dprep.preprocess.inspecting.steps import find_steps, inspect_steps
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.merge_datasets import merge_datasets
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
+    from dprep.preprocess.page.page import write_page
     from dprep.preprocess.progress import Progress
     from dprep.preprocess.speech.build import build_speech
     from dprep.preprocess.tokenizing.tokenize import tokenize
@@ -26,6 +28,7 @@ __all__ = [
     "convert",
     "convert_criteo",
     "diff_blends",
+    "find_steps",
     "inspect",
     "inspect_document",
     "inspect_steps",
@@ -36,6 +39,7 @@ __all__ = [
     "preprocess_data",
     "remove_cached",
     "tokenize",
+    "write_page",
 ]
 
 # Imported on first use, so that a command pays only for its own libraries.
@@ -54,9 +58,11 @@ _MODULES = {
     "remove_cached": "inspecting.cache",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.inspect",
-    "inspect_steps": "inspecting.inspect",
+    "inspect_steps": "inspecting.steps",
+    "find_steps": "inspecting.steps",
     "preprocess_data": "megatron.preprocess_data",
     "tokenize": "tokenizing.tokenize",
+    "write_page": "page.page",
 }
 
 if not TYPE_CHECKING:

@@ -87,6 +87,7 @@ class Stream(Struct, frozen=True, kw_only=True):
 class SplitIndex(Struct, frozen=True, kw_only=True):
     samples: int
     files: str
+    """What the names of its arrays start with. Empty for a lone stream, taken in its own order."""
     streams: list[Stream]
     period: int | None = None
     """If set, the arrays hold this many samples, and the order repeats them."""

@@ -5,7 +5,7 @@ Loaders and inspect both come through here, so what inspect shows is what was tr
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,18 @@ class Batch(NamedTuple):
     """Whether each token is trained on as a label. None if all are, as `all_trained` says."""
 
 
+class _Counting:
+    """0, step, 2 * step and so on, in place of an array."""
+
+    def __init__(self, step: int, dtype: str) -> None:
+        self._step, self._dtype = step, dtype
+
+    def __getitem__(self, at: int | slice) -> Any:
+        if isinstance(at, slice):
+            return (np.arange(at.start, at.stop) * self._step).astype(self._dtype).data
+        return at * self._step
+
+
 class SampleIndex:
     """One split. Files are opened when a sample first needs them."""
 
@@ -68,11 +80,23 @@ class SampleIndex:
         self._files = RandomAccess(use_mmap=use_mmap)
         self._readers: dict[int, StreamReader] = {}
         self._shards: dict[int, Shards] = {}
-        self._blend = [self._array(index.files + name) for name in BLEND_ARRAYS]
+        self._blend: list[Values] = [_Counting(0, "<i2"), _Counting(1, "<i8")]
+        if index.files:
+            least = min(self._length, self._period)
+            self._blend = [
+                self._array(index.files + name, dtype, least)
+                for name, dtype in zip(BLEND_ARRAYS, ("<i2", None), strict=True)
+            ]
         self._tallies = next((f.name for f in blend.files if f.name == tally_name(split)), None)
 
     def __len__(self) -> int:
         return self._length
+
+    def stream_of(self, sample: int) -> int:
+        stream = self._blend[0][sample % self._length % self._period]
+        if not 0 <= stream < len(self.streams):
+            raise self._mismatch()
+        return stream
 
     def spans(self, sample: int) -> list[Span]:
         """Together they hold `sequence_length + 1` tokens, less a packed sample's padding."""
@@ -81,6 +105,8 @@ class SampleIndex:
         spans = []
         for shard, lookup, unit, start, end in pieces:
             document, origin = lookup.document_of(unit)
+            if min(stream, shard, unit, document, start - origin, end - start) < 0:
+                raise self._mismatch()
             spans.append(Span(source, firsts[shard] + document, start - origin, end - start))
         return [span for span in spans if span.length]
 
@@ -111,15 +137,24 @@ class SampleIndex:
         drawn = self._tally(rest) + (periods * self._tally(self._period) if periods else 0)
         return [int(count) for count in drawn]
 
-    def _tally(self, end: int) -> Counts:
-        count, start = len(self.streams), 0
+    def drawn_between(self, start: int, end: int) -> Counts:
+        """The same, among those from `start` up to `end`."""
+        if not self._tallies and end <= self._period:
+            return self._tally(end, start)
+        return np.array(self.drawn_before(end), np.int64) - self.drawn_before(start)
+
+    def _tally(self, end: int, start: int = 0) -> Counts:
+        count = len(self.streams)
         drawn = np.zeros(count, np.int64)
         if self._tallies:
             row = end // tally_stride(count)
-            start, stored = row * tally_stride(count), self._array(self._tallies)
+            start = row * tally_stride(count)
+            stored = self._array(self._tallies, "<i8", (row + 1) * count)
             drawn += np.frombuffer(stored[row * count : (row + 1) * count], "<i8")
         for low in range(start, end, _BLOCK):
             streams = np.frombuffer(self._blend[0][low : min(low + _BLOCK, end)], "<i2")
+            if not 0 <= streams.min() <= streams.max() < count:
+                raise self._mismatch()
             drawn += np.bincount(streams, minlength=count)
         return drawn
 
@@ -194,9 +229,11 @@ class SampleIndex:
         )
         return self._readers[number]
 
-    def _array(self, name: str) -> Values:
-        layout = npy.read_layout(path := self._output.path(name))
-        return self._files.values(path, layout.offset, math.prod(layout.shape), layout.dtype)
+    def _array(self, name: str, dtype: str | None = None, least: int = 0) -> Values:
+        layout = npy.read_integers(path := self._output.path(name), None)
+        if (count := math.prod(layout.shape)) < least or (dtype and layout.dtype != dtype):
+            raise self._mismatch()
+        return self._files.values(path, layout.offset, count, layout.dtype)
 
     def _mismatch(self) -> DamagedError:
         return DamagedError(

@@ -1,7 +1,7 @@
 """The shards at a path, whether dprep wrote them or not."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,24 +81,42 @@ class Provenance:
             for start in range(first, shard.documents, ENTRIES):
                 yield np.zeros(min(ENTRIES, shard.documents - start), np.int64)
             return
-        ends = np.cumsum([stretch.documents for stretch in shard.stretches])
-        bases = np.array([(s.input << LINE_BITS) + s.lines_before for s in shard.stretches])
         for lines in origins.read_lines(path := self.output.path(shard.origins), first):
             numbers = np.arange(first, first := first + len(lines))
             if first > shard.documents:
                 break
-            yield lines + bases[np.searchsorted(ends, numbers, "right")] if len(ends) else lines
+            yield _placed(shard, numbers, lines)
         if first != shard.documents:
             raise DamagedError(f"{path} does not hold as many documents as its shard")
 
     def origin(self, prefix: str, document: int) -> Origin | None:
-        number, line = divmod(int(next(self.places(prefix, document))[0]), 1 << LINE_BITS)
+        return self.origins_of(prefix, [document])[document]
+
+    def origins_of(self, prefix: str, documents: Iterable[int]) -> dict[int, Origin | None]:
+        shard, numbers = self.shards[prefix], np.array(sorted(set(documents)), np.int64)
+        if shard.origins is None:
+            return dict.fromkeys(numbers.tolist())
+        places = _placed(shard, numbers, origins.lines_of(self.output.path(shard.origins), numbers))
+        found = (self._origin(prefix, place) for place in places.tolist())
+        return dict(zip(numbers.tolist(), found, strict=True))
+
+    def _origin(self, prefix: str, place: int) -> Origin | None:
+        number, line = divmod(place, 1 << LINE_BITS)
         if not line:
             return None
         if not 0 <= number < len(self.origin_files):
             raise DamagedError(f"the origins of {prefix} name a file that its manifest does not")
         file = self.origin_files[number]
         return Origin(file.path, line, file.numbering)
+
+
+def _placed(shard: Shard, documents: Counts, lines: Counts) -> Counts:
+    if not shard.stretches:
+        return lines
+    ends = np.cumsum([stretch.documents for stretch in shard.stretches])
+    bases = np.array([(s.input << LINE_BITS) + s.lines_before for s in shard.stretches])
+    places: Counts = lines + bases.take(np.searchsorted(ends, documents, "right"), mode="clip")
+    return places
 
 
 class ShardFinder:

@@ -1,7 +1,7 @@
 """Each document's line in its source file. Evenly spaced lines take no room at all."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -47,9 +47,38 @@ class OriginsWriter:
 
 def read_lines(path: str, first_document: int = 0) -> Iterator[Counts]:
     """The lines of the documents from `first_document` on, a block at a time."""
+    for first, end, lines in _blocks(path):
+        if first_document < end:
+            yield lines()[max(0, first_document - first) :]
+
+
+def lines_of(path: str, documents: Counts) -> Counts:
+    """The lines of some documents, in order of number. Only their own blocks are read."""
+    found, done = np.empty_like(documents), 0
+    for first, end, lines in _blocks(path) if len(documents) else ():
+        if documents[done] < end:
+            own = slice(done, done := int(np.searchsorted(documents, end)))
+            found[own] = lines()[documents[own] - first]
+            if done == len(documents):
+                break
+    if done < len(documents):
+        raise DamagedError(f"{path} does not hold as many documents as its shard")
+    return found
+
+
+def _blocks(path: str) -> Iterator[tuple[int, int, Callable[[], Counts]]]:
+    """Each block's first document, its end, and what reads its lines."""
     damaged = DamagedError(f"{path} is damaged", "Delete it, and run the same command again.")
+    size, at, first = storage.file_size(path) or 0, len(_MAGIC_AND_VERSION), 0
+
+    def lines() -> Counts:
+        with storage.explained("read", path):
+            data = file.read((count - 1) * width)
+        steps = np.frombuffer(data, f"<u{width}") if width else np.zeros(count - 1)
+        return offsets_of(steps.astype(np.int64) + smallest) + int(first_line)
+
     with storage.explained("read", path), storage.open_read(path) as file:
-        if file.read(len(_MAGIC_AND_VERSION)) != _MAGIC_AND_VERSION:
+        if file.read(at) != _MAGIC_AND_VERSION:
             raise damaged
         while header := file.read(_BLOCK.size):
             if len(header) < _BLOCK.size:
@@ -57,9 +86,7 @@ def read_lines(path: str, first_document: int = 0) -> Iterator[Counts]:
             count, width, first_line, smallest = _BLOCK.unpack(header)
             if not 0 < count <= _BLOCK_DOCUMENTS or width not in (0, 1, 2, 4, 8):
                 raise damaged
-            if len(data := file.read((count - 1) * width)) < (count - 1) * width:
+            if (at := at + _BLOCK.size + (count - 1) * width) > size:
                 raise damaged
-            if first_document < count:
-                steps = np.frombuffer(data, f"<u{width}") if width else np.zeros(count - 1)
-                yield (first_line + offsets_of(steps.astype(np.int64) + smallest))[first_document:]
-            first_document = max(0, first_document - count)
+            yield first, (first := first + count), lines
+            file.seek(at)

@@ -9,8 +9,9 @@ import numpy as np
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, Ancestor, PhaseEntry, Stream
 from dprep.formats.blend.differences import differences
-from dprep.formats.blend.ranges import Ranges, merged, within
+from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.blend.samples import SampleIndex
+from dprep.formats.blend.search import samples_holding
 from dprep.formats.errors import ConfigError, NotBuiltError
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.store import Counts
@@ -96,32 +97,11 @@ class History:
 
     def tainted_samples(self, number: int, arrays: list[StoredArray], excluded: Ranges) -> Counts:
         """Those of a stream's future samples that hold any of these documents."""
-        found = [np.empty(0, np.int64)]
         if not (excluded and arrays):
-            return found[0]
+            return np.empty(0, np.int64)
         documents, rows, shuffle = arrays
-        packed = len(documents.shape) == 2
-        positions = np.concatenate(
-            found
-            + [
-                start + np.flatnonzero(within(block[:, 0] if packed else block, excluded))
-                for start, block in documents.blocks()
-            ]
-        )
-        tainted, before = [found[0]], np.empty((0, *rows.shape[1:]), np.int64)
-        for start, block in rows.blocks():
-            edges = np.concatenate([before, block])
-            firsts = edges if packed else edges[:, 0]
-            # A packed sample stops short of the next row's position, and any other reaches it.
-            ends = np.searchsorted(positions, firsts[1:], "left" if packed else "right")
-            holding = np.flatnonzero(np.searchsorted(positions, firsts[:-1]) < ends)
-            tainted.append(start - len(before) + holding)
-            before = block[-1:]
-        bad_rows = np.concatenate(tainted)
-        for start, block in shuffle.blocks(self._drawn_in_past[number]) if len(bad_rows) else ():
-            nearest = bad_rows.take(np.searchsorted(bad_rows, block), mode="clip")
-            found.append(start + np.flatnonzero(nearest == block))
-        return np.concatenate(found)
+        future = shuffle.blocks(self._drawn_in_past[number])
+        return samples_holding(excluded, documents.blocks(), rows.blocks(), future)
 
     def agreeing(self, phases: list[PhaseEntry]) -> Ranges:
         """Its samples whose order of streams can stay: for as long as the weights are the same."""

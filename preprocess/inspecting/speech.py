@@ -81,30 +81,38 @@ def inspect_speech(place: str, *, verify: bool, progress: Progress) -> SpeechRep
     return replace(report, verify=Verdict(not findings, checked, findings))
 
 
-def inspect_speech_steps(place: str, first: int, last: int) -> SpeechStepsReport:
+def inspect_speech_steps(
+    place: str, first: int, last: int, rank: int | None = None, world_size: int | None = None
+) -> SpeechStepsReport:
     """Of training, or of the first set if there is none. Steps count from 1."""
-    plan = _find(place)
+    plan = _find(place, world_size)
     batches = Batches(plan, plan.catalog.sets[0].name)
     if not 1 <= first <= last <= batches.steps:
         wrong = last if 1 <= first <= batches.steps else first
         raise InputError(f"there is no step {wrong}: there are {batches.steps:,}, counted from 1")
     durations = read_durations(plan.output, batches.set.parts)
+    ranks = range(batches.world_size) if rank is None else [rank]
     samples = [
         _describe_cut(step, rank, batches.record(number), float(durations[number]))
         for step in range(first, last + 1)
-        for rank in range(batches.world_size)
+        for rank in ranks
         if step <= batches.steps_of(rank)
         for number in batches.numbers(step - 1, rank)
     ]
     return SpeechStepsReport(path=plan.output.folder, set=batches.set.name, samples=samples)
 
 
-def _find(place: str) -> StoredPlan:
+def _find(place: str, world_size: int | None = None) -> StoredPlan:
     if storage.is_folder(place):
-        return built.open_folder(place)
+        plan = built.open_folder(place)
+        if world_size not in (None, own := plan.catalog.world_size):
+            raise UsageError(f"{place} is a plan for world size {own}, not {world_size}")
+        return plan
     from dprep.formats.speech.config import load_config  # only a config needs OmegaConf
 
     config = load_config(place)
+    if world_size is not None:
+        return built.find_plan(config, world_size)
     sizes = sorted({plan.catalog.world_size for plan in built.cached_plans(config.cache_dir)})
     sizes = [size for size in sizes if StoredPlan.read(config.folder(size))]
     if not sizes:

@@ -58,3 +58,11 @@ def test_verify_holds_the_batches_to_the_rules_whatever_the_checksums(plan, dpre
         "train_ds: the batch of rank 0 at step 2 is over its limit",
         "train_ds: a cut comes twice in one epoch",
     ]
+
+
+def test_steps_of_one_rank(plan, tmp_path, dprep):
+    build_speech(config := tmp_path / "speech.yaml", 4)
+    samples = dprep("inspect", config, "--step", 2, "--rank", 1, "--world-size", 2, "--json").json
+    assert [(cut["rank"], cut["duration"]) for cut in samples["samples"]] == [(1, 7), (1, 8)]
+    assert "no rank 2" in dprep("inspect", plan, "--step", 1, "--rank", 2).err
+    assert "for world size 2, not 4" in dprep("inspect", plan, "--step", 1, "--world-size", 4).err
