@@ -1,0 +1,206 @@
+"""A kill, a full disk and an I/O error at the writes, fsyncs and renames of every job.
+
+Each fault strikes at a few points, spread over the job. With FULL_SWEEP=1 it strikes at all.
+"""
+
+import errno
+import os
+import shutil
+import tempfile
+from functools import partial
+from itertools import count
+
+import pytest
+
+from dprep import preprocess as jobs
+from dprep.formats.blend.built import find_blend
+from dprep.formats.criteo import folder as criteo
+from dprep.formats.errors import DprepError, StorageError
+from dprep.formats.speech import built as speech
+from dprep.formats.storage import staged
+from dprep.formats.tokens.collection import Collection
+from tests.criteo_support import write_days
+from tests.speech_support import speech_config, stated
+from tests.support import blend_config, jsonl, prose, write
+
+POINTS = 10**9 if os.environ.get("FULL_SWEEP") else 6
+JOBS = {}
+
+
+def job(prepare):
+    """Given a folder for its inputs and one for its output, it returns the job and its reader."""
+    JOBS[prepare.__name__] = prepare
+
+
+def corpus(folder):
+    return write(folder / "in.jsonl", jsonl(prose(8)) + b"{broken\n" + jsonl(prose(8, seed=1)))
+
+
+def tokenizing(folder, out, **options):
+    options = {"tokenizer": "bytes", "shard_size": "1kB", "on_error": "skip"} | options
+    return partial(jobs.tokenize, corpus(folder), out, **options, workers=1)
+
+
+def shards(folder):
+    return tokenizing(folder, folder / "shards")().path
+
+
+def only_entry(cache):
+    return next(cache.glob("*/"), cache / "none")
+
+
+@job
+def tokenize(folder, out):
+    return tokenizing(folder, out), partial(Collection.at, out)
+
+
+@job
+def convert(folder, out):
+    options = {"format": "nanotron", "shuffle": True, "shard_size": "2kB", "workers": 1}
+    return partial(jobs.convert, shards(folder), out, **options), partial(Collection.at, out)
+
+
+@job
+def import_ids(folder, out):
+    path = write(folder / "ids.jsonl", '{"input_ids": [1], "loss_mask": [1], "labels": [-100]}\n')
+    run = partial(jobs.convert, path, out, format="fengshen", workers=1)
+    return run, partial(Collection.at, out)
+
+
+@job
+def merge_datasets(folder, out):
+    run = partial(jobs.merge_datasets, shards(folder), out / "all", workers=1)
+    return run, partial(Collection.at, out / "all")
+
+
+@job
+def preprocess_data(folder, out):
+    path = write(folder / "in.jsonl", jsonl(["1 2", "3", "4 5 6"]))
+    tokenizer = jobs.MegatronTokenizer(tokenizer_type="NullTokenizer", vocab_size=9)
+    options = {"tokenizer": tokenizer, "megatron_version": "0.16", "partitions": 2, "workers": 1}
+    run = partial(jobs.preprocess_data, path, out / "x", **options)
+    return run, partial(Collection.at, out / "x_text_document")
+
+
+@job
+def prepare_cache(folder, out):
+    flags = "--seq-length 8 --split 1,0,0 --global-batch-size 2 --train-iters 9 --eval-iters 0"
+    flags += " --tokenizer-type NullTokenizer --vocab-size 256 --data-path"
+    flags = [*flags.split(), f"{shards(folder)}/shard-00000", "--data-cache-path", str(out)]
+    # Megatron takes whichever of its files are there, so only their being whole protects it.
+    return partial(jobs.prepare_cache, flags, megatron_version="0.16", workers=1), None
+
+
+@job
+def blend(folder, out):
+    config = blend_config(folder, samples=300, cache_dir=str(out), sources={"a": shards(folder)})
+    return partial(jobs.build_blend, config, workers=1), partial(find_blend, config)
+
+
+@job
+def criteo_days(folder, out):
+    options = {"shuffle": True, "table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26, "workers": 1}
+    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, **options)
+    return run, partial(criteo.open_folder, out)
+
+
+@job
+def speech_plan(folder, out):
+    train = {"manifest_filepath": stated(folder, [1, 2, 3, 4]), "batch_size": 2}
+    config = speech_config(folder, dprep={"cache_dir": str(out)}, train_ds=train)
+    run = partial(jobs.build_speech, config, 2, workers=1)
+    return run, lambda: speech.open_folder(only_entry(out))
+
+
+class Disk:
+    """Calls `before` with the number of each write, fsync and rename."""
+
+    def __init__(self, monkeypatch):
+        self.watch(None)
+        for owner, name, opener in (
+            (staged, "open", open),
+            (tempfile, "TemporaryFile", tempfile.TemporaryFile),
+        ):
+            monkeypatch.setattr(owner, name, self._opening(opener), raising=False)
+        monkeypatch.setattr(os, "replace", self._guarded(os.replace))
+        monkeypatch.setattr(os, "fsync", self._guarded(lambda descriptor: None))
+
+    def watch(self, before):
+        self._before, self._numbers = before, count()
+
+    def _guarded(self, action):
+        def guarded(*arguments):
+            if self._before:
+                self._before(next(self._numbers))
+            return action(*arguments)
+
+        return guarded
+
+    def _opening(self, opener):
+        def opened(*arguments, **options):
+            file = opener(*arguments, **options)
+            file.write = self._guarded(file.write)
+            return file
+
+        return opened
+
+
+def results(out):
+    files = (path for path in out.rglob("*") if path.is_file())
+    return {
+        name: path.read_bytes()
+        for path in files
+        if ".dprep" not in (name := str(path.relative_to(out)))
+    }
+
+
+def fail_at(point, code, number):
+    # A full disk stays full, and an I/O error may strike only once.
+    if number == point or (number > point and code == errno.ENOSPC):
+        raise OSError(code, os.strerror(code))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkeypatch, name):
+    out = tmp_path / "out"
+    run, read = JOBS[name](tmp_path, out)
+    run()  # which also fills numba's cache, before there is a disk to count its files
+    expected, disk, points = results(out), Disk(monkeypatch), []
+
+    def run_afresh(before):
+        shutil.rmtree(out)
+        disk.watch(before)
+        run()
+
+    run_afresh(points.append)
+    assert len(points) > 10
+    stride = -(-len(points) // POINTS)
+    kills, full, broken = (points[::-1][third * stride // 3 :: stride] for third in range(3))
+
+    def recover():
+        disk.watch(None)
+        left = results(out)
+        assert left.items() <= expected.items()
+        if read and left != expected:
+            with pytest.raises(DprepError):
+                read()
+        run()
+        assert results(out) == expected
+
+    # A copy of the folder, made at that moment, is what a kill would leave.
+    run_afresh(lambda point: point in kills and shutil.copytree(out, tmp_path / f"kill-{point}"))
+    for point in kills:
+        shutil.rmtree(out)
+        (tmp_path / f"kill-{point}").rename(out)
+        recover()
+    for code, chosen in ((errno.ENOSPC, full), (errno.EIO, broken)):
+        for point in chosen:
+            try:
+                run_afresh(partial(fail_at, point, code))
+            except StorageError as error:
+                assert os.strerror(code) in error.message  # noqa: PT017
+            else:  # the fault struck after the manifest had its name
+                assert (point, results(out)) == (points[-1], expected)
+            recover()
+    if read:
+        read()
