@@ -99,11 +99,12 @@ def _change(now: Shard, then: Shard, checksum: str) -> str | None:
     return None
 
 
-def cached_plans(cache_dir: str) -> Iterator[StoredPlan]:
-    for name in storage.list_folder(cache_dir):
-        with suppress(DprepError):  # another folder's trouble is not this plan's
-            if plan := StoredPlan.read(os.path.join(cache_dir, name)):
-                yield plan
+def cached_plans(config: "SpeechConfig") -> Iterator[StoredPlan]:
+    for cache_dir in config.cache_dirs:
+        for name in storage.list_folder(cache_dir):
+            with suppress(DprepError):  # another folder's trouble is not this plan's
+                if plan := StoredPlan.read(os.path.join(cache_dir, name)):
+                    yield plan
 
 
 def build_advice(config: "SpeechConfig", world_size: int | str) -> str:
@@ -116,10 +117,12 @@ def _miss(config: "SpeechConfig", world_size: int) -> NotBuiltError:
     lines = [f"no speech plan is built for world size {world_size}: {folder} has no manifest"]
     changes = [
         (plan.catalog.key, list(differences(plan.catalog.config, wanted)))
-        for plan in cached_plans(config.cache_dir)
+        for plan in cached_plans(config)
     ]
     if changes:
         key, nearest = min(changes, key=lambda change: len(change[1]))
         lines += [f"Since the nearest cached plan, {key}:"]
         lines += [f"  {change}" for change in nearest[:_DIFFERENCES_SHOWN]]
+    else:
+        lines += ["If it was built from another working directory, set dprep.cache_dir in full."]
     return NotBuiltError("\n".join(lines), build_advice(config, world_size))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from dprep.formats.inputs import InputFile
 
 JOB = "speech build"
-KEY_VERSION = 1
+KEY_VERSION = 2
 """Raised whenever the same config would give other files."""
 TRAIN = "train_ds"
 SECTIONS = (TRAIN, "validation_ds", "test_ds", "predict_ds")
@@ -109,6 +109,8 @@ class Schedule(Struct, frozen=True, kw_only=True):
     """Batches that were halved to give every rank one."""
     deferred: int
     """Cuts that sat out an epoch, because no split could even out the ranks."""
+    shared: int = 0
+    """Cuts that went to several ranks in an epoch, because they repeat too often for one."""
     sources: list[SourceUse]
 
 

@@ -12,9 +12,10 @@ import msgspec
 from dprep.formats import storage
 from dprep.formats.blend.config import key_of
 from dprep.formats.errors import UsageError, list_choices
+from dprep.formats.manifest import Output
 from dprep.formats.speech.catalog import KEY_VERSION, SECTIONS, TRAIN, Settings, Source
 from dprep.formats.speech.keys import refuse_others
-from dprep.formats.speech.paths import local_path
+from dprep.formats.speech.paths import local_path, places_of
 from dprep.formats.speech.sources import PATH_KEYS, SOURCE_KEYS, given, read_sources
 from dprep.formats.speech.tree import Node
 
@@ -63,7 +64,12 @@ class SpeechConfig:
     sets: list[SetConfig]
     epochs: int | None
     steps: int | None
-    cache_dir: str
+    cache_dirs: list[str]
+    """Plans are built in the first. The second, beside the config, is only looked in."""
+
+    @property
+    def cache_dir(self) -> str:
+        return self.cache_dirs[0]
 
     def canonical(self, world_size: int) -> dict[str, Any]:
         if not 1 <= world_size <= MAX_WORLD_SIZE:
@@ -73,7 +79,10 @@ class SpeechConfig:
         return {"key_version": KEY_VERSION, "world_size": world_size} | lengths | sets
 
     def folder(self, world_size: int) -> str:
-        return os.path.join(self.cache_dir, key_of(self.canonical(world_size)))
+        """Where its plan is, or else would be built."""
+        key = key_of(self.canonical(world_size))
+        places = [os.path.join(cache_dir, key) for cache_dir in self.cache_dirs]
+        return next((place for place in places if Output(place).read_manifest()), places[0])
 
 
 def load_config(config: ConfigLike) -> SpeechConfig:
@@ -94,8 +103,8 @@ def load_config(config: ConfigLike) -> SpeechConfig:
         raise data.error("no section names any data", f"Give one of: {', '.join(PATH_KEYS)}")
     steps = _get(own, "steps", Node.count)
     epochs = None if steps else _get(own, "epochs", lambda node: node.count(1, MAX_EPOCHS)) or 1
-    cache_dir = storage.absolute(_get(own, "cache_dir", local_path) or "cache")
-    return SpeechConfig(top.file, sets, epochs, steps, cache_dir)
+    cache_dirs = places_of(top, _get(own, "cache_dir", local_path) or "cache")
+    return SpeechConfig(top.file, sets, epochs, steps, cache_dirs)
 
 
 def _data(top: Node) -> Node:
@@ -142,10 +151,11 @@ def _read_set(
     name: str, place: Node, entries: dict[str, Node], ignore: Collection[str]
 ) -> SetConfig:
     refuse_others(entries, _SECTION_KEYS, ignore)
+    settings = _settings(place, entries, training=name == TRAIN)
     return SetConfig(
         name,
-        _settings(place, entries, training=name == TRAIN),
-        read_sources(place, entries, ignore),
+        settings,
+        read_sources(place, entries, ignore, finite=settings.force_finite),
         num_workers=_get(entries, "num_workers", lambda node: node.count(0)) or 0,
         pin_memory=bool(_get(entries, "pin_memory", Node.switch)),
         pretokenize=_get(entries, "pretokenize", Node.switch) is not False,

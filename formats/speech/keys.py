@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from dprep.formats.errors import list_choices
+from dprep.formats.errors import ConfigError, list_choices
 from dprep.formats.speech.tree import Node
 
 _HARMLESS = {
@@ -21,10 +22,14 @@ _HARMLESS = {
     *("compression_prob", "compression_level_interval", "compression_codecs", "clipping_prob"),
     *("compression_codec_weights", "compression_enable_for_custom_fields", "clipping_gain_db"),
     *("clipping_normalize", "clipping_oversampling", "clipping_prob_hard"),
+    *("concat_sampling_technique", "concat_sampling_temperature", "concat_sampling_scale"),
+    *("concat_sampling_probabilities", "concat_sampling_seed", "concat_shuffle"),
     # They are for the model, the dataset, or the loaders that NeMo had before Lhotse.
     *("use_lhotse", "cuda_expandable_segments", "is_tarred", "shuffle_n", "bucketing_strategy"),
     *("tarred_shard_strategy", "shard_manifests", "defer_setup", "use_start_end_token", "labels"),
-    *("name", "corpus", "language"),
+    *("name", "corpus", "language", "shard_strategy", "parser", "return_sample_id"),
+    *("val_loss_idx", "test_loss_idx", "val_dl_idx", "test_dl_idx"),
+    *("prefetch_factor", "persistent_workers"),
 }
 
 _UNSUPPORTED: dict[str, Any] = {
@@ -33,16 +38,18 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("pad_min_duration", "prompt_format", "batch_tokens", "max_tokens"), None),
     **dict.fromkeys(("min_tokens", "quadratic_factor", "cut_text_into_windows_tokens"), None),
     **dict.fromkeys(("extra_fields", "augmentor", "bucketing_batch_size"), None),
+    **dict.fromkeys(("bucketing_weights", "batch_augmentor", "hf_data_cfg", "text_data"), None),
     **dict.fromkeys(("perturb_speed", "concatenate_samples", "rir_enabled", "drop_last"), False),
     **dict.fromkeys(("multi_config", "use_multimodal_sampling", "metadata_only"), False),
     **dict.fromkeys(("lowpass_enabled", "compression_enabled", "clipping_enabled"), False),
-    **dict.fromkeys(("trim_silence", "normalize_transcripts", "is_concat"), False),
+    **dict.fromkeys(("trim_silence", "normalize_transcripts", "normalize", "is_concat"), False),
     **dict.fromkeys(("min_tps", "min_tpt", "min_context_speaker_similarity"), -1),
     **dict.fromkeys(("max_tps", "max_tpt", "max_cer"), math.inf),
     "reweight_temperature": 1,
     "max_utts": 0,
     "keep": "pass",
 }
+_CURES = {"drop_last": "Remove it: the ranks have equal steps without dropping a batch."}
 
 
 def refuse_others(
@@ -53,10 +60,12 @@ def refuse_others(
         if key in honoured or key in _HARMLESS:
             continue
         if key in _UNSUPPORTED:
-            if node.value is not None and node.value != _UNSUPPORTED[key]:
+            if not _is_off(node, _UNSUPPORTED[key]):
                 raise node.error(
                     "this setting would change the data, and dprep does not support it",
-                    "Remove it, and apply its effect to the manifests or in your dataset.",
+                    _CURES.get(
+                        key, "Remove it, and apply its effect to the manifests or in your dataset."
+                    ),
                 )
         elif key not in users_own and node.is_set:
             raise node.error(
@@ -64,3 +73,13 @@ def refuse_others(
                 f"The keys are: {list_choices(key, honoured)}\n"
                 f"If only your own code reads it, add `ignore: [{key}]` under `dprep:`.",
             )
+
+
+def _is_off(node: Node, off: Any) -> bool:
+    if node.is_list or node.is_mapping:
+        return not node.value
+    if node.value is None or node.value == off:
+        return True
+    with suppress(ConfigError):  # `${oc.env:...}` gives text, and so does YAML's `inf`
+        return bool((node.switch() if off is False else node.number()) == off)
+    return False

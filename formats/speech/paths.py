@@ -19,12 +19,16 @@ def local_path(node: Node) -> str:
     return name
 
 
-def locate(node: Node, name: str | None = None) -> str:
+def places_of(node: Node, name: str) -> list[str]:
     """From the working directory, as in NeMo, and failing that from the config's folder."""
-    name = name or local_path(node)
     places = [storage.absolute(name)]
     if node.file:
         places.append(storage.absolute(os.path.join(os.path.dirname(node.file), name)))
+    return list(dict.fromkeys(places))
+
+
+def locate(node: Node, name: str | None = None) -> str:
+    places = places_of(node, name := name or local_path(node))
     if found := next(filter(storage.stat, places), None):
         return found
     cure = "Check the path." if os.path.isabs(name) else "It is relative to the working directory."

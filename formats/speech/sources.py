@@ -26,7 +26,7 @@ SOURCE_KEYS = (*PATH_KEYS, "tarred_audio_filepaths", *_FIELD_KEYS)
 
 _ENTRY_KEYS = ("type", "weight", "tags", *SOURCE_KEYS)
 _TYPES = (*get_args(SourceType), "group")
-_SHAR_FILE = re.compile(r"([^.]+)\.(?:\d+\.)?(?:tar|jsonl)(?:\.\w+)?")
+_SHAR_FILE = re.compile(r"([^.]+)\.(?:\d+\.)?(?:tar|jsonl)(?:\.(?:gz|bz2|xz|zst))?")
 _SHARD_NUMBER = re.compile(r".*_(\d+)")
 
 
@@ -39,8 +39,10 @@ class _Inherited:
     depth: int = 0
 
 
-def read_sources(place: Node, entries: Mapping[str, Node], ignore: Collection[str]) -> list[Source]:
-    walk = _Walk(ignore)
+def read_sources(
+    place: Node, entries: Mapping[str, Node], ignore: Collection[str], *, finite: bool
+) -> list[Source]:
+    walk = _Walk(ignore, finite)
     walk.visit(place, entries, _Inherited())
     return walk.sources
 
@@ -56,9 +58,9 @@ def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]
 
 
 class _Walk:
-    def __init__(self, ignore: Collection[str]) -> None:
+    def __init__(self, ignore: Collection[str], finite: bool) -> None:
         self.sources: list[Source] = []
-        self._ignore = ignore
+        self._ignore, self._finite = ignore, finite
 
     def visit(self, place: Node, entries: Mapping[str, Node], above: _Inherited) -> None:
         fields = {k: node.text() for k, node in given(entries, _FIELD_KEYS).items()}
@@ -87,8 +89,14 @@ class _Walk:
         shares = _shares(items, weights) or [Fraction(1, len(items))] * len(items)
         for item, entries, share in zip(items, members, shares, strict=True):
             _check_type(item, entries)
-            # NeMo hands the last two down to every entry, where they only order shards.
+            # On an entry, `shuffle` only orders the shards of a stream.
             refuse_others(entries, (*_ENTRY_KEYS, "shuffle", "force_finite"), self._ignore)
+            for finite in given(entries, ["force_finite"]).values():
+                if finite.switch() and not self._finite:
+                    raise finite.error(
+                        "one entry of a blend cannot be finite on its own",
+                        "Set force_finite on the section, or lower this entry's weight.",
+                    )
             tags = {
                 key: tag.plain()
                 for tags in given(entries, ["tags"]).values()

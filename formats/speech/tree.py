@@ -1,5 +1,6 @@
 """An OmegaConf config, resolved only where it is read, so that the rest may hold anything."""
 
+import inspect
 import io
 import json
 import math
@@ -16,6 +17,11 @@ from dprep.formats.text import detect_encoding
 with extra_needed("speech-build"):
     from omegaconf import DictConfig, ListConfig, OmegaConf
     from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+# From 2.4, OmegaConf stops at 10,000 nodes, which a vocabulary or a long input_cfg exceeds.
+_LIMIT: dict[str, Any] = {"max_yaml_expanded_nodes": 500_000}
+if not _LIMIT.keys() <= inspect.signature(OmegaConf.load).parameters.keys():
+    _LIMIT = {}
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -35,7 +41,7 @@ class Node:
         data = storage.read(path)
         text = data.decode(detect_encoding(data)).removeprefix("\ufeff")
         try:
-            return cls(path, "", [OmegaConf.load(io.StringIO(text))], 0)
+            return cls(path, "", [OmegaConf.load(io.StringIO(text), **_LIMIT)], 0)
         except Exception as error:  # PyYAML's, OmegaConf's and its grammar's share no base
             raise ConfigError(f"{path} is not a config that OmegaConf reads: {error}") from error
 

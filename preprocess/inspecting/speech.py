@@ -21,7 +21,7 @@ from dprep.formats.speech.manifests import audio_sources, beside, data_cuts
 from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_file
 from dprep.preprocess.progress import Progress
-from dprep.preprocess.speech.batching import costs
+from dprep.preprocess.speech.batching import costs, shared_cuts
 from dprep.preprocess.speech.report import SpeechReport, describe
 
 _MISSING_SHOWN = 10
@@ -113,7 +113,7 @@ def _find(place: str, world_size: int | None = None) -> StoredPlan:
     config = load_config(place)
     if world_size is not None:
         return built.find_plan(config, world_size)
-    sizes = sorted({plan.catalog.world_size for plan in built.cached_plans(config.cache_dir)})
+    sizes = sorted({plan.catalog.world_size for plan in built.cached_plans(config)})
     sizes = [size for size in sizes if StoredPlan.read(config.folder(size))]
     if not sizes:
         raise NotBuiltError(f"{place} has no built plan", built.build_advice(config, "N"))
@@ -170,10 +170,13 @@ def _check_batches(plan: StoredPlan, each: PlannedSet) -> Iterator[str]:
         yield f"the batch of rank {rank} at step {step + 1} is over its limit"
     if each.name == TRAIN and len(sizes) % world_size:
         yield "the ranks have unequal steps"
-    if each.name != TRAIN or settings.force_finite or len(each.sources) == 1:
-        ends = np.minimum(np.array(each.schedule.epoch_ends[:-1], int) * world_size, len(sizes))
-        if any(np.bincount(epoch).max() > 1 for epoch in np.split(cuts, bounds[ends])):
+    ends = np.minimum(np.array(each.schedule.epoch_ends[:-1], int) * world_size, len(sizes))
+    epochs = list(zip(np.split(cuts, bounds[ends]), np.split(sizes, ends), strict=True))
+    if settings.force_finite or len(each.sources) == 1:
+        if any(np.bincount(drawn).max() > 1 for drawn, _ in epochs):
             yield "a cut comes twice in one epoch"
+    elif sum(shared_cuts(*epoch, world_size) for epoch in epochs) > each.schedule.shared:
+        yield "a cut goes to two ranks in one epoch"
 
 
 def _check_data(each: PlannedSet) -> Iterator[str]:

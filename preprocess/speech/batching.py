@@ -16,6 +16,8 @@ Seconds = npt.NDArray[np.float64]
 _SORTED_TOGETHER = 2
 """This many batches' worth of a bucket are sorted before packing. More would pad less, but
 would bring the same cuts together epoch after epoch."""
+_MOST_UNEVEN = 2
+"""A rank may draw this many times another's cuts, to keep the repeats of each to one rank."""
 
 
 class Epoch(NamedTuple):
@@ -24,6 +26,20 @@ class Epoch(NamedTuple):
     """Of the batches: step after step, and within a step rank after rank."""
     splits: int
     deferred: Ints
+
+
+class _Batches(NamedTuple):
+    arrivals: Ints
+    """Places among the epoch's cuts, batch after batch."""
+    sizes: Ints
+    splits: int
+    deferred: Ints
+
+    def epoch(self, cuts: Ints, order: Ints) -> Epoch:
+        starts, sizes = (np.cumsum(self.sizes) - self.sizes)[order], self.sizes[order]
+        places = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+        places += np.arange(len(places))
+        return Epoch(cuts[self.arrivals[places]], sizes, self.splits, cuts[self.deferred])
 
 
 def costs(durations: Seconds, settings: Settings) -> Seconds:
@@ -53,24 +69,60 @@ class Batcher:
 
     def epoch(self, cuts: Ints, owed: Ints, random: np.random.RandomState) -> Epoch:
         """`owed` were deferred by the epoch before, and so are the last to be deferred again."""
+        if self.world_size > 1 and np.bincount(cuts).max() > 1:
+            ranks = _owners(cuts, self.durations, self.world_size, random)
+            if epoch := self._rank_by_rank(cuts, ranks, owed, random):
+                return epoch
+        return self._all_together(cuts, owed, random)
+
+    def _all_together(self, cuts: Ints, owed: Ints, random: np.random.RandomState) -> Epoch:
+        """Neighbouring batches take about as long, so they make a step."""
         arrivals, sizes = self._pack(self.durations[cuts])
-        spare = len(sizes) % self.world_size
-        missing = -len(sizes) % self.world_size
-        if splits := missing if len(sizes) + missing <= len(cuts) else 0:
-            sizes = _split(sizes, splits)
-        starts = np.cumsum(sizes) - sizes
-        first_arrivals = np.minimum.reduceat(arrivals, starts)
-        cuts = cuts[arrivals]
-        batches, deferred = np.arange(len(sizes)), cuts[:0]
-        if spare and not splits and self.training:
-            # With so few cuts to split, there are sure to be enough batches of one.
-            left = np.lexsort((-first_arrivals, np.isin(cuts[starts], owed), sizes))[:spare]
-            batches, deferred = np.delete(batches, left), cuts[starts[left]]
-        batches = self._order(batches, first_arrivals, random)
-        starts, sizes = starts[batches], sizes[batches]
-        places = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
-        places += np.arange(len(places))
-        return Epoch(cuts[places], sizes, splits, deferred)
+        count = len(sizes) + -len(sizes) % self.world_size
+        if count > len(cuts):
+            count = count - self.world_size if self.training else len(sizes)
+        batches = _make_count(count, cuts, arrivals, sizes, owed)
+        whole = count - count % self.world_size
+        steps = self._in_order(np.arange(whole).reshape(-1, self.world_size), batches, random)
+        if self.settings.shuffle:
+            steps = np.take_along_axis(steps, random.rand(*steps.shape).argsort(1), 1)
+        return batches.epoch(cuts, np.concatenate([steps.ravel(), np.arange(whole, count)]))
+
+    def _rank_by_rank(
+        self, cuts: Ints, ranks: Ints, owed: Ints, random: np.random.RandomState
+    ) -> Epoch | None:
+        """Each rank packs its own cuts. None if so few repeat so often that it would be uneven."""
+        loads = np.bincount(ranks, minlength=self.world_size)
+        if loads.max() > _MOST_UNEVEN * loads.min():
+            return None
+        packed = []
+        for own in np.split(np.argsort(ranks, kind="stable"), np.cumsum(loads)[:-1]):
+            arrivals, sizes = self._pack(self.durations[cuts[own]])
+            packed.append((own[arrivals], sizes))
+        count = min(max(len(sizes) for _, sizes in packed), int(loads.min()))
+        each = [_make_count(count, cuts, *own, owed) for own in packed]
+        batches = _Batches(
+            np.concatenate([own.arrivals for own in each]),
+            np.concatenate([own.sizes for own in each]),
+            sum(own.splits for own in each),
+            np.concatenate([own.deferred for own in each]),
+        )
+        if len(batches.deferred) >= self.world_size:
+            return None
+        steps = np.arange(len(batches.sizes)).reshape(self.world_size, -1)
+        if self.settings.shuffle:  # so that a bucket's half-empty last batch meets its like
+            steps = np.take_along_axis(
+                steps, self._fullness(cuts, batches)[steps].argsort(kind="stable"), 1
+            )
+        return batches.epoch(cuts, self._in_order(steps.T, batches, random).ravel())
+
+    def _fullness(self, cuts: Ints, batches: _Batches) -> Seconds:
+        """In eighths of the fullest: coarse, so that full batches keep to their buckets."""
+        starts = np.cumsum(batches.sizes) - batches.sizes
+        longest = np.maximum.reduceat(self.durations[cuts[batches.arrivals]], starts)
+        cost = costs(longest, self.settings) * batches.sizes
+        eighths: Seconds = np.ceil(8 * cost / cost.max())
+        return eighths
 
     def _pack(self, durations: Seconds) -> tuple[Ints, Ints]:
         """Places in `durations`, bucket after bucket, and the sizes of the batches they make."""
@@ -90,16 +142,50 @@ class Batcher:
             sizes += _fill(cost, most, cap)
         return arrivals, np.array(sizes)
 
-    def _order(self, batches: Ints, first_arrivals: Ints, random: np.random.RandomState) -> Ints:
-        """Neighbours take about as long, so they make a step. An incomplete one goes last."""
-        whole = len(batches) - len(batches) % self.world_size
-        steps = batches[:whole].reshape(-1, self.world_size)
+    def _in_order(self, steps: Ints, batches: _Batches, random: np.random.RandomState) -> Ints:
         if self.settings.shuffle:
-            steps = steps[random.permutation(len(steps))]
-            steps = np.take_along_axis(steps, random.rand(*steps.shape).argsort(1), 1)
-        else:
-            steps = steps[np.argsort(first_arrivals[steps].min(1))]
-        return np.concatenate([steps.ravel(), batches[whole:]])
+            return steps[random.permutation(len(steps))]
+        return steps[np.argsort(_first_arrivals(batches.arrivals, batches.sizes)[steps].min(1))]
+
+
+def shared_cuts(cuts: Ints, sizes: Ints, world_size: int) -> int:
+    """How many of an epoch's cuts go to more than one rank."""
+    if np.bincount(cuts).max() == 1:
+        return 0
+    ranks = np.repeat(np.arange(len(sizes)) % world_size, sizes)
+    last_rank = np.empty(int(cuts.max()) + 1, np.int64)
+    last_rank[cuts] = ranks
+    return len(np.unique(cuts[last_rank[cuts] != ranks]))
+
+
+def _owners(cuts: Ints, durations: Seconds, world_size: int, random: np.random.RandomState) -> Ints:
+    """A rank for each draw, the same for all of a cut's. The ranks get like numbers and lengths."""
+    repeats = np.bincount(cuts)
+    drawn = np.flatnonzero(repeats)
+    drawn = drawn[np.lexsort((durations[drawn], -repeats[drawn]))]
+    rounds = np.arange(len(drawn)) // world_size + random.rand(len(drawn))
+    drawn = drawn[np.lexsort((rounds, -repeats[drawn]))]
+    # Each goes to the rank with the fewest draws. An entry is its draws * world_size + rank.
+    heap = list(range(world_size))
+    taken = (heapq.heapreplace(heap, heap[0] + n * world_size) for n in repeats[drawn].data)
+    owners = np.empty_like(repeats)
+    owners[drawn] = np.fromiter(taken, np.int64, len(drawn)) % world_size
+    return owners[cuts]
+
+
+def _make_count(count: int, cuts: Ints, arrivals: Ints, sizes: Ints, owed: Ints) -> _Batches:
+    """Split batches, or defer the smallest, until there are `count`."""
+    if (more := count - len(sizes)) >= 0:
+        return _Batches(arrivals, _split(sizes, more), more, arrivals[:0])
+    firsts = _first_arrivals(arrivals, sizes)
+    kept = np.ones(len(sizes), np.bool_)
+    kept[np.lexsort((-firsts, np.isin(cuts[firsts], owed), sizes))[:-more]] = False
+    stays = np.repeat(kept, sizes)
+    return _Batches(arrivals[stays], sizes[kept], 0, arrivals[~stays])
+
+
+def _first_arrivals(arrivals: Ints, sizes: Ints) -> Ints:
+    return np.minimum.reduceat(arrivals, np.cumsum(sizes) - sizes)
 
 
 def _sort_windows(cost: Seconds, width: int) -> Ints:

@@ -90,6 +90,14 @@ class _Stream:
             if self._random:
                 for row in passes:
                     self._random.shuffle(row)
+                passes[-1] = _fresh_first(passes[-1], self._rest, short % len(self._cuts))
             self._rest = np.concatenate([self._rest, passes.ravel()])
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
+
+
+def _fresh_first(cuts: Ints, drawn: Ints, count: int) -> Ints:
+    """Begin a pass with `count` cuts that the epoch has not drawn from the pass before."""
+    later = np.ones(len(cuts), np.bool_)
+    later[np.argsort(np.isin(cuts, drawn), kind="stable")[:count]] = False
+    return np.concatenate([cuts[~later], cuts[later]])

@@ -66,6 +66,11 @@ def _doubts(planned: PlannedSet, world_size: int) -> Iterator[str]:
             f"deferred {count_of(schedule.deferred, 'cut')} in all, at most "
             f"{world_size - 1:,} an epoch, since no batch could be split to even out the ranks"
         )
+    if schedule.shared:
+        yield (
+            f"the ranks share {count_of(schedule.shared, 'cut')}: so few cuts repeat so often that "
+            "they cannot each stay on one rank. Lower the weight of the most repeated source."
+        )
     if schedule.batches < world_size:
         yield f"only {schedule.batches:,} of the {world_size:,} ranks get a batch"
 

@@ -13,7 +13,14 @@ from dprep.formats.speech.catalog import TRAIN, Part, Schedule, Settings, Source
 from dprep.formats.units import count_of
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
-from dprep.preprocess.speech.batching import Batcher, Epoch, Ints, Seconds, bucket_edges
+from dprep.preprocess.speech.batching import (
+    Batcher,
+    Epoch,
+    Ints,
+    Seconds,
+    bucket_edges,
+    shared_cuts,
+)
 from dprep.preprocess.speech.blend import Blend, filter_cuts, weights_of
 
 _HOUR = 3600
@@ -44,7 +51,7 @@ class ScheduleTask(Task[Schedule], frozen=True):
         cuts_file.write(npy.header(dtype, (0,)))
         bounds_file.write(npy.header(np.int64, (0,)) + bytes(8))
         draws = np.zeros(len(pool.durations), np.int64)
-        cuts = batches = splits = deferred = 0
+        cuts = batches = splits = deferred = shared = 0
         padded, epoch_ends = 0.0, []
         for epoch in self._epochs(blend, batcher):
             ends = np.cumsum(epoch.sizes)
@@ -55,6 +62,7 @@ class ScheduleTask(Task[Schedule], frozen=True):
             padded += float((longest * epoch.sizes).sum())
             cuts, batches = cuts + len(epoch.cuts), batches + len(ends)
             splits, deferred = splits + epoch.splits, deferred + len(epoch.deferred)
+            shared += shared_cuts(epoch.cuts, epoch.sizes, self.world_size)
             epoch_ends.append(-(-batches // self.world_size))
         cuts_file.rewrite_start(npy.header(dtype, (cuts,)))
         bounds_file.rewrite_start(npy.header(np.int64, (batches + 1,)))
@@ -67,6 +75,7 @@ class ScheduleTask(Task[Schedule], frozen=True):
             padding=max(0.0, 1 - float((draws * pool.durations).sum()) / padded),
             splits=splits,
             deferred=deferred,
+            shared=shared,
             sources=list(pool.uses(draws)),
         )
 

@@ -67,6 +67,20 @@ def test_whatever_changes_the_data_changes_the_key(tmp_path):
     assert len({*folders, folder({"train_ds": TRAIN})}) == len(folders) + 1
 
 
+def test_what_leaves_the_data_alone_leaves_the_key_alone():
+    off = {"augmentor": {}, "perturb_speed": "false", "max_tps": "inf", "min_tps": "-1"}
+    idle = {"shard_strategy": "scatter", "concat_sampling_temperature": 1.0, "val_loss_idx": 0}
+    assert folder({"train_ds": TRAIN | off | idle}) == folder({"train_ds": TRAIN})
+    finite = entries(ENTRY | {"force_finite": True})
+    assert folder({"test_ds": TRAIN | finite}) == folder({"test_ds": TRAIN})
+
+
+def test_a_config_may_have_over_ten_thousand_nodes(tmp_path):
+    labels = dict.fromkeys(range(200), 0)  # merged many times, which is quick to load
+    text = f"a: &a {labels}\nb: {{<<: [{'*a, ' * 26}]}}\nmodel: {{train_ds: {TRAIN}}}"
+    assert folder(write(tmp_path / "c.yaml", text)) == folder({"train_ds": TRAIN})
+
+
 def test_datasets_override_their_section():
     named = {"own": {"manifest_filepath": "b.json", "batch_size": 5}, "bare": {}}
     section = {"input_cfg": [ENTRY], "batch_size": 2, "datasets": named}
@@ -103,7 +117,10 @@ def entries(*items):
         ({"perturb_speed": True}, "train_ds.perturb_speed: this setting would change the data"),
         ({"noise_path": "n.json"}, "noise_path: this setting"),
         ({"max_tps": 20}, "max_tps: this setting"),
-        ({"drop_last": True}, "drop_last: this setting"),
+        ({"drop_last": True}, "drop_last: this setting.*\n.*equal steps without"),
+        ({"perturb_speed": "true"}, "perturb_speed: this setting"),
+        ({"max_tps": [9, 8]}, "max_tps: this setting"),
+        (entries(ENTRY | {"force_finite": True}), "cannot be finite on its own"),
         ({"batch_durration": 9}, "did you mean 'batch_duration'"),
         ({"batch_size": None}, "no batch is limited"),
         ({"batch_size": 2.5}, "batch_size: expected a whole number"),

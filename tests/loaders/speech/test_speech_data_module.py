@@ -1,7 +1,6 @@
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import lightning
@@ -17,7 +16,7 @@ from dprep.formats.errors import DprepError, NotBuiltError
 from dprep.loaders.speech import SpeechDataModule
 from dprep.preprocess import build_speech
 from tests.speech_support import flat, planned_texts, recorded, speech_config, write_lines
-from tests.support import ROOT
+from tests.support import write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -225,22 +224,18 @@ def test_the_device_mesh_gives_the_rank(build, names, shape, coordinate, rank):
         short.val_dataloader()
 
 
-def test_two_ranks_train_validate_resume_and_predict(build):
+def test_two_ranks_train_validate_resume_and_predict(build, tmp_path):
     config, steps = build(2, validation="abc")
-    local = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": "1", "PYTHONPATH": str(ROOT)}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, config],
-            env=os.environ | local | {"LOCAL_RANK": str(rank)},
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(2)
-    ]
-    try:
-        seen = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    # Forking saves importing everything twice more, but autograd forbids it beside a GPU.
+    context = multiprocessing.get_context("spawn" if torch.accelerator.is_available() else "fork")
+    ranks = [context.Process(target=as_one_of_two_ranks, args=(config, n)) for n in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert [each["trained"] for each in seen] == [of_rank(steps, 0), of_rank(steps, 1)]
     assert sorted(flat(steps)) == sorted(f"train{number}" for number in range(18))
     assert [each["validated"] for each in seen] == [
@@ -255,9 +250,11 @@ def test_two_ranks_train_validate_resume_and_predict(build):
     assert sorted(predicted) == ["a0", "a1", "a2", "a3", "a4", "c0"]
 
 
-def as_one_of_two_ranks(config):
+def as_one_of_two_ranks(config, rank):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": "1", "LOCAL_RANK": str(rank)}
+    torch.set_num_threads(1)
     # Met through a file, so that Lightning opens no store on the network.
-    rank, folder = int(os.environ["LOCAL_RANK"]), os.path.dirname(config)
+    folder = os.path.dirname(config)
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     options = {"devices": 2, "strategy": "ddp", "limit_val_batches": 1.0, "val_check_interval": 3}
     first, second = fit(config, max_steps=2, **options), fit(config, 2, **options)
@@ -269,8 +266,5 @@ def as_one_of_two_ranks(config):
     assert [batch["texts"] for batch in data.train_dataloader()] == trained
     with pytest.raises(DprepError, match=r"validation_ds\.a leaves some ranks a step short"):
         data.val_dataloader()
-    return {"trained": trained, "validated": second.validated, "predicted": predicted}
-
-
-if __name__ == "__main__":
-    print(json.dumps(as_one_of_two_ranks(sys.argv[1])))
+    seen = {"trained": trained, "validated": second.validated, "predicted": predicted}
+    write(config.with_name(f"{rank}.json"), json.dumps(seen))

@@ -118,6 +118,8 @@ def test_shar_gives_what_lhotse_reads_from_it(tmp_path):
     (shar := tmp_path / "shar").mkdir()
     originals.to_shar(shar, fields, shard_size=2)
     theirs = list(CutSet.from_shar(in_dir=shar))
+    for name in ("recording.000000.tar.idx", "cuts.000000.jsonl.idx", "recording.000001.tar.md5"):
+        (shar / name).write_text("beside the shards")
     by_field = {
         name: f"shar/{name}.{{000000..000002}}.tar" for name in ("recording", "target_audio")
     }

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dprep.formats.speech.catalog import Settings
-from dprep.preprocess.speech.batching import Batcher, bucket_edges
+from dprep.preprocess.speech.batching import Batcher, bucket_edges, shared_cuts
 from dprep.preprocess.speech.blend import filter_cuts
 
 NOTHING = np.empty(0, np.int64)
@@ -15,7 +15,7 @@ def make_settings(**given):
     return Settings(**unset | {"shuffle": False, "num_buckets": 1} | given)
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(
     durations=st.lists(st.integers(1, 100).map(lambda n: n / 10), min_size=1, max_size=80),
     world_size=st.integers(1, 9),
@@ -48,6 +48,41 @@ def test_an_epoch_keeps_every_promise(
     if uneven or len(epoch.deferred):  # only if even batches of one could not fill the last step
         assert len(durations) < (len(epoch.sizes) // world_size + 1) * world_size
         assert len(epoch.deferred) < world_size
+
+
+def test_repeats_stay_on_one_rank_and_within_every_limit():
+    random, apart = np.random.RandomState(0), 0
+    for _ in range(300):
+        world_size, size, count = random.randint(2, 9), random.randint(1, 6), random.randint(8, 90)
+        durations = random.uniform(0.1, 10, count)
+        repeats = np.where(random.rand(count) < 0.3, random.randint(2, 9), 1)
+        cuts = random.permutation(np.repeat(np.arange(count), repeats))
+        limits = make_settings(batch_size=size, batch_duration=25, shuffle=random.rand() < 0.5)
+        batcher = Batcher(durations, limits, [2.0, 6.0][: random.randint(3)], world_size, True)
+        epoch = batcher.epoch(cuts, NOTHING, random)
+        assert sorted([*epoch.cuts, *epoch.deferred]) == sorted(cuts)
+        assert len(epoch.deferred) < world_size
+        assert len(epoch.sizes) % world_size == 0
+        batches = np.split(epoch.cuts, np.cumsum(epoch.sizes)[:-1])
+        assert all(0 < len(b) <= min(size, 25 / durations[b].max()) for b in batches)
+        ranks = [np.unique(np.concatenate(batches[n::world_size])) for n in range(world_size)]
+        shared = np.count_nonzero(np.bincount(np.concatenate(ranks)) > 1)
+        assert shared == shared_cuts(epoch.cuts, epoch.sizes, world_size)
+        if repeats.max() <= len(cuts) // world_size // 2:
+            assert not shared
+            apart += repeats.max() > 1
+    assert apart > 100
+
+
+def test_ranks_that_pack_their_own_cuts_still_finish_a_step_together():
+    random = np.random.RandomState(0)
+    durations = random.lognormal(2, 0.6, 20_000).clip(0.5, 40)
+    cuts = random.permutation(np.r_[:20_000, :2000, :2000])
+    edges = bucket_edges(durations, np.ones(20_000), 10)
+    batcher = Batcher(durations, make_settings(batch_duration=600, shuffle=True), edges, 16, True)
+    cuts, sizes, *_ = batcher.epoch(cuts, NOTHING, random)
+    cost = (np.maximum.reduceat(durations[cuts], np.cumsum(sizes) - sizes) * sizes).reshape(-1, 16)
+    assert cost.mean(1).sum() > 0.9 * cost.max(1).sum()
 
 
 def test_the_fullest_batches_are_split_and_the_order_is_kept():

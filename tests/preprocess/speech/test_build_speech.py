@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_the_command_builds_once_and_reports(tmp_path, dprep):
 def test_the_key_and_the_order_are_pinned(tmp_path):
     """Changing either must raise KEY_VERSION."""
     report = build_speech(bucketed(tmp_path), 2)
-    assert report.key == "2d4ee2bf98812b35c97880722eefbad3"
+    assert report.key == "27736e57a3af4089b8c815e3f125af47"
     assert [batch[0] for batch in planned_texts(report.path)[0]] == ["a.json 399", "a.json 440"]
 
 
@@ -83,9 +84,36 @@ def test_nested_weights_count_cuts_and_no_cut_repeats_before_the_rest_have_come(
     train = {"input_cfg": [group, nemo(c, weight=1)], "batch_size": 20, "shuffle": True}
     report = build_speech(speech_config(tmp_path, dprep={"epochs": 5}, train_ds=train), 2)
     steps = planned_texts(report.path)
-    assert all(sources_of([step]) == {"a": 6, "b": 24, "c": 10} for step in steps)
+    assert sources_of(steps) == {"a": 300, "b": 1200, "c": 500}
+    assert all(18 <= sources_of([step])["b"] <= 30 for step in steps)
     assert set(Counter(flat(steps)).values()) == {1, 24, 10}
     assert [use.repeats for use in report.sets["train_ds"].sources] == [1, 24, 10]
+
+
+def test_ranks_share_no_cut_of_a_blend_and_only_an_upsampled_one_repeats(tmp_path):
+    sources = [
+        nemo(stated(tmp_path, DURATIONS[:n], name)) for name, n in {"a": 90, "b": 17}.items()
+    ]
+    train = {"input_cfg": sources, "batch_duration": 60, "shuffle": True, "use_bucketing": True}
+    config = speech_config(tmp_path, dprep={"epochs": 6}, train_ds=train | {"num_buckets": 3})
+    report = build_speech(config, 4)
+    steps = planned_texts(report.path)
+    for start, end in pairwise([0, *report.sets["train_ds"].epoch_ends]):
+        ranks = [{text for step in steps[start:end] for text in step[n]} for n in range(4)]
+        draws = Counter(flat(steps[start:end]))
+        assert sum(map(len, ranks)) == len(draws)
+        assert {(text[0], n) for text, n in draws.items()} == {("a", 1), ("b", 3), ("b", 4)}
+    assert not report.warnings
+    assert inspect(report.path, verify=True).verify.ok
+
+
+def test_a_cut_that_repeats_too_often_for_one_rank_is_shared_and_told(tmp_path):
+    sources = [nemo(stated(tmp_path, [1] * 39, "a")), nemo(stated(tmp_path, [1], "b"))]
+    train = {"input_cfg": sources, "batch_size": 2}
+    report = build_speech(speech_config(tmp_path, train_ds=train), 4)
+    assert report.steps == 5
+    assert "the ranks share 1 cut" in report.warnings[0]
+    assert inspect(report.path, verify=True).verify.ok
 
 
 @pytest.mark.parametrize(
@@ -174,6 +202,20 @@ def test_a_moved_tree_is_a_hit_and_leads_to_its_own_audio(tmp_path, monkeypatch)
     monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
     assert inspect_steps(f"cache/{key}", 1).samples[0].audio == [str(tmp_path / "new/any.wav")]
     assert not build_speech(config, 1).built
+
+
+def test_a_plan_beside_its_config_is_found_from_another_directory(tmp_path, monkeypatch):
+    path = stated(tmp_path / "project", [1, 2])
+    config = write(
+        tmp_path / "project/c.yaml", "train_ds: {manifest_filepath: a.json, batch_size: 2}"
+    )
+    monkeypatch.chdir(config.parent)
+    report = build_speech(config, 1)
+    monkeypatch.chdir(tmp_path)
+    assert find_plan(load_config(config), 1).output.folder == inspect(config).path == report.path
+    with pytest.raises(DprepError, match="another working directory"):
+        find_plan(load_config({"train_ds": {"manifest_filepath": path, "batch_size": 2}}), 1)
+    assert build_speech(config, 1).path == str(tmp_path / "cache" / report.key)
 
 
 def test_an_equal_manifest_beside_other_audio_is_indexed_again(tmp_path):
