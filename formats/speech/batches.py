@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -69,7 +70,14 @@ class Batches:
             raise IndexError(f"step {step}: rank {rank} has {steps:,} steps, counted from 0")
         cuts, bounds = map(self._array, schedule_files(self.set.stem))
         at = step * self.world_size + rank
-        return [cuts[place] for place in range(bounds[at], bounds[at + 1])]
+        with suppress(IndexError):
+            places = range(bounds[at], bounds[at + 1])
+            # The last is looked up first, so that a damaged bound costs no time or memory.
+            if places.start >= 0 and places and cuts[places[-1]] >= 0:
+                numbers = [cuts[place] for place in places]
+                if max(numbers) < self._firsts[-1]:
+                    return numbers
+        raise DamagedError(f"{self._plan.output.folder}: batch {at} is damaged", _REBUILD)
 
     def record(self, number: int) -> Located:
         at = bisect_right(self._firsts, number) - 1
@@ -79,6 +87,8 @@ class Batches:
                 self._parts[at] = self._array(part.files[0]), self._array(part.files[1])
             records, offsets = self._parts[at]
             record = decode_record(records[offsets[within] : offsets[within + 1]])
+            if record.span and not isinstance(record.entry.get("audio_filepath"), str):
+                raise ValueError("it names no audio file")
         except (IndexError, ValueError) as error:
             raise DamagedError(
                 f"{self._plan.output.folder}: record {number} is damaged: {error}", _REBUILD

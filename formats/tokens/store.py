@@ -188,9 +188,30 @@ class TokenStore(ABC):
             for low, high in runs_of(offsets, BLOCK_BYTES // self.dtype.itemsize):
                 yield self.read(lengths_at + low, lengths_at + high)
 
-    def token_blocks(self, size: int = BLOCK_BYTES) -> Iterator[Tokens]:
-        """All tokens in order, `size` bytes at a time, without trusting the index."""
-        return map(self.ids, storage.read_blocks(self.data_path, size))
+    def token_blocks(self) -> Iterator[Tokens]:
+        """All tokens in order, without trusting the index."""
+        return map(self.ids, storage.read_blocks(self.data_path, BLOCK_BYTES))
+
+    def token_windows(self, size: int, overlap: int) -> Iterator[tuple[Tokens, Tokens]]:
+        """Blocks of `size` bytes, each with a view that starts up to `overlap` tokens earlier.
+
+        They share one buffer, since fresh memory would cost more than the reading does.
+        """
+        path, step = self.data_path, size // self.dtype.itemsize
+        streamed = storage.read_blocks(path, size) if storage.is_url(path) else None
+        buffer, kept = np.empty(overlap + min(step, self.tokens), self.dtype), 0
+        for start in range(0, self.tokens, step):
+            window = buffer[: kept + min(step, self.tokens - start)]
+            block = window[kept:]
+            if streamed:
+                block[:] = np.frombuffer(next(streamed), self.dtype)
+            else:
+                storage.read_into(path, start * self.dtype.itemsize, block)
+            if self.id_shift:
+                block -= self.dtype.type(self.id_shift)
+            yield block, window
+            kept = min(overlap, len(window))
+            buffer[:kept] = window[len(window) - kept :]
 
     def ids(self, stored: storage.Bytes) -> Tokens:
         """Of bytes from the data file."""

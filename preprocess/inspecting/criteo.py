@@ -17,7 +17,7 @@ from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_files, file_findings
 
-_BLOCK_ROWS = 1 << 12
+_BLOCK_ROWS = 1 << 13
 _SAMPLE_ROWS = 2_000_000
 
 

@@ -31,6 +31,7 @@ from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
 from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
 from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
 from dprep.preprocess.inspecting.reports import Verdict
+from dprep.preprocess.inspecting.speech_damage import locate_damage
 from dprep.preprocess.inspecting.tokens import inspect_tokens
 from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
 from dprep.preprocess.inspecting.verify import check_files
@@ -228,9 +229,8 @@ def _is_foreign(path: str, *own_kinds: str) -> bool:
 
 def _speech(place: str, inspection: Inspection) -> Report:
     report = speech.inspect_speech(place, verify=inspection.verify, progress=inspection.progress)
-    if (verdict := report.verify) and not verdict.details:
-        found = [Finding(rule="speech", file=report.path, message=m) for m in verdict.findings]
-        return replace(report, verify=Verdict.of(verdict.checked, found))
+    if report.verify and not report.verify.ok:
+        return replace(report, verify=locate_damage(report.path, report.verify, inspection))
     return report
 
 

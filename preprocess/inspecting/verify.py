@@ -153,13 +153,12 @@ def _scan(
     checks: list[FramingCheck | RunCheck] = []
     if framing and _holds_ids(shard):
         checks = [FramingCheck(store, framing), RunCheck(store)]
-    window: Tokens = np.empty(0, store.dtype)
     end = 0
-    for block in store.token_blocks(_BLOCK_BYTES):
+    for block, window in store.token_windows(_BLOCK_BYTES, SHORTEST_RUN):
         if recorded:
             checksum.update(block)
         values.add(block, end)
-        window, end = np.concatenate([window[-SHORTEST_RUN:], block]), end + len(block)
+        end += len(block)
         for check in checks:
             check.add(window, end - len(window))
         inspection.progress.advance(block.nbytes)

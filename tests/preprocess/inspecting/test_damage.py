@@ -170,6 +170,18 @@ def test_documents_that_are_no_permutation(specimen, kind):
     assert (finding.found, "7 is missing" in finding.message) == (8, True)
 
 
+def test_a_speech_plans_schedule(specimen):
+    folder = specimen("speech")
+    cuts, bounds = (folder / f"train_ds-{n}.npy" for n in ("cuts", "batches"))
+    poke(cuts, 5, value := int(np.load(cuts)[2]))
+    finding = the_finding(folder, "permutation", cuts)
+    assert [(place.position, place.found) for place in finding.places] == [(2, value), (5, value)]
+    poke(cuts, 5, 8)
+    assert the_finding(folder, "index-range", cuts).found == 8
+    poke(bounds, 2, 1)
+    assert the_finding(folder, "offsets", bounds).position == 2
+
+
 @pytest.mark.parametrize("kind", ORDERS)
 def test_draws_that_do_not_fit_their_datasets(specimen, kind):
     numbers = array_of(folder := specimen(kind), "dataset_sample_index")
