@@ -97,9 +97,10 @@ def main() -> None:
             ours = Case(name, [*DPREP, "inspect", folders[0], "--quiet", *flags])
             run_in_turns([plain, ours], options.rounds)
             gigabytes, seconds = sum(path.stat().st_size for path in files) / 1e9, ours.best.seconds
-            figures = gigabytes, seconds, gigabytes / seconds, seconds / plain.best.seconds
+            cpu, ratio = ours.best.cpu_seconds, seconds / plain.best.seconds
+            figures = gigabytes, seconds, cpu, gigabytes / seconds, ratio
             rows.append([name, *(f"{figure:.2f}" for figure in figures), f"{ours.peak_mb:.0f}"])
-        print_table(["Case", "GB", "Best s", "GB/s", "Times `cat`", "Peak MB"], rows)
+        print_table(["Case", "GB", "Best s", "CPU s", "GB/s", "Times `cat`", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dprep.formats.units import KIB
 
 PICKLE = "a pickle, which dprep never loads"
 
+_HEADERLESS = "not NumPy's, and may be nanotron's bare ids from before 2024"
 _HEAD_BYTES = 4 * KIB
 _LEAST_OPCODES = 8
 _KINDS = {
@@ -38,7 +39,9 @@ def name_of(path: str) -> str | None:
     if not (head := storage.read(path, 0, _HEAD_BYTES)):
         return "empty"
     known = (kind for kind, magic in _KINDS.items() if re.match(magic, head, re.DOTALL))
-    return next(known, PICKLE if _is_pickle(head) else None)
+    if kind := next(known, PICKLE if _is_pickle(head) else None):
+        return kind
+    return _HEADERLESS if path.endswith("_input_ids.npy") else None
 
 
 def _is_pickle(head: bytes) -> bool:

@@ -81,17 +81,30 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     with opened(stream) as file:
         reader = _arrow_reader(file)
         is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-        _, chunks = _selection(reader.schema, options)
+        columns, chunks = _selection(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         for batch in batches:
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
+            _validate(batch, columns)
             yield from chunks(batch)
         if is_stream and file.read(1):
             raise pa.ArrowInvalid("more data follows the stream's end")
         file.seek(-8, 2)
         if is_stream and not file.read().endswith(b"\0\0\0\0"):
             raise pa.ArrowInvalid("the stream has no end marker")
+
+
+def _validate(batch: pa.RecordBatch, wanted: list[str]) -> None:
+    """Arrow trusts a file's offsets, and a wrong one would abort the process."""
+    batch.validate()
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if any(f"{path}.".startswith(f"{name}.") for path in wanted):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid as error:
+                if "UTF8" not in str(error):  # which rejects only its own row
+                    raise
 
 
 def _arrow_reader(file: IO[bytes]) -> Any:

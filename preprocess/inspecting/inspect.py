@@ -42,8 +42,12 @@ def inspect(
         progress=progress or Progress(),
     )
     report = examine(os.fspath(path), inspection)
-    if not (deep and inspection.loose and report.verify):
+    if not (deep and report.verify):
         return report
+    if not inspection.loose:
+        compared = DEEP_CHECKS[0] in report.verify.checked or not report.verify.ok
+        note = f"--deep compares documents of tokens, and {report.path} has none"
+        return report if compared else replace(report, warnings=[*report.warnings, note])
     found = find_duplicates(parts_by_name(inspection.loose), inspection)
     verdict = Verdict.of([*report.verify.checked, *DEEP_CHECKS], [*report.verify.details, *found])
     return replace(report, verify=verdict, warnings=report.warnings + [f.message for f in found])

@@ -98,9 +98,12 @@ def test_other_files_are_named_and_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("model/data.pkl", b"")
     write(tmp_path / "noise", np.random.default_rng(0).bytes(999))
+    write(tmp_path / "old_input_ids.npy", np.arange(9, dtype=np.uint16).tobytes())
     os.mkfifo(tmp_path / "pipe")
     names = {"objects.npy": "pickle", "floats.npy": "NumPy array", "model.pt": "PyTorch"}
-    for name, what in (names | {"noise": "binary data", "pipe": "a pipe"}).items():
+    for name, what in (
+        names | {"noise": "binary data", "pipe": "a pipe", "old_input_ids.npy": "nanotron"}
+    ).items():
         with pytest.raises(DprepError, match=f"{name} is .*{what}"):
             inspect(tmp_path / name)
     assert not (tmp_path / "sprung").exists()
@@ -131,6 +134,7 @@ def test_a_raw_corpus_is_verified_line_by_line(tmp_path):
     )
     report = inspect(path, verify=True)
     assert (report.records, report.sample) == (2, {"text": "x" * 400 + "..."})
+    assert "has none" in inspect(write(tmp_path / "b", jsonl(["b"])), deep=True).warnings[0]
     assert [place.position for place in report.verify.details[0].places] == [2, 3]
 
 
