@@ -15,7 +15,7 @@ from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
 from dprep.formats.corpus.source import Piece, PieceStream, Source
-from dprep.formats.errors import InputError
+from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.inputs import identify
 from dprep.formats.units import KIB
@@ -33,7 +33,7 @@ def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusRepor
     if source.problem and source.problem[0].startswith("the file is "):
         raise UnknownFileError.of(place, source.problem[0].removeprefix("the file is "))
     if source.problem:
-        raise InputError(f"{place}: {source.problem[0]}", source.problem[1])
+        raise DamagedError(f"{place}: {source.problem[0]}", source.problem[1])
     piece = Piece(source, 0, 0, source.file.size)
     found: list[Finding] = []
     warnings: list[str] = []

@@ -24,7 +24,8 @@ _TWICE = Rule(
 def locate_damage(folder: str, verdict: Verdict, inspection: Inspection) -> Verdict:
     """Adds the places and values to a verdict that has only messages."""
     plan = open_folder(folder)
-    files = {plan.output.path(file.name): file for file in plan.files}
+    named = {message.partition(": ")[0] for message in verdict.findings}
+    files = {path: file for file in plan.files if (path := plan.output.path(file.name)) in named}
     found = [Finding(rule="speech", file=folder, message=message) for message in verdict.findings]
     found += (changed := check_files(files, inspection))
     # Arrays that match their checksums have already been held to the plan's rules.
