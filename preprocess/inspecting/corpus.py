@@ -43,7 +43,8 @@ def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusRepor
         record, warnings = _first_record(piece, columns)
     leaves = dict(islice(_leaves(record), _MAX_KEYS))
     texts = {key: len(value) for key, value in leaves.items() if isinstance(value, str)}
-    text_key = "text" if "text" in texts else max(texts, key=texts.__getitem__, default=None)
+    usual = isinstance(leaves.get("text", ()), str | None)
+    text_key = "text" if usual else max(texts, key=texts.__getitem__, default=None)
     records = None
     if inspection.verify:
         # Only the usual key is sure to be meant as the text of every record.

@@ -134,6 +134,7 @@ def test_a_raw_corpus_is_verified_line_by_line(tmp_path):
     )
     report = inspect(path, verify=True)
     assert (report.records, report.sample) == (2, {"text": "x" * 400 + "..."})
+    assert not inspect(write(tmp_path / "c", jsonl([None, "b"])), verify=True).verify.ok
     assert "has none" in inspect(write(tmp_path / "b", jsonl(["b"])), deep=True).warnings[0]
     assert [place.position for place in report.verify.details[0].places] == [2, 3]
 
