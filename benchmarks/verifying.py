@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -90,8 +91,11 @@ def main() -> None:
     parser.add_argument("--folder", help="Where the files go. They must fit in the page cache.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
+        # In another process, since a child inherits its parent's peak memory.
+        with ProcessPoolExecutor(1) as pool:
+            cases = pool.submit(prepare, Path(root), options.megabytes * 10**6).result()
         rows = []
-        for name, (folders, flags) in prepare(Path(root), options.megabytes * 10**6).items():
+        for name, (folders, flags) in cases.items():
             files = [path for folder in folders for path in folder.iterdir() if path.is_file()]
             plain = Case("cat", ["sh", "-c", 'cat "$@" >/dev/null', "cat", *files])
             ours = Case(name, [*DPREP, "inspect", folders[0], "--quiet", *flags])
