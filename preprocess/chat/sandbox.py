@@ -7,7 +7,6 @@ from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -15,12 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from dprep.formats.errors import InputError, TokenizerError
+from dprep.preprocess.chat import limits
 from dprep.preprocess.chat.conversation import Conversation
 
 Span = tuple[int, int]
-
-MAX_REPEATED = 1_000_000
-"""The most items that `*` may make, or all of one rendering's `range` calls."""
 
 _BLOCKS = "generation blocks"  # no template can spell this variable
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -52,6 +49,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Its checks take most of a rendering's time, so what is plainly safe goes straight through."""
 
     intercepted_binops = frozenset(("*", "**"))
+    concat = staticmethod(limits.joined)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -80,25 +78,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for count, other in ((right, left), (left, right)):
             if isinstance(count, int) and isinstance(other, str | list | tuple):
-                _require_few(count * len(other))
+                limits.require_few(count * len(other))
         if operator == "**" and isinstance(left, int) and isinstance(right, int):
-            _require_few(left.bit_length() * right)
+            limits.require_few(left.bit_length() * right)
         return super().call_binop(context, operator, left, right)
-
-
-def _require_few(count: int) -> None:
-    if count > MAX_REPEATED:
-        raise SecurityError(f"it repeats something over {MAX_REPEATED:,} times")
-
-
-class _Ranges:
-    def __init__(self) -> None:
-        self._items = 0
-
-    def __call__(self, *bounds: int) -> range:
-        self._items += len(made := range(*bounds))
-        _require_few(self._items)
-        return made
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -124,10 +107,12 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
+        sandbox.filters[limits.METER] = limits.spend
         del sandbox.filters["random"]  # a task must give the same bytes each time
         available = {
             "dict": lambda *pairs, **named: dict(*pairs, **named),
             **{name: sandbox.globals[name] for name in ("namespace", "cycler", "joiner")},
+            "range": limits.short_range,
             "raise_exception": _raise_exception,
             "strftime_now": lambda format: today.strftime(format),
             "documents": None,
@@ -137,7 +122,7 @@ class Template:
         try:
             tree = sandbox.parse(source)
             used = meta.find_undeclared_variables(tree)
-            self._compiled = sandbox.from_string(tree)
+            self._compiled = sandbox.from_string(limits.metered(tree))
         except (TemplateError, RecursionError, SyntaxError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise TokenizerError(
@@ -145,7 +130,6 @@ class Template:
                 "Mend it, or give another with --chat-template.",
             ) from error
         self._variables = {name: value for name, value in available.items() if name in used}
-        self._uses_range = "range" in used
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         return "".join(self._chunks(conversation, prompt, []))
@@ -167,11 +151,10 @@ class Template:
             "tools": conversation.tools,
             "add_generation_prompt": prompt,
             _BLOCKS: blocks,
+            limits.METER: limits.Meter(),
         }
-        if self._uses_range:
-            variables["range"] = _Ranges()
         try:
             context = self._compiled.new_context(variables, shared=True)
-            return list(self._compiled.root_render_func(context))
+            return limits.collected(self._compiled.root_render_func(context))
         except Exception as error:  # a template can raise whatever Python can
             raise InputError(f"the chat template fails on this conversation: {error}") from error

@@ -220,7 +220,7 @@ def test_a_bare_tool_is_wrapped_only_where_the_template_needs_it():
         ("{{ messages[0].content.strip.__self__.upper() }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{{ 'a' * 10**9 }}", "over 1,000,000"),
-        ("{% for i in range(999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}", "over 1,0"),
+        ("{{ range(10**9) | list }}", "over 1,000,000"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{{ raise_exception('not today') }}", "not today"),
         ("\n{% if %}", "line 2 is not valid Jinja"),
@@ -229,3 +229,33 @@ def test_a_bare_tool_is_wrapped_only_where_the_template_needs_it():
 def test_the_sandbox_refuses(code, message):
     with pytest.raises(TokenizerError, match=message):
         renderer(code + stock("chatml"))
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("{% for m in messages %}" * 15 + "{% endfor %}" * 15, "steps"),
+        ("{% for i in range(99) %}{% for j in range(999) if 0 %}{% endfor %}{% endfor %}", "steps"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "steps"),
+        ("{% for i in range(999) %}{% set s = 'a' * 99999 %}{% endfor %}", "steps"),
+        ("{% set s = 'a' %}" + "{% set s = s ~ s %}" * 20, "long"),
+        ("{% set s = [1] %}" + "{% set s = s + s %}" * 20, "long"),
+        ("{% macro f(s, n) %}{{ f(s + s, n - 1) if n }}{% endmacro %}{{ f('a', 20) }}", "long"),
+        ("{% for i in range(999) %}{{ 'a' * 999 }}{% endfor %}", "long"),
+        (
+            "{% filter first %}{% for i in range(999) %}{{ 'a' * 999 }}{% endfor %}{% endfilter %}",
+            "long",
+        ),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(monkeypatch, code, message):
+    monkeypatch.setattr("dprep.preprocess.chat.limits.MAX_STEPS", 5000)
+    monkeypatch.setattr("dprep.preprocess.chat.limits.MAX_TEXT", 100_000)
+    with pytest.raises(TokenizerError, match=f"over [0-9,]+ {message}"):
+        renderer(code + stock("chatml"))
+    only_once = renderer(
+        "{% if messages[0].content == 'go' %}" + code + "{% endif %}" + stock("chatml")
+    )
+    with pytest.raises(InputError, match=f"over [0-9,]+ {message}"):
+        only_once.render(normalise([user("go"), assistant("b")]))
+    assert only_once.render(normalise([user("a"), assistant("b")])).spans

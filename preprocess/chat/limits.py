@@ -1,0 +1,86 @@
+"""What stops a template that runs away. Steps are counted, not timed, so every run agrees."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jinja2 import nodes, pass_context
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+
+MAX_STEPS = 2_000_000
+MAX_TEXT = 32_000_000
+MAX_REPEATED = 1_000_000
+"""The most items that `*` or `range` may make."""
+
+METER = "step meter"  # no template can spell this, as a variable or as a filter
+_CHARACTERS_A_STEP = 4096
+_STEPS_A_CALL = 10
+_SIZED = str, list, tuple
+
+
+class Meter:
+    """Of one rendering."""
+
+    steps = 0
+
+
+def metered(tree: nodes.Template) -> nodes.Template:
+    """Only loops and macros repeat, and only variables let a value grow, so those call `spend`."""
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Assign))):
+        if isinstance(node, nodes.Assign):
+            node.node = _spending(node.node, 0)
+        elif isinstance(node, nodes.For) and node.test:
+            node.test = _spending(node.test, 1)
+        elif isinstance(node, nodes.For):
+            node.body.insert(0, nodes.ExprStmt(_spending(nodes.Const(None), 1)))
+        elif isinstance(node, nodes.Macro):
+            given = (_spending(nodes.Name(name.name, "load"), 0) for name in node.args)
+            node.body[:0] = map(
+                nodes.ExprStmt, [_spending(nodes.Const(None), _STEPS_A_CALL), *given]
+            )
+    tree.set_lineno(1).set_environment(tree.environment)  # type: ignore[arg-type]
+    return tree
+
+
+def _spending(value: nodes.Node, steps: int) -> nodes.Filter:
+    return nodes.Filter(value, METER, [nodes.Const(steps)], [], None, None)
+
+
+@pass_context
+def spend(context: Context, value: Any, steps: int) -> Any:
+    if isinstance(value, _SIZED):
+        _require_short(len(value))
+        steps += len(value) // _CHARACTERS_A_STEP
+    meter = context.parent[METER]
+    meter.steps += steps
+    if meter.steps > MAX_STEPS:
+        raise SecurityError(f"it takes over {MAX_STEPS:,} steps")
+    return value
+
+
+def collected(chunks: Iterable[str]) -> list[str]:
+    kept, length = [], 0
+    for chunk in chunks:
+        if (length := length + len(chunk)) > MAX_TEXT:
+            _require_short(length)
+        kept.append(chunk)
+    return kept
+
+
+def joined(chunks: Iterable[str]) -> str:
+    return "".join(collected(chunks))
+
+
+def short_range(*bounds: int) -> range:
+    require_few(len(made := range(*bounds)))
+    return made
+
+
+def require_few(count: int) -> None:
+    if count > MAX_REPEATED:
+        raise SecurityError(f"it repeats something over {MAX_REPEATED:,} times")
+
+
+def _require_short(length: int) -> None:
+    if length > MAX_TEXT:
+        raise SecurityError(f"it makes a text or list over {MAX_TEXT:,} long")
