@@ -67,7 +67,8 @@ def diff(
     quiet: options.Quiet = False,
 ) -> None:
     """Show how two built blends differ, and the first step at which their samples do."""
-    report = preprocess.diff_blends(first, second)
+    console = Console(json, quiet)
+    report = preprocess.diff_blends(first, second, progress=console.progress())
     lines = [f"From {report.keys[0]} to {report.keys[1]}:"]
     lines += [f"  {line}" for line in report.differences or ["the configs mean the same"]]
     if (sample := report.first_sample) is None:
@@ -77,7 +78,7 @@ def diff(
         place = f"step {report.first_step:,} ({place})" if report.first_step else place
         ended = ", which only one of them has" if sample == min(report.samples) else ""
         lines.append(f"The training samples first differ at {place}{ended}.")
-    Console(json, quiet).result(report, "\n".join(lines))
+    console.result(report, "\n".join(lines))
 
 
 def describe(title: str, report: "BlendReport", *, tree: bool = False) -> str:

@@ -64,7 +64,11 @@ def read_steering(top: Section, sources: Collection[str], samples: int) -> Steer
 
     for item in listed("skip_steps"):
         if not section:
-            raise item.error("there is no blend whose steps these are", "Name it under `continue`.")
+            raise item.error(
+                "there is no blend whose steps these are",
+                "Name the one that was trained on, and a step before them, as in "
+                f"`continue: {{from: cache/<md5>, after_step: {_ranges(item, 1)[0][0] - 1}}}`.",
+            )
         if (first := _ranges(item, 1)[0][0]) <= after_step:
             raise item.error(
                 f"step {first:,} is in the past, which stays as it was",

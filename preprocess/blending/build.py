@@ -132,7 +132,7 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
         lineage=history.lineage if history else [],
     )
     checks.check_epochs(request, catalog)
-    return plan, replace(catalog, warnings=[*checks.doubts(request, catalog), *plan.warnings])
+    return plan, replace(catalog, warnings=[*checks.doubts(inventory, catalog), *plan.warnings])
 
 
 def _entries(

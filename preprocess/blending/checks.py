@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
+from dprep.formats.blend.ranges import spelt
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.nanotron import loadable_name
 from dprep.preprocess.blending.inventory import Inventory
@@ -93,10 +94,23 @@ def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
             )
 
 
-def doubts(request: BlendRequest, catalog: BlendCatalog) -> Iterator[str]:
-    for use in usage(catalog, "train"):
+def doubts(inventory: Inventory, catalog: BlendCatalog) -> Iterator[str]:
+    request = inventory.request
+    for use, stores in zip(usage(catalog, "train"), inventory.stores, strict=True):
+        if use.packing and use.packing.split_documents and any(s.has_mask for s in stores):
+            yield (
+                f"source {use.name} has loss masks, and {use.packing.split_documents:,} of its "
+                "documents are split: an answer may lose its prompt, and a sample may have no "
+                "loss at all. Raise sequence_length, or set `long_documents: drop`"
+            )
         if not use.samples and (use.weight or not request.config.steering.origin):
             yield f"the weight of source {use.name} is too small to draw a sample"
+    earlier = {steps for old in catalog.lineage[1:2] for steps in old.skip_steps}
+    if again := sorted(earlier.intersection(request.config.steering.skip_steps)):
+        yield (
+            f"the continued blend already skipped steps {spelt(again)}, so this skips the samples "
+            "that moved up into them too. To skip them once, leave them out of skip_steps here"
+        )
     if catalog.dtype is None:
         yield "the shards differ in dtype, so they may come from different tokenizers"
     settings = request.config.megatron or {}

@@ -1,6 +1,7 @@
 """`dprep blend diff`: how two built blends differ."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRA
 from dprep.formats.blend.differences import differences
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.streams import SourceGoneError
+from dprep.preprocess.progress import Progress
 
 Array = npt.NDArray[Any]
 
@@ -30,24 +32,25 @@ class BlendDiff(Struct, frozen=True, kw_only=True):
     first_sample: int | None
     """The first training sample that differs, or that only one blend has. None if none does."""
     first_step: int | None
-    """Its step, if the blends have one global_batch_size."""
+    """Its step, unless the blends state different values of global_batch_size, or none."""
 
 
-def diff_blends(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> BlendDiff:
+def diff_blends(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    *,
+    progress: Progress | None = None,
+) -> BlendDiff:
     """Each is a built blend's config or folder."""
     old, new = _Side(first), _Side(second)
-    sample = next((n for block in _suspects(old, new) for n in _differing(old, new, block)), None)
-    if sample is None and old.samples != new.samples:
-        sample = min(old.samples, new.samples)
-    batch, other_batch = (side.catalog.config["global_batch_size"] for side in (old, new))
+    sample = _first_difference(old, new, progress or Progress())
+    batches = {side.catalog.config["global_batch_size"] for side in (old, new)} - {None}
     return BlendDiff(
         keys=(old.catalog.key, new.catalog.key),
         samples=(old.samples, new.samples),
         differences=list(differences(old.catalog.config, new.catalog.config)),
         first_sample=sample,
-        first_step=None
-        if sample is None or not batch or batch != other_batch
-        else sample // batch + 1,
+        first_step=None if sample is None or len(batches) != 1 else sample // batches.pop() + 1,
     )
 
 
@@ -61,11 +64,19 @@ class _Side:
 
     def array(self, name: str) -> Array:
         layout = npy.read_layout(path := self._blend.output.path(name))
-        return storage.map_bytes(path)[layout.offset :].view(layout.dtype)
+        return storage.map_bytes(path)[layout.offset :].view(layout.dtype).reshape(layout.shape)
 
     def order(self, start: int, end: int) -> list[Array]:
         places = np.arange(start, end) % (self.split.period or self.samples)
         return [self.array(self.split.files + name)[places] for name in BLEND_ARRAYS]
+
+    def read(self, samples: list[int]) -> tuple[Array, Array]:
+        """The tokens, and which labels count."""
+        if self.index.all_trained:
+            return self.index.read(samples)[0], np.ones((1, 1), bool)
+        batch = self.index.read_with_masks(samples)
+        assert batch.trained is not None
+        return batch.tokens, batch.trained[:, 1:]
 
     def data_of(self, stream: int) -> tuple[object, ...]:
         entry = self.split.streams[stream]
@@ -84,37 +95,64 @@ class _Side:
         return rows
 
 
+def _first_difference(old: _Side, new: _Side, progress: Progress) -> int | None:
+    common, done = min(old.samples, new.samples), 0
+    size = old.catalog.sequence_length * np.dtype(old.catalog.dtype or "i8").itemsize
+    progress.start("compare", common * size, 0)
+    try:
+        for samples in _suspects(old, new):
+            if found := _differing(old, new, samples):
+                return found[0]
+            progress.advance((samples[-1] - done) * size)
+            done = samples[-1]
+        progress.advance((common - done) * size)
+    finally:
+        progress.finish()
+    return None if old.samples == new.samples else common
+
+
 def _suspects(old: _Side, new: _Side) -> Iterator[list[int]]:
     """The samples that the indices alone do not show to be the same, in order."""
-    cut_alike: dict[int, bool] = {}
+    alike: dict[int, int] = {}
     for start in range(0, common := min(old.samples, new.samples), _BLOCK):
         end = min(start + _BLOCK, common)
-        (streams, numbers), (new_streams, new_numbers) = (
-            old.order(start, end),
-            new.order(start, end),
-        )
+        streams, numbers = old.order(start, end)
+        new_streams, new_numbers = new.order(start, end)
         pairs = streams.astype(np.int64) << 16 | new_streams
         by_pair, same = np.argsort(pairs, kind="stable"), np.zeros(end - start, bool)
         for places in np.split(by_pair, np.flatnonzero(np.diff(pairs[by_pair])) + 1):
             left, right = divmod(pair := int(pairs[places[0]]), 1 << 16)
-            if pair not in cut_alike:
-                cut_alike[pair] = old.data_of(left) == new.data_of(right) and all(
-                    map(_one_starts_the_other, old.cuts(left), new.cuts(right))
-                )
-            if cut_alike[pair]:
-                same[places] = old.rows(left, numbers[places]) == new.rows(
-                    right, new_numbers[places]
-                )
+            if pair not in alike:
+                alike[pair] = _rows_alike(old, left, new, right)
+            rows = old.rows(left, numbers[places])
+            same[places] = (rows < alike[pair]) & (rows == new.rows(right, new_numbers[places]))
         suspects = (start + np.flatnonzero(~same)).tolist()
         yield from (
             suspects[at : at + _READ_TOGETHER] for at in range(0, len(suspects), _READ_TOGETHER)
         )
 
 
-def _one_starts_the_other(left: Array, right: Array) -> bool:
+def _rows_alike(old: _Side, left: int, new: _Side, right: int) -> int:
+    """How many first rows two streams cut alike. Related blends part only in later epochs."""
+    if old.data_of(left) != new.data_of(right):
+        return 0
+    cuts = old.cuts(left)
+    shared = list(map(_shared_start, cuts, new.cuts(right)))
+    if old.catalog.cut == "windows":
+        return shared[0]
+    # A row ends where the next starts: a packed one before that document, and any other in it.
+    (entries, count), rows = shared, cuts[1]
+    starts, last = (rows, entries) if old.index.packed else (rows[:, 0], entries - 1)
+    return bisect_right(starts, last, 0, count) - 1
+
+
+def _shared_start(left: Array, right: Array) -> int:
     common = min(len(left), len(right))
-    blocks = (slice(start, min(start + _BLOCK, common)) for start in range(0, common, _BLOCK))
-    return all(np.array_equal(left[block], right[block]) for block in blocks)
+    for start in range(0, common, _BLOCK):
+        block = slice(start, min(start + _BLOCK, common))
+        if (differs := left[block] != right[block]).any():
+            return start + int(np.nonzero(differs)[0][0])
+    return common
 
 
 def _differing(old: _Side, new: _Side, samples: list[int]) -> list[int]:
@@ -122,13 +160,10 @@ def _differing(old: _Side, new: _Side, samples: list[int]) -> list[int]:
     if old.catalog.sequence_length != new.catalog.sequence_length:
         return samples
     try:
-        left, right = (side.index.read_with_masks(samples) for side in (old, new))
+        (tokens, trained), (new_tokens, new_trained) = old.read(samples), new.read(samples)
     except SourceGoneError:  # then the indices have the last word
-        return (
-            samples
-            if len(samples) == 1
-            else [n for s in samples for n in _differing(old, new, [s])]
-        )
-    masks = [True if batch.trained is None else batch.trained[:, 1:] for batch in (left, right)]
-    differs = (left.tokens != right.tokens).any(1) | np.any(np.atleast_2d(masks[0] != masks[1]), 1)
+        if len(samples) == 1:
+            return samples
+        return [found for sample in samples for found in _differing(old, new, [sample])]
+    differs = (tokens != new_tokens).any(1) | (trained != new_trained).any(1)
     return [sample for sample, found in zip(samples, differs, strict=True) if found]

@@ -43,6 +43,8 @@ class History:
                 "Run `dprep blend build` on that blend's config first.",
             )
         old, new = blend.catalog.config, request.canonical
+        # A blend that was sized in samples alone has the same order at any batch size.
+        old = old | {"global_batch_size": old["global_batch_size"] or batch}
         if changes := list(differences(_fixed(old), _fixed(new))):
             raise steering.origin.error(
                 f"since that blend, {'; '.join(changes)}",

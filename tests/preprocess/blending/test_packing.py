@@ -140,6 +140,16 @@ def test_loss_masks_reach_the_items(tmp_path, format, kind):
     assert set(batch["dataset_id"].tolist()) == {0, 1}
 
 
+@pytest.mark.parametrize(("long_documents", "warnings"), [("split", 1), ("drop", 0)])
+def test_splitting_masked_documents_gets_a_warning(tmp_path, long_documents, warnings):
+    masked_source(tmp_path / "chat", "megatron")
+    numbered_source(tmp_path / "web", [3, 20], first=900)
+    settings = {"packing": "best-fit", "long_documents": long_documents, "samples": 99}
+    path = blend_config(tmp_path, **settings, sources={"chat": "chat", "web": "web"})
+    found = [warning for warning in plan_blend(path).warnings if "lose its prompt" in warning]
+    assert [warning.split()[1] for warning in found] == ["chat"] * warnings
+
+
 def test_a_diff_sees_masks_and_not_formats(tmp_path):
     masked_source(tmp_path / "a", "megatron")
     masked_source(tmp_path / "b", "fengshen")

@@ -241,6 +241,37 @@ def test_a_continuation_outlives_its_origin_and_a_source_that_it_dropped(config,
         rows_of(path)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_diff_of_siblings_finds_their_common_past_without_its_tokens(config, tmp_path, kind):
+    build_blend(config("old.yaml", **KINDS[kind]))
+    settings = {"after": 20, "steps": 200, "weights": {"b": 1}} | KINDS[kind]
+    one, other = (
+        build_blend(config(exclude=[{"source": "b", "documents": n}], **settings)).path
+        for n in (3, 4)
+    )
+    first = [a == b for a, b in zip(rows_of(one), rows_of(other), strict=True)].index(False)
+    assert diff_blends(one, other).first_sample == first >= 20 * BATCH
+    shutil.rmtree(tmp_path / "b")
+    assert diff_blends(one, other).first_sample == first
+
+
+def test_a_blend_without_a_batch_size_can_be_continued(config, tmp_path):
+    sources = {"b": {"path": "b", "weight": 1}}
+    old = build_blend(blend_config(tmp_path, "old.yaml", samples=90, sources=sources))
+    new = build_blend(config(after=10, weights={"c": 1}))
+    assert rows_of(new.path)[:30] == rows_of(old.path)[:30]
+    assert diff_blends(old.path, new.path).first_step == 11
+    assert BlendDataset(new.path).index.catalog.samples_shared_with(old.key) == 30
+
+
+def test_skip_steps_copied_from_the_continued_config_get_a_warning(config):
+    build_blend(config("old.yaml"))
+    assert not build_blend(config("next.yaml", after=5, skip_steps="13-15")).warnings
+    assert not plan_blend(config(after=8, origin="next.yaml", skip_steps=20)).warnings
+    [warning] = plan_blend(config(after=8, origin="next.yaml", skip_steps=["13-15", 20])).warnings
+    assert "already skipped steps 13-15, so" in warning
+
+
 def test_a_damaged_origin_is_not_copied(config):
     for path in Path(build_blend(config("old.yaml")).path).glob("*shuffle_index.npy"):
         path.write_bytes(path.read_bytes()[:-4] + b"\x01\x01\0\0")
@@ -345,7 +376,7 @@ ONLY_B = {"weights": {"b": 1}}
         ({"phases": [{"weights": {"b": 0}}]}, "every weight is 0"),
         ({"phases": [ONLY_B], "sources": {"b": {"path": "b", "weight": 1}}}, "have weights too"),
         ({"phases": [ONLY_B], "order": "nanoset"}, "no place for `phases`"),
-        ({"skip_steps": 4}, "no blend whose steps these are"),
+        ({"skip_steps": 4}, "(?s)no blend whose steps these are.*after_step: 3"),
         ({"after": 5, "skip_steps": "5-7"}, "step 5 is in the past"),
         ({"after": 5, "skip_steps": "9-7"}, "a range such as 7-9"),
         ({"after": 5, "skip_steps": 31}, "has 30 whole steps, and no step 31"),
