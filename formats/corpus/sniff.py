@@ -90,7 +90,7 @@ def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
         _refuse_binary(head, text)
     if (first_end := _LINE_END.search(text)) and first_end[0] == "\r\n":
         source, text = replace(source, newline="\r\n"), text.replace("\r\n", "\n")
-    elif first_end and first_end[0] == "\r" and text[:-1].count("\r") > text.count("\n"):
+    elif first_end and first_end[0] == "\r" and _mostly_cr(text):
         source, text = replace(source, newline="\r"), text.replace("\r", "\n")
     source = replace(source, encoding=encoding)
 
@@ -111,6 +111,12 @@ def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
     if claimed and (text := text.strip()):
         _refuse_impostor(text, claimed, whole)
     return replace(source, format="text")
+
+
+def _mostly_cr(text: str) -> bool:
+    """A table's quoted cells may break their lines in another way than its rows do."""
+    unquoted = "".join(text.split('"')[::2])
+    return any(part[:-1].count("\r") > part.count("\n") for part in (text, unquoted))
 
 
 def _refuse_impostor(text: str, claimed: InputFormat, whole: bool) -> None:

@@ -118,6 +118,11 @@ def test_an_array_does_not_depend_on_block_edges(tmp_path, texts, indent, block_
     assert read(path, block_size) == (expected, [])
 
 
+def test_rows_may_end_in_cr_while_cells_break_with_lf(tmp_path):
+    path = write(tmp_path / "a.csv", 'id,text\r1,"a\nb\nc\nd"\r2,"e\nf\ng"\r')
+    assert texts_of(path) == ["a\nb\nc\nd", "e\nf\ng"]
+
+
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r")), min_size=1))
 def test_any_text_survives_csv(tmp_path, texts):
     path = write(tmp_path / "a.csv", delimited([{"id": 1, "text": text} for text in texts]))
