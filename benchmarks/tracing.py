@@ -1,9 +1,11 @@
-"""Tracing a step, and finding a document, as the blend grows."""
+"""Tracing a step, and finding a document, as the blend grows. Times are the processor's."""
 
 import argparse
 import json
 import tempfile
+import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 from benchmarks.blending import synthetic_shard
@@ -44,12 +46,12 @@ def main() -> None:
         run_in_turns([case for pair in cases for case in pair], flags.rounds)
         rows = []
         for config, (documents, steps), (step, find) in zip(configs, SIZES, cases, strict=True):
-            timer = timeit.Timer(lambda config=config, steps=steps: inspect_steps(config, steps))
+            timer = timeit.Timer(partial(inspect_steps, config, steps), timer=time.process_time)
             rows.append(
                 [
                     *(f"{documents:,}", f"{steps * BATCH:,}"),
                     f"{min(timer.repeat(2 * flags.rounds, 1)) * 1000:.0f}",
-                    *(f"{step.best.seconds:.2f}", f"{find.best.seconds:.2f}"),
+                    *(f"{min(run.cpu_seconds for run in c.runs):.2f}" for c in (step, find)),
                 ]
             )
     print_table(["Documents", "Samples", "`inspect_steps` ms", "`--step` s", "`--find` s"], rows)
