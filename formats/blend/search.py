@@ -23,20 +23,23 @@ _NONE = np.empty(0, np.int64)
 
 def samples_holding(wanted: Ranges, documents: Blocks, rows: Blocks, shuffle: Blocks) -> Counts:
     """Those of a stream's samples that reach into any of these documents."""
-    places = [
-        start + np.flatnonzero(within(block[:, 0] if block.ndim == 2 else block, wanted))
-        for start, block in documents
-    ]
-    positions = np.concatenate([_NONE, *places])
+    places = [_NONE]
+    for start, block in documents if wanted else ():
+        numbers = block[:, 0] if block.ndim == 2 else block
+        near = np.flatnonzero((numbers >= wanted[0][0]) & (numbers < wanted[-1][1]))
+        places.append(start + near[within(numbers[near], wanted)])
+    positions = np.concatenate(places)
     holding, before = [_NONE], _NONE
     for start, block in rows if len(positions) else ():
         packed = block.ndim == 1
         firsts = np.concatenate([before, block if packed else block[:, 0]])
+        before, first = firsts[-1:], start - len(before)
+        if np.searchsorted(positions, firsts[0]) == np.searchsorted(positions, firsts[-1], "right"):
+            continue
         # A packed sample stops short of the next row's position, and any other reaches it.
         ends = np.searchsorted(positions, firsts[1:], "left" if packed else "right")
         found = np.flatnonzero(np.searchsorted(positions, firsts[:-1]) < ends)
-        holding.append(start - len(before) + found)
-        before = firsts[-1:]
+        holding.append(first + found)
     return _places_of(np.concatenate(holding), shuffle)
 
 

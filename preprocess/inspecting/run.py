@@ -40,7 +40,8 @@ class Run:
 
     @cached_property
     def index(self) -> SampleIndex:
-        return SampleIndex(self.blend, self.sources, "train")
+        # A step reads a few scattered bytes, and each fault in a mapping would read many more.
+        return SampleIndex(self.blend, self.sources, "train", use_mmap=False)
 
     @property
     def samples(self) -> int:
