@@ -1,10 +1,16 @@
-"""`dprep tokenize` with GPT-2, beside datatrove and gigatoken."""
+"""`dprep tokenize` with GPT-2, beside datatrove and gigatoken, and from each input format."""
 
 import argparse
 import hashlib
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
 
 from benchmarks import make_corpus
 from benchmarks.measure import DPREP, Case, print_cases, print_table, python, run_in_turns
@@ -12,6 +18,7 @@ from dprep.preprocess.tokenizer.hub import hub_folder
 
 GPT2 = "openai-community/gpt2"
 SMALL_FILES = 5000
+FORMATS = "zst", "gz", "parquet"
 
 
 def reshape(parts: list[Path], folder: Path) -> None:
@@ -29,6 +36,18 @@ def reshape(parts: list[Path], folder: Path) -> None:
                 (folder / f"tenfold/{copy}-{part.name}").symlink_to(part)
 
 
+def reformat(parts: list[Path], folder: Path) -> None:
+    """The same files in each of the other formats, at the codecs' usual levels."""
+    for name in FORMATS:
+        (folder / name).mkdir()
+    for part in parts:
+        data = part.read_bytes()
+        for name, codec in ("zst", pa.Codec("zstd", 3)), ("gz", pa.Codec("gzip", 6)):
+            (folder / name / f"{part.name}.{name}").write_bytes(codec.compress(data, asbytes=True))
+        table = pa.json.read_json(part, pa.json.ReadOptions(block_size=len(data)))
+        pq.write_table(table, folder / f"parquet/{part.stem}.parquet", row_group_size=1000)
+
+
 def digest(folder: Path, pattern: str) -> str:
     state = hashlib.sha256()
     for path in sorted(folder.glob(pattern)):
@@ -40,6 +59,7 @@ def digest(folder: Path, pattern: str) -> str:
 def benchmark(corpus: Path, disk: Path, ram: Path, rounds: int, with_datatrove: bool) -> None:
     parts = sorted(corpus.glob("*.jsonl"))
     reshape(parts, disk)
+    reformat(parts, disk)
     tokenizer = f"{hub_folder(GPT2)}/tokenizer.json"
 
     def ours(name: str, inputs: list[Path], output: Path, rounds: int | None = None) -> Case:
@@ -56,19 +76,24 @@ def benchmark(corpus: Path, disk: Path, ram: Path, rounds: int, with_datatrove: 
     small = ours(f"dprep, {SMALL_FILES:,} files", [disk / "small"], ram / "small")
     tenfold = ours("dprep, ten times the input", [disk / "tenfold"], ram / "tenfold", rounds=1)
     datatrove = Case("datatrove", peer("datatrove", ram / "theirs"), ram / "theirs", rounds=1)
-    cases = [main, gigatoken, on_disk, one, small, tenfold, *[datatrove] * with_datatrove]
+    formats = [ours(f"dprep, from .{name}", [disk / name], ram / name) for name in FORMATS]
+    cases = [main, gigatoken, *formats, on_disk, one, small, tenfold, *[datatrove] * with_datatrove]
     run_in_turns(cases, rounds)
 
     expected = digest(ram / "main", "*.bin")
-    assert digest(ram / "one", "*.bin") == digest(ram / "small", "*.bin") == expected
+    assert all(digest(ram / name, "*.bin") == expected for name in ("one", "small", *FORMATS))
     assert json.loads(main.best.stdout)["documents"] == int(gigatoken.best.stdout)
     megabytes = sum(part.stat().st_size for part in parts) / 1e6
     print(f"{megabytes:.0f} MB of JSON Lines, at {megabytes / main.best.seconds:.0f} MB/s\n")
     print_cases(cases)
     rows = [
-        ["Time against gigatoken", "at most 1.4", main.best.seconds / gigatoken.best.seconds],
+        ["Time against gigatoken", "at most 1", main.best.seconds / gigatoken.best.seconds],
         ["The same, by medians", "", main.median_seconds / gigatoken.median_seconds],
         ["The same, to disk", "", on_disk.best.seconds / gigatoken.best.seconds],
+        *(
+            [f"From .{name}, against plain", "at most 1.25", case.best.seconds / main.best.seconds]
+            for name, case in zip(FORMATS, formats, strict=True)
+        ),
         ["Peak MB", "under 800", main.peak_mb],
         ["Peak at ten times the input", "at most 1.2", tenfold.peak_mb / main.peak_mb],
     ]
@@ -79,13 +104,17 @@ def benchmark(corpus: Path, disk: Path, ram: Path, rounds: int, with_datatrove: 
     print_table(["Figure", "Target", "Measured"], [[*row[:2], f"{row[2]:.2f}"] for row in rows])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def options(description: str, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 4 GB free")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--no-datatrove", action="store_true", help="saves three minutes")
-    flags = parser.parse_args()
+    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 5 GB free")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser
+
+
+@contextmanager
+def folders(flags: argparse.Namespace) -> Iterator[tuple[Path, Path, Path]]:
+    """The corpus, and scratch folders on its disk and in memory."""
     corpus = flags.corpus.resolve()
     if not (corpus / "MANIFEST.txt").exists():
         make_corpus.main(corpus)
@@ -93,7 +122,15 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir=corpus.parent) as disk,
         tempfile.TemporaryDirectory(dir=flags.ram) as ram,
     ):
-        benchmark(corpus, Path(disk), Path(ram), flags.rounds, not flags.no_datatrove)
+        yield corpus, Path(disk), Path(ram)
+
+
+def main() -> None:
+    parser = options(__doc__, rounds=7)
+    parser.add_argument("--no-datatrove", action="store_true", help="saves three minutes")
+    flags = parser.parse_args()
+    with folders(flags) as (corpus, disk, ram):
+        benchmark(corpus, disk, ram, flags.rounds, not flags.no_datatrove)
 
 
 if __name__ == "__main__":

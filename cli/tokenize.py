@@ -77,7 +77,7 @@ def command(
         ),
     ] = None,
     fast: Annotated[
-        bool, Option("--fast/--no-fast", help="Use fastokens where it is known to be exact.")
+        bool, Option("--fast/--no-fast", help="Use a fast engine where it is known to be exact.")
     ] = True,
     format: Annotated[TokenFormat, Option(help="The format of the shards.")] = "megatron",
     dtype: Annotated[

@@ -1,7 +1,7 @@
 """What a saved tokenizer is made of, and the structures that fastokens is trusted with.
 
 A structure is admitted here, or in kernels/pipeline.py, only with a case in
-tests/preprocess/tokenizer/test_engines.py, which sweeps Unicode through its engine.
+tests/preprocess/tokenizer, which sweeps Unicode through its engine.
 """
 
 from contextlib import suppress
