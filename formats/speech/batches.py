@@ -16,9 +16,11 @@ from dprep.formats.manifest import Output
 from dprep.formats.random_access import RandomAccess, Values
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import Part, Shard, Source, schedule_files
+from dprep.formats.speech.manifests import audio_sources, beside
 from dprep.formats.speech.records import Member, Record, decode_record
 
 _REBUILD = "Run `dprep speech build` again, with --overwrite."
+_DURATIONS_AT_ONCE = 1 << 16
 
 
 class Located(NamedTuple):
@@ -31,11 +33,19 @@ class Located(NamedTuple):
     def place(self) -> str:
         return f"{self.shard.manifest.path}, {self.part.numbering} {self.record.line}"
 
+    def audio_files(self) -> list[str]:
+        """Those that lie outside any tar."""
+        record, manifest = self.record, self.shard.manifest.path
+        if record.span:
+            return [] if record.members else [beside(manifest, record.entry["audio_filepath"])]
+        sources = audio_sources(record.entry)
+        return [beside(manifest, audio["source"]) for audio in sources if audio["type"] == "file"]
+
 
 class Batches:
     """One set of a plan. Files are opened as they are needed, so it can be sent to a worker."""
 
-    def __init__(self, plan: StoredPlan, name: str) -> None:
+    def __init__(self, plan: StoredPlan, name: str, *, use_mmap: bool = True) -> None:
         sets = {each.name: each for each in plan.catalog.sets}
         if name not in sets:
             raise UsageError(
@@ -47,7 +57,7 @@ class Batches:
         self._plan = plan
         self._sizes = {file.name: file.size for file in plan.files}
         self._firsts = [0, *accumulate(part.cuts for part in self.set.parts)]
-        self._files = RandomAccess()
+        self._files = RandomAccess(use_mmap=use_mmap)
         self._arrays: dict[str, Values] = {}
         self._parts: dict[int, tuple[Values, Values]] = {}
         self._checked: set[str] = set()
@@ -130,3 +140,25 @@ def read_array(output: Output, name: str) -> npt.NDArray[Any]:
 def read_durations(output: Output, parts: list[Part]) -> npt.NDArray[np.float64]:
     """Every record's, in seconds."""
     return np.concatenate([read_array(output, part.files[2]) for part in parts])
+
+
+def durations_of(
+    output: Output, parts: list[Part], numbers: npt.NDArray[np.int64]
+) -> npt.NDArray[np.float64]:
+    """Of some records. Only the stretches that hold any of them are read."""
+    order = np.argsort(numbers)
+    wanted, found, first = numbers[order], np.empty(len(numbers)), 0
+    for part in parts:
+        low, end = np.searchsorted(wanted, [first, first + part.cuts])
+        if low < end:
+            array = npy.Array(path := output.path(part.files[2]), npy.read_layout(path))
+            if array.layout.shape != (part.cuts,):
+                raise DamagedError(f"{path} does not hold {part.cuts:,} durations", _REBUILD)
+        while low < end:
+            start = int(wanted[low])
+            high = min(end, np.searchsorted(wanted, start + _DURATIONS_AT_ONCE))
+            block = array.read(start - first, int(wanted[high - 1]) + 1 - first)
+            found[order[low:high]] = block[wanted[low:high] - start]
+            low = high
+        first += part.cuts
+    return found

@@ -88,9 +88,17 @@ def remove_cached(
         raise UsageError(
             "there is nothing to remove", "Name a key, a folder or a config, or --all."
         )
-    doomed = {entry.path: entry for entry in chosen}
+    links = {
+        entry.path: f"{entry.path} is a link to {storage.real_path(entry.path)}, so it stays"
+        for entry in chosen
+        if _is_link(entry.path)
+    }
+    if links and not everything:
+        raise InputError(next(iter(links.values())), "Delete the link, or name that folder.")
+    doomed = {entry.path: entry for entry in chosen if entry.path not in links}
     files = {path: _own_files(Output(path)) for path in doomed}
-    warnings = [
+    warnings = [*links.values()]
+    warnings += [
         f"{other.key} continues {other.continues}. It still works, but cannot be built again "
         "until that blend is"
         for folder in dict.fromkeys(map(os.path.dirname, doomed))
@@ -146,10 +154,10 @@ def _entries(folder: str) -> Iterator[CacheEntry]:
 
 def _entry(folder: str) -> CacheEntry | None:
     output = Output(folder)
-    records = storage.stats([output.plan_path, output.path(output.manifest)]).values()
+    records = storage.stats([output.plan_path, output.path(output.manifest)])
     if not records:
         return None
-    when = datetime.fromtimestamp(max(record.mtime_ns for record in records) / 1e9, UTC)
+    when = datetime.fromtimestamp(max(record.mtime_ns for record in records.values()) / 1e9, UTC)
     key, modified = os.path.basename(folder), when.isoformat(timespec="milliseconds")
     entry = CacheEntry(key=key, path=folder, kind="unknown", modified=modified)
     try:
@@ -159,7 +167,8 @@ def _entry(folder: str) -> CacheEntry | None:
         entry = replace(entry, size=sum(f.size for f in storage.stats(_own_files(output)).values()))
         return _described(entry)
     except DprepError:
-        ours = entry.kind != "unknown" or _KEY.fullmatch(key)
+        # Other programs also name folders by an MD5, and keep a manifest.json in them.
+        ours = entry.kind != "unknown" or (_KEY.fullmatch(key) and output.plan_path in records)
         return replace(entry, state="damaged") if ours else None
 
 
@@ -205,15 +214,21 @@ def _remove(output: Output, files: set[str], progress: Progress) -> None:
         storage.sync_folder(output.folder)
         storage.remove_all(files)
         storage.remove_folder(state)
-    _prune(storage.real_path(output.folder))
+    for folder in sorted(_folders(output.folder, files), reverse=True):
+        if storage.is_folder(folder) and not (_is_link(folder) or storage.list_folder(folder)):
+            storage.remove_folder(folder)
 
 
-def _prune(folder: str) -> None:
-    for name in storage.list_folder(folder):
-        if (
-            storage.is_folder(inner := os.path.join(folder, name))
-            and storage.real_path(inner) == inner
-        ):
-            _prune(inner)
-    if not storage.list_folder(folder):
-        storage.remove_folder(folder)
+def _folders(top: str, files: set[str]) -> set[str]:
+    """Those that were made to hold the files."""
+    folders = {top}
+    for folder in map(os.path.dirname, files):
+        while folder not in folders and folder.startswith(top):
+            folders.add(folder)
+            folder = os.path.dirname(folder)
+    return folders
+
+
+def _is_link(path: str) -> bool:
+    above, name = os.path.split(path)
+    return storage.real_path(path) != os.path.join(storage.real_path(above), name)

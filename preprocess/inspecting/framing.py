@@ -49,6 +49,8 @@ def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None
         special = {*dict(tokenizer.special_tokens).values(), tokenizer.eos_id, tokenizer.bos_id}
     bos_id, bos_is_usual = _separator([head for head, _ in edges if len(head) > 1], special)
     eos_id, eos_is_usual = _separator([tail[::-1] for _, tail in edges], special)
+    # A prompt's template may start every document with the same word.
+    bos_is_usual |= special is not None and bos_id not in special
     doubt = None
     if eos_is_usual:
         doubt = f"the documents end in {eos_id}, which is common inside them too"

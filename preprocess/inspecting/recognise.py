@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dprep.formats import megatron_cache, signatures, storage
 from dprep.formats.blend.built import is_blend
 from dprep.formats.criteo.folder import day_of_file, holds_days, lone_array
-from dprep.formats.errors import DamagedError, DprepError
+from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.findings import Finding
 from dprep.formats.inputs import natural_key
 from dprep.formats.manifest import Output
@@ -20,7 +20,7 @@ from dprep.formats.tokens.collection import Collection, NoShardsError, ShardFind
 from dprep.preprocess.blending.report import BlendReport as BlendReport
 from dprep.preprocess.inspecting import speech
 from dprep.preprocess.inspecting.blend import inspect_blend
-from dprep.preprocess.inspecting.corpus import inspect_corpus
+from dprep.preprocess.inspecting.corpus import holds_records, inspect_corpus
 from dprep.preprocess.inspecting.criteo import CriteoReport as CriteoReport
 from dprep.preprocess.inspecting.criteo import inspect_criteo, inspect_criteo_array
 from dprep.preprocess.inspecting.inspection import READS, Inspection, UnknownFileError
@@ -31,7 +31,6 @@ from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
 from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
 from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
 from dprep.preprocess.inspecting.reports import Verdict
-from dprep.preprocess.inspecting.speech_damage import locate_damage
 from dprep.preprocess.inspecting.tokens import inspect_tokens
 from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
 from dprep.preprocess.inspecting.verify import check_files
@@ -99,9 +98,10 @@ def _examine(path: str, place: str, inspection: Inspection) -> Report:
 
 
 def _file(path: str, place: str, inspection: Inspection) -> Report:
-    if speech.is_speech(place):
-        return _speech(place, inspection)
-    if is_blend(place):
+    what = signatures.name_of(place)
+    if what is None and speech.is_speech(place):
+        return speech.inspect_speech(place, inspection)
+    if what is None and is_blend(place):
         return inspect_blend(place, inspection)
     if datasets := megatron_cache.cached_datasets(place):
         return inspect_megatron_cache(path, datasets, inspection)
@@ -109,31 +109,34 @@ def _file(path: str, place: str, inspection: Inspection) -> Report:
         return inspect_tokens(path, Collection.at(place), inspection)
     if array := lone_array(place):
         return inspect_criteo_array(path, *array, inspection)
-    if (what := signatures.name_of(place)) is None:
+    if what is None:
         return inspect_corpus(path, place, inspection)
     raise UnknownFileError.of(place, what)
 
 
 def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...] = ()) -> Report:
+    if len(above) >= MAX_DEPTH:
+        raise InputError(f"{place} lies over {MAX_DEPTH} folders deep, and was not looked into")
     output = Output(place)
     if not storage.stat(output.path(megatron_cache.cache_output(place).manifest)):
         refuse_unfinished(path, output, inspection)
     if speech.is_speech(place):
-        return _speech(place, inspection)
+        return speech.inspect_speech(place, inspection)
     if is_blend(place):
         return inspect_blend(place, inspection)
     manifest = output.finished_manifest() if storage.stat(output.path(output.manifest)) else None
     if manifest and holds_days(place):
         return inspect_criteo(path, place, inspection)
     if manifest and ShardFinder().of_job(output):
-        return inspect_tokens(path, Collection.at(place), inspection)
+        shards = inspect_tokens(path, Collection.at(place), inspection)
+        return replace(shards, warnings=[*shards.warnings, *_nested_jobs(place)])
 
     own, folders, loose = _sort_out(path, place, inspection)
     above = (*above, storage.real_path(place))
     children = [
         _child(shown, partial(_folder, shown, inner, inspection, above), inspection)
         for shown, inner in ((os.path.join(path, n), os.path.join(place, n)) for n in folders)
-        if len(above) < MAX_DEPTH and storage.real_path(inner) not in above
+        if storage.real_path(inner) not in above
     ]
     # What was prepared is the folder's subject, and Megatron keeps a cache beside each shard.
     beside = [c for c in children if not registry.is_shard(storage.absolute(c.path))]
@@ -158,6 +161,13 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
     listed_files = {output.path(f.name): f for f in manifest.files} if manifest else {}
     found = check_files(listed_files, inspection) if inspection.verify else []
     return _gathered(path, children, inspection, found, len(loose) - len(looked_at))
+
+
+def _nested_jobs(place: str) -> Iterator[str]:
+    """A job's folder is reported by its manifest alone."""
+    for name in storage.list_folder(place):
+        if "." not in name and storage.stat(Output(inner := os.path.join(place, name)).plan_path):
+            yield f"{inner} is another job's, and was left out"
 
 
 def _sort_out(
@@ -223,15 +233,9 @@ def _is_shard(prefix: str) -> bool:
 
 
 def _is_foreign(path: str, *own_kinds: str) -> bool:
-    what = signatures.name_of(path) or "empty"
+    if (what := signatures.name_of(path)) is None:
+        return holds_records(path)
     return not any(kind in what for kind in ("empty", *own_kinds))
-
-
-def _speech(place: str, inspection: Inspection) -> Report:
-    report = speech.inspect_speech(place, verify=inspection.verify, progress=inspection.progress)
-    if report.verify and not report.verify.ok:
-        return replace(report, verify=locate_damage(report.path, report.verify, inspection))
-    return report
 
 
 def _loose(path: str, inspection: Inspection) -> Report:

@@ -79,10 +79,6 @@ def check_files(files: Mapping[str, OutputFile], inspection: Inspection) -> list
     return found
 
 
-def check_file(path: str, recorded: OutputFile, checksum: str | None = None) -> Iterator[str]:
-    return (finding.message for finding in file_findings(path, recorded, checksum))
-
-
 def file_findings(
     path: str, recorded: OutputFile, checksum: str | None = None
 ) -> Iterator[Finding]:

@@ -25,6 +25,7 @@ def test_ls_lists_built_unfinished_and_damaged_blends(built, dprep):
     (unfinished / "manifest.json").unlink()
     write(damaged / "manifest.json", '{"format_version": 1')
     write(whole.parent / "notes/manifest.json", "{}")
+    theirs = write(whole.parent / ("a" * 32) / "manifest.json", '{"format_version": 1}')
     for arguments in ([], ["cache"], ["0.yaml"]):
         entries = {e["key"]: e for e in dprep("cache", "ls", *arguments, "--json").json["entries"]}
         states = {whole.name: "built", unfinished.name: "unfinished", damaged.name: "damaged"}
@@ -33,7 +34,8 @@ def test_ls_lists_built_unfinished_and_damaged_blends(built, dprep):
     assert entries[whole.name].items() >= {"size": size, "steps": 10, "sources": ["a"]}.items()
     assert "(unfinished)" in dprep("cache", "ls").out
     assert dprep("cache", "rm", "--all").code == 0
-    assert [path.name for path in whole.parent.iterdir()] == ["notes"]
+    assert sorted(path.name for path in whole.parent.iterdir()) == ["a" * 32, "notes"]
+    assert theirs.exists()
 
 
 def test_rm_takes_a_key_a_folder_or_a_config_and_only_our_files(built, dprep):
@@ -41,11 +43,16 @@ def test_rm_takes_a_key_a_folder_or_a_config_and_only_our_files(built, dprep):
     for wrong in ("a", "cache", "abcd", "", "."):
         assert dprep("cache", "rm", first, wrong).code == 1
     assert dprep("cache", "rm", first, "--dry-run").out.startswith("Would remove 1")
+    (link := Path("elsewhere", first.name)).parent.mkdir()
+    link.symlink_to(first)
+    assert dprep("cache", "rm", link).code == 1
+    assert f"is a link to {first}" in dprep("cache", "rm", "--all", "elsewhere").err
     assert inspect(first, verify=True).verify.ok
+    (third / "plots").mkdir()
     write(third / "notes.txt", "mine")
     ran = dprep("cache", "rm", first.name[:6], second, "2.yaml")
     assert (ran.code, "notes.txt" in ran.err) == (0, True)
-    assert sorted(first.parent.rglob("*")) == [third, third / "notes.txt"]
+    assert sorted(first.parent.rglob("*")) == [third, third / "notes.txt", third / "plots"]
     assert build_blend("0.yaml", workers=1).built
 
 

@@ -175,7 +175,7 @@ def test_a_speech_plans_schedule(specimen):
     cuts, bounds = (folder / f"train_ds-{n}.npy" for n in ("cuts", "batches"))
     poke(cuts, 5, value := int(np.load(cuts)[2]))
     finding = the_finding(folder, "permutation", cuts)
-    assert [(place.position, place.found) for place in finding.places] == [(2, value), (5, value)]
+    assert [(place.position, place.found) for place in finding.places] == [(5, value)]
     poke(cuts, 5, 8)
     assert the_finding(folder, "index-range", cuts).found == 8
     poke(bounds, 2, 1)

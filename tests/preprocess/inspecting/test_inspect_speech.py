@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dprep.preprocess import build_speech
-from dprep.preprocess.inspecting import speech
+from dprep.formats.speech import batches
+from dprep.preprocess import build_speech, inspect
 from tests.speech_support import speech_config, stated
 
 
@@ -38,7 +38,7 @@ def test_steps_show_their_cuts(plan, tmp_path, dprep):
 @pytest.mark.parametrize(
     ("damage", "finding"),
     [
-        (lambda folder: (folder / "any.wav").unlink(), "a.json, line 1: the audio file"),
+        (lambda folder: (folder / "any.wav").unlink(), "a.json: line 1 has the audio file"),
         (lambda folder: stated(folder, [1]), "a.json has changed"),
         (lambda folder: next(folder.rglob("*.records")).write_text(""), "its size is 0 bytes"),
     ],
@@ -50,14 +50,33 @@ def test_verify_finds_damage(plan, tmp_path, dprep, damage, finding):
     assert finding in ran.err
 
 
-def test_verify_holds_the_batches_to_the_rules_whatever_the_checksums(plan, dprep, monkeypatch):
-    monkeypatch.setattr(speech, "check_file", lambda *_: [])
-    np.save(plan / "train_ds-batches.npy", np.array([0, 2, 3, 6, 8]))
-    np.save(plan / "train_ds-cuts.npy", np.array([0, 0, 2, 3, 4, 5, 6, 7], np.uint32))
-    assert dprep("inspect", plan, "--verify", "--json").json["verify"]["findings"] == [
-        "train_ds: the batch of rank 0 at step 2 is over its limit",
-        "train_ds: a cut comes twice in one epoch",
-    ]
+def places(plan, rule, **options):
+    details = inspect(plan, verify=True, **options).verify.details
+    return [(p.position, p.found) for f in details if f.rule == rule for p in f.places]
+
+
+def test_the_rules_hold_in_any_memory_whatever_the_checksums(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_DURATIONS_AT_ONCE", 3)
+    np.save(plan / "train_ds-batches.npy", np.array([0, 2, 2, 5, 8]))
+    np.save(plan / "train_ds-cuts.npy", np.array([0, 0, 2, 3, 4, 7, 0, 7], np.uint32))
+    (tmp_path / "any.wav").unlink()
+    for memory in 100, 10**6:
+        assert places(plan, "batch-limit", memory=memory) == [(2, 3), (3, 3)]
+        assert places(plan, "offsets", memory=memory) == [(1, None)]
+        assert places(plan, "permutation", memory=memory) == [(1, 0), (6, 0), (7, 7)]
+    assert [line for line, _ in places(plan, "missing")] == [*range(1, 9)]
+
+
+def test_a_mix_keeps_a_cut_to_one_rank_and_a_batch_to_its_seconds(tmp_path):
+    manifests = [[stated(tmp_path, [1] * 4, "a")], [stated(tmp_path, [1, 1, 1, 2], "b")]]
+    train = {"manifest_filepath": manifests, "batch_duration": 2}
+    plan = Path(build_speech(speech_config(tmp_path, train_ds=train), 2).path)
+    count = len(np.load(plan / "train_ds-batches.npy")) - 1
+    np.save(plan / "train_ds-batches.npy", np.arange(count + 1) * 2)
+    cuts = [0, 0, 0, 7, *(1 + np.arange(4, 2 * count) // 2 % 2)]
+    np.save(plan / "train_ds-cuts.npy", np.array(cuts))
+    assert places(plan, "permutation") == [(2, 0)]
+    assert places(plan, "batch-limit") == [(1, 2)]
 
 
 def test_steps_of_one_rank(plan, tmp_path, dprep):

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import pickle
+import shutil
 import zipfile
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from dprep.formats.errors import DprepError
 from dprep.formats.megatron_cache import cached_datasets
 from dprep.preprocess import inspect
+from dprep.preprocess.inspecting import recognise
 from tests.damage_support import EOS, SHARDS, framed
 from tests.support import jsonl, shared, write
 
@@ -100,7 +102,9 @@ def test_other_files_are_named_and_refused(tmp_path):
     write(tmp_path / "noise", np.random.default_rng(0).bytes(999))
     write(tmp_path / "old_input_ids.npy", np.arange(9, dtype=np.uint16).tobytes())
     os.mkfifo(tmp_path / "pipe")
-    names = {"objects.npy": "pickle", "floats.npy": "NumPy array", "model.pt": "PyTorch"}
+    write(tmp_path / "a.yaml", pickle.dumps(Trap(tmp_path / "sprung")))
+    names = {"a.yaml": "pickle"}
+    names |= {"objects.npy": "pickle", "floats.npy": "NumPy array", "model.pt": "PyTorch"}
     for name, what in (
         names | {"noise": "binary data", "pipe": "a pipe", "old_input_ids.npy": "nanotron"}
     ).items():
@@ -126,6 +130,21 @@ def test_a_raw_corpus_whatever_its_name(tmp_path, content, format):
     report = inspect(write(tmp_path / "data", content), verify=True)
     assert (report.kind, report.format, report.keys) == ("corpus", format, ["id", "body"])
     assert (report.sample, report.text_key, report.records) == (RECORD, "body", 1)
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.idx", "a.ds", "a.npy"])
+def test_a_corpus_that_is_named_like_half_a_shard(tmp_path, name):
+    assert inspect(write(tmp_path / name, jsonl(["a"])), verify=True).kind == "corpus"
+    assert inspect(tmp_path, verify=True).verify.ok
+
+
+def test_nothing_is_left_out_in_silence(specimen, tmp_path, monkeypatch):
+    folder = specimen("ours")
+    shutil.copytree(folder, tmp_path / "copy")
+    inner = (tmp_path / "copy").rename(folder / "valid")
+    assert inspect(folder).warnings == [f"{inner} is another job's, and was left out"]
+    monkeypatch.setattr(recognise, "MAX_DEPTH", 1)
+    assert "was not looked into" in inspect(folder.parent, verify=True).verify.findings[0]
 
 
 def test_a_raw_corpus_is_verified_line_by_line(tmp_path):

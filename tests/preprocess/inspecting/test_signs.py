@@ -67,6 +67,12 @@ def test_no_separator_is_invented_for_text_that_ends_in_full_stops(tmp_path):
     assert "no EOS ends its documents" in report.warnings[0]
 
 
+def test_a_templates_first_word_is_no_bos_if_the_tokenizer_is_known(tmp_path):
+    documents = [[*f"{'Q' * (n > 0)}{text}".encode(), 256] for n, text in enumerate(prose(40))]
+    report = inspect(write_shard("megatron", tmp_path, documents), verify=True, tokenizer="bytes")
+    assert (report.bos_id, report.eos_id, findings(report, "missing-bos")) == (None, 256, [])
+
+
 def test_the_separators_of_public_shards():
     found = [
         inspect(shared("binidx") / name, verify=True) for name in ("bigscience_t0", "bert_sentence")

@@ -1,0 +1,167 @@
+"""Verify a speech plan: its files, its schedule and the data that it points to, in flat memory."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dprep.formats import storage
+from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.inputs import sample_checksum
+from dprep.formats.npy import Array
+from dprep.formats.speech.batches import Batches, durations_of
+from dprep.formats.speech.built import StoredPlan
+from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
+from dprep.formats.tokens.store import Counts, offsets_of, runs_of
+from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.inspection import Inspection
+from dprep.preprocess.inspecting.reports import Verdict
+from dprep.preprocess.inspecting.verify import check_files
+from dprep.preprocess.speech.batching import costs
+
+_CHECKS = "checksums", "batch limits", "ranks", "manifests", "tars", "audio files"
+_BATCHES = 1 << 16
+_BYTES_A_DRAW, _BYTES_A_CUT = 256, 32
+"""Of `--memory`: for each entry of a run, and each cut whose holder is remembered."""
+
+_EMPTY = Rule("offsets", "batch", "batch {position} has no cuts")
+_OVER = Rule("batch-limit", "batch", "batch {position}, of {found} cuts, is over its limit")
+_TWICE = Rule(
+    "permutation",
+    "entry",
+    "an epoch is not a permutation: entry {position} repeats the cut {found}",
+)
+_SHARED = Rule(
+    "permutation", "entry", "entry {position} gives the cut {found} to a second rank in its epoch"
+)
+_NO_AUDIO = "{numbering} {{position}} has the audio file {{found}}, which is missing or empty"
+
+
+def verify_plan(plan: StoredPlan, inspection: Inspection) -> Verdict:
+    """The schedule is held to its rules, whatever the checksums say."""
+    found = check_files({plan.output.path(file.name): file for file in plan.files}, inspection)
+    changed = {finding.file for finding in found}
+    for each in plan.catalog.sets:
+        with inspection.noting(found, plan.output.folder):
+            found += _Schedule(plan, each, inspection.memory).findings()
+        with inspection.noting(found, plan.output.folder):
+            found += _check_data(each)
+            if changed.isdisjoint(plan.output.path(n) for part in each.parts for n in part.files):
+                found += _check_audio(Batches(plan, each.name, use_mmap=False))
+    return Verdict.of(_CHECKS, found)
+
+
+class _Run(NamedTuple):
+    """Batches that follow each other."""
+
+    first: int
+    sizes: Counts
+    start: int
+    """The entry at which their cuts begin."""
+    cuts: Counts
+
+
+class _Schedule:
+    def __init__(self, plan: StoredPlan, each: PlannedSet, memory: int) -> None:
+        self._output, self._set, self._ranks = plan.output, each, plan.catalog.world_size
+        self._memory, self._records = memory, sum(part.cuts for part in each.parts)
+        paths = map(plan.output.path, schedule_files(each.stem))
+        self._cuts, self._bounds = map(Array.of_integers, paths)
+        self._batches = self._bounds.rows - 1
+
+    def findings(self) -> Iterator[Finding]:
+        broken = orders.check_range(self._cuts, range(self._records))
+        broken += orders.check_positions(self._bounds, self._cuts.rows + 1)
+        yield from (broken := broken or list(self._check_counts()))
+        if not broken:
+            yield from self._check_epochs()
+            yield from self._check_limits()
+
+    def _check_counts(self) -> Iterator[Finding]:
+        bounds, batches, wanted = self._bounds, self._batches, self._set.schedule.batches
+        ends = [int(end) for at in (0, max(0, batches)) for end in bounds.read(at, at + 1)]
+        if batches != wanted or ends != [0, self._cuts.rows]:
+            problem = f"it must cut {self._cuts.rows:,} entries into {wanted:,} batches, "
+            problem += f"but has {batches:,} that span {ends}"
+            yield Finding.of("shape", bounds.path, problem, found=batches, expected=wanted)
+        elif self._set.name == TRAIN and batches % self._ranks:
+            problem = f"its {batches:,} batches give {self._ranks:,} ranks unequal steps"
+            yield Finding.of("shape", bounds.path, problem, found=batches)
+
+    def _check_limits(self) -> Iterator[Finding]:
+        settings = self._set.settings
+        empty, over = (Breaches(rule, self._bounds.path) for rule in (_EMPTY, _OVER))
+        for first, sizes, _, cuts in self._runs(0, self._batches):
+            empty.check(sizes == 0, first)
+            durations = np.append(durations_of(self._output, self._set.parts, cuts), 0)
+            longest = np.maximum.reduceat(durations, offsets_of(sizes)[:-1])
+            wrong = sizes > (settings.batch_size or np.inf)
+            with np.errstate(all="ignore"):  # the checksums report damaged durations
+                wrong |= sizes * costs(longest, settings) > (settings.batch_duration or np.inf)
+            if settings.bucket_batch_size:
+                buckets = np.searchsorted(settings.bucket_duration_bins or [], longest)
+                wrong |= sizes > np.array([*settings.bucket_batch_size, 0])[buckets]
+            over.check(wrong, first, sizes)
+        return iter([*empty, *over])
+
+    def _check_epochs(self) -> Iterator[Finding]:
+        """A mix may repeat a cut within an epoch, and then keeps it to one rank if it can."""
+        schedule = self._set.schedule
+        once = self._set.settings.force_finite or len(self._set.sources) == 1
+        wrong, clashes = Breaches(_TWICE if once else _SHARED, self._cuts.path), 0
+        ends = (min(max(0, end) * self._ranks, self._batches) for end in schedule.epoch_ends[:-1])
+        step = max(1, self._memory // _BYTES_A_CUT)
+        for first, last in pairwise([0, *ends, self._batches]):
+            for low in range(0, self._records, step):
+                among = range(low, min(low + step, self._records))
+                clashes += self._clashes(self._runs(first, last), among, wrong, by_rank=not once)
+        return iter(wrong if clashes > (0 if once else schedule.shared) else ())
+
+    def _clashes(self, runs: Iterator[_Run], among: range, wrong: Breaches, by_rank: bool) -> int:
+        """How many of some cuts have a second holder, which is a rank or else an entry."""
+        holders, clashed = np.full(len(among), -1), np.zeros(len(among), np.bool_)
+        for first, sizes, start, cuts in runs:
+            takers = np.arange(start, start + len(cuts))
+            if by_rank:
+                takers = np.repeat(np.arange(first, first + len(sizes)) % self._ranks, sizes)
+            inside = (cuts >= among.start) & (cuts < among.stop)
+            own, takers = cuts[inside] - among.start, takers[inside]
+            fresh = np.flatnonzero(holders[own] < 0)[::-1]  # so that the earliest is written last
+            holders[own[fresh]] = takers[fresh]
+            second = np.zeros_like(inside)
+            second[inside] = holders[own] != takers
+            clashed[cuts[second] - among.start] = True
+            wrong.check(second, start, cuts)
+        return int(clashed.sum())
+
+    def _runs(self, first: int, last: int) -> Iterator[_Run]:
+        for at in range(first, last, _BATCHES):
+            bounds = self._bounds.read(at, min(at + _BATCHES, last) + 1).astype(np.int64)
+            for low, high in runs_of(bounds, self._memory // _BYTES_A_DRAW):
+                start, stop = int(bounds[low]), int(bounds[high])
+                cuts = self._cuts.read(start, stop).astype(np.int64)
+                yield _Run(at + low, np.diff(bounds[low : high + 1]), start, cuts)
+
+
+def _check_data(each: PlannedSet) -> Iterator[Finding]:
+    for (source, number), checksum in each.manifest_checksums().items():
+        shard = each.sources[source].shards[number]
+        for file in (shard.manifest, *shard.companions.values()):
+            if (size := storage.file_size(path := file.path)) is None:
+                yield Finding(rule="missing", file=path, message=f"{path} is missing")
+            elif (size, sample_checksum(path, size)) != (file.size, file.sample_checksum) or (
+                file is shard.manifest and storage.checksum_file(path) != checksum
+            ):
+                message = f"{path} has changed since the plan was built"
+                yield Finding(rule="stale-index", file=path, message=message)
+
+
+def _check_audio(batches: Batches) -> Iterator[Finding]:
+    missing: dict[str, Breaches] = {}
+    for located in batches.records():
+        for path in (path for path in located.audio_files() if not storage.file_size(path)):
+            manifest, unit = located.shard.manifest.path, located.part.numbering
+            rule = Rule("missing", unit, _NO_AUDIO.format(numbering=unit))
+            missing.setdefault(manifest, Breaches(rule, manifest)).add(located.record.line, path)
+    return (finding for breaches in missing.values() for finding in breaches)
