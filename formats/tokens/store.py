@@ -20,8 +20,8 @@ Counts: TypeAlias = npt.NDArray[np.int64]
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
 MASK_SUFFIX = ".loss"
-ENTRIES = 1 << 18
-"""How much of an index is read at a time."""
+ENTRIES = 1 << 16
+"""How much of an index is read at a time. More would fall out of the processor's cache."""
 BLOCK_BYTES = 4 * MIB
 COPY_AGAIN = "Copy its files again, or tokenize it again."
 
