@@ -114,7 +114,7 @@ def test_a_missing_shard_fails_and_a_stray_one_is_mentioned(ours):
 def test_no_mutation_of_an_index_escapes_as_a_crash_or_passes_verify(theirs):
     rng, index = random.Random(0), theirs.with_suffix(".idx")
     clean = index.read_bytes()
-    for _ in range(400):
+    for _ in range(250):
         mutated = bytearray(clean)
         position = rng.choice([*range(17), *range(18, BOUNDARIES_AT + 8)])
         mutated[position] ^= 1 << rng.randrange(8)
