@@ -9,7 +9,8 @@ PARTS = {"p2": [[[1, 2], [3]], []], "p10": [[[4]]], "P": [[[5, 6, 7]], [[8]]]}
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
 @pytest.mark.parametrize(("has_modes", "multimodal"), [(False, False), (True, True), (True, False)])
-def test_the_bytes_are_megatrons(tmp_path, dprep, dtype, has_modes, multimodal):
+def test_the_bytes_are_megatrons(tmp_path, dprep, monkeypatch, dtype, has_modes, multimodal):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # which Megatron calls for each shard, at length
     (folder := tmp_path / "in").mkdir()
     builder = megatron_formats().IndexedDatasetBuilder(f"{tmp_path}/theirs.bin", dtype, multimodal)
     for mode, name in enumerate(sorted(PARTS)):

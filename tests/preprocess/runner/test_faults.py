@@ -36,7 +36,8 @@ def start(source, out, workers, **popen):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        **popen,
+        # A shell starts background jobs with Ctrl-C ignored, which a child would inherit.
+        **{"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)} | popen,
     )
 
 
