@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import make_corpus
-from benchmarks.measure import DPREP, Case, print_cases, print_table, python, run_in_turns
+from benchmarks.measure import DPREP, Case, WarmCase, print_cases, print_table, python, run_in_turns
 from benchmarks.tokenizing import GPT2, digest
 from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.tokenizer.hub import hub_folder
@@ -42,15 +43,17 @@ def overhead(flags: argparse.Namespace, disk: Path, ram: Path) -> None:
     (disk / "small").mkdir()
     for number in range(SMALL_TASKS):
         (disk / f"small/{number}.jsonl").write_text('{"text": "A few words."}\n')
-    cluster = Cluster(
-        True, head_node_args={"num_cpus": available_cores(), "include_dashboard": False}
-    )
+    # At Ray's default of 15, whatever else the machine runs would count as Ray's overhead.
+    priority = {"worker_niceness": os.nice(0)}
+    head = {"num_cpus": available_cores(), "include_dashboard": False, "_system_config": priority}
+    cluster = Cluster(True, head_node_args=head)
     on_ray = ["--engine", "ray", "--ray-address", cluster.address]
 
     def case(name: str, inputs: str, shard_size: str, *engine: str, rounds: int = 0) -> Case:
         options = ["--tokenizer", flags.tokenizer, "--shard-size", shard_size, "--json", *engine]
         command = [*DPREP, "tokenize", disk / inputs, "-o", ram / name, *options]
-        return Case(name, command, ram / name, rounds)
+        kind = WarmCase if inputs == "large" else Case
+        return kind(name, command, ram / name, rounds)
 
     def pair(name: str, inputs: str, shard_size: str) -> list[Case]:
         return [case(name, inputs, shard_size), case(f"{name}, Ray", inputs, shard_size, *on_ray)]

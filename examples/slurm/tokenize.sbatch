@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch tokenize.sbatch CORPUS OUTPUT TOKENIZER
+# sbatch tokenize.sbatch CORPUS OUTPUT TOKENIZER [--chat ...]
 # Submit it again after a failure or a time-out: finished shards are kept.
 #SBATCH --job-name=dprep-tokenize
 #SBATCH --array=0-99
@@ -9,5 +9,5 @@
 #SBATCH --requeue
 set -euo pipefail
 
-dprep tokenize "$1" -o "$2" --tokenizer "$3" \
+dprep tokenize "$1" -o "$2" --tokenizer "$3" "${@:4}" \
     --part auto --workers "$SLURM_CPUS_PER_TASK"

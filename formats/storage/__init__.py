@@ -87,7 +87,7 @@ def glob(pattern: str) -> list[str]:
 def folder_stats(folder: str) -> Mapping[str, Stat | None]:
     """What `list_folder` finds, by path. A link to nothing has no `Stat`."""
     if is_url(folder):
-        return remote.entries(folder)
+        return remote.all_entries(folder)
     paths = (os.path.join(folder, name) for name in local.list_folder(folder))
     return {path: local.stat(path) for path in paths}
 

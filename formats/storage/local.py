@@ -14,6 +14,8 @@ import numpy.typing as npt
 
 from dprep.formats.storage.common import Stat, explained
 
+_STALE_ATTEMPTS = 5
+
 
 def stat(path: str) -> Stat | None:
     with explained("read", path):
@@ -27,7 +29,25 @@ def stat(path: str) -> Stat | None:
 
 
 def stats(paths: Iterable[str]) -> dict[str, Stat]:
+    """As they are now, although another machine may just have written them."""
+    for folder in set(map(os.path.dirname, paths := list(paths))):
+        _look_afresh(folder)
     return {path: found for path in paths if (found := stat(path))}
+
+
+def _look_afresh(folder: str) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    if not _opens(folder) and (parent := os.path.dirname(folder)) != folder:
+        _look_afresh(parent)
+        _opens(folder)
+
+
+def _opens(folder: str) -> bool:
+    try:
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    except OSError:
+        return False
+    return True
 
 
 def list_folder(folder: str) -> list[str]:
@@ -65,9 +85,14 @@ def read(path: str, start: int, size: int) -> bytes:
 
 
 def read_if_present(path: str, size: int) -> bytes | None:
-    absent = FileNotFoundError, NotADirectoryError
-    with explained("read", path), suppress(*absent), open(path, "rb") as file:
-        return file.read(size)
+    with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+        for attempts_left in reversed(range(_STALE_ATTEMPTS)):
+            try:
+                with open(path, "rb") as file:
+                    return file.read(size)
+            except OSError as error:  # on NFS, another machine may have replaced it meanwhile
+                if error.errno != errno.ESTALE or not attempts_left:
+                    raise
     return None
 
 

@@ -5,10 +5,11 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import IO, Any, BinaryIO
 
 import numpy.typing as npt
@@ -61,38 +62,63 @@ def glob(pattern: str) -> dict[str, Stat]:
     root = f"{scheme}://{bucket}"
     while len(steps) > 1 and (not _WILDCARD.search(steps[0]) or stat(f"{root}/{steps[0]}")):
         root += f"/{steps.pop(0)}"
-    return dict(_matches(root, steps)) if _WILDCARD.search("".join(steps)) else {}
+    if not _WILDCARD.search("".join(steps)):
+        return {}
+    return dict(_matches(root, steps, cache(all_entries)))
 
 
-def _matches(folder: str, steps: list[str]) -> Iterator[tuple[str, Stat]]:
+def _matches(
+    folder: str, steps: list[str], listed: Callable[[str], dict[str, Stat]]
+) -> Iterator[tuple[str, Stat]]:
     step, *rest = steps
     if step == "**" and rest:
-        yield from _matches(folder, rest)
-    for url, found in entries(folder).items():
+        yield from _matches(folder, rest, listed)
+    for url, found in listed(folder).items():
         name = os.path.basename(url)
         if fnmatchcase(name, step) and (step.startswith(".") or not name.startswith(".")):
             if not rest:
                 yield url, found
             if found.kind == "folder" and (rest or step == "**"):
-                yield from _matches(url, steps if step == "**" else rest)
+                yield from _matches(url, steps if step == "**" else rest, listed)
 
 
 def entries(folder: str) -> dict[str, Stat]:
-    def ask(files: Any) -> dict[str, Stat]:
+    return {f"{folder}/{name}": found for name, found in _listing(folder) if name}
+
+
+def all_entries(folder: str) -> dict[str, Stat]:
+    """The same for a folder of inputs, where objects that no path leads to must not be missed."""
+    known: dict[str, Stat] = {}
+    for name, found in _listing(folder):
+        url = f"{folder}/{name}"
+        if not name and not folder.startswith(S3_SCHEMES):  # others list the folder itself
+            continue
+        if not name or url in known:
+            problem = "has an object's name too" if name else "has a doubled slash"
+            raise StorageError(
+                f"cannot read the objects under {url}/, since that folder {problem}",
+                "Rename them, or name only the other inputs.",
+            )
+        known[url] = found
+    return known
+
+
+def _listing(folder: str) -> list[tuple[str, Stat]]:
+    """Less the empty objects that mark folders."""
+
+    def ask(files: Any) -> list[tuple[str, Stat]]:
         try:
             listing = files.ls(folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):
-            return {}
-        start, known = f"{files._strip_protocol(folder).rstrip('/')}/", dict[str, Stat]()
-        for entry in listing:
-            # A listing also holds the folder's own marker, or the file that was asked for.
-            if entry["name"].startswith(start) and (name := entry["name"][len(start) :].strip("/")):
-                url, found = f"{folder}/{name}", _stat_of(entry)
-                rival = known.get(url, found)
-                known[url] = max(found, rival, key=lambda it: (it.size, it.kind == "folder"))
-        return known
+            return []
+        start = f"{files._strip_protocol(folder).rstrip('/')}/"
+        # A listing of a file holds that file.
+        inside = (entry for entry in listing if entry["name"].startswith(start))
+        return [(entry["name"][len(start) :].strip("/"), _stat_of(entry)) for entry in inside]
 
-    return request("list", folder, ask)
+    named = request("list", folder, ask)
+    marked = {"", *(name for name, found in named if found == _FOLDER)}
+    return [(name, it) for name, it in named if it.size or it == _FOLDER or name not in marked]
 
 
 def _stat_of(entry: dict[str, Any]) -> Stat:

@@ -1,6 +1,7 @@
 """One request to an object store: its client, its retries, and its failure in plain words."""
 
 import errno
+import math
 import os
 import random
 import time
@@ -29,7 +30,7 @@ _CREDENTIALS_CURE = "Check the credentials, which come from the environment or t
 def request(action: str, url: str, call: Callable[[Any], Answer]) -> Answer:
     """`call` is given the file system, and must be safe to repeat."""
     files = _file_system(url.partition("://")[0], os.getpid())
-    waits, deadline = list(WAITS), time.monotonic() + _PATIENCE_SECONDS
+    waits, deadline = list(WAITS), math.inf
     while True:
         try:
             return call(files)
@@ -45,6 +46,8 @@ def request(action: str, url: str, call: Callable[[Any], Answer]) -> Answer:
                 cure
                 or "Check the endpoint and the network, then run the same command: it resumes.",
             )
+        # From the first failure, since a large upload may itself take longer.
+        deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
         time.sleep(waits.pop(0) * random.uniform(0.5, 1))
 
 

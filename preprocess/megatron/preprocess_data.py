@@ -21,7 +21,7 @@ from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.job import Job, RunOptions, Stage
-from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing
+from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing, loading_encoder
 from dprep.preprocess.tokenizing.job import Tokenization
 from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
 from dprep.preprocess.tokenizing.sentences import find_punkt
@@ -90,6 +90,7 @@ def preprocess_data(
     level = "sentence" if split_sentences else "document"
     part_size = SENTENCE_PART_SIZE if split_sentences else PART_SIZE
     outputs = {}
+    loading_encoder(encoding)  # while the input is looked over
     for key in dict.fromkeys(json_keys):
         prefix = storage.absolute(f"{os.fspath(output_prefix)}_{key}_{level}")
         reading = ReadOptions(key, max_record_size=record_bytes, lists=True)

@@ -40,8 +40,11 @@ def connected(address: str | None, cores: int | None) -> Iterator[Any]:
 def _start(stack: ExitStack, cores: int) -> Any:
     home = stack.enter_context(_home_with_cluster_config())
     stack.enter_context(
-        # The second one, despite its name, keeps Ray on loopback on Linux too.
-        _environment(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        _environment(
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback, on Linux too
+            RAY_worker_niceness=str(os.nice(0)),  # at Ray's 15, any other program starves them
+        )
     )
     ray = import_extra("ray", "ray")
     _forget_token(ray)

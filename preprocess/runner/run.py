@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, StorageError
 from dprep.formats.inputs import InputFile
-from dprep.formats.manifest import FORMAT_VERSION, Manifest, OutputFile, Receipt
+from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
 from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim
 from dprep.preprocess.runner.context import perform
 from dprep.preprocess.runner.engine import Engine, start_engine
@@ -51,6 +51,9 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
     """Run `options.part` of a job, or all of it, and publish it if no task is left."""
     output = job.output
     if outcome := _finished(job, assess(job, options)):
+        # Its publisher may have been killed while it removed terabytes of these.
+        if storage.is_folder(output.path(output.scratch)):
+            _tidy(output)
         return outcome
     storage.make_folder(output.path(output.state))
     waiting = f"waiting for another dprep that is writing to {output.folder}"
@@ -95,6 +98,13 @@ def _finished(job: Job[Result], standing: Standing) -> Outcome[Result] | None:
     return Outcome(contents, manifest.files, tasks_run=0, built=False)
 
 
+def _tidy(output: Output) -> None:
+    with suppress(StorageError):  # a straggler that is still writing will tidy up
+        if storage.stat(output.path(output.manifest)):  # or an `--overwrite` has just begun
+            storage.remove_folder(output.path(output.scratch))
+            output.clear_staging()
+
+
 class _Run(Generic[Result]):
     def __init__(
         self, job: Job[Result], standing: Standing, options: RunOptions, engine: Engine
@@ -110,9 +120,7 @@ class _Run(Generic[Result]):
         try:
             outcome = self._work()
             if isinstance(outcome, Outcome):
-                with suppress(StorageError):  # a straggler that is still writing will tidy up
-                    storage.remove_folder(output.path(output.scratch))
-                    output.clear_staging()
+                _tidy(output)
             return outcome
         except BaseException:
             if not self._options.part:

@@ -13,7 +13,7 @@ from dprep.preprocess import rejects
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Stage
 from dprep.preprocess.tokenizer.model import FILE_NAMES
-from dprep.preprocess.tokenizing.encoder import EncodeOptions, loading_encoder
+from dprep.preprocess.tokenizing.encoder import EncodeOptions
 from dprep.preprocess.tokenizing.plan import find_sources, plan_shards, refuse_unreadable
 from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult, ShardTask, shard_name
 
@@ -45,7 +45,6 @@ class Tokenization:
         shard_size: int,
         limit: int | None = None,
     ) -> "Tokenization":
-        loading_encoder(encoding)  # while the inputs are looked over
         sources, warnings = find_sources(inputs, reading, own_files(output))
         shards = plan_shards(sources, reading, shard_size, limit)
         sources = sources[: shards[-1][-1].input + 1]

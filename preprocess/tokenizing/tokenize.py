@@ -28,7 +28,7 @@ from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing
+from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing, loading_encoder
 from dprep.preprocess.tokenizing.job import Tokenization
 from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
 from dprep.preprocess.tokenizing.shard import ShardFiles
@@ -99,6 +99,8 @@ def tokenize(
         model, framing, id_type, parse_special, fast, format=format, chat=settings
     )
 
+    if run.engine == "local":
+        loading_encoder(encoding)  # while the inputs are looked over
     named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     work = Tokenization.plan(named_inputs, target, reading, encoding, policy, shard_bytes, limit)
     recipe = work.recipe(

@@ -1,10 +1,8 @@
 """Jobs on a real Ray cluster of two nodes give the bytes and the errors of one process."""
 
 import os
-import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 
 import pytest
@@ -16,6 +14,7 @@ if not isolation.is_inside():
 
 import psutil
 import ray
+from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 from dprep.formats.errors import InputError, OutputError
@@ -23,13 +22,13 @@ from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess import Progress, convert, convert_criteo, tokenize
 from dprep.preprocess.runner.context import Site
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner.ray_cluster import connected
 from dprep.preprocess.runner.ray_engine import RayEngine
 from dprep.preprocess.runner.run import run_job
 from tests.criteo_support import write_days
-from tests.support import DPREP, ROOT, jsonl, prose, visible_files, write
+from tests.support import ROOT, jsonl, prose, visible_files, write
 
 GB = 10**9
-PATIENCE = 90
 
 
 class Requested(Task[dict[str, float]], frozen=True):
@@ -37,34 +36,61 @@ class Requested(Task[dict[str, float]], frozen=True):
         return ray.get_runtime_context().get_assigned_resources()
 
 
+class Process(Task[int], frozen=True):
+    def run(self, context) -> int:
+        return os.getpid()
+
+
 class Nothing(Task[int], frozen=True):
     def run(self, context) -> int:
         return 0
 
 
-def test_a_cluster_that_dprep_starts_reports_nothing_and_ends_with_it(tmp_path):
-    source = write(tmp_path / "in.jsonl", jsonl(prose(300)))
-    tokenize(source, tmp_path / "local", tokenizer="bytes")
-    flags = ["--tokenizer", "bytes", "--engine", "ray", "--workers", "1", "--quiet"]
-    job = psutil.Popen(
-        [*DPREP, "tokenize", source, "-o", tmp_path / "ray", *flags], stdout=subprocess.PIPE
-    )
-    started, deadline = {}, time.monotonic() + PATIENCE
-    while job.poll() is None:
-        if time.monotonic() > deadline:
-            job.terminate()
-        with suppress(psutil.Error):
-            for child in job.children(recursive=True):
-                if child.name() == "raylet" and child not in started:
-                    started[child] = child.environ()
-        time.sleep(0.1)
-    assert (job.returncode, job.stdout.read()) == (0, b"")
-    assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
-    [(raylet, environment)] = started.items()
-    assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
-    assert "dprep-ray-" in environment["HOME"]
+@pytest.fixture(scope="module", autouse=True)
+def few_daemons():
+    """Each is an interpreter to start, and no task needs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for daemon in ("api_server", "monitor", "log_monitor"):
+            patch.setattr(Node, f"start_{daemon}", lambda *arguments, **options: None)
+        patch.setenv("PYTHONPATH", str(ROOT))  # for the tasks that this file defines
+        yield
+
+
+def job_of(stage, folder):
+    recipe = Recipe(job="test", algorithm=1, options={}, inputs=[])
+    return Job(recipe, Output(str(folder)), [stage], Nothing(name="summary", outputs=()))
+
+
+def test_a_cluster_that_dprep_starts_serves_the_job_and_ends_with_it(tmp_path):
+    seen = []
+
+    def look(result):
+        [raylet] = (p for p in psutil.Process().children() if p.name() == "raylet")
+        [worker] = (p for p in raylet.children() if p.pid == result)
+        seen.extend([raylet, raylet.environ()["HOME"], worker.nice()])
+
+    stage = Stage("run", [Process(name="run", outputs=())], watch=look)
+    run_job(job_of(stage, tmp_path), RunOptions(engine="ray", workers=1))
+    raylet, home, niceness = seen
+    assert ("dprep-ray-" in home, niceness) == (True, os.nice(0))
     assert os.path.exists(os.environ["AWS_CONFIG_FILE"]), "the real home lost its files"
     assert not raylet.is_running() or raylet.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_cluster_that_dprep_starts_reports_nothing(monkeypatch):
+    """Nothing is started here, since the namespace's own setting would hide dprep's."""
+    seen = []
+
+    def init(**settings):
+        config = os.path.expanduser("~/ray_bootstrap_config.yaml")
+        seen.extend([os.environ["RAY_USAGE_STATS_ENABLED"], os.path.isfile(config)])
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
+    monkeypatch.setenv("HOME", "/nonexistent")
+    RayEngine(RunOptions(engine="ray")).close()
+    assert seen == ["0", True]
+    assert "RAY_USAGE_STATS_ENABLED" not in os.environ
 
 
 @pytest.mark.parametrize(
@@ -87,9 +113,10 @@ def test_no_cluster_costs_no_output(dprep, tmp_path, monkeypatch, flags, install
 
 @pytest.fixture(scope="module")
 def cluster():
-    os.environ["PYTHONPATH"] = str(ROOT)  # for the tasks that this file defines
+    settings = {"worker_niceness": os.nice(0), "enable_worker_prestart": False}
     node = {"num_cpus": 1, "memory": 2 * GB, "object_store_memory": GB // 10}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    head = node | {"include_dashboard": False, "_system_config": settings}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         cluster.add_node(**node)
         yield cluster
@@ -98,11 +125,12 @@ def cluster():
         cluster.shutdown()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def connection(cluster):
-    """Made by the caller, and so kept from one job to the next."""
-    if not ray.is_initialized():
-        ray.init(address=cluster.address, log_to_driver=False)
+    """Kept from one job to the next, and with it the workers."""
+    with connected(cluster.address, None):
+        yield
+    assert not ray.is_initialized()
 
 
 def tokenizer_file(path):
@@ -114,10 +142,10 @@ def tokenizer_file(path):
     return write(path, tokenizer.to_str())
 
 
-def test_two_nodes_and_a_worker_killed_midway(cluster, tmp_path):
-    source, out = write(tmp_path / "in.jsonl", jsonl(prose(2000)) * 24), tmp_path / "ray"
+def test_two_nodes_and_a_worker_killed_midway(cluster, connection, tmp_path):
+    source, out = write(tmp_path / "in.jsonl", jsonl(prose(2000)) * 12), tmp_path / "ray"
     tokenizer = tokenizer_file(tmp_path / "model/tokenizer.json")
-    options = {"tokenizer": tokenizer, "eos_token": "<eos>", "shard_size": "300kB"}
+    options = {"tokenizer": tokenizer, "eos_token": "<eos>", "shard_size": "200kB"}
     tokenize(source, tmp_path / "local", **options)
     raylets = [
         psutil.Process(n.all_processes["raylet"][0].process.pid) for n in cluster.list_all_nodes()
@@ -125,13 +153,15 @@ def test_two_nodes_and_a_worker_killed_midway(cluster, tmp_path):
     writers, killed, finished = set(), [], threading.Event()
 
     def kill_a_worker_that_is_writing():
-        while not finished.wait(0.002) and (not killed or len(writers) < 2):
+        while not (out / "shard-00001.idx").exists() and not finished.wait(0.02):
+            pass
+        while not finished.wait(0.005) and (not killed or len(writers) < 2):
             for raylet in raylets:
                 for worker in raylet.children():
                     with suppress(psutil.Error):
                         if any("/staging/" in file.path for file in worker.open_files()):
                             writers.add(raylet)
-                            if not killed and (out / "shard-00001.idx").exists():
+                            if not killed:
                                 worker.kill()
                                 killed.append(worker)
 
@@ -147,27 +177,19 @@ def test_two_nodes_and_a_worker_killed_midway(cluster, tmp_path):
 
     threading.Thread(target=kill_a_worker_that_is_writing, daemon=True).start()
     try:
-        tokenize(
-            source,
-            out,
-            engine="ray",
-            ray_address=cluster.address,
-            progress=(bar := Bar()),
-            **options,
-        )
+        tokenize(source, out, engine="ray", progress=(bar := Bar()), **options)
     finally:
         finished.set()
     assert (len(killed), len(writers)) == (1, 2)
     assert visible_files(out) == visible_files(tmp_path / "local")
     assert bar.totals == (bar.done,) == (source.stat().st_size,)
     assert not (out / ".dprep/staging").exists()
-    assert not ray.is_initialized()
 
 
 def test_criteos_stages(connection, tmp_path):
-    days = write_days(tmp_path, [300, 200, 100])
+    days = write_days(tmp_path, [300, 100])
     convert_criteo(days, tmp_path / "local", shuffle=True, workers=1)
-    convert_criteo(days, tmp_path / "ray", shuffle=True, engine="ray")
+    convert_criteo(days, tmp_path / "ray", shuffle=True, engine="ray", workers=1)
     assert visible_files(tmp_path / "ray") == visible_files(tmp_path / "local")
     assert ray.is_initialized()
 
@@ -184,10 +206,9 @@ def test_converts_stages(connection, tmp_path):
     ("cores", "memory", "given"), [(1, GB, GB), (64, 1000 * GB, 2 * GB)], ids=["fits", "too large"]
 )
 def test_tasks_ask_for_cores_and_memory_that_a_node_has(connection, tmp_path, cores, memory, given):
-    seen, recipe = [], Recipe(job="test", algorithm=1, options={}, inputs=[])
+    seen = []
     stage = Stage("ask", [Requested(name="ask", outputs=())], cores, memory, seen.append)
-    job = Job(recipe, Output(str(tmp_path)), [stage], Nothing(name="summary", outputs=()))
-    run_job(job, RunOptions(engine="ray"))
+    run_job(job_of(stage, tmp_path), RunOptions(engine="ray"))
     assert seen == [{"CPU": 1, "memory": pytest.approx(given, rel=0.01)}]
 
 

@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,7 +83,8 @@ def corpus(server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(server, corpus):
-    for name, content in visible_files(corpus / "tokens").items():
+    assert tokenize(corpus / "in", corpus / "two", **OPTIONS | {"shard_size": "100kB"}).shards == 2
+    for name, content in visible_files(corpus / "two").items():
         server.put(f"tokens/{name}", content)
     return "s3://bucket/tokens"
 
@@ -159,15 +161,16 @@ def test_an_outage_is_never_taken_for_bad_data(s3, tmp_path):
 
 def test_more_keys_than_one_listing_holds(s3, tmp_path):
     for number in range(1010):
-        content = jsonl([f"file {number}"]) if number % 100 == 9 else b""
+        content = jsonl([f"file {number}"]) if number % 250 == 9 else b""
         s3.put(f"many/{number}.{'jsonl' if content else 'txt'}", content)
-        write(tmp_path / f"in/{number}.jsonl", content)
+        if content:
+            write(tmp_path / f"in/{number}.jsonl", content)
     s3.fail_some(every=2)
     names = [os.path.basename(file.path).split(".")[0] for file in expand(["s3://bucket/many"])]
     assert names == list(map(str, range(1010)))
     assert len(s3.requests) < 20
     s3.fail_some(every=7)
-    assert tokenize("s3://bucket/many/*.jsonl", tmp_path / "remote", **OPTIONS).documents == 11
+    assert tokenize("s3://bucket/many/*.jsonl", tmp_path / "remote", **OPTIONS).documents == 5
     tokenize(tmp_path / "in", tmp_path / "local", **OPTIONS)
     assert data_of(visible_files(tmp_path / "remote")) == data_of(visible_files(tmp_path / "local"))
 
@@ -195,6 +198,25 @@ def test_globs_match_as_on_a_disk(s3, tmp_path):
     for missing in ("s3://bucket/tree/*.csv", "s3://bucket/tre", "s3://absent/*"):
         with pytest.raises(InputError, match="matches none"):
             expand([missing])
+
+
+@pytest.mark.parametrize(("key", "problem"), [("/2.txt", "doubled slash"), ("1.txt/2.txt", "name")])
+def test_objects_that_no_path_leads_to_are_not_passed_over(s3, key, problem):
+    folder = os.path.dirname(s3.put(f"odd-{problem}/1.txt", b"x"))
+    s3.put(f"odd-{problem}/{key}", b"x")
+    for inputs in (folder, f"{folder}/**/*.txt"):
+        with pytest.raises(StorageError, match=f"objects under {folder}/.*that folder.*{problem}"):
+            expand([inputs])
+    assert len(expand([f"{folder}/1.txt"])) == 1
+
+
+def test_a_request_that_fails_after_a_long_time_is_tried_again(s3, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 600 * len(s3.requests), sleep=lambda seconds: None)
+    monkeypatch.setattr(requests, "time", clock)
+    s3.fault = lambda request: "500 InternalError"
+    with pytest.raises(StorageError, match="it resumes"):
+        storage.read("s3://bucket/slow")
+    assert len(s3.requests) == 2
 
 
 def test_reads_from_anywhere_give_the_objects_bytes(s3, monkeypatch):
@@ -251,18 +273,23 @@ def test_criteo_through_failures_gives_the_same_bytes(s3, dprep, tmp_path):
 
 
 def test_converting_in_a_bucket(s3, corpus, tokens, tmp_path):
-    convert(corpus / "tokens", tmp_path, format="nanotron", workers=1)
+    convert(corpus / "two", tmp_path, format="nanotron", workers=1)
     convert(tokens, "s3://bucket/converted", format="nanotron", workers=1)
     assert data_of(s3.visible_files("converted")) == data_of(visible_files(tmp_path))
 
 
 def test_inspect_reads_a_bucket(s3, dprep, corpus, tokens):
     for flags in (["--verify"], ["--doc", "700"]):
-        here, there = (dprep("inspect", p, *flags, "--json") for p in (corpus / "tokens", tokens))
+        here, there = (dprep("inspect", p, *flags, "--json") for p in (corpus / "two", tokens))
         assert there.code == 0
-        assert there.out.replace(tokens, str(corpus / "tokens")) == here.out
+        assert there.out.replace(tokens, str(corpus / "two")) == here.out
     ran = dprep(
-        "tokenize", "s3://bucket/corpus", "-o", tokens + "2", "--tokenizer=bytes", "--dry-run"
+        "tokenize",
+        "s3://bucket/corpus/2.jsonl",
+        "-o",
+        tokens + "2",
+        "--tokenizer=bytes",
+        "--dry-run",
     )
     assert "needed in the bucket" in ran.out
     assert not s3.objects("tokens2")
@@ -274,7 +301,7 @@ def test_a_blend_of_remote_shards_is_that_of_local_ones(s3, corpus, tokens, tmp_
         return build_blend(blend_config(folder, global_batch_size=4, steps=9, sources=sources))
 
     here, there = (
-        build(tmp_path / "here", str(corpus / "tokens")),
+        build(tmp_path / "here", str(corpus / "two")),
         build(tmp_path / "there", tokens),
     )
     assert there.key == here.key

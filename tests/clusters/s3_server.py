@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, behind a layer that can fail requests as a real store does."""
 
+import gc
 import logging
 import threading
 from collections import Counter
@@ -23,6 +24,7 @@ class Request(NamedTuple):
 class Server:
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        gc.freeze()  # or every collection walks through all of moto and Ray
         self.requests, self.failed = [], Counter()
         self.fault = lambda request: None
         """Gives a status and a code, "cut" for half a reply, or None."""

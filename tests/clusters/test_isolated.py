@@ -9,18 +9,15 @@ import pytest
 from tests import isolation
 from tests.support import ROOT
 
-SUITES = sorted(path.name for path in Path(__file__).parent.glob("isolated_*.py"))
+SUITES = sorted(Path(__file__).parent.glob("isolated_*.py"))
 
 
-@pytest.mark.parametrize("suite", SUITES)
-def test_in_a_loopback_only_namespace(suite, tmp_path):
+def test_in_a_loopback_only_namespace(tmp_path):
     if reason := isolation.obstacle():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     # A cluster that never answers must end the run, not hang it.
     limit = ["-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", *limit]
-    ran = isolation.run(
-        [*command, f"tests/clusters/{suite}"], cwd=ROOT, capture_output=True, text=True
-    )
+    ran = isolation.run([*command, *SUITES], cwd=ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "skipped" not in ran.stdout.splitlines()[-1], ran.stdout

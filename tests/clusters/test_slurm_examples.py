@@ -1,5 +1,6 @@
 """The sbatch scripts, with a stand-in for `sbatch` that runs a small array's elements in turn."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -27,7 +28,7 @@ def test_each_example_finishes_its_job(dprep, tmp_path, monkeypatch):
     environment = os.environ | {"NOTES": str(tmp_path), "PATH": f"{tmp_path}/bin:{os.defpath}"}
     tokens, shuffled, arrays = (tmp_path / name for name in ("to kens", "shuffled", "arrays"))
     for command in (
-        ["sbatch", "tokenize.sbatch", EXAMPLES / "corpus/notes.jsonl", tokens, "bytes"],
+        ["sbatch", "tokenize.sbatch", EXAMPLES / "corpus/notes.jsonl", tokens, "bytes", "--no-eos"],
         ["./rounds.sh", "2", "convert.sbatch", tokens, shuffled, "--shuffle"],
         ["./rounds.sh", "2", "criteo.sbatch", EXAMPLES / "criteo", arrays, "--ids", "raw"],
     ):
@@ -40,4 +41,6 @@ def test_each_example_finishes_its_job(dprep, tmp_path, monkeypatch):
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", element)
         assert dprep(*arguments).code == 0
     assert inspect(shuffled).tokens == inspect(tokens).tokens > 0
+    recipe = json.loads((tokens / "manifest.json").read_text())["recipe"]
+    assert recipe["options"]["eos"] == []
     assert inspect(arrays).rows == 120

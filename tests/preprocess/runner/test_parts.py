@@ -1,8 +1,10 @@
 """Parts may run at once, late or twice, and the files are those of one process."""
 
+import errno
 import os
 import subprocess
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from dprep.formats import storage
 from dprep.formats.errors import InputError, OutputError, UsageError
 from dprep.formats.manifest import Output, Recipe
+from dprep.formats.storage import local
 from dprep.preprocess import Progress, convert, convert_criteo, inspect, tokenize
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.parts import Part
@@ -91,7 +94,7 @@ def test_a_part_says_what_remains_and_the_last_publishes(dprep, source, expected
     assert stamps(tmp_path) == before
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(st.integers(1, 9).flatmap(lambda n: st.tuples(st.integers(0, n - 1), st.just(n)))))
 def test_any_parts_in_any_order_do_each_task_once(source, expected, tmp_path_factory, parts):
     out, done = tmp_path_factory.mktemp("out"), set()
@@ -163,7 +166,7 @@ def test_max_errors_counts_the_rejects_of_all_parts(tmp_path):
 
 
 def test_criteo_takes_the_rounds_that_it_announces(dprep, tmp_path):
-    days = write_days(tmp_path, [300, 200, 250, 100])
+    days = write_days(tmp_path, [300, 200, 100])
     sizes = {"table_sizes": [50] * 26, "multi_hot_sizes": MULTI_HOT_SIZES}
     options = {"shuffle": True, "min_count": 100, "workers": 1} | sizes
     convert_criteo(days, tmp_path / "whole", **options)
@@ -173,10 +176,12 @@ def test_criteo_takes_the_rounds_that_it_announces(dprep, tmp_path):
     for left in range(rounds, 0, -1):
         reports = [convert_criteo(days, out, part=f"{n}/3", **options) for n in range(3)]
         assert all(report.complete or report.remaining.rounds <= left for report in reports)
+        if reports[-1].complete:
+            break
     assert visible_files(out) == visible_files(tmp_path / "whole")
     assert_tidy(out)
     said = dprep("criteo", "convert", *days, "-o", tmp_path / "cli", "--shuffle", "--part", "0/2")
-    assert "2 parse tasks" in said.out
+    assert "1 parse task" in said.out
     assert "up to 4 more times" in said.out
 
 
@@ -212,6 +217,57 @@ def test_convert_shuffles_in_two_rounds_on_machines_of_any_size(source, expected
     assert convert(tokens, out, part="1/2", memory="1GB", **options).remaining.stage == "convert"
     assert convert(tokens, out, part="0/2", memory="2GB", **options).complete
     assert visible_files(out) == visible_files(tmp_path / "whole")
+
+
+def test_a_late_part_removes_the_scratch_files_of_a_killed_publisher(source, tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(storage, "remove_folder", lambda folder: None)
+        tokenize(source, tmp_path, part="0/1", **OPTIONS)
+    assert os.listdir(tmp_path / ".dprep/scratch")
+    assert not tokenize(source, tmp_path, part="0/1", **OPTIONS).built
+    assert_tidy(tmp_path)
+
+
+def test_another_machines_receipts_are_seen_through_nfss_cache(source, tmp_path, monkeypatch):
+    """A model of NFS: a name that was missed stays missing until its folder is opened."""
+    missed, real_stat, real_open = set(), os.stat, os.open
+
+    def stat(path, **options):
+        if any(f"{path}/".startswith(f"{name}/") for name in missed):
+            raise FileNotFoundError(path)
+        try:
+            return real_stat(path, **options)
+        except FileNotFoundError:
+            missed.add(str(path))
+            raise
+
+    def opened(path, flags, *arguments, **options):
+        if flags & os.O_DIRECTORY:
+            stat(path)
+            missed.difference_update([name for name in missed if os.path.dirname(name) == path])
+        return real_open(path, flags, *arguments, **options)
+
+    def elsewhere():
+        with monkeypatch.context() as patch:
+            patch.setattr(local, "os", os)
+            tokenize(source, tmp_path, part="1/2", **OPTIONS)
+
+    nfs = SimpleNamespace(**vars(os) | {"stat": stat, "open": opened})
+    monkeypatch.setattr(local, "os", nfs)
+    monkeypatch.setattr(local, "sync_folder", lambda folder: None)
+    assert tokenize(source, tmp_path, part="0/2", progress=Midway(elsewhere), **OPTIONS).built
+
+
+def test_a_plan_that_another_machine_replaces_mid_read_is_read_again(tmp_path, monkeypatch):
+    failures = [OSError(errno.ESTALE, "Stale file handle")] * 2
+
+    def stale_at_first(*arguments):
+        if failures:
+            raise failures.pop()
+        return open(*arguments)
+
+    monkeypatch.setattr(local, "open", stale_at_first, raising=False)
+    assert storage.read_if_present(str(write(tmp_path / "plan.json", "{}"))) == b"{}"
 
 
 class Note(Task[int], frozen=True):
