@@ -273,8 +273,8 @@ def test_criteo_through_failures_gives_the_same_bytes(s3, dprep, tmp_path):
 
 
 def test_converting_in_a_bucket(s3, corpus, tokens, tmp_path):
-    convert(corpus / "two", tmp_path, format="nanotron", workers=1)
-    convert(tokens, "s3://bucket/converted", format="nanotron", workers=1)
+    convert(corpus / "two/shard-00001", tmp_path, format="nanotron", workers=1)
+    convert(f"{tokens}/shard-00001", "s3://bucket/converted", format="nanotron", workers=1)
     assert data_of(s3.visible_files("converted")) == data_of(visible_files(tmp_path))
 
 
