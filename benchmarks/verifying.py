@@ -65,7 +65,7 @@ def prepare(root: Path, size: int) -> dict[str, tuple[list[Path], list[str]]]:
         write_shard(root / "large/s", size, 600),
         write_shard(root / "small/s", size // 8, 600),
     )
-    short = write_shard(root / "short/s", size // 4, 40)
+    short = write_shard(root / "short/s", size, 40)
     dprep("convert", large, "-o", ours := root / "ours", "--format", "nanotron")
     config = {"sequence_length": 2048, "tokens": 2 * size, "global_batch_size": 256}
     (root / "blend.yaml").write_text(json.dumps(config | {"sources": {"web": {"path": "large"}}}))

@@ -60,8 +60,8 @@ class _Shuffle:
             if among:
                 block = block[(block >= among.start) & (block < among.stop)]
             squares = (wide := block.astype(np.uint64)) * wide
-            powers: tuple[Any, ...]
-            powers = len(wide), wide.sum(), squares.sum(), squares @ wide, squares @ squares
+            powers: list[Any] = [len(wide), wide.sum(), squares.sum()]
+            powers += squares @ wide, squares @ squares
             sums = [total + int(power) for total, power in zip(sums, powers, strict=True)]
         if among:
             spans = [(max(low, among.start), min(high, among.stop)) for low, high in spans]
