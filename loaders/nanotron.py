@@ -20,7 +20,8 @@ with extra_needed("torch"):
     import torch
     from torch.utils.data import DataLoader, Dataset
 
-Arrays = dict[str, npt.NDArray[Any]]
+Array = npt.NDArray[Any]
+Arrays = dict[str, Array]
 
 _MEGATRONS_OPTIONS = "eod_mask_loss", "reset_position_ids", "reset_attention_mask"
 
@@ -158,7 +159,11 @@ class _CountingLoader(DataLoader[Arrays]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.dataset.consumed_samples = consumed = self.batch_sampler.first
-        for batch in super().__iter__():
+        batches: Iterator[Any] = map(
+            self.collate_fn, map(self.dataset.__getitems__, self.batch_sampler)
+        )
+        # Without workers or pinning, torch's iterator does nothing but add a fifth to the time.
+        for batch in super().__iter__() if self.num_workers or self.pin_memory else batches:
             consumed += self.batch_sampler.round
             self.dataset.consumed_samples = min(consumed, len(self.dataset))
             yield batch
@@ -177,25 +182,28 @@ class _Collator:
         beside = "position_ids" if self.with_positions else "input_mask"
         batch = {key: self.pointer(self.input_rank) for key in ("input_ids", beside)}
         batch |= {key: self.pointer(self.output_rank) for key in ("label_ids", "label_mask")}
-        arrays = self._inputs(rows) if self.stage == self.input_rank else {}
-        arrays |= self._labels(rows) if self.stage == self.output_rank else {}
+        if self.stage not in (self.input_rank, self.output_rank):
+            return batch
+        # Widened once: as in nanotron, inputs and labels are views of one window.
+        ids = rows["input_ids"].astype(np.int64)
+        arrays = self._inputs(ids, rows) if self.stage == self.input_rank else {}
+        arrays |= self._labels(ids, rows) if self.stage == self.output_rank else {}
         return batch | {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _inputs(self, rows: Arrays) -> Arrays:
-        whole = rows["input_ids"][:, :-1]
-        ids = whole[:, self.columns].astype(np.int64)
+    def _inputs(self, windows: Array, rows: Arrays) -> Arrays:
+        ids = windows[:, :-1][:, self.columns]
         if not self.with_positions:
             return {"input_ids": ids, "input_mask": np.ones(ids.shape, np.bool_)}
+        if (positions := rows.get("positions")) is None:
+            positions = np.tile(np.arange(windows.shape[1], dtype=np.int64), (len(windows), 1))
         # A context rank gets all the positions, as ring attention needs.
-        steps = np.broadcast_to(np.arange(whole.shape[1]), whole.shape)
-        positions = rows["positions"][:, :-1] if "positions" in rows else steps
-        return {"input_ids": ids, "position_ids": positions.astype(np.int64, order="C")}
+        return {"input_ids": ids, "position_ids": positions[:, :-1]}
 
-    def _labels(self, rows: Arrays) -> Arrays:
-        ids = rows["input_ids"][:, 1:][:, self.columns].astype(np.int64)
+    def _labels(self, windows: Array, rows: Arrays) -> Arrays:
+        ids = windows[:, 1:][:, self.columns]
         mask = np.ones(ids.shape, np.bool_)
         for key in rows.keys() & {"positions", "trained"}:
-            mask &= rows[key][:, 1:][:, self.columns] != 0
+            mask &= rows[key].astype(np.bool_)[:, 1:][:, self.columns]
         return {"label_ids": ids, "label_mask": mask}
 
 

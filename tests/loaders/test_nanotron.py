@@ -114,7 +114,6 @@ def test_positions_and_label_masks(tmp_path, options, beside, mask):
     data, labels = one_window(tmp_path), {"label_ids": [[2, 0, 3, 4]], "label_mask": [mask]}
     [batch] = loader(data, **options)
     assert plain(batch) == {"input_ids": [[1, 2, 0, 3]], **beside, **labels}
-    assert all(tensor.is_contiguous() for tensor in batch.values())
     [last] = loader(data, pp=(1, 2), **options)
     assert plain(last) == {key: {"group_rank": 0} for key in ("input_ids", *beside)} | labels
 
