@@ -23,6 +23,7 @@ ALGORITHM = 1
 # Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
 _THREADS_PER_TASK = 4
 _MEMORY_PER_TASK = 600 * MIB
+_MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 900 MB
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class Tokenization:
             nonlocal rejected
             self.policy.check_total(rejected := rejected + result.rejected)
 
-        return Stage("tokenize", tasks, self._threads_per_task(), _MEMORY_PER_TASK, watch)
+        memory = _MEMORY_PER_TASK + _MEMORY_PER_TOKEN * self.encoding.tokenizer.vocab_size
+        return Stage("tokenize", tasks, self._threads_per_task(), memory, watch)
 
     def _threads_per_task(self) -> int:
         """Where one thread does most of a task's work, only more tasks can use more cores."""
