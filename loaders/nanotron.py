@@ -156,6 +156,7 @@ class _CountingLoader(DataLoader[Arrays]):
 
     dataset: Windows
     batch_sampler: _StridedBatches
+    collate_fn: "_Collator"
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.dataset.consumed_samples = consumed = self.batch_sampler.first
