@@ -185,10 +185,12 @@ class _Collator:
         batch |= {key: self.pointer(self.output_rank) for key in ("label_ids", "label_mask")}
         if self.stage not in (self.input_rank, self.output_rank):
             return batch
-        # Widened once: as in nanotron, inputs and labels are views of one window.
         ids = rows["input_ids"].astype(np.int64)
         arrays = self._inputs(ids, rows) if self.stage == self.input_rank else {}
         arrays |= self._labels(ids, rows) if self.stage == self.output_rank else {}
+        # As in nanotron, they are views of one window. Only contiguous ones can be sent on.
+        if self.input_rank != self.output_rank:
+            arrays = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
         return batch | {key: torch.from_numpy(array) for key, array in arrays.items()}
 
     def _inputs(self, windows: Array, rows: Arrays) -> Arrays:

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -143,27 +144,40 @@ def tokenizer_file(path):
 
 
 def test_two_nodes_and_a_worker_killed_midway(cluster, connection, tmp_path):
-    source, out = write(tmp_path / "in.jsonl", jsonl(prose(2000)) * 12), tmp_path / "ray"
+    source, out = write(tmp_path / "in.jsonl", jsonl(prose(2000)) * 16), tmp_path / "ray"
     tokenizer = tokenizer_file(tmp_path / "model/tokenizer.json")
     options = {"tokenizer": tokenizer, "eos_token": "<eos>", "shard_size": "200kB"}
     tokenize(source, tmp_path / "local", **options)
     raylets = [
         psutil.Process(n.all_processes["raylet"][0].process.pid) for n in cluster.list_all_nodes()
     ]
-    writers, killed, finished = set(), [], threading.Event()
+    done_meanwhile, finished = [], threading.Event()
+
+    def is_writing(worker):
+        return any("/staging/" in file.path for file in worker.open_files())
+
+    def shards():
+        return len(list(out.glob("*.idx")))
 
     def kill_a_worker_that_is_writing():
-        while not (out / "shard-00001.idx").exists() and not finished.wait(0.02):
-            pass
-        while not finished.wait(0.005) and (not killed or len(writers) < 2):
-            for raylet in raylets:
-                for worker in raylet.children():
-                    with suppress(psutil.Error):
-                        if any("/staging/" in file.path for file in worker.open_files()):
-                            writers.add(raylet)
-                            if not killed:
-                                worker.kill()
-                                killed.append(worker)
+        while not finished.wait(0.002):
+            for worker in (child for raylet in raylets for child in raylet.children()):
+                with suppress(psutil.Error):
+                    if is_writing(worker) and hold_and_kill(worker):
+                        return
+
+    def hold_and_kill(worker):
+        """It holds its node's only CPU, so what is done meanwhile is done by the other node."""
+        worker.suspend()
+        if not is_writing(worker):
+            worker.resume()
+            return False
+        before, deadline = shards(), time.monotonic() + 60
+        while shards() < before + 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        done_meanwhile.append(shards() - before)
+        worker.kill()
+        return True
 
     class Bar(Progress):
         totals, done = (), 0
@@ -180,7 +194,7 @@ def test_two_nodes_and_a_worker_killed_midway(cluster, connection, tmp_path):
         tokenize(source, out, engine="ray", progress=(bar := Bar()), **options)
     finally:
         finished.set()
-    assert (len(killed), len(writers)) == (1, 2)
+    assert [count >= 2 for count in done_meanwhile] == [True]
     assert visible_files(out) == visible_files(tmp_path / "local")
     assert bar.totals == (bar.done,) == (source.stat().st_size,)
     assert not (out / ".dprep/staging").exists()
