@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """An archive's bytes hold the time, and xdist's workers must agree on every test's name."""
+    return argname if isinstance(val, bytes) else None
+
+
 class Ran(NamedTuple):
     code: int
     out: str
