@@ -111,7 +111,7 @@ def doubts(inventory: Inventory, catalog: BlendCatalog) -> Iterator[str]:
             f"the continued blend already skipped steps {spelt(again)}, so this skips the samples "
             "that moved up into them too. To skip them once, leave them out of skip_steps here"
         )
-    if catalog.dtype is None:
+    if catalog.dtype is None and not all(s.tokenizer for o in request.sources for s in o.shards):
         yield "the shards differ in dtype, so they may come from different tokenizers"
     settings = request.config.megatron or {}
     used = {t.name for source in request.sources for s in source.shards if (t := s.tokenizer)}

@@ -181,6 +181,17 @@ def test_a_dtype_that_the_trainer_would_misread_is_refused(tmp_path, dprep, form
     assert (ran.code, f"{format}'s files hold" in ran.err) == (2, True)
 
 
+def test_a_blend_doubts_mixed_dtypes_only_if_a_tokenizer_is_unknown(tmp_path, dprep):
+    corpus = write(tmp_path / "in.jsonl", jsonl(prose(9)))
+    for format in FORMATS:
+        dprep("tokenize", corpus, "-o", tmp_path / format, "--tokenizer=bytes", "--format", format)
+    config = blend_config(tmp_path, samples=9, sources={format: format for format in FORMATS})
+    assert dprep("blend", "plan", config, "--json").json["warnings"] == []
+    (tmp_path / "nanotron/manifest.json").unlink()
+    (tmp_path / "nanotron/.dprep/plan.json").unlink()
+    assert "differ in dtype" in dprep("blend", "plan", config).err
+
+
 def test_a_blend_refuses_datatroves_files_of_two_tokenizers(tmp_path, dprep):
     for name in "ab":
         datatrove_shard(tmp_path / name / "x.ds", ROWS, tokenizer=f"tokenizer-{name}")
