@@ -23,7 +23,7 @@ ALGORITHM = 1
 # Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
 _THREADS_PER_TASK = 4
 _MEMORY_PER_TASK = 600 * MIB
-_MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 900 MB
+_MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 940 MB
 
 
 @dataclass(frozen=True)
