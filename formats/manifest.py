@@ -126,6 +126,14 @@ class Output(Struct, frozen=True):
     def read_contents(self, manifest: Manifest[Raw], kind: type[Contents]) -> Contents:
         return _decode(self.path(self.manifest), manifest.contents, kind)
 
+    def published_by(
+        self, job: str, kind: type[Contents]
+    ) -> tuple[Contents, list[OutputFile]] | None:
+        """The manifest's contents and files, if there is one and it is that job's."""
+        if (manifest := self.read_manifest()) is None or manifest.recipe.job != job:
+            return None
+        return self.read_contents(manifest, kind), manifest.files
+
     def job(self) -> str | None:
         """Which of dprep's jobs worked here last, if any."""
         with suppress(ForeignFileError):

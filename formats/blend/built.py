@@ -70,9 +70,8 @@ class StoredBlend:
     def read(cls, folder: str) -> "StoredBlend | None":
         """None unless the folder holds a finished blend."""
         output = Output(folder)
-        if (manifest := output.read_manifest()) is None or manifest.recipe.job != JOB:
-            return None
-        return cls(output, output.read_contents(manifest, BlendCatalog), manifest.files)
+        found = output.published_by(JOB, BlendCatalog)
+        return cls(output, *found) if found else None
 
     def current_sources(self, known: Iterable[Source] = (), *, needed: bool = True) -> list[Source]:
         """The sources, among `known` or where the blend left them, which must hold the same data.

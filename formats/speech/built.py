@@ -32,9 +32,8 @@ class StoredPlan:
     def read(cls, folder: str) -> "StoredPlan | None":
         """None unless the folder holds a finished plan."""
         output = Output(folder)
-        if (manifest := output.read_manifest()) is None or manifest.recipe.job != JOB:
-            return None
-        return cls(output, output.read_contents(manifest, SpeechCatalog), manifest.files)
+        found = output.published_by(JOB, SpeechCatalog)
+        return cls(output, *found) if found else None
 
     def with_sets(self, sets: list[PlannedSet]) -> "StoredPlan":
         return StoredPlan(self.output, replace(self.catalog, sets=sets), self.files)
