@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli formats loaders preprocess
 
-.PHONY: demo test lint bench bytecode clean
+.PHONY: demo test lint bench fuzz bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
@@ -33,6 +33,9 @@ bench: $(addprefix bench-,tokenizing tokenizer_families chat converting blending
 bench-%: $(VENV)/.benched bytecode
 	$(BIN)/python -m benchmarks.$* $(BENCH)
 
+fuzz: $(VENV)/.fuzzed
+	$(BIN)/python -m tests.fuzz $(FUZZ)
+
 # As an installed wheel has it, also where PYTHONDONTWRITEBYTECODE is set.
 bytecode: $(VENV)/.installed
 	$(BIN)/python -m compileall -q $(PACKAGES)
@@ -52,4 +55,8 @@ $(VENV)/.tested: $(VENV)/.installed tests/requirements.txt tests/requirements-no
 
 $(VENV)/.benched: $(VENV)/.tested benchmarks/requirements.txt
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	touch $@
+
+$(VENV)/.fuzzed: $(VENV)/.tested tests/fuzz/requirements.txt
+	$(BIN)/pip install --quiet --requirement tests/fuzz/requirements.txt
 	touch $@
