@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 
 from dprep.formats.errors import UsageError
 
@@ -10,6 +11,25 @@ UNLIMITED = (1 << 53) - 1
 """The free space of an object store, as the largest number that JSON keeps exact."""
 
 _SIZE = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?")
+_NUMBER = re.compile(r"\+?([\d_]{0,40}\.?\d{0,30}(?:e[-+]?\d{1,2})?) ?([kmbgt%]?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,6}")
+_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+def parse_number(text: str) -> Fraction | None:
+    """Exactly as typed: `0.7`, `70%`, `1_000`, `1e9` or `5B`. Never negative."""
+    match = _NUMBER.fullmatch(text.strip().lower())
+    digits, unit = match.groups() if match else ("", "")
+    try:
+        return Fraction(digits.replace("_", "")) * _FACTORS.get(unit, Fraction(1, 100))
+    except ValueError:
+        return None
+
+
+def parse_count(text: str) -> int | None:
+    """A whole number. Only there can a comma, as in `1,000`, not be a decimal mark."""
+    number = parse_number(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
+    return int(number) if number is not None and number.denominator == 1 else None
 
 
 def parse_size(size: int | str, flag: str) -> int:
