@@ -1,6 +1,5 @@
 """The `dprep` command: its subcommands, and how a failure ends."""
 
-import gc
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ import typer
 from dprep.cli import blend, cache, convert, criteo, inspect, megatron, speech, tokenize
 from dprep.cli.output import Console
 from dprep.formats.errors import DprepError, UsageError
+from dprep.preprocess.runner import process
 
 app = typer.Typer(
     name="dprep",
@@ -70,8 +70,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    # At the default, collecting takes a quarter of the time that loading numba does.
-    gc.set_threshold(100_000)
+    process.tune()
     code = run(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -4,11 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dprep.formats.units import MIB
 from dprep.preprocess.runner.job import PROCESS_BYTES, RunOptions, Stage
 from dprep.preprocess.runner.local import share_cores
-
-_LARGEST_BLOCK_LEARNT = 31 * MIB
 
 
 def working_memory(shape: Stage[Any], options: RunOptions) -> int:
@@ -20,14 +17,6 @@ def working_memory(shape: Stage[Any], options: RunOptions) -> int:
     workers = len(share_cores(shape, len(shape.tasks), options))
     processes = workers + (workers > 1)
     return max(memory - processes * PROCESS_BYTES, memory // 4) // workers
-
-
-def reuse_freed_memory() -> None:
-    """Saves a fifth of parsing's time, which would go on page faults.
-
-    glibc returns large blocks to the system at once, until it has freed one that was larger.
-    """
-    bytes(_LARGEST_BLOCK_LEARNT)
 
 
 @dataclass

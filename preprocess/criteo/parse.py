@@ -12,12 +12,12 @@ from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.rows import Chunk, Rows
 from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
-from dprep.preprocess.criteo.budget import reuse_freed_memory
 from dprep.preprocess.criteo.plan import Part
 from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
 from dprep.preprocess.rejects import PendingReject, RejectPolicy
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.threads import reuse_freed_memory
 
 
 class Parsed(Struct):

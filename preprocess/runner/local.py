@@ -20,9 +20,10 @@ from dprep.preprocess.runner.worker import Advanced, Failed, Order, Reply
 
 # Ctrl-C is the parent's to handle, from before the worker's slow imports.
 _WORKER_PROGRAM = """
-import gc, signal, sys
-gc.set_threshold(100_000)
+import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+from dprep.preprocess.runner.process import tune
+tune()
 from dprep.preprocess.runner.worker import serve
 serve(int(sys.argv[1]), int(sys.argv[2]))
 """

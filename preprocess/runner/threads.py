@@ -17,6 +17,7 @@ Mapped = TypeVar("Mapped")
 
 _BYTES_UNDER_WAY = 16 * MIB
 _BYTES_IN_A_LIFE = 128 * MIB
+_LARGEST_BLOCK_LEARNT = 31 * MIB
 
 
 def available_cores() -> int:
@@ -26,6 +27,14 @@ def available_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores or 1, math.ceil(int(quota) / int(period)))
     return cores or 1
+
+
+def reuse_freed_memory() -> None:
+    """Saves up to a fifth of a streaming task's time, which would go on page faults.
+
+    glibc returns large blocks to the system at once, until it has freed one that was larger.
+    """
+    bytes(_LARGEST_BLOCK_LEARNT)
 
 
 class Threads:

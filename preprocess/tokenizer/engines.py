@@ -1,17 +1,15 @@
 """Text to ids. Every engine encodes on its caller's thread, and adds no BOS or EOS."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec import Raw
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
+from dprep.preprocess.tokenizer.fast_loading import keep_to_callers_thread, load_fastokens
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.probes import probes
 from dprep.preprocess.tokenizer.structure import MISREAD, Structure, Unproven, suits_fastokens
@@ -49,10 +47,7 @@ def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> 
             return _Numbers(model.vocab_size)
         case "sentencepiece":
             return _SentencePiece(model, parse_special)
-    # Our threads each take a block. Pools inside the engines would only fight them for cores.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    keep_to_callers_thread()
     reference = _Tokenizers(model, parse_special)
     try:
         if not fast:
@@ -199,20 +194,16 @@ class _Fastokens(_Checked):
     name = "fastokens"
 
     def __init__(self, model: TokenizerModel, reference: _Tokenizers) -> None:
-        import fastokens
-
         self._reference = reference
-        saved = msgspec.json.decode(model.content, type=dict[str, Raw])
-        saved["post_processor"] = Raw(b"null")
-        self._first_filler = model.vocab_size if _fill_missing_bytes(saved, model) else None
         with _refused_on_failure(self.name):
-            self._tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(saved).decode())
+            self._tokenizer, filled = load_fastokens(model)
+        self._first_filler = model.vocab_size if filled else None
 
     def encode(self, texts: list[str]) -> Encoded:
         checked = super().encode
         runs = [
             (self._reference.encode if misread else checked)(list(run))
-            for misread, run in groupby(texts, lambda text: MISREAD in text)
+            for misread, run in groupby(texts, _is_misread)
         ] or [Encoded.of([])]
         return runs[0] if len(runs) == 1 else Encoded(*map(np.concatenate, zip(*runs, strict=True)))
 
@@ -230,23 +221,8 @@ class _Fastokens(_Checked):
         return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
 
 
-def _fill_missing_bytes(saved: dict[str, Raw], model: TokenizerModel) -> bool:
-    """Give ids past the vocabulary to the bytes that it lacks.
-
-    fastokens refuses a vocabulary without them. A text that needs one is left to `tokenizers`.
-    """
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    bpe = model.huggingface.model
-    missing = [byte for byte in sorted(ByteLevel.alphabet()) if bpe.token_to_id(byte) is None]
-    # Those that it may lack stand for bytes that UTF-8 never uses.
-    if set(missing) <= set("ÀÁõö÷øùúûüýþÿ"):
-        return False
-    fields = msgspec.json.decode(saved["model"], type=dict[str, Raw])
-    vocab = msgspec.json.decode(fields["vocab"], type=dict[str, int])
-    vocab |= {byte: token_id for token_id, byte in enumerate(missing, model.vocab_size)}
-    saved["model"] = Raw(msgspec.json.encode(fields | {"vocab": vocab}))
-    return True
+def _is_misread(text: str) -> bool:
+    return MISREAD[-1] in text and MISREAD in text  # one character is found far sooner
 
 
 @contextmanager

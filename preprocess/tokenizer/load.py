@@ -15,6 +15,7 @@ from dprep.formats.text import detect_encoding
 from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.formats.units import MIB, format_size
 from dprep.preprocess.tokenizer import hub
+from dprep.preprocess.tokenizer.fast_loading import head_start
 from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel
 
 if TYPE_CHECKING:
@@ -29,20 +30,21 @@ _FORMS = (
 )
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> TokenizerModel:
+def load_tokenizer(name: str | os.PathLike[str], *, to_encode: bool = False) -> TokenizerModel:
+    """With `to_encode`, its fast engine starts loading too."""
     name = os.fspath(name)
     if name == "bytes":
         return TokenizerModel.built_in("bytes", "bytes", BYTES_EOS + 1, BYTES_EOS)
     path = storage.absolute(name)
     if storage.is_folder(path):
-        return _from_folder(path, path)
+        return _from_file(path, _file_in(path), to_encode)
     if storage.stat(path):
-        return _from_file(path, path)
+        return _from_file(path, path, to_encode)
     if name.count(",") == 1:
         vocab, merges = map(storage.absolute, name.split(","))
         return _configured(from_vocab_and_merges(f"{vocab},{merges}", vocab, merges), vocab)
     if hub.is_hub_name(name):
-        return _from_folder(name, hub.hub_folder(name))
+        return _from_file(name, _file_in(hub.hub_folder(name)), to_encode)
     raise TokenizerError(f"the tokenizer {name} does not exist", _FORMS)
 
 
@@ -55,7 +57,7 @@ def from_record(info: TokenizerInfo, content: bytes) -> TokenizerModel:
     return from_json(info.name, content.decode())
 
 
-def _from_folder(name: str, folder: str) -> TokenizerModel:
+def _file_in(folder: str) -> str:
     present = storage.list_folder(folder)
     standard = "tokenizer.json", *hub.SENTENCEPIECE_FILES, "vocab.json", *FILE_NAMES.values()
     found = [file for file in standard if file in present][:1] or [
@@ -64,10 +66,10 @@ def _from_folder(name: str, folder: str) -> TokenizerModel:
     if len(found) != 1:
         problem = f"several tokenizers: {', '.join(found)}" if found else "no tokenizer"
         raise TokenizerError(f"{folder} holds {problem}", _FORMS)
-    return _from_file(name, os.path.join(folder, found[0]))
+    return os.path.join(folder, found[0])
 
 
-def _from_file(name: str, path: str) -> TokenizerModel:
+def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
     data = read_tokenizer_file(path)
     if data.startswith(b"\n") and b"\x15" in data[:128]:  # a list of pieces, each with a score
         return _configured(from_sentencepiece(name, data), path)
@@ -79,7 +81,10 @@ def _from_file(name: str, path: str) -> TokenizerModel:
             f"{path} is neither a SentencePiece model nor a tokenizer's JSON: {error}", _FORMS
         ) from error
     if bytes(memoryview(fields.get("model", Raw()))[:1]) == b"{":
-        return _configured(from_json(name, text), path)
+        early = head_start(text) if to_encode else None
+        model = from_json(name, text)
+        vars(model)["head_start"] = early
+        return _configured(model, path)
     folder, file = os.path.split(path)
     merges = file.replace("vocab.json", "merges.txt").replace("encoder.json", "vocab.bpe")
     if merges == file or not storage.stat(os.path.join(folder, merges)):

@@ -137,6 +137,8 @@ class Encoder:
         suspects: Iterable[str] = texts
         if self._options.parse_special:  # looking through ids is far quicker than through text
             low, high = self._special_ids.min(), self._special_ids.max()
+            if low > encoded.ids.max(initial=0):
+                return Counter()
             places = np.flatnonzero(encoded.ids - low <= high - low)
             places = places[np.isin(encoded.ids[places], self._special_ids)]
             numbers = np.searchsorted(offsets_of(encoded.lengths), places, "right") - 1

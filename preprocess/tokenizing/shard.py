@@ -18,9 +18,10 @@ from dprep.formats.tokens.store import TokenWriter
 from dprep.preprocess.rejects import PendingReject, RejectPolicy
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.threads import reuse_freed_memory
 from dprep.preprocess.tokenizing.encoder import Batch, EncodeOptions, encoder_for
 
-_LEAST_BLOCK = CHUNK_BYTES * 3 // 4
+_LEAST_BLOCK = CHUNK_BYTES * 7 // 4
 _MAX_CHUNKS_PER_BLOCK = 256
 
 
@@ -89,6 +90,7 @@ class ShardTask(Task[ShardResult], frozen=True):
     policy: RejectPolicy
 
     def run(self, context: TaskContext) -> ShardResult:
+        reuse_freed_memory()
         encoder = encoder_for(self.encoding)
 
         def encode(block: _Block) -> tuple[list[int], Batch, int]:

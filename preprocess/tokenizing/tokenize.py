@@ -81,7 +81,7 @@ def tokenize(
     reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
     target = Output(storage.absolute(output))
 
-    model = load_tokenizer(tokenizer)
+    model = load_tokenizer(tokenizer, to_encode=fast and run.engine == "local")
     if chat:
         from dprep.preprocess.chat.prepare import prepare_chat  # Jinja is slow to import
 

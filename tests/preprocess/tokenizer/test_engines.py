@@ -202,6 +202,30 @@ def test_edited_tokenizers_keep_their_ids(tmp_path, make, engine):
     assert bool(report.engine_note) == (engine == "tokenizers")
 
 
+def in_an_old_layout(merges):
+    """As GPT-2 is published: merges are strings, and later settings are absent."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocab = {token: n for n, token in enumerate([*alphabet, "ab", "bc", "abc"])}
+    splits = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"vocab": vocab, "merges": merges}
+    return edited(GPT2, model=model, pre_tokenizer=splits, added_tokens=[])
+
+
+@pytest.mark.parametrize(
+    ("merges", "kept"),
+    [(["b c", "a b", "ab c"], True), (["a b", "b c", "ab c", "a b"], False)],
+    ids=["completed", "corrected"],
+)
+def test_a_head_start_is_kept_unless_tokenizers_corrects_the_file(tmp_path, merges, kept):
+    path = write(tmp_path / "old.json", in_an_old_layout(merges))
+    model = load_tokenizer(path, to_encode=True)
+    engine = engines.choose_engine(model, parse_special=True, fast=True)
+    assert (engine._tokenizer is vars(model)["head_start"].tokenizer.result()) is kept
+    expected = Tokenizer.from_file(str(path)).encode("abc").ids
+    assert engine._encode(["abc"]).ids.tolist() == expected
+    assert len(expected) == 2  # the whole word is in the vocabulary, and must not be taken
+
+
 BOTH_ENGINES = pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
 
 
