@@ -6,8 +6,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import csv
 
 from benchmarks import make_criteo
+from benchmarks.criteo_peers import DENSE, SPARSE
 from benchmarks.measure import (
     DPREP,
     Case,
@@ -31,6 +35,24 @@ def days(data: Path, rows: int) -> Path:
         (unfinished := data / "unfinished").mkdir(parents=True, exist_ok=True)
         for day in range(DAYS):
             make_criteo.write_day(unfinished / f"day_{day}", rows // DAYS, seed=day)
+        unfinished.rename(folder)
+    return folder
+
+
+def as_parquet(text: Path) -> Path:
+    """Typed as Criteo publishes it, with nulls for what is missing, and pyarrow's defaults."""
+    folder = text.with_name(f"{text.name}-parquet")
+    if not folder.exists():
+        (unfinished := text.with_name("unfinished")).mkdir(exist_ok=True)
+        types = dict.fromkeys(["label", *DENSE], pa.int32()) | dict.fromkeys(SPARSE, pa.string())
+        for day in text.iterdir():
+            table = csv.read_csv(
+                day,
+                csv.ReadOptions(column_names=list(types)),
+                csv.ParseOptions(delimiter="\t"),
+                csv.ConvertOptions(column_types=types, strings_can_be_null=True),
+            )
+            pq.write_table(table, unfinished / f"{day.name}.parquet")
         unfinished.rename(folder)
     return folder
 

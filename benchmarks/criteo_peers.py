@@ -1,4 +1,4 @@
-"""The Criteo peers, each run as a process: `polars|torchrec-raw|torchrec-all INPUT OUTPUT`."""
+"""The Criteo peers, each run as a process: `PEER INPUT OUTPUT`."""
 
 import sys
 from pathlib import Path
@@ -28,6 +28,26 @@ def polars(days: list[Path], output: Path) -> None:
         np.save(output / f"{day.name}_labels.npy", frame.select("label").to_numpy())
 
 
+def pyarrow(days: list[Path], output: Path) -> None:
+    """A scan of Parquet on all cores. Ids are given a 0x, so that Arrow's cast parses them."""
+    import pyarrow.compute as pc
+    import pyarrow.dataset as ds
+
+    fields = {name: pc.field(name) for name in ["label", *DENSE]}
+    for name in SPARSE:
+        prefixed = pc.binary_join_element_wise(pc.scalar("0x"), pc.field(name), pc.scalar(""))
+        fields[name] = prefixed.cast("int64")
+    filled = {name: pc.coalesce(field, pc.scalar(np.int32(0))) for name, field in fields.items()}
+    for day in days:
+        (batch,) = ds.dataset(day).to_table(columns=filled).combine_chunks().to_batches()
+        dense, sparse, labels = (
+            np.asarray(batch.select(names).to_tensor()) for names in (DENSE, SPARSE, ["label"])
+        )
+        np.save(output / f"{day.stem}_dense.npy", np.log(dense + 3, dtype=np.float32))
+        np.save(output / f"{day.stem}_sparse.npy", sparse)
+        np.save(output / f"{day.stem}_labels.npy", labels)
+
+
 def torchrec_raw(days: list[Path], output: Path) -> None:
     from torchrec.datasets.criteo import BinaryCriteoUtils
 
@@ -53,5 +73,4 @@ def torchrec_all(days: list[Path], output: Path) -> None:
 if __name__ == "__main__":
     peer, folder, target = sys.argv[1:]
     Path(target).mkdir()
-    peers = {"polars": polars, "torchrec-raw": torchrec_raw, "torchrec-all": torchrec_all}
-    peers[peer](sorted(Path(folder).glob("day_*")), Path(target))
+    globals()[peer.replace("-", "_")](sorted(Path(folder).glob("day_*")), Path(target))

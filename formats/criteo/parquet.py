@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -12,13 +14,18 @@ from dprep.formats.corpus.columnar import opened
 from dprep.formats.corpus.source import Piece, PieceStream, Source
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, slots_of
-from dprep.formats.criteo.rows import INT32, Chunk, Hashes, Int32s, Rows
+from dprep.formats.criteo.rows import Chunk, Hashes, Int32s, Rows
 from dprep.formats.criteo.scanner import Marks
 from dprep.formats.criteo.sniff import Table
 from dprep.formats.errors import InputError
+from dprep.formats.kernels import inlined, kernel
 from dprep.formats.units import KIB
 
-_BATCH_ROWS = 16384
+Bits = npt.NDArray[np.uint8]
+
+_BATCH_ROWS = 32768
+_SMALL_DICTIONARY = 160 * KIB
+_BYTES_OF_AN_INDEX = 3
 
 
 def describe(source: Source) -> Table:
@@ -41,16 +48,42 @@ def describe(source: Source) -> Table:
 def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
     piece = stream.piece
     with opened(stream) as file:
-        parquet = pq.ParquetFile(
-            file, buffer_size=256 * KIB, pre_buffer=False, page_checksum_verification=True
-        )
-        groups = range(*piece.row_groups or [parquet.num_row_groups])
-        total, done = sum(parquet.metadata.row_group(group).num_rows for group in groups), 0
+        metadata = pq.ParquetFile(file).metadata
+        groups = range(*piece.row_groups or [metadata.num_row_groups])
+        total, done = sum(metadata.row_group(group).num_rows for group in groups), 0
         for group in groups:
+            parquet = pq.ParquetFile(
+                file,
+                metadata=metadata,
+                read_dictionary=_with_few_values(metadata.row_group(group)),
+                buffer_size=256 * KIB,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
             for batch in parquet.iter_batches(_BATCH_ROWS, [group], use_threads=False):
+                _check_indices(batch)
                 done += batch.num_rows
                 stream.consumed = piece.size * done // total
                 yield Chunk(batch.nbytes, partial(_parse, table, batch))
+
+
+def _with_few_values(group: pq.RowGroupMetaData) -> list[int]:
+    """The columns of strings for which parsing each distinct one is quicker than decoding all."""
+    return [
+        number
+        for number, column in enumerate(map(group.column, range(group.num_columns)))
+        if column.physical_type == "BYTE_ARRAY"
+        and column.has_dictionary_page
+        and column.data_page_offset - column.dictionary_page_offset < _SMALL_DICTIONARY
+        and column.total_uncompressed_size < _BYTES_OF_AN_INDEX * column.num_values
+    ]
+
+
+def _check_indices(batch: pa.RecordBatch) -> None:
+    """Arrow passes on a dictionary's indices unchecked, unless it builds the array anew."""
+    for column in batch.columns:
+        if pa.types.is_dictionary(column.type):
+            pa.DictionaryArray.from_arrays(column.indices, column.dictionary, safe=True)
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -66,12 +99,10 @@ def _parse(table: Table, batch: pa.RecordBatch) -> Rows:
     rows = Rows.allocate(batch.num_rows)
     unknown = np.zeros(len(rows), np.bool_)
     for column, slot in zip(batch.columns, table.slots, strict=True):
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
         if slot >= FIRST_ID:
             _copy_ids(column, rows.ids[slot - FIRST_ID], unknown)
         elif slot != IGNORED:
-            _copy_numbers(column, slot, rows.numbers[:, slot], unknown)
+            _copy_numbers(column, slot, rows.numbers, unknown)
     records = (
         (row, json.dumps([_spelt(column[row]) for column in batch.columns]))
         for row in np.flatnonzero(unknown).tolist()
@@ -81,26 +112,83 @@ def _parse(table: Table, batch: pa.RecordBatch) -> Rows:
 
 
 def _copy_ids(column: pa.Array, ids: Hashes, unknown: Marks) -> None:
-    column = column.cast(pa.large_binary())
-    _, offsets, text = (column.fill_null(b"") if column.null_count else column).buffers()
-    starts = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    if pa.types.is_dictionary(column.type):
+        count = len(column.dictionary) + 1  # the last stands for null
+        distinct, odd = np.zeros(count, np.uint32), np.zeros(count, np.bool_)
+        _copy_ids(column.dictionary, distinct[:-1], odd[:-1])
+        _look_up(*_values(column.indices, np.int32), distinct, odd, ids, unknown)
+        return
+    if column.type not in (pa.string(), pa.binary()):
+        column = column.cast(pa.binary())
+    _, offsets, text = column.buffers()
+    # Parquet stores nothing for a null, so it arrives as an empty string.
+    starts = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
     scanner.scan_ids(np.frombuffer(text or b"", np.uint8), starts, ids, unknown)
 
 
 def _copy_numbers(column: pa.Array, slot: int, numbers: Int32s, unknown: Marks) -> None:
-    if not _is_number(column.type) and column.null_count < len(column):
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if _is_number(column.type) or column.null_count == len(column):
+        _take_integers(*_values(column, np.float64), slot, numbers, unknown)
+    else:
         unknown[:] = True
-        return
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if slot != LABEL:
-        values = np.where(np.isnan(values), 0, values)
-    low, high = (0, 1) if slot == LABEL else (INT32.min, INT32.max)
-    known = (low <= values) & (values <= high) & (values == np.floor(values))
-    unknown |= ~known
-    numbers[:] = np.where(known, values, 0)
+
+
+def _values(column: pa.Array, dtype: type[np.number]) -> tuple[npt.NDArray[Any], Bits, int]:
+    """With Arrow's bits for those that are not null, and the place of the first bit."""
+    column = column.cast(pa.from_numpy_dtype(dtype), safe=False)
+    bits, values = column.buffers()
+    return (
+        np.frombuffer(values, dtype)[column.offset : column.offset + len(column)],
+        np.frombuffer(bits or b"", np.uint8),
+        column.offset,
+    )
+
+
+@inlined
+def _is_present(bits: Bits, at: int) -> bool:
+    return len(bits) == 0 or bool(bits[at >> 3] >> (at & 7) & 1)
+
+
+@kernel
+def _look_up(
+    indices: Int32s,
+    bits: Bits,
+    first_bit: int,
+    distinct: Hashes,
+    odd: Marks,
+    ids: Hashes,
+    unknown: Marks,
+) -> None:
+    null = len(distinct) - 1
+    for row in range(len(ids)):
+        index = indices[row] if _is_present(bits, first_bit + row) else null
+        ids[row] = distinct[index]
+        unknown[row] |= odd[index]
+
+
+@kernel
+def _take_integers(
+    values: npt.NDArray[np.float64],
+    bits: Bits,
+    first_bit: int,
+    slot: int,
+    numbers: Int32s,
+    unknown: Marks,
+) -> None:
+    low, high = (0, 1) if slot == LABEL else (-(1 << 31), (1 << 31) - 1)
+    for row in range(len(values)):
+        value = values[row]
+        missing = (not _is_present(bits, first_bit + row)) | np.isnan(value)
+        known = (low <= value) & (value <= high) & (value == np.floor(value)) & (not missing)
+        numbers[row, slot] = value if known else 0
+        unknown[row] |= (slot == LABEL) if missing else not known
 
 
 def _spelt(cell: pa.Scalar) -> str:
+    if cell.is_valid and pa.types.is_dictionary(cell.type):
+        cell = cell.value
     if cell.is_valid and cell.type in (pa.string(), pa.large_string(), pa.string_view()):
         return str(cell.as_buffer().to_pybytes().decode(errors="replace").strip())
     match cell.as_py():

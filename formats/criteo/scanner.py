@@ -46,7 +46,7 @@ def scan_lines(
 
 
 @kernel
-def scan_ids(text: Text, offsets: Int64s, ids: Hashes, unknown: Marks) -> None:
+def scan_ids(text: Text, offsets: Int32s, ids: Hashes, unknown: Marks) -> None:
     """Parse a column of Arrow strings, and mark the rows that are not plain ids."""
     for row in range(len(ids)):
         word = words.word_at(text, offsets[row])

@@ -160,6 +160,31 @@ def test_a_parquet_number_that_int32_cannot_hold_is_named(tmp_path, value):
     assert reason.startswith("column 3 (I2): expected an integer")
 
 
+def with_few_ids(ids):
+    """Uncompressed, and with a first id column that is read as a dictionary."""
+    table = pq.read_table(io.BytesIO(parquet(ROWS))).set_column(14, HUB_NAMES[14], [ids])
+    pq.write_table(table, file := io.BytesIO(), compression=None, use_dictionary=[HUB_NAMES[14]])
+    return file.getvalue()
+
+
+def test_ids_that_parquet_stores_once_are_read_like_any_others(tmp_path):
+    ids = [["0badf00d", None, "0X1F", " NaN "][n % 4] for n in range(119)] + ["1234567g"]
+    values, [(row, reason)] = read(write(tmp_path / "day", with_few_ids(ids)))
+    assert [value[14] for value in values] == ([0xBADF00D, 0, 0x1F, 0] * 30)[:119]
+    assert (row, reason[-16:]) == (120, "found '1234567g'")
+
+
+def test_an_index_past_its_parquet_dictionary_is_damage(tmp_path):
+    content = with_few_ids(["0badf00d"] * 40 + ["0badf00e"] * 40 + ["0badf00f"] * 40)
+    runs = bytes([2, 80, 0, 80, 1, 80])  # a width of 2 bits, then three runs of 40
+    assert content.count(runs + b"\2") == 1
+    values, [(_, reason)] = read(
+        write(tmp_path / "day", content.replace(runs + b"\2", runs + b"\3"))
+    )
+    assert not values
+    assert "truncated or corrupt" in reason
+
+
 WHOLE = [[*row[:36], *["0badf00d"] * 4] for row in ROWS]
 
 
