@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from dprep.formats.criteo.words import Text, Word, word_at
 from dprep.formats.kernels import kernel
-from dprep.preprocess.tokenizer.kernels.spans import CODE_POINTS, Ids, char_at
+from dprep.preprocess.tokenizer.kernels.spans import CODE_POINTS, Flags, char_at
 
 ClassTable = npt.NDArray[np.uint8]
 
@@ -23,15 +23,16 @@ _HIGH_BITS = Word(0x8080808080808080)
 
 class Classes:
     def __init__(self, classify: Callable[[str], int]) -> None:
-        """No class may be 0."""
+        """No class may be 0. Threads need no lock, since they can only write the same classes."""
         self._classify = classify
         self._table = np.zeros(CODE_POINTS, np.uint8)
         self._table[:0x80] = [classify(chr(code)) for code in range(0x80)]
 
     def covering(self, text: Text) -> ClassTable:
         """The class of each code point, for all that the text holds."""
-        unknown = np.empty(len(text) // 2, np.uint32)
-        for code in set(unknown[: _find_unknown(text, self._table, unknown)].tolist()):
+        unknown = np.zeros(CODE_POINTS, np.bool_)
+        _mark_unknown(text, self._table, unknown)
+        for code in np.flatnonzero(unknown).tolist():
             self._table[code] = self._classify(chr(code))
         return self._table
 
@@ -43,12 +44,10 @@ def lone_step(**step: dict[str, Any]) -> Tokenizer:
 
 
 @kernel
-def _find_unknown(text: Text, table: ClassTable, unknown: Ids) -> int:
-    count = 0
+def _mark_unknown(text: Text, table: ClassTable, unknown: Flags) -> None:
     for start in range(0, len(text), 8):
         if word_at(text, start) & _HIGH_BITS:
             for at in range(start, min(start + 8, len(text))):
                 if 0xC0 <= text[at] < 0xF8:
-                    unknown[count] = char_at(text, at)[0]
-                    count += not table[unknown[count]]
-    return count
+                    code = char_at(text, at)[0]
+                    unknown[code] = not table[code]

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from dprep.formats.criteo.words import Text, Word, word_at
 from dprep.formats.kernels import helper, instruction, kernel
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans
+from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans, shrunk
 from dprep.preprocess.tokenizer.kernels.tables import MIXER
 
 Slots = npt.NDArray[np.uint64]
@@ -86,7 +86,7 @@ class _Volume:
         values = np.empty(len(text) * self._values_per_byte + _COPIED_BLINDLY, np.uint32)
         places = np.empty(taken + 1, np.int64)
         _gather(numbers[:taken], self._values, self._value_edges, values, places)
-        return values[: places[-1]], places
+        return shrunk(values, places[-1]), places
 
     def _learn(self, count: int, spell: Speller) -> None:
         edges = self._word_edges[self._count : count + 1]

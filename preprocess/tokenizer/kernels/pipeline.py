@@ -46,7 +46,7 @@ class Pipeline:
         raw, normalized = _added_tokens(model)
         normalizers = [_normalizer(step) for step in structure.normalizers]
         splitters = list(_pre_tokenizers(structure))
-        speller, further_cuts = _speller(structure)
+        speller, further_cuts = _speller(model, structure)
         self._lexicon = Lexicon(speller)
         encode = _after([*splitters, *further_cuts], self._spell)
         encode = AddedTokens(normalized, parse_special, encode) if normalized else encode
@@ -132,16 +132,28 @@ def _metaspace(spans: Spans, mark: str, scheme: str) -> Spans:
     return spans if scheme == "never" else edits.prepend(spans, mark, repeat=False, only=only)
 
 
-def _speller(structure: Structure) -> tuple[Speller, list[Step]]:
+def _speller(model: TokenizerModel, structure: Structure) -> tuple[Speller, list[Step]]:
     """The model, and any cuts that change no id but make words short enough to recur."""
     match structure.kind:
         case "WordPiece":
-            return WordPiece(structure.model(SavedWordPiece)), []
+            pieces = structure.model(SavedWordPiece)
+            _require_own_ids(model, pieces.vocab)
+            return WordPiece(pieces), []
         case "Unigram":
             return Unigram(structure.model(SavedUnigram)), []
         case "BPE":
             saved, steps = structure.model(SavedBpe), structure.pre_tokenizers
+            _require_own_ids(model, saved.vocab)
             bpe = Bpe(saved, byte_level=bool(steps) and steps[-1]["type"] == "ByteLevel")
             seams = seams_of(saved)
             return bpe, [] if seams is None else [SeamSplitter(seams)]
     raise Unproven(f"it is a {structure.kind} model")
+
+
+def _require_own_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
+    """Saving keeps one token for each id, so the kernels would never see the others."""
+    loaded = model.huggingface
+    added = {token.content for token in loaded.get_added_tokens_decoder().values()}
+    sizes = len(saved), len(saved) + len(added.difference(saved))
+    if sizes != (loaded.get_vocab_size(with_added_tokens=False), loaded.get_vocab_size()):
+        raise Unproven("some of its tokens share an id")

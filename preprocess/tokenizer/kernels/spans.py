@@ -1,7 +1,7 @@
 """What the steps hand each other: stretches of one buffer of UTF-8."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ from dprep.formats.tokens.store import offsets_of
 Places = npt.NDArray[np.int64]
 Ids = npt.NDArray[np.uint32]
 Flags = npt.NDArray[np.bool_]
+Array = TypeVar("Array", Places, Ids)
 
 CODE_POINTS = 0x110000
 NO_ID = -1
@@ -42,7 +43,9 @@ class Spans(NamedTuple):
         starts, ends = np.empty(room, np.int64), np.empty(room, np.int64)
         firsts = np.empty(len(self.starts) + 1, np.int64)
         kernel(self.text, self.starts, self.ends, starts, ends, firsts, *settings)
-        return Spans(self.text, starts[: firsts[-1]], ends[: firsts[-1]], firsts[self.edges])
+        return Spans(
+            self.text, shrunk(starts, firsts[-1]), shrunk(ends, firsts[-1]), firsts[self.edges]
+        )
 
     def rewritten(self, room: int, kernel: Callable[..., None], *settings: object) -> "Spans":
         """The kernel writes a new text of at most `room` bytes, and where each span starts."""
@@ -52,6 +55,12 @@ class Spans(NamedTuple):
 
 
 Step = Callable[[Spans], Spans]
+
+
+def shrunk(array: Array, size: int) -> Array:
+    """The start of an array that has no views. A slice would hold on to all the spare room."""
+    array.resize(size, refcheck=False)
+    return array
 
 
 def as_text(string: str) -> Text:

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,7 @@ from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.engines import choose_engine
 from dprep.preprocess.tokenizer.hub import hub_folder
 from dprep.preprocess.tokenizer.kernels import pipeline
-from dprep.preprocess.tokenizer.kernels.classes import lone_step
+from dprep.preprocess.tokenizer.kernels.classes import Classes, lone_step
 from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
 from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon
 from dprep.preprocess.tokenizer.kernels.spans import Spans
@@ -86,6 +87,10 @@ EDITS = [
     {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
     {"type": "Replace", "pattern": {"String": "''"}, "content": '"'},
     {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+    {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": "▁"},
+    {"type": "Replace", "pattern": {"String": "a"}, "content": ""},
+    BERT | {"clean_text": False, "strip_accents": True, "lowercase": False},
+    {"type": "Strip", "strip_left": True, "strip_right": False},
     {"type": "Strip", "strip_left": False, "strip_right": True},
     {"type": "Strip", "strip_left": True, "strip_right": True},
 ]
@@ -110,7 +115,7 @@ def random_model(rng, kind, letters):
         tokens = [*dict.fromkeys([*tokens, *(prefix + token for token in tokens if flip())])]
     model = {"type": kind, "vocab": {token: number for number, token in enumerate(tokens)}}
     if kind == "WordPiece":
-        limit = {"max_input_chars_per_word": rng.choice([4, 100])}
+        limit = {"max_input_chars_per_word": rng.choice([0, 4, 100, 100, 1 << 63])}
         return model | limit | {"unk_token": "<unk>", "continuing_subword_prefix": prefix}
     merges = rng.sample(merges, len(merges)) if flip() else merges
     habits = {"fuse_unk": flip(), "ignore_merges": flip() and flip(), "byte_fallback": fallback}
@@ -121,7 +126,8 @@ def random_tokenizer(rng):
     flip = lambda: rng.random() < 0.5  # noqa: E731
     kind = rng.choice(["BPE", "BPE", "Unigram", "WordPiece"])
     scheme = rng.choice(["always", "first", "never"])
-    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": flip()}
+    metaspace = {"type": "Metaspace", "prepend_scheme": scheme, "split": flip()}
+    metaspace["replacement"] = rng.choice("▁▁ a")
     splits = rng.sample([*SPLITTERS.values(), metaspace, metaspace], rng.choice([0, 1, 1, 2]))
     letters = sorted({*"".join(LETTERS)})
     if kind == "BPE" and flip():
@@ -166,6 +172,16 @@ def bpe(**changes):
     return {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []} | changes
 
 
+def wordpiece(vocab):
+    settings = {"unk_token": "a", "continuing_subword_prefix": "", "max_input_chars_per_word": 9}
+    return {"type": "WordPiece", "vocab": vocab} | settings
+
+
+def added_token(content):
+    habits = "single_word", "lstrip", "rstrip", "special", "normalized"
+    return {"id": 9, "content": content} | dict.fromkeys(habits, False)
+
+
 @pytest.mark.parametrize(
     ("saved", "reason"),
     [
@@ -175,6 +191,16 @@ def bpe(**changes):
         ({"model": bpe(byte_fallback=True)}, "lacks some bytes"),
         ({"model": bpe(end_of_word_suffix="</w>")}, "marks the parts of words"),
         ({"model": bpe(vocab={"a": 1 << 20})}, "over a million"),
+        ({"model": bpe(vocab={"x": 0, "y": 0, "xy": 1}, merges=[["x", "y"]])}, "share an id"),
+        ({"model": wordpiece({"a": 0, "b": 1, "zebra": 1})}, "share an id"),
+        (
+            {
+                "model": bpe(vocab={"a": 0, "b": 2}),
+                "added_tokens": [*map(added_token, ["<s>", "b"])],
+            },
+            "share an id",
+        ),
+        ({"model": bpe(vocab={"x": 0, "y": 0}), "added_tokens": [added_token("x")]}, "share an id"),
         ({"model": bpe(), "normalizer": {"type": "Nmt"}}, "Nmt normalizer"),
         ({"model": bpe(), "pre_tokenizer": {"type": "UnicodeScripts"}}, "UnicodeScripts pre-tok"),
     ],
@@ -207,3 +233,27 @@ def test_a_full_lexicon_starts_afresh_on_any_thread():
     spelt.clear()
     Lexicon(twice).look_up(Spans.of([b"short", b"longer than a slot holds"] * 50))
     assert spelt == [2]
+
+
+def traced_bytes(work):
+    """What the result of a second call holds on to, and the peak. The first call compiles."""
+    work()
+    tracemalloc.start()
+    try:
+        _result = work()
+        return tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+
+def test_steps_keep_no_spare_room():
+    spans = Spans.of([(b"a" * 999 + b" ") * 1000])
+    splitter = RunSplitter(SPLITTERS["WhitespaceSplit"])
+    lexicon = Lexicon(lambda _, edges: (np.zeros(1, np.uint32), np.ones(1, np.int64)))
+    assert traced_bytes(lambda: splitter(spans))[0] < 50_000
+    assert traced_bytes(lambda: lexicon.look_up(splitter(spans)))[0] < 50_000
+
+
+def test_a_new_character_costs_the_same_however_often_it_comes():
+    text = Spans.of(["日本".encode() * 200_000]).text
+    assert traced_bytes(lambda: Classes(lambda _: 1).covering(text))[1] < 3_000_000
