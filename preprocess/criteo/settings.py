@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.folder import open_folder
 from dprep.formats.errors import InputError, UsageError
 from dprep.formats.manifest import OutputFile
+from dprep.formats.units import parse_count
 from dprep.preprocess.choices import CriteoPreset
 
 Sizes = str | Sequence[int]
@@ -135,10 +136,11 @@ def _sizes(given: Sizes | None, flag: str, highest: int) -> list[int] | None:
         return None
     expected = f"{flag}: expected {SPARSE} numbers from 1 to {highest}, between commas"
     try:
-        sizes = list(
-            map(int, given.split(",")) if isinstance(given, str) else map(operator.index, given)
+        numbers: Iterable[Any] = (
+            map(parse_count, given.split(",")) if isinstance(given, str) else given
         )
-    except (ValueError, TypeError):
+        sizes = list(map(operator.index, numbers))
+    except TypeError:
         raise UsageError(f"{expected}, found {given!r}") from None
     if len(sizes) != SPARSE:
         raise UsageError(f"{expected}, found {len(sizes)} of them")
