@@ -1,11 +1,14 @@
 """The values that options may take. Light to import, so that `--help` stays quick."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypedDict, get_args, get_origin, get_type_hints
 
 from dprep.formats.errors import UsageError
 from dprep.formats.tokens.choices import TokenFormat as TokenFormat
 from dprep.preprocess.progress import Progress
+
+PathLike = str | os.PathLike[str]
 
 ConvertFormat = Literal["megatron", "nanotron", "fengshen", "jsonl"]
 CriteoPreset = Literal["mlperf"]
@@ -26,6 +29,11 @@ class RunFlags(TypedDict, total=False):
     engine: EngineName
     ray_address: str | None
     progress: Progress | None
+
+
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """A Python caller may give one path where the command line takes several."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 def check_choices(function: Callable[..., object], arguments: Mapping[str, object]) -> None:

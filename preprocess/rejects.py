@@ -1,14 +1,22 @@
 """Records that were left out, and the limit on how many may be."""
 
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn, TypeVar
 
+import msgspec
 from msgspec import Struct
 
+from dprep.formats import storage
 from dprep.formats.corpus.records import Reject
 from dprep.formats.errors import InputError, UsageError
+from dprep.formats.text import whole_lines
+from dprep.formats.units import MIB, UNLIMITED
 from dprep.preprocess.choices import OnError
+from dprep.preprocess.runner.context import TaskContext
 
 FILE_NAME = "rejects.jsonl"
+
+Result = TypeVar("Result")
 
 
 class RejectPolicy(Struct, frozen=True):
@@ -26,15 +34,24 @@ class RejectPolicy(Struct, frozen=True):
             return rejected == 0
         return self.max_errors is None or rejected <= self.max_errors
 
-    def refuse(self, rejected: int, place: str, reject: Reject) -> NoReturn:
+    def refuse(self, rejected: int, place: str, reject: Reject, noun: str = "record") -> NoReturn:
         """For the reject that is one more than `allows` does."""
+        problem = _placed(place, reject.reason)
         if self.on_error == "skip":
-            self.check_total(rejected, f"{place}: {reject.reason}")
-        skip = "the rest of the file" if reject.ends_file else "such records"
-        raise InputError(
-            f"{place}: {reject.reason}",
-            f"{reject.cure} To leave out {skip}, pass --on-error skip.".lstrip(),
-        )
+            self.check_total(rejected, problem)
+        skip = "the rest of the file" if reject.ends_file else f"such {noun}s"
+        cure = f"{reject.cure} To leave out {skip}, pass --on-error skip."
+        raise InputError(problem, cure.lstrip())
+
+    def watch(self, count: Callable[[Result], int]) -> Callable[[Result], None]:
+        """For a stage, whose tasks each know only their own rejects."""
+        rejected = 0
+
+        def add(result: Result) -> None:
+            nonlocal rejected
+            self.check_total(rejected := rejected + count(result))
+
+        return add
 
     def check_total(self, rejected: int, latest: str = "") -> None:
         if not self.allows(rejected):
@@ -46,14 +63,6 @@ class RejectPolicy(Struct, frozen=True):
                 + (f". The latest:\n{latest}" if latest else ""),
                 "To accept that, run it with --on-error skip, and a higher --max-errors or none.",
             )
-
-
-def cut_short_warning(files: str) -> str:
-    # A gzip checksum comes last, so its failure cannot say where the damage began.
-    return (
-        f"not read to the end, so records are lost: {files}. If the data is corrupt rather than "
-        "truncated, some that were kept may be wrong too"
-    )
 
 
 class PendingReject(Struct):
@@ -71,3 +80,31 @@ class SavedReject(Struct):
     reason: str
     record: str
     format_version: int = 1
+
+    def nothing_left(self, every: str, numbering: str, cure: str) -> InputError:
+        """For the first reject of an input that holds nothing else."""
+        first = _placed(f"{self.file}, {numbering} {self.line}", self.reason)
+        return InputError(f"every {every} was rejected. The first:\n{first}", cure)
+
+
+def save(context: TaskContext, name: str, reject: PendingReject | SavedReject) -> None:
+    """The file is made by its first reject."""
+    file = context.files.get(name) or context.create(name)
+    file.write(msgspec.json.encode(reject) + b"\n")
+
+
+def read_pending(
+    path: str, inputs: Sequence[str], lines_before: Mapping[int, int]
+) -> Iterator[tuple[int, SavedReject]]:
+    """A task's rejects, each with its input's number, and with its line in the whole input."""
+    decoder = msgspec.json.Decoder(PendingReject)
+    for block in whole_lines(storage.read_blocks(path, MIB), limit=UNLIMITED):
+        assert isinstance(block, bytes)
+        for each in decoder.decode_lines(block):
+            line = lines_before[each.input] + each.line
+            yield each.input, SavedReject(inputs[each.input], line, each.reason, each.record)
+
+
+def _placed(place: str, reason: str) -> str:
+    """Such as `day_0, line 7, column 3 (I2): expected an integer`."""
+    return f"{place}{',' if reason.startswith('column ') else ':'} {reason}"

@@ -19,6 +19,7 @@ from dprep.preprocess.blending.plan import BlendPlan, plan_own_order
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.blending.schedule import future_phases
 from dprep.preprocess.blending.stage import index_stage
+from dprep.preprocess.mixing import stray_warnings
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Job, RunOptions, Task
@@ -78,7 +79,7 @@ def build_blend(
     stages = [dataclasses.replace(stage, watch=watch)]
     job = Job(recipe, output, stages, summary, in_cache=True, is_current=leads_to_the_data)
     outcome = run_job(job, run)
-    report = describe(outcome.contents, request.folder, complete=True)
+    report = _describe(request, outcome.contents, complete=True)
     return replace(report, built=outcome.tasks_run > 0, reused=reused)
 
 
@@ -88,7 +89,14 @@ def plan_blend(config: str | os.PathLike[str]) -> BlendReport:
     if report := _outlived_its_origin(request):
         return report
     _, catalog = _plan(request)
-    return describe(catalog, request.folder, complete=bool(StoredBlend.read(request.folder)))
+    return _describe(request, catalog, complete=bool(StoredBlend.read(request.folder)))
+
+
+def _describe(request: BlendRequest, catalog: BlendCatalog, *, complete: bool) -> BlendReport:
+    """Strays change no key, so a cached blend cannot know of them."""
+    report = describe(catalog, request.folder, complete=complete)
+    strays = stray_warnings(path for source in request.config.sources for path in source.paths)
+    return replace(report, warnings=[*report.warnings, *strays])
 
 
 def _outlived_its_origin(request: BlendRequest) -> BlendReport | None:

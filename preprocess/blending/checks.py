@@ -7,43 +7,33 @@ from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.blend.ranges import spelt
 from dprep.formats.errors import ConfigError
-from dprep.formats.tokens.nanotron import loadable_name
+from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.report import usage
+from dprep.preprocess.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.load import load_tokenizer
+from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
 def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
-    config, users, eod_ids = inventory.request.config, dict[str, str](), {}
+    config, uses, eod_ids = inventory.request.config, TokenizerUses(), {}
     configs = {source.name: source for source in config.sources}
-    known_names, bare_names = set[str](), dict[str, str]()
     for source in inventory.sources:
-        stated = configs.get(source.name)
-        known = [(t.vocabulary, t.name, t.eos_id) for s in source.shards if (t := s.tokenizer)]
+        stated, user = configs.get(source.name), f"source {source.name}"
+        known: list[TokenizerInfo | TokenizerModel]
+        known = [shard.tokenizer for shard in source.shards if shard.tokenizer]
         if stated and stated.tokenizer:
-            model = load_tokenizer(config.locate(stated.tokenizer))
-            known.append((model.vocabulary, model.name, model.eos_id))
+            known.append(load_tokenizer(config.locate(stated.tokenizer)))
         elif stated:
-            names = filter(None, (shard.bare_tokenizer_name() for shard in source.shards))
-            bare_names |= {name: f"source {source.name} names {name}" for name in names}
-        for vocabulary, name, _ in known:
-            known_names.add(loadable_name(name))
-            users.setdefault(vocabulary, f"source {source.name} uses {name}")
-        own = {eos_id for _, _, eos_id in known}
+            for name in filter(None, (shard.bare_tokenizer_name() for shard in source.shards)):
+                uses.add_name(user, name)
+        for tokenizer in known:
+            uses.add(user, tokenizer)
+        own = {tokenizer.eos_id for tokenizer in known}
         eod_id = stated.eod_id if stated else None
         eod_ids[source.name] = own.pop() if eod_id is None and len(own) == 1 else eod_id
-    if len(users) > 1:
-        raise ConfigError(
-            f"the sources come from different tokenizers: {', and '.join(users.values())}",
-            "Tokenize them all with one.",
-        )
-    uses = [*users.values(), *(use for name, use in bare_names.items() if name not in known_names)]
-    if len(uses) > 1:
-        raise ConfigError(
-            f"the sources come from different tokenizers: {', and '.join(uses)}",
-            "If they are one tokenizer, state it as each source's `tokenizer`.",
-        )
+    uses.require_one(ConfigError, "state it as each source's `tokenizer`")
     return eod_ids
 
 

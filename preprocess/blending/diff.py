@@ -63,8 +63,8 @@ class _Side:
         self.samples: int = self.catalog.config["samples"]  # Megatron stores a few more
 
     def array(self, name: str) -> Array:
-        layout = npy.read_layout(path := self._blend.output.path(name))
-        return storage.map_bytes(path)[layout.offset :].view(layout.dtype).reshape(layout.shape)
+        path = self._blend.output.path(name)
+        return npy.Array(path, npy.read_layout(path)).within(storage.map_bytes(path))
 
     def order(self, start: int, end: int) -> list[Array]:
         places = np.arange(start, end) % (self.split.period or self.samples)

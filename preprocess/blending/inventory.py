@@ -114,6 +114,9 @@ def _open(source: Source) -> list[TokenStore]:
         stores = [shard.open() for shard in source.shards]
     except DamagedError as error:
         raise DamagedError(f"source {source.name}: {error.message}", error.cure) from error
-    if stores and (stores[0].dtype.kind == "f" or not any(store.tokens for store in stores)):
+    if floats := next((store for store in stores if store.dtype.kind == "f"), None):
+        problem = f"{floats.data_path} holds {floats.dtype.name} values, not token ids"
+        raise ConfigError(f"source {source.name}: {problem}", "Leave it out.")
+    if stores and not any(store.tokens for store in stores):
         raise ConfigError(f"source {source.name} is empty: it holds no token ids")
     return stores

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.errors import ConfigError
+from dprep.formats.megatron_cache import STEERED_MARK
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
 from dprep.preprocess.blending.inventory import Inventory
@@ -19,7 +20,7 @@ from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.blending.schedule import Supply, schedule_training
 from dprep.preprocess.blending.tasks import Slice, TextTask
-from dprep.preprocess.megatron.cache_plan import STEERED_MARK, PlannedSplit
+from dprep.preprocess.megatron.cache_plan import PlannedSplit
 
 ShardWeights = dict[tuple[int, int], Fraction]
 """By source and shard."""

@@ -7,8 +7,8 @@ from dprep.formats import storage
 from dprep.formats.errors import ConfigError
 from dprep.formats.manifest import Output
 from dprep.formats.units import MIB, format_size
+from dprep.preprocess.report import disk_warnings
 from dprep.preprocess.runner.job import RunOptions, Stage, Task
-from dprep.preprocess.runner.threads import available_cores
 
 _BASE_MEMORY = 256 * MIB
 _THREADS_PER_TASK = 2
@@ -29,8 +29,8 @@ def index_stage(tasks: Iterable[Task[Any]], output: Output, options: RunOptions)
             "For Megatron's order, smaller shards also help.",
         )
     if size > (free := storage.free_bytes(output.folder)):
-        options.progress.warn(
-            f"the indices take {format_size(size)}, and only {format_size(free)} is free"
-        )
-    threads = _THREADS_PER_TASK if size > _WORTH_PROCESSES else options.workers or available_cores()
+        present = storage.stats(output.path(name) for task in unique for name in task.outputs)
+        for warning in disk_warnings(size - sum(file.size for file in present.values()), free):
+            options.progress.warn(warning)
+    threads = _THREADS_PER_TASK if size > _WORTH_PROCESSES else options.cores()
     return Stage("index", unique, threads, needed)

@@ -1,6 +1,5 @@
 """`dprep convert`."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Unpack
 
@@ -9,7 +8,15 @@ from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.nanotron import doubt_name, refuse_other_shards
 from dprep.formats.units import parse_size
-from dprep.preprocess.choices import ConvertFormat, Dtype, OnError, RunFlags, check_choices
+from dprep.preprocess.choices import (
+    ConvertFormat,
+    Dtype,
+    OnError,
+    PathLike,
+    RunFlags,
+    as_paths,
+    check_choices,
+)
 from dprep.preprocess.converting.job import build_job
 from dprep.preprocess.converting.plan import Request, plan_conversion
 from dprep.preprocess.converting.report import ConversionReport, carry_out
@@ -17,8 +24,6 @@ from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
-
-PathLike = str | os.PathLike[str]
 
 
 def convert(
@@ -45,8 +50,7 @@ def convert(
     if dtype and format == "jsonl":
         raise UsageError("--dtype does not apply to text", "Leave it out.")
     run = RunOptions.of(run_flags, memory="4GB")
-    named = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    if not (places := [storage.absolute(path) for path in named]):
+    if not (places := [storage.absolute(path) for path in as_paths(inputs)]):
         raise UsageError("there are no inputs", "Name a folder, a prefix or a file.")
     request = Request(
         places,

@@ -12,6 +12,7 @@ from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.formats.tokens.collection import Provenance
 from dprep.formats.tokens.nanotron import loadable_name
 from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.model import FILE_NAMES, TokenizerModel
 
 
@@ -45,11 +46,15 @@ def identify_tokenizer(
     shards: Mapping[str, Opened], stated: TokenizerModel | None, warnings: list[str]
 ) -> Identity:
     known = {prefix: info for prefix, shard in shards.items() if (info := shard.info)}
-    users = {info.vocabulary: f"{prefix} uses {info.name}" for prefix, info in known.items()}
+    uses = TokenizerUses()
+    for prefix, shard in shards.items():
+        if shard.info:
+            uses.add(prefix, shard.info)
+        elif shard.name and not stated:
+            uses.add_name(prefix, shard.name)
     if stated:
-        users.setdefault(stated.vocabulary, f"--tokenizer is {stated.name}")
-    _refuse_several(users, "Tokenize them all with one.")
-    names = {s.name: f"{p} names {s.name}" for p, s in shards.items() if s.name and p not in known}
+        uses.add("--tokenizer", stated)
+    uses.require_one(InputError, "name it with --tokenizer")
     infos = list(known.values())
     if len({(info.bos_id, info.eos_id) for info in infos}) > 1:
         warnings.append("the inputs differ in the BOS or EOS that they add to a document")
@@ -65,29 +70,23 @@ def identify_tokenizer(
 
     if stated:
         name = loadable_name(stated.name)
-        warnings += [f"{use}, which is taken to be {name}" for n, use in names.items() if n != name]
+        others = {s.name: p for p, s in shards.items() if not s.info and s.name not in (None, name)}
+        warnings += [f"{p} names {n}, which is taken to be {name}" for n, p in others.items()]
         info = _with_framing(stated.usual_info(), infos) if infos else stated.usual_info()
         return Identity(info, stated.content, name, info.vocab_size)
 
     first = next((shards[prefix] for prefix in known), None)
-    if first and first.name:
-        names.setdefault(first.name, users[infos[0].vocabulary])
-    _refuse_several(names, "If they are one tokenizer, name it with --tokenizer.")
     nameless = [prefix for prefix, shard in shards.items() if not shard.name]
-    if nameless and len(shards) > 1 and (names or _differ_in_width(shards)):
+    if nameless and len(shards) > 1 and (len(nameless) < len(shards) or _differ_in_width(shards)):
         warnings.append(
             f"nothing says which tokenizer {nameless[0]} comes from, so it may not be the others'"
         )
     if nameless or not (first and first.provenance):
-        return Identity(name=None if nameless else next(iter(names), None), vocab_size=vocab_size)
+        return Identity(
+            name=None if nameless else next(iter(uses.by_name), None), vocab_size=vocab_size
+        )
     info = _with_framing(replace(infos[0], file=FILE_NAMES.get(infos[0].kind)), infos)
     return Identity(info, first.provenance.tokenizer_content(), first.name, vocab_size)
-
-
-def _refuse_several(users: Mapping[str, str], cure: str) -> None:
-    if len(users) > 1:
-        first, second, *_ = users.values()
-        raise InputError(f"the inputs come from different tokenizers: {first}, and {second}", cure)
 
 
 def _differ_in_width(shards: Mapping[str, Opened]) -> bool:

@@ -1,6 +1,5 @@
 """A conversion's stages: one that writes, after one that sorts if it shuffles."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from dprep.preprocess.converting.shuffle import Runs, ShuffledFeed, SortTask, ke
 from dprep.preprocess.converting.target import ShardTarget, TextTarget
 from dprep.preprocess.converting.tasks import SummaryTask, TextSummaryTask, WriteTask, Written
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
-from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.tokenizer.load import from_record, load_tokenizer
 from dprep.preprocess.tokenizing.shard import shard_name
 
@@ -29,7 +27,7 @@ ALGORITHM = 1
 
 _PROCESS_BYTES = 256 * MIB
 _COPIES = 4
-"""A shuffle holds its documents twice for a moment, besides the process and its blocks."""
+"""A pile holds its documents twice as it grows, besides the process and its blocks."""
 
 
 def build_job(request: Request, work: Conversion, seed: int | None, run: RunOptions) -> Job[Any]:
@@ -40,13 +38,17 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
     feeds: list[ShardFeed | RecordFeed | ShuffledFeed] = list(work.feeds)
     stages: list[Stage[Any]] = []
     memory = _PROCESS_BYTES
+    # A copy keeps a reader and a writer busy. The rest holds Python's lock, as a shuffle partly
+    # does, so that takes a second core only if no other task would.
+    copies = work.shards and request.format
+    threads = 2 if copies and (seed is None or 2 * len(names) <= run.cores()) else 1
     if seed is not None:
         allowed = run.memory_allowed()
         # On Ray it is each task's, and Ray does the sharing.
-        sharing = 1 if run.engine == "ray" else run.workers or available_cores()
+        sharing = 1 if run.engine == "ray" else run.cores()
         memory = allowed // max(1, min(sharing, allowed // _PROCESS_BYTES))
         sorters = _sorters(request, work, names, seed, room=max(MIB, memory // _COPIES))
-        stages.append(Stage("sort", sorters, 1, memory, _watch(request.policy)))
+        stages.append(Stage("sort", sorters, threads, memory, request.policy.watch(_rejected)))
         sorted_by, size = [task.name for task in sorters], sum(task.size for task in sorters)
         feeds = [
             ShuffledFeed(number, sorted_by, task.scratch, task.room, size // len(sorters))
@@ -63,9 +65,7 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
         )
         for name, feed in zip(names, feeds, strict=True)
     ]
-    # A copy keeps a reader and a writer busy. The rest holds Python's lock.
-    copies = seed is None and work.shards and request.format
-    stages.append(Stage("convert", writers, 2 if copies else 1, memory, _watch(request.policy)))
+    stages.append(Stage("convert", writers, threads, memory, request.policy.watch(_rejected)))
     summary = _summary(request, work, names, [t.name for s in stages[:-1] for t in s.tasks])
     return Job(_recipe(request, work, target, seed), request.output, stages, summary)
 
@@ -160,11 +160,5 @@ def _rejects_files(feed: ShardFeed | RecordFeed | ShuffledFeed) -> list[str]:
     return [feed.rejects_file] if isinstance(feed, RecordFeed) else []
 
 
-def _watch(policy: rejects.RejectPolicy) -> Callable[[Runs | Written], None]:
-    rejected = 0
-
-    def watch(result: Runs | Written) -> None:
-        nonlocal rejected
-        policy.check_total(rejected := rejected + result.tally.rejected)
-
-    return watch
+def _rejected(result: Runs | Written) -> int:
+    return result.tally.rejected

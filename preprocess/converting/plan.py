@@ -19,17 +19,19 @@ from dprep.formats.tokens.catalog import OriginFile
 from dprep.formats.tokens.choices import TokenFormat
 from dprep.formats.tokens.collection import NoShardsError, ShardFinder
 from dprep.formats.tokens.fengshen import MASK, TOKENS
-from dprep.formats.tokens.registry import Layout, choose_dtype, open_store
+from dprep.formats.tokens.registry import Layout, choose_dtype
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.converting.identity import Identity, Opened, identify_tokenizer
 from dprep.preprocess.converting.records import RecordFeed, find_tensors
 from dprep.preprocess.converting.rows import IdRange
 from dprep.preprocess.converting.shards import OriginFiles, ShardFeed, Slice
 from dprep.preprocess.converting.target import ShardTarget
+from dprep.preprocess.mixing import stray_warnings
 from dprep.preprocess.rejects import RejectPolicy
+from dprep.preprocess.report import name_files
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizing.plan import find_sources, name_files, refuse_unreadable
+from dprep.preprocess.tokenizing.plan import find_sources, refuse_unreadable
 
 MAX_TENSORS = 32
 _TENSOR_NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -87,26 +89,31 @@ def _from_shards(request: Request, prefixes: list[str], finder: ShardFinder) -> 
     if inside := [p for p in prefixes if os.path.dirname(p) == request.output.folder]:
         raise InputError(f"the input {inside[0]} lies in the output", "Choose another output.")
     shards = {prefix: Opened(finder.open(prefix), finder.provenance(prefix)) for prefix in prefixes}
-    warnings = list(_doubts(request, prefixes, shards))
+    warnings = [*_doubts(request, prefixes, shards), *stray_warnings(request.places)]
     identity = identify_tokenizer(shards, request.tokenizer, warnings)
     present = {prefix: finder.tensors(prefix) for prefix in shards}
     names = _shared_tensors(request, present, shards)
     width = max((shard.store.dtype.itemsize for shard in shards.values()), default=2)
     target, ids = _target(request, names, identity, width, warnings)
 
+    if target.layout.masked and names[0] != TOKENS:
+        raise InputError(
+            f"among shards, a {MASK} belongs to {TOKENS}, and cannot mask {names[0]}",
+            f"Pass --format fengshen, or leave the mask out with --tensor {names[0]}",
+        )
     origins = OriginFiles()
     slices: list[Slice] = []
     paths, output_bytes = [], 0
     for prefix in prefixes:
         main, own = shards[prefix]
         tensors = tuple(present[prefix][name] for name in target.tensors)
-        stores = [main, *map(open_store, tensors[1:])]
+        stores = [main if tensor == prefix else finder.open(tensor) for tensor in tensors]
         for store in stores:
             main.require_as_long(store)
             paths += store.paths
             output_bytes += store.tokens * np.dtype(target.layout.dtype).itemsize
             output_bytes += store.sequences * _INDEX_BYTES
-        slices += _cut(tensors, stores, request.shard_size, origins.add(own))
+        slices += _cut(prefix, tensors, stores, request.shard_size, origins.add(own))
     layout = target.layout
     feeds = [
         ShardFeed([slices[number] for number in group], ids, layout.dtype, layout.masked)
@@ -236,7 +243,11 @@ def _target(
 
 
 def _cut(
-    prefixes: tuple[str, ...], stores: list[TokenStore], size: int, first_origin_file: int
+    shard: str,
+    prefixes: tuple[str, ...],
+    stores: list[TokenStore],
+    size: int,
+    first_origin_file: int,
 ) -> Iterator[Slice]:
     """Into equal parts of up to about `size` bytes."""
 
@@ -251,7 +262,7 @@ def _cut(
         if goal < total:
             last = bisect_left(range(documents), goal, first + 1, key=bytes_before)
         part = bytes_before(last) - bytes_before(first)
-        yield Slice(prefixes, first, last, part, first_origin_file)
+        yield Slice(shard, prefixes, first, last, part, first_origin_file)
         first = last
 
 

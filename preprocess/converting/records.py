@@ -19,7 +19,7 @@ from dprep.formats.tokens.fengshen import MASK, TOKENS
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import Documents
 from dprep.preprocess.converting.rows import IdRange, Rows, Tally
-from dprep.preprocess.rejects import RejectPolicy, SavedReject
+from dprep.preprocess.rejects import RejectPolicy, SavedReject, save
 from dprep.preprocess.runner.context import TaskContext
 
 _KEYS_NOTED = 30
@@ -102,10 +102,7 @@ class RecordFeed(Struct, frozen=True, tag=True):
         if not self.policy.allows(tally.rejected):
             self.policy.refuse(tally.rejected, f"{path}, {piece.source.numbering} {line}", reject)
         tally.cut_short += [path] * reject.ends_file
-        file = context.files.get(self.rejects_file) or context.create(self.rejects_file)
-        file.write(
-            msgspec.json.encode(SavedReject(path, line, reject.reason, reject.record)) + b"\n"
-        )
+        save(context, self.rejects_file, SavedReject(path, line, reject.reason, reject.record))
 
 
 def find_tensors(pieces: Sequence[Piece], reading: ReadOptions) -> list[str]:

@@ -12,17 +12,18 @@ from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import OriginFile
 from dprep.formats.tokens.collection import Provenance, ShardFinder
 from dprep.formats.tokens.origins import LINE_BITS
-from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import BLOCK_BYTES, ENTRIES, Counts, Documents, TokenStore, runs_of
 from dprep.preprocess.converting.rows import DOCUMENT_BYTES, IdRange, Rows, Tally
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 
 
 class Slice(Struct, frozen=True):
     """Documents `first` to `last` of a shard."""
 
+    shard: str
     prefixes: tuple[str, ...]
-    """Of each tensor."""
+    """Of each tensor that is read, which need not include the shard's own."""
     first: int
     last: int
     size: int
@@ -58,17 +59,16 @@ class ShardFeed(Struct, frozen=True, tag=True):
     def rows(self, context: TaskContext, tally: Tally) -> Iterator[Rows]:
         finder = ShardFinder()
         for part in self.slices:
-            main, own = finder.open(part.prefixes[0]), finder.provenance(part.prefixes[0])
-            stores = [main, *map(open_store, part.prefixes[1:])]
+            stores, own = list(map(finder.open, part.prefixes)), finder.provenance(part.shard)
             places, checksums = _Places(own, part), _Checksums(own, stores, part)
-            reported = 0
-            for first, last in _blocks(stores, part.first, part.last):
+            share = Share(context.advance, part.size)
+            for first, last in blocks_of(stores, part.first, part.last):
                 tensors = [store.read(first, last) for store in stores]
                 checksums.update(tensors)
                 if self.ids and (at := self.ids.first_outside(tensors[0].tokens)) is not None:
                     document = first + np.searchsorted(tensors[0].offsets(), at, "right") - 1
                     problem = self.ids.problem(int(tensors[0].tokens[at]))
-                    place = f"{main.data_path}, document {document:,}"
+                    place = f"{stores[0].data_path}, document {document:,}"
                     raise InputError(f"{place}: {problem}", self.ids.cure)
                 tensors[0] = replace(
                     tensors[0],
@@ -76,13 +76,12 @@ class ShardFeed(Struct, frozen=True, tag=True):
                     loss_mask=tensors[0].loss_mask if self.masked else None,
                 )
                 yield Rows(tensors, places.take(last - first))
-                done = part.size * (last - part.first) // (part.last - part.first)
-                context.advance(done - reported)
-                reported = done
+                share.advance(last - first, part.last - part.first)
             checksums.compare()
 
 
-def _blocks(stores: Sequence[TokenStore], first: int, last: int) -> Iterator[tuple[int, int]]:
+def blocks_of(stores: Sequence[TokenStore], first: int, last: int) -> Iterator[tuple[int, int]]:
+    """Cut some documents of a shard's tensors into ranges that stay in the processor's cache."""
     for start in range(first, last, ENTRIES):
         end = min(start + ENTRIES, last)
         sizes = DOCUMENT_BYTES * np.arange(end - start + 1)
@@ -93,7 +92,7 @@ def _blocks(stores: Sequence[TokenStore], first: int, last: int) -> Iterator[tup
 
 class _Places:
     def __init__(self, own: Provenance | None, part: Slice) -> None:
-        self._blocks = own.places(part.prefixes[0], part.first) if own else None
+        self._blocks = own.places(part.shard, part.first) if own else None
         self._shift = part.first_origin_file << LINE_BITS
         self._held = np.empty(0, np.int64)
 

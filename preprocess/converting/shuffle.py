@@ -14,11 +14,12 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.random_access import RandomAccess
 from dprep.formats.tokens.registry import open_store
-from dprep.formats.tokens.store import Counts
+from dprep.preprocess.converting.pile import Pile
 from dprep.preprocess.converting.records import RecordFeed
 from dprep.preprocess.converting.rows import Rows, Tally
-from dprep.preprocess.converting.shards import ShardFeed
+from dprep.preprocess.converting.shards import ShardFeed, blocks_of
 from dprep.preprocess.converting.target import ShardTarget
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 
@@ -44,28 +45,33 @@ class SortTask(Task[Runs], frozen=True):
 
     def run(self, context: TaskContext) -> Runs:
         runs = Runs(Tally(), self.stem)
-        self.scratch.write(self.stem, self._sorted(context, runs), context)
+        batches = self._sorted(context.create(keys_file(self.stem)), context, runs)
+        self.scratch.write(self.stem, batches, context)
         return runs
 
-    def _sorted(self, context: TaskContext, runs: Runs) -> Iterator[Rows]:
-        random, pairs = np.random.PCG64(self.seed), context.create(keys_file(self.stem))
-        batches, documents = filter(len, self.feed.rows(context, runs.tally)), 0
-        while rows := self._next_run(batches):
-            keys = (random.random_raw(len(rows)) >> np.uint64(1)).astype(np.int64)
-            order = np.argsort(keys, kind="stable")
-            pairs.write(np.column_stack([keys[order], rows.places[order]]))
-            yield from rows.reordered(order)
-            runs.ends.append(documents := documents + len(rows))
-            runs.size += rows.size
-            del rows, keys, order
+    def _sorted(
+        self, pairs: storage.StagedFile, context: TaskContext, runs: Runs
+    ) -> Iterator[Rows]:
+        random, pile, documents = np.random.PCG64(self.seed), _pile(self.scratch), 0
 
-    def _next_run(self, batches: Iterator[Rows]) -> Rows | None:
-        parts, size = [], 0
-        for part in batches:
-            parts.append(part)
-            if (size := size + part.size) >= self.room:
-                break
-        return Rows.joined(parts) if parts else None
+        def end_run() -> Iterator[Rows]:
+            runs.ends.append(documents)
+            runs.size += pile.size
+            for rows, keys in pile.drain():
+                pairs.write(np.column_stack([keys, rows.places]))
+                yield rows
+
+        for rows in filter(len, self.feed.rows(context, runs.tally)):
+            pile.add(rows, (random.random_raw(len(rows)) >> np.uint64(1)).astype(np.int64))
+            documents += len(rows)
+            if pile.size >= self.room:
+                yield from end_run()
+        if pile.size:
+            yield from end_run()
+
+
+def _pile(scratch: ShardTarget) -> Pile:
+    return Pile(len(scratch.tensors), masked=scratch.layout.masked)
 
 
 def keys_file(stem: str) -> str:
@@ -91,16 +97,12 @@ class ShuffledFeed(Struct, frozen=True, tag=True):
             if runs.ends
         ]
         steps = 1 + sum(runs.size for runs in results) // (shards * self.room)
+        pile, share = _pile(self.scratch), Share(context.advance, self.size)
         for step in range(1, steps + 1):
-            yield from _merged(cursors, low + (high - low) * step // steps)
-            context.advance(self.size * step // steps - self.size * (step - 1) // steps)
-
-
-def _merged(cursors: list["_Cursors"], bound: int) -> Iterator[Rows]:
-    if parts := [part for runs in cursors for part in runs.take_below(bound)]:
-        keys, rows = np.concatenate([p[0] for p in parts]), Rows.joined([p[1] for p in parts])
-        del parts
-        yield from rows.reordered(np.argsort(keys, kind="stable"))
+            for cursor in cursors:
+                cursor.take_below(low + (high - low) * step // steps, pile)
+            yield from (rows for rows, _ in pile.drain())
+            share.advance(1, steps)
 
 
 class _Cursors:
@@ -114,13 +116,14 @@ class _Cursors:
         self._pairs = files.values(self._path, 0, 2 * ends[-1], _LONG)
         self._firsts = [self._find(low, a, b) for a, b in zip([0, *ends], ends, strict=False)]
 
-    def take_below(self, bound: int) -> Iterator[tuple[Counts, Rows]]:
-        for run, (first, end) in enumerate(zip(self._firsts, self._ends, strict=True)):
-            self._firsts[run] = last = self._find(bound, first, end)
-            if first < last:
+    def take_below(self, bound: int, pile: Pile) -> None:
+        for run, (start, end) in enumerate(zip(self._firsts, self._ends, strict=True)):
+            self._firsts[run] = self._find(bound, start, end)
+            for first, last in blocks_of(self._stores, start, self._firsts[run]):
                 pairs = np.empty((last - first, 2), np.int64)
                 storage.read_into(self._path, first * 2 * _LONG.itemsize, pairs)
-                yield pairs[:, 0], Rows([s.read(first, last) for s in self._stores], pairs[:, 1])
+                tensors = [store.read(first, last) for store in self._stores]
+                pile.add(Rows(tensors, pairs[:, 1]), pairs[:, 0])
 
     def _find(self, key: int, first: int, end: int) -> int:
         return bisect_left(range(end), key, first, end, key=lambda at: self._pairs[2 * at])

@@ -1,6 +1,6 @@
 """Writing rows as one shard, or as one file of text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import msgspec
@@ -37,7 +37,8 @@ class ShardTarget(Struct, frozen=True, tag=True):
         """Writes nothing for no documents, since trainers cannot open an empty shard."""
         writers: list[TokenWriter] = []
         places, places_file = None, self._origins_file(name)
-        for rows in filter(len, batches):
+        filled: Iterator[Rows] = filter(len, batches)
+        for rows in context.threads.ahead(filled) if context.threads.count > 1 else filled:
             if not writers:
                 writers = [layout.writer(context, prefix) for layout, prefix in self._parts(name)]
                 places = origins.OriginsWriter(context.create(places_file)) if places_file else None

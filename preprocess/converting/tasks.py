@@ -1,5 +1,6 @@
 """The task that writes one shard, and the one that totals them all."""
 
+import msgspec
 from msgspec import Struct
 
 from dprep.formats import storage
@@ -29,8 +30,6 @@ class WriteTask(Task[Written], frozen=True):
 
     def run(self, context: TaskContext) -> Written:
         batches = self.feed.rows(context, tally := Tally())
-        if isinstance(self.target, ShardTarget) and context.threads.count > 1:
-            batches = context.threads.ahead(batches)
         return Written(tally, self.target.write(self.stem, batches, context))
 
 
@@ -58,10 +57,10 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
         shards = [result.shard for result in written if result.shard]
         documents, rejected = sum(s.documents for s in shards), sum(t.rejected for t in tallies)
         if rejected and not documents:
-            raise InputError("every record was rejected", "Leave out --on-error skip to see why.")
-        saved = context.create(rejects.FILE_NAME) if rejected else None
+            raise self._nothing_left(context, tallies)
         for name, tally in zip(self.rejects_files, tallies, strict=False):
-            if saved and tally.rejected:
+            if tally.rejected:
+                saved = context.files.get(rejects.FILE_NAME) or context.create(rejects.FILE_NAME)
                 for block in storage.read_blocks(context.output.path(name), MIB):
                     saved.write(block)
         info, layout = self.identity.info, self.target.layout
@@ -84,3 +83,12 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             tensors=self.target.tensors,
             origin_files=self.origin_files,
         )
+
+    def _nothing_left(self, context: TaskContext, tallies: list[Tally]) -> InputError:
+        name = next(
+            n for n, tally in zip(self.rejects_files, tallies, strict=True) if tally.rejected
+        )
+        with storage.open_read(context.output.path(name)) as file:
+            first = msgspec.json.decode(file.readline(), type=rejects.SavedReject)
+        numbering = next(each.numbering for each in self.origin_files if each.path == first.file)
+        return first.nothing_left("record", numbering, "Check --tensor and --tokenizer.")

@@ -1,7 +1,6 @@
 """The second stage: total what parsing found, so that later tasks read one receipt."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -14,7 +13,7 @@ from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
 from dprep.preprocess import rejects
-from dprep.preprocess.criteo.parse import Parsed, place, rejects_file
+from dprep.preprocess.criteo.parse import Parsed, rejects_file
 from dprep.preprocess.criteo.scratch import Chain, hashes_file, ids_file, numbers_file
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
@@ -98,16 +97,7 @@ class TallyTask(Task[Tally], frozen=True):
             msgspec.structs.replace(day, rows=sum(p.rows for p in parts if p.day == number))
             for number, day in enumerate(self.days)
         ]
-        if rejected := sum(result.rejected for result in results.values()):
-            saved = context.create(rejects.FILE_NAME)
-            for day, numbering, reject in self._rejects(context.output, results):
-                if not days[day].rows:
-                    first = place(reject.file, numbering, reject.line, reject.reason)
-                    raise InputError(
-                        f"every row of {days[day].name} was rejected. The first:\n{first}",
-                        "Mend the file, or leave it out.",
-                    )
-                saved.write(msgspec.json.encode(reject) + b"\n")
+        self._save_rejects(context, results, days)
         if empty := [day.name for day in days if not day.rows]:
             raise InputError(f"{empty[0]} holds no rows", "Leave it out.")
         return Tally(
@@ -115,21 +105,22 @@ class TallyTask(Task[Tally], frozen=True):
             parts=parts,
             minimum=min(result.minimum for result in results.values()),
             padded=sum(result.padded for result in results.values()),
-            rejected=rejected,
+            rejected=sum(result.rejected for result in results.values()),
             cut_short=[self.inputs[n][0] for result in results.values() for n in result.cut_short],
         )
 
-    def _rejects(
-        self, output: Output, results: dict[str, Parsed]
-    ) -> Iterator[tuple[int, str, rejects.SavedReject]]:
-        lines_before: Counter[int] = Counter()
+    def _save_rejects(
+        self, context: TaskContext, results: dict[str, Parsed], days: list[Day]
+    ) -> None:
+        paths, lines_before = [path for path, _ in self.inputs], Counter[int]()
         for name, result in results.items():
             if result.rejected:
-                with storage.open_read(output.path(rejects_file(name))) as file:
-                    for entry in file:
-                        pending = msgspec.json.decode(entry, type=rejects.PendingReject)
-                        path, numbering = self.inputs[pending.input]
-                        line = lines_before[pending.input] + pending.line
-                        saved = rejects.SavedReject(path, line, pending.reason, pending.record)
-                        yield self.parts[name], numbering, saved
+                pending, day = context.output.path(rejects_file(name)), days[self.parts[name]]
+                for number, reject in rejects.read_pending(pending, paths, lines_before):
+                    if not day.rows:
+                        cure = "Mend the file, or leave it out."
+                        raise reject.nothing_left(
+                            f"row of {day.name}", self.inputs[number][1], cure
+                        )
+                    rejects.save(context, rejects.FILE_NAME, reject)
             lines_before.update(result.lines)

@@ -17,7 +17,6 @@ from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
 from dprep.formats.blend.sources import identify_shard
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.formats.megatron_cache import DESCRIPTION, key_of
-from dprep.formats.megatron_cache import STEERED_MARK as STEERED_MARK
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import format_of

@@ -9,6 +9,7 @@ from dprep.formats.units import MIB
 from dprep.preprocess.blending.order_writer import Arrays, create_arrays
 from dprep.preprocess.blending.tasks import index_type, require_sound_index
 from dprep.preprocess.blending.windows import Windows
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.shuffle import shuffle
@@ -83,15 +84,14 @@ class GptIndexTask(Task[None], frozen=True):
         shuffling = context.threads.start(write_shuffle_index)
         blocks = np.split(documents.reshape(-1), range(_BLOCK, documents.size, _BLOCK))
         found = context.threads.map(lambda block: lengths.take(block - self.first), blocks)
-        for number, (block, block_lengths) in enumerate(zip(blocks, found, strict=True)):
+        share = Share(context.advance, self.size)
+        for block, block_lengths in zip(blocks, found, strict=True):
             documents_file.write(block)
             for rows in windows.rows(block_lengths):
                 if rows_file.size == header_size and len(rows):
                     rows[0] = 0  # even when the first sequences are empty
                 rows_file.write(rows)
-            context.advance(
-                self.size * (number + 1) // len(blocks) - self.size * number // len(blocks)
-            )
+            share.advance(1, len(blocks))
         shuffling.result()
         context.create(self.outputs[-1]).write(self.description.encode())
 

@@ -8,6 +8,7 @@ from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import Shard
 from dprep.formats.tokens.megatron import MegatronStore, MegatronWriter
 from dprep.formats.tokens.store import Documents
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult
@@ -27,11 +28,11 @@ class JoinTask(Task[int], frozen=True):
         if not parts:
             return 0
         writer = MegatronWriter(context, self.prefix, self.dtype)
-        for step, (hand, first, part) in enumerate(self._steps(parts, context), 1):
+        share = Share(context.advance, self.size)
+        for hand, first, part in self._steps(parts, context):
             for batch in _dealt(part, first, hand, self.hands):
                 writer.append(batch)
-            steps = self.hands * len(parts)
-            context.advance(self.size * step // steps - self.size * (step - 1) // steps)
+            share.advance(1, self.hands * len(parts))
         writer.finish()
         if self.origins:
             joined = origins.OriginsWriter(context.create(self.origins))

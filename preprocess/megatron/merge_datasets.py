@@ -60,7 +60,7 @@ def merge_datasets(
 
     origins = OriginFiles()
     slices = [
-        Slice((name,), 0, s.documents, s.tokens * s.dtype.itemsize, origins.add(own))
+        Slice(name, (name,), 0, s.documents, s.tokens * s.dtype.itemsize, origins.add(own))
         for name, (s, own) in shards.items()
     ]
     layout = Layout("megatron", stores[0].dtype.name, any(store.has_mask for store in stores))

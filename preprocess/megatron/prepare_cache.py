@@ -10,10 +10,10 @@ from dprep.formats import storage
 from dprep.formats.blend.config import Split
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Recipe
-from dprep.formats.megatron_cache import cache_output
+from dprep.formats.megatron_cache import STEERED_MARK, cache_output
 from dprep.preprocess.blending.stage import index_stage
 from dprep.preprocess.blending.tasks import TextTask
-from dprep.preprocess.megatron.cache_plan import STEERED_MARK, CachePlanner, PlannedSplit
+from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress

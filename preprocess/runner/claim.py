@@ -69,11 +69,7 @@ def assess(job: Job[Any], options: RunOptions) -> Standing:
     present = storage.stats(map(output.path, visible))
     earlier = Earlier.at(output)
     ours = set(map(output.path, earlier.outputs))
-    doomed = ours.union(map(output.path, job.outputs))
-    if lost := next((file.path for file in job.recipe.inputs if file.path in doomed), None):
-        raise OutputError(
-            f"{lost} is an input, and the job would replace it", "Choose another output."
-        )
+    _spare_inputs(job, ours.union(map(output.path, job.outputs)))
     foreign = [path for path in present if path not in ours]
     if foreign and not (job.may_replace_foreign and options.overwrite):
         cure = "Move it, or choose another output"
@@ -87,6 +83,16 @@ def assess(job: Job[Any], options: RunOptions) -> Standing:
         if not resuming:  # every part comes to the same new stamp
             stamp = storage.checksum_of(f"{stamp} {fingerprint}".encode())
     return Standing(earlier, resuming, fingerprint, Site(output, stamp))
+
+
+def _spare_inputs(job: Job[Any], doomed: set[str]) -> None:
+    """A link may give an input, or the output folder, a second name."""
+    inputs, real = [file.path for file in job.recipe.inputs], set(storage.real_paths(doomed))
+    for path, real_path in zip(inputs, storage.real_paths(inputs), strict=True):
+        if real_path in real:
+            raise OutputError(
+                f"{path} is an input, and the job would replace it", "Choose another output."
+            )
 
 
 def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_args, get_type_hints
 
 from msgspec import Struct
@@ -14,6 +16,7 @@ from dprep.formats.units import parse_size
 from dprep.preprocess.choices import EngineName, RunFlags
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.parts import Part
+from dprep.preprocess.runner.threads import available_cores
 
 if TYPE_CHECKING:
     from dprep.preprocess.runner.context import TaskContext
@@ -22,6 +25,8 @@ Result = TypeVar("Result")
 
 PROCESS_BYTES = 375_000_000
 """What Python, numba and the fixed buffers take in each process."""
+
+_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Task(Struct, Generic[Result], frozen=True, kw_only=True):
@@ -115,8 +120,22 @@ class RunOptions:
             raise UsageError("--ray-address needs --engine ray")
         self.memory_bytes()
 
+    def cores(self) -> int:
+        return self.workers or available_cores()
+
     def memory_allowed(self) -> int:
-        return self.memory_bytes() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return self.memory_bytes() or machine_memory()
 
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory, "--memory")
+
+
+def machine_memory() -> int:
+    """All of it, or the limit of this process's container or Slurm job."""
+    memory, group = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path()
+    with suppress(OSError):
+        group = Path(_OWN_GROUP.read_text().partition("0::/")[2].strip())
+    for level in (group, *group.parents):
+        with suppress(OSError, ValueError):  # a level without a limit says "max"
+            memory = min(memory, int((_GROUPS / level / "memory.max").read_text()))
+    return memory

@@ -3,14 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import msgspec
-
-from dprep.formats import storage
-from dprep.formats.errors import InputError
-from dprep.formats.text import whole_lines
 from dprep.formats.tokens.catalog import ChatInfo, Shard, Stretch, TokenCatalog
-from dprep.formats.units import MIB
-from dprep.preprocess.rejects import PendingReject, SavedReject
+from dprep.preprocess import rejects
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.tokenizing.encoder import EncodeOptions
@@ -75,26 +69,19 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
         *,
         nothing_else: bool,
     ) -> None:
-        saved = context.create(self.rejects_file)
-        decoder = msgspec.json.Decoder(PendingReject)
         for files, result, own in zip(self.shards.values(), results, stretches, strict=True):
             if not result.rejected:
                 continue
-            lines_before = {stretch.input: stretch.lines_before for stretch in own}
-            blocks = storage.read_blocks(context.output.path(files.rejects), MIB)
-            for block in whole_lines(blocks, limit=1 << 62):
-                assert isinstance(block, bytes)
-                for reject in decoder.decode_lines(block):
-                    path = self.input_paths[reject.input]
-                    line = lines_before[reject.input] + reject.line
-                    if nothing_else:
-                        raise InputError(
-                            f"every record was rejected. The first:\n"
-                            f"{path}, line {line}: {reject.reason}",
-                            "" if self.encoding.chat else "Check --text-key and --input-format.",
-                        )
-                    entry = SavedReject(path, line, reject.reason, reject.record)
-                    saved.write(msgspec.json.encode(entry) + b"\n")
+            path, before = (
+                context.output.path(files.rejects),
+                {s.input: s.lines_before for s in own},
+            )
+            for number, reject in rejects.read_pending(path, self.input_paths, before):
+                if nothing_else:
+                    numbering = next(s.numbering for s in own if s.input == number)
+                    cure = "" if self.encoding.chat else "Check --text-key and --input-format."
+                    raise reject.nothing_left("record", numbering, cure)
+                rejects.save(context, self.rejects_file, reject)
 
 
 def _chat_info(results: list[ShardResult]) -> ChatInfo:

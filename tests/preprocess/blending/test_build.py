@@ -228,6 +228,11 @@ def two_tokenizers(folder):
     return {"a": {"tokenizer": GPT2}, "b": {"path": "c"}}
 
 
+def later_floats(folder):
+    megatron_shard(folder / "b/part9", [[[0.5] * 20]], np.float32)
+    return {}
+
+
 def cut_short(folder):
     os.truncate(folder / "b/part0.bin", 100)
     return {}
@@ -245,6 +250,7 @@ def wrong_length(folder):
     [
         (unfinished, "source b: .* unfinished tokenize job"),
         (two_tokenizers, "different tokenizers: source a uses openai.*, and source b uses bytes"),
+        (later_floats, "source b: .*part9.bin holds float32 values"),
         (copied, "could reach training"),
         (cut_short, "source b: .*part0.bin: its size is 100 bytes"),
         (wrong_length, "part0.idx: sequence 51 has the byte offset"),

@@ -334,3 +334,27 @@ def test_inputs_that_make_no_sense(tmp_path, inputs, output, message):
     tokenized(tmp_path, ["a"])
     with pytest.raises(DprepError, match=message):
         convert([tmp_path / name for name in inputs], tmp_path / output)
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_mask_is_never_replaced_by_ones(tmp_path, ours):
+    place = fengshen_shard(
+        tmp_path / "in/d", input_ids=[[1, 2]], labels=[[3, 4]], loss_mask=[[0, 1]]
+    )
+    if ours:
+        place = convert(place, tmp_path / "ours", format="fengshen").path
+    with pytest.raises(InputError, match="cannot mask labels"):
+        convert(place, tmp_path / "out", tensors=["labels", "loss_mask"])
+
+
+def test_a_chosen_tensor_keeps_its_source_lines_and_is_held_to_its_checksum(tmp_path):
+    path = records(tmp_path / "in.jsonl", *({"input_ids": [1], "labels": row} for row in ROWS))
+    convert(path, ours := tmp_path / "ours", format="fengshen")
+    convert(ours, out := tmp_path / "out", tensors=["labels"])
+    assert (read_ids(out), inspect_document(out, 2).line) == (ROWS, 3)
+    data = ours / "shard-00000_labels.bin"
+    data.write_bytes(b"\7" + data.read_bytes()[1:])
+    with pytest.raises(OutputError, match=r"labels\.bin changed"):
+        convert(ours, out, tensors=["labels"])
+    with pytest.raises(DamagedError, match="checksum"):
+        convert(ours, tmp_path / "again", tensors=["labels"])

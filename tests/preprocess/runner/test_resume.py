@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dprep.formats.errors import InputError, OutputError
-from dprep.preprocess import Progress, inspect, tokenize
+from dprep.preprocess import Progress, convert, inspect, tokenize
 from tests.support import jsonl, prose, read_texts, stamps, visible_files, write
 
 TEXTS = prose(1500)
@@ -134,3 +134,19 @@ def test_a_job_never_removes_its_own_input(run, source, out):
     with pytest.raises(OutputError, match="is an input"):
         tokenize(out / "rejects.jsonl", out, tokenizer="bytes", text_key="record", overwrite=True)
     assert (out / "rejects.jsonl").exists()
+
+
+def test_overwrite_never_removes_an_input_that_has_another_name(run, out, tmp_path):
+    run(shard_size="1GB")
+    convert(out, text := tmp_path / "text", format="jsonl")
+    (folder_link := tmp_path / "link").symlink_to(out)
+    (file_link := tmp_path / "link.jsonl").symlink_to(text / "shard-00000.jsonl")
+    before = visible_files(out), visible_files(text)
+    for attempt in (
+        lambda: convert(out, folder_link, shuffle=True, overwrite=True),
+        lambda: convert(folder_link, out, shuffle=True, overwrite=True),
+        lambda: tokenize(file_link, text, tokenizer="bytes", overwrite=True),
+    ):
+        with pytest.raises(OutputError, match="is an input, and the job would replace it"):
+            attempt()
+    assert (visible_files(out), visible_files(text)) == before
