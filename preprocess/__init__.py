@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
-    from dprep.preprocess.inspecting.inspect import inspect, inspect_document
+    from dprep.preprocess.inspecting.document import inspect_document
+    from dprep.preprocess.inspecting.inspect import inspect
     from dprep.preprocess.inspecting.steps import find_steps, inspect_steps
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.merge_datasets import merge_datasets
@@ -57,7 +58,7 @@ _MODULES = {
     "list_cache": "inspecting.cache",
     "remove_cached": "inspecting.cache",
     "inspect": "inspecting.inspect",
-    "inspect_document": "inspecting.inspect",
+    "inspect_document": "inspecting.document",
     "inspect_steps": "inspecting.steps",
     "find_steps": "inspecting.steps",
     "preprocess_data": "megatron.preprocess_data",

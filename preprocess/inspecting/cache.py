@@ -18,10 +18,9 @@ from dprep.formats.errors import DprepError, InputError, UsageError, list_choice
 from dprep.formats.manifest import Output
 from dprep.formats.speech import catalog as speech
 from dprep.formats.speech.built import StoredPlan
-from dprep.preprocess.inspecting.speech import is_speech
+from dprep.preprocess.choices import PathLike, as_paths
+from dprep.preprocess.inspecting.files import is_speech
 from dprep.preprocess.progress import Progress
-
-PathLike = str | os.PathLike[str]
 
 _KINDS: dict[str | None, Literal["blend", "speech"]] = {blends.JOB: "blend", speech.JOB: "speech"}
 _KEY = re.compile("[0-9a-f]{32}")
@@ -79,7 +78,7 @@ def remove_cached(
 
     Nothing is removed unless all are found, and only files that dprep wrote.
     """
-    names = [targets] if isinstance(targets, str | os.PathLike) else list(targets)
+    names = as_paths(targets)
     if everything:
         chosen = [entry for name in names or [cache_dir] for entry in list_cache(name).entries]
     elif names:
@@ -197,11 +196,8 @@ def _own_files(output: Output) -> set[str]:
     with suppress(DprepError):
         names |= set(plan.outputs if (plan := output.read_plan()) else ())
     with suppress(DprepError):
-        names |= (
-            {file.name for file in manifest.files}
-            if (manifest := output.read_manifest())
-            else set()
-        )
+        if manifest := output.read_manifest():
+            names |= {file.name for file in manifest.files}
     return set(map(output.path, names))
 
 

@@ -28,13 +28,6 @@ _WHOLE = ReadOptions(record_keys=("text",))
 """A JSON record then comes as it is, whatever its keys."""
 
 
-def holds_records(place: str) -> bool:
-    """Whether it is plainly a corpus, whatever its name. Token ids may pass for text or a table."""
-    source = sniff(identify(place), ReadOptions())
-    structured = source.format in ("jsonl", "json", "parquet", "arrow") or source.compression
-    return bool(structured) and source.encoding == "utf-8" and not source.problem
-
-
 def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusReport:
     source = sniff(identify(place), ReadOptions())
     if source.problem and source.problem[0].startswith("the file is "):

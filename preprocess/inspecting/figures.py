@@ -7,17 +7,21 @@ from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError
+from dprep.formats.npy import Array
 from dprep.formats.speech import built
-from dprep.formats.speech.batches import read_array, read_durations
+from dprep.formats.speech.batches import durations_of
 from dprep.formats.speech.catalog import schedule_files
 from dprep.formats.tokens.collection import Collection
-from dprep.formats.tokens.store import Counts, TokenStore
+from dprep.formats.tokens.store import Counts, TokenStore, offsets_of
+from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY
 from dprep.preprocess.inspecting.reports import LengthBin
 from dprep.preprocess.inspecting.run import Run
+from dprep.preprocess.inspecting.speech_checks import read_runs
 
 Figure = TypeVar("Figure")
 
@@ -151,37 +155,59 @@ def _by_bits(blocks: Iterable[Counts]) -> Counts:
     return counts
 
 
-def speech_figures(folder: str) -> SpeechFigures:
+def speech_figures(folder: str, memory: int = DEFAULT_MEMORY) -> SpeechFigures:
     plan = built.open_folder(folder)
     planned, ranks = plan.catalog.sets[0], plan.catalog.world_size
     read = {*schedule_files(planned.stem), *(part.files[2] for part in planned.parts)}
     for file in (file for file in plan.files if file.name in read):
         if storage.checksum_file(path := plan.output.path(file.name)) != file.xxh3_128:
             raise DamagedError(f"{path} does not have the checksum that its manifest records")
-    cuts, bounds = (read_array(plan.output, name) for name in schedule_files(planned.stem))
-    durations = read_durations(plan.output, planned.parts)[cuts]
-    longest = np.maximum.reduceat(durations, bounds[:-1])
-    spoken, padded = np.add.reduceat(durations, bounds[:-1]), longest * np.diff(bounds)
-
-    def padding(groups: Counts, count: int) -> list[float]:
-        whole, used = (np.bincount(groups, own, count) for own in (padded, spoken))
-        return [max(0.0, 1 - a / b) if b else 0.0 for a, b in zip(used, whole, strict=True)]
-
-    steps = planned.schedule.steps
-    edges = _edges(0, steps, min(_STRETCHES, steps, len(cuts) // _LEAST_DRAWS))
-    stretches = np.searchsorted(edges, np.arange(len(longest)) // ranks, "right") - 1
-    owners = np.repeat([part.source for part in planned.parts], [p.cuts for p in planned.parts])
-    owners, of_cuts = owners[cuts], np.repeat(stretches, np.diff(bounds))
+    cuts, bounds = (Array.of_integers(plan.output.path(n)) for n in schedule_files(planned.stem))
+    steps, sources = planned.schedule.steps, len(planned.sources)
+    edges = _edges(0, steps, min(_STRETCHES, steps, cuts.rows // _LEAST_DRAWS))
+    part_ends = np.cumsum([part.cuts for part in planned.parts])
+    owners = np.array([part.source for part in planned.parts])
+    by_source = np.zeros((sources, len(edges) - 1), np.int64)
+    by_stretch, by_second = _Padding(), _Padding()
+    for first, sizes, _, numbers in read_runs(cuts, bounds, range(bounds.rows - 1), memory):
+        durations, starts = (
+            durations_of(plan.output, planned.parts, numbers),
+            offsets_of(sizes)[:-1],
+        )
+        longest = np.maximum.reduceat(durations, starts)
+        seconds = np.stack([np.add.reduceat(durations, starts), longest * sizes])
+        stretches = np.searchsorted(edges, (first + np.arange(len(sizes))) // ranks, "right") - 1
+        by_stretch.add(stretches, seconds)
+        by_second.add(np.maximum(0, np.ceil(longest).astype(np.int64) - 1), seconds)
+        of_cuts = owners[np.searchsorted(part_ends, numbers, "right")]
+        np.add.at(by_source, (of_cuts, np.repeat(stretches, sizes)), 1)
     drawn = {source.name: np.zeros(len(edges) - 1, np.int64) for source in planned.sources}
-    for number, source in enumerate(planned.sources):
-        drawn[source.name] += np.bincount(of_cuts[owners == number], minlength=len(edges) - 1)
-    width = max(1, int(np.ceil(longest.max() / _DURATION_BINS)))
-    by_seconds = np.maximum(0, np.ceil(longest / width).astype(np.int64) - 1)
-    bins = int(by_seconds.max()) + 1
+    for source, counts in zip(planned.sources, by_source, strict=True):
+        drawn[source.name] += counts
+    by_duration = by_second.shares(width := -(-len(by_second) // _DURATION_BINS))
     return SpeechFigures(
         planned.name,
         Mix("step", list(map(float, edges)), {name: own.tolist() for name, own in drawn.items()}),
-        padding(stretches, len(edges) - 1),
-        [float(width * at) for at in range(bins + 1)],
-        padding(by_seconds, bins),
+        by_stretch.shares(),
+        [float(width * at) for at in range(len(by_duration) + 1)],
+        by_duration,
     )
+
+
+class _Padding:
+    """The spoken and the padded seconds of numbered groups of batches."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((2, 0))
+
+    def __len__(self) -> int:
+        return int(self._sums.shape[1])
+
+    def add(self, groups: Counts, seconds: npt.NDArray[np.float64]) -> None:
+        sums = np.array([np.bincount(groups, own, len(self)) for own in seconds], np.float64)
+        sums[:, : len(self)] += self._sums
+        self._sums = sums
+
+    def shares(self, together: int = 1) -> list[float]:
+        spoken, padded = np.add.reduceat(self._sums, range(0, len(self), together), 1).tolist()
+        return [max(0.0, 1 - a / b) if b else 0.0 for a, b in zip(spoken, padded, strict=True)]

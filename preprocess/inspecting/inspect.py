@@ -1,22 +1,17 @@
-"""Describe or verify whatever is at a path, or show one document."""
+"""Describe or verify whatever is at a path."""
 
 import os
 
 from msgspec.structs import replace
 
-from dprep.formats.errors import InputError
-from dprep.formats.tokens.collection import Collection
 from dprep.formats.units import parse_size
-from dprep.preprocess.inspecting.decoding import own_tokenizer, trained_spans
+from dprep.preprocess.choices import PathLike
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY, Inspection
 from dprep.preprocess.inspecting.recognise import Report, examine
-from dprep.preprocess.inspecting.reports import DocumentReport, Verdict
-from dprep.preprocess.inspecting.verify import open_shard
+from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.tokenizer import load
-
-PathLike = str | os.PathLike[str]
 
 
 def inspect(
@@ -51,42 +46,3 @@ def inspect(
     found = find_duplicates(parts_by_name(inspection.loose), inspection)
     verdict = Verdict.of([*report.verify.checked, *DEEP_CHECKS], [*report.verify.details, *found])
     return replace(report, verify=verdict, warnings=report.warnings + [f.message for f in found])
-
-
-def inspect_document(
-    path: PathLike, number: int, *, tokenizer: PathLike | None = None
-) -> DocumentReport:
-    """Document `number`, counting from 0 through the shards in order."""
-    collection = Collection.at(path)
-    prefix, within = _locate(collection, number)
-    stored = open_shard(collection, prefix).store.read(within, within + 1)
-    ids, mask = stored.tokens, stored.loss_mask
-    if ids.dtype.kind == "f":
-        raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
-    job = collection.shards[prefix]
-    model = load.load_tokenizer(tokenizer) if tokenizer else own_tokenizer(job) if job else None
-    origin = job.origin(prefix, within) if job else None
-    return DocumentReport(
-        document=number,
-        shard=prefix,
-        document_in_shard=within,
-        ids=ids.tolist(),
-        text=model.decode(ids.tolist()) if model else None,
-        file=origin.file if origin else None,
-        line=origin.line if origin else None,
-        numbering=origin.numbering if origin else None,
-        loss_mask=None if mask is None else mask.astype(int).tolist(),
-        trained_spans=trained_spans(model, ids.tolist(), mask)
-        if model and mask is not None
-        else None,
-    )
-
-
-def _locate(collection: Collection, number: int) -> tuple[str, int]:
-    first = 0
-    for prefix, job in collection.shards.items():
-        count = (job.shards[prefix] if job else open_shard(collection, prefix).store).documents
-        if 0 <= number - first < count:
-            return prefix, number - first
-        first += count
-    raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
@@ -9,7 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats import megatron_cache, signatures, storage
-from dprep.formats.blend.built import is_blend
 from dprep.formats.criteo.folder import day_of_file, holds_days, lone_array
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.findings import Finding
@@ -20,9 +20,17 @@ from dprep.formats.tokens.collection import Collection, NoShardsError, ShardFind
 from dprep.preprocess.blending.report import BlendReport as BlendReport
 from dprep.preprocess.inspecting import speech
 from dprep.preprocess.inspecting.blend import inspect_blend
-from dprep.preprocess.inspecting.corpus import holds_records, inspect_corpus
+from dprep.preprocess.inspecting.corpus import inspect_corpus
 from dprep.preprocess.inspecting.criteo import CriteoReport as CriteoReport
 from dprep.preprocess.inspecting.criteo import inspect_criteo, inspect_criteo_array
+from dprep.preprocess.inspecting.files import (
+    FOREIGN_YAML,
+    bystander,
+    is_blend,
+    is_shard,
+    is_speech,
+    is_yaml,
+)
 from dprep.preprocess.inspecting.inspection import READS, Inspection, UnknownFileError
 from dprep.preprocess.inspecting.megatron_cache import inspect_megatron_cache
 from dprep.preprocess.inspecting.reports import CorpusReport as CorpusReport
@@ -99,13 +107,15 @@ def _examine(path: str, place: str, inspection: Inspection) -> Report:
 
 def _file(path: str, place: str, inspection: Inspection) -> Report:
     what = signatures.name_of(place)
-    if what is None and speech.is_speech(place):
+    if what is None and is_speech(place):
         return speech.inspect_speech(place, inspection)
     if what is None and is_blend(place):
         return inspect_blend(place, inspection)
+    if is_yaml(place):
+        raise UnknownFileError.of(place, what or FOREIGN_YAML)
     if datasets := megatron_cache.cached_datasets(place):
         return inspect_megatron_cache(path, datasets, inspection)
-    if any(map(_is_shard, registry.prefixes_of([place]))):
+    if any(map(is_shard, registry.prefixes_of([place]))):
         return inspect_tokens(path, Collection.at(place), inspection)
     if array := lone_array(place):
         return inspect_criteo_array(path, *array, inspection)
@@ -120,7 +130,7 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
     output = Output(place)
     if not storage.stat(output.path(megatron_cache.cache_output(place).manifest)):
         refuse_unfinished(path, output, inspection)
-    if speech.is_speech(place):
+    if is_speech(place):
         return speech.inspect_speech(place, inspection)
     if is_blend(place):
         return inspect_blend(place, inspection)
@@ -176,7 +186,7 @@ def _sort_out(
     """What a folder's own files make up together, its folders, and its other files."""
     own: list[Callable[[], Report]] = []
     names = sorted(storage.list_folder(place), key=natural_key)
-    if prefixes := {prefix for prefix in pairs_in(place) if _is_shard(prefix)}:
+    if prefixes := {prefix for prefix in pairs_in(place) if is_shard(prefix)}:
         own.append(partial(_shards_in, path, place, inspection))
     if datasets := megatron_cache.cached_datasets(place):
         own.append(partial(inspect_megatron_cache, path, datasets, inspection))
@@ -217,30 +227,17 @@ def _unfinished_at_prefix(
 
 def _shards_in(path: str, place: str, inspection: Inspection) -> Report:
     finder = ShardFinder()
-    prefixes = list(filter(_is_shard, finder.in_folder(place)))
+    prefixes = list(filter(is_shard, finder.in_folder(place)))
     for prefix in prefixes:
         refuse_unfinished(path, Output.at_prefix(prefix), inspection)
     shards = {prefix: finder.provenance(prefix) for prefix in prefixes}
     return inspect_tokens(path, Collection.of(shards), inspection)
 
 
-def _is_shard(prefix: str) -> bool:
-    """Half of one counts, as damage, unless that half is plainly something else."""
-    data, index = registry.files_of(prefix)[:2]
-    if storage.file_size(index) is not None:
-        return storage.file_size(data) is not None or not _is_foreign(index, "index", "NumPy array")
-    return storage.file_size(data) is None or not _is_foreign(data)
-
-
-def _is_foreign(path: str, *own_kinds: str) -> bool:
-    if (what := signatures.name_of(path)) is None:
-        return holds_records(path)
-    return not any(kind in what for kind in ("empty", *own_kinds))
-
-
 def _loose(path: str, inspection: Inspection) -> Report:
-    if path.lower().endswith((".yaml", ".yml")):  # what it built is found in its cache folder
-        return OtherReport(path=path, what="a config")
+    with suppress(DprepError):  # which examining it meets too, and reports
+        if what := bystander(storage.absolute(path)):
+            return OtherReport(path=path, what=what)
     return _child(path, partial(_examine, path, storage.absolute(path), inspection), inspection)
 
 

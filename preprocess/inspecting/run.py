@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dprep.formats import megatron_cache, storage
-from dprep.formats.blend.built import StoredBlend, find_blend, is_blend
+from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.foreign import read_megatron_cache
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.sources import Source
 from dprep.formats.errors import InputError, UsageError
+from dprep.preprocess.inspecting.files import is_blend
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,14 @@
 """Describe or verify a speech plan, or show the cuts of its steps."""
 
-from contextlib import suppress
-
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.config import read_config
-from dprep.formats.errors import DprepError, InputError, NotBuiltError, UsageError
-from dprep.formats.manifest import Output
+from dprep.formats.errors import InputError, NotBuiltError, UsageError
 from dprep.formats.speech import built
 from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.built import StoredPlan
-from dprep.formats.speech.catalog import JOB, SECTIONS
 from dprep.formats.speech.manifests import data_cuts
 from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.inspecting.speech_checks import verify_plan
@@ -41,16 +36,6 @@ class SpeechStepsReport(Struct, frozen=True, kw_only=True):
     path: str
     set: str
     samples: list[StepCut]
-
-
-def is_speech(place: str) -> bool:
-    """Whether a path is a speech config, or a plan's folder, finished or not."""
-    if storage.is_folder(place):
-        return Output(place).job() == JOB
-    with suppress(DprepError):
-        if place.lower().endswith((".yaml", ".yml")):
-            return bool(read_config(place).mapping().entries.keys() & {*SECTIONS, "data", "model"})
-    return False
 
 
 def inspect_speech(place: str, inspection: Inspection) -> SpeechReport:

@@ -52,7 +52,7 @@ def verify_plan(plan: StoredPlan, inspection: Inspection) -> Verdict:
     return Verdict.of(_CHECKS, found)
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Batches that follow each other."""
 
     first: int
@@ -60,6 +60,15 @@ class _Run(NamedTuple):
     start: int
     """The entry at which their cuts begin."""
     cuts: Counts
+
+
+def read_runs(cuts: Array, bounds: Array, batches: range, memory: int) -> Iterator[Run]:
+    for at in batches[::_BATCHES]:
+        edges = bounds.read(at, min(at + _BATCHES, batches.stop) + 1).astype(np.int64)
+        for low, high in runs_of(edges, memory // _BYTES_A_DRAW):
+            start, stop = int(edges[low]), int(edges[high])
+            drawn = cuts.read(start, stop).astype(np.int64)
+            yield Run(at + low, np.diff(edges[low : high + 1]), start, drawn)
 
 
 class _Schedule:
@@ -118,7 +127,7 @@ class _Schedule:
                 clashes += self._clashes(self._runs(first, last), among, wrong, by_rank=not once)
         return iter(wrong if clashes > (0 if once else schedule.shared) else ())
 
-    def _clashes(self, runs: Iterator[_Run], among: range, wrong: Breaches, by_rank: bool) -> int:
+    def _clashes(self, runs: Iterator[Run], among: range, wrong: Breaches, by_rank: bool) -> int:
         """How many of some cuts have a second holder, which is a rank or else an entry."""
         holders, clashed = np.full(len(among), -1), np.zeros(len(among), np.bool_)
         for first, sizes, start, cuts in runs:
@@ -135,13 +144,8 @@ class _Schedule:
             wrong.check(second, start, cuts)
         return int(clashed.sum())
 
-    def _runs(self, first: int, last: int) -> Iterator[_Run]:
-        for at in range(first, last, _BATCHES):
-            bounds = self._bounds.read(at, min(at + _BATCHES, last) + 1).astype(np.int64)
-            for low, high in runs_of(bounds, self._memory // _BYTES_A_DRAW):
-                start, stop = int(bounds[low]), int(bounds[high])
-                cuts = self._cuts.read(start, stop).astype(np.int64)
-                yield _Run(at + low, np.diff(bounds[low : high + 1]), start, cuts)
+    def _runs(self, first: int, last: int) -> Iterator[Run]:
+        return read_runs(self._cuts, self._bounds, range(first, last), self._memory)
 
 
 def _check_data(each: PlannedSet) -> Iterator[Finding]:

@@ -1,15 +1,13 @@
 """`dprep inspect --step` and `--find`."""
 
-import os
-
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
+from dprep.preprocess.choices import PathLike
+from dprep.preprocess.inspecting.files import is_speech
 from dprep.preprocess.inspecting.find import FindReport, find_document
 from dprep.preprocess.inspecting.run import Batching, Run
-from dprep.preprocess.inspecting.speech import SpeechStepsReport, inspect_speech_steps, is_speech
+from dprep.preprocess.inspecting.speech import SpeechStepsReport, inspect_speech_steps
 from dprep.preprocess.inspecting.trace import StepsReport, trace_steps
-
-PathLike = str | os.PathLike[str]
 
 
 def inspect_steps(

@@ -77,7 +77,10 @@ def _warnings(collection: Collection, stores: list[TokenStore]) -> list[str]:
         for s in stores
         if not s.tokens and s.kind != "nanotron"
     ]
-    if len({store.dtype for store in stores}) > 1:
+    infos = [job.catalog.tokenizer for job in collection.jobs]
+    if len(names := {info.vocabulary: info.name for info in infos if info}) > 1:
+        warnings.append(f"the shards come from different tokenizers: {', '.join(names.values())}")
+    elif len({store.dtype for store in stores}) > 1:
         warnings.append("the shards differ in dtype, so they may come from different tokenizers")
     warnings += [f"{path} is not in the manifest, and was left out" for path in collection.strays]
     return warnings

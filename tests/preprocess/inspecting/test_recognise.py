@@ -8,12 +8,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from dprep.formats.errors import DprepError
+from dprep.formats.errors import ConfigError, DprepError
 from dprep.formats.megatron_cache import cached_datasets
-from dprep.preprocess import inspect
+from dprep.preprocess import inspect, inspect_document, tokenize
 from dprep.preprocess.inspecting import recognise
 from tests.damage_support import EOS, SHARDS, framed
-from tests.support import jsonl, shared, write
+from tests.support import jsonl, megatron_shard, shared, write
 
 
 class Trap:
@@ -164,3 +164,64 @@ def test_public_corpora():
     assert (
         len({(report.sample["text"], report.records, report.text_key) for report in reports}) == 1
     )
+
+
+def test_other_text_in_a_folder_is_no_corpus(tmp_path):
+    others = {"page.html": "<p>a,b</p>\n" * 9, "run.sh": "ls\n", "README.md": "Hello\n"}
+    corpora = {
+        "a.txt": "Hi\n",
+        "b": "Hi\n",
+        "c.log": jsonl(["a"]),
+        "d.en.gz": gzip.compress(b"Hi\n"),
+    }
+    for name, content in (others | corpora).items():
+        write(tmp_path / name, content)
+    kinds = {os.path.basename(c.path): c.kind for c in inspect(tmp_path, verify=True).children}
+    assert kinds == dict.fromkeys(others, "other") | dict.fromkeys(corpora, "corpus")
+    assert inspect(tmp_path / "page.html").kind == "corpus"  # as tokenize would read it
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name: ci\non: push\n",
+        "model: {layers: 2}\ntokens:\n  sequence_length: 8\n",
+        "- a\n- b\n",
+        "kind: Pod\n---\nkind: Job\n",
+        "{{ template }}: [\n",
+    ],
+)
+def test_another_programs_yaml_is_not_recognised(tmp_path, dprep, text):
+    path = write(tmp_path / "a.yaml", text)
+    for place in (path, tmp_path):
+        assert "a.yaml is YAML that is not recognised" in dprep("inspect", place).err
+    assert "has no steps to show" in dprep("inspect", path, "--step=1").err
+
+
+@pytest.mark.parametrize("text", ["sources:\n\ta: 1\n", "{sequence_length: 8, stesp: 1}"])
+def test_a_config_with_a_mistake_is_still_a_config(tmp_path, text):
+    with pytest.raises(ConfigError, match=r"a\.yaml, line"):
+        inspect(write(tmp_path / "a.yaml", text))
+
+
+def test_documents_count_through_a_folder_of_folders(tmp_path):
+    top = tmp_path / "top"
+    for name, texts in {"day10": "de", "day2/x": "bc"}.items():
+        tokenize(write(tmp_path / "in.jsonl", jsonl(texts)), top / name, tokenizer="bytes")
+    megatron_shard(top / "own", [[[ord("a")]]], np.uint16)
+    (top / "own").mkdir()  # where Megatron keeps its cache
+    (top / "day3").symlink_to(top)
+    write(top / "day1/model.bin", pickle.dumps([*range(9)]))
+    assert inspect(top).documents == 5
+    assert bytes(inspect_document(top, n).ids[0] for n in range(5)) == b"abcde"
+    assert inspect_document(top / "day2", 1).text == "c<eos>"
+    with pytest.raises(DprepError, match="there are 5,"):
+        inspect_document(top, 5)
+
+
+def test_shards_of_two_tokenizers_are_not_described_as_one_set_in_silence(tmp_path):
+    vocabulary = {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}
+    words, text = write(tmp_path / "w.json", json.dumps(vocabulary)), write(tmp_path / "t", "a")
+    for number, tokenizer in enumerate(["bytes", words]):
+        tokenize(text, tmp_path / f"out{number}", tokenizer=tokenizer, eos=False)
+    assert "come from different tokenizers: bytes, " in inspect(tmp_path / "out*").warnings[0]

@@ -153,6 +153,16 @@ def test_criteo_and_speech_in_one_folder(tmp_path, page):
         ]
         assert padding == pytest.approx(1 - sum(map(sum, own)) / sum(len(b) * max(b) for b in own))
     assert len(drawn.padding) == 3
+    in_runs = figures.speech_figures(plan, memory=5000)
+    assert (in_runs.mix, sum(*in_runs.mix.drawn.values())) == (drawn.mix, 700)
+    assert in_runs.padding == pytest.approx(drawn.padding)
+    ranks = [(s, rank) for s in range(batches.steps) for rank in (0, 1)]
+    every = [durations[batches.numbers(*each)] for each in ranks]
+    for (low, high), padding in zip(
+        pairwise(in_runs.seconds), in_runs.padding_by_seconds, strict=True
+    ):
+        own = [b for b in every if low < max(b) <= high] or [[1]]
+        assert padding == pytest.approx(1 - sum(map(sum, own)) / sum(len(b) * max(b) for b in own))
     assert "a.json" in page(plan, "--step", 1, "--rank", 1)["td"][0]
 
 

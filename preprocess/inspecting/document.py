@@ -1,0 +1,77 @@
+"""`dprep inspect --doc`."""
+
+import os
+from collections.abc import Iterator
+
+from dprep.formats import storage
+from dprep.formats.errors import InputError
+from dprep.formats.inputs import natural_key
+from dprep.formats.manifest import Output
+from dprep.formats.tokens import registry
+from dprep.formats.tokens.collection import Collection, ShardFinder
+from dprep.preprocess.choices import PathLike
+from dprep.preprocess.inspecting.decoding import own_tokenizer, trained_spans
+from dprep.preprocess.inspecting.files import is_shard
+from dprep.preprocess.inspecting.reports import DocumentReport
+from dprep.preprocess.inspecting.verify import open_shard
+from dprep.preprocess.tokenizer import load
+
+
+def inspect_document(
+    path: PathLike, number: int, *, tokenizer: PathLike | None = None
+) -> DocumentReport:
+    """Document `number`, counting from 0 through the shards in order."""
+    collection, prefix, within = _locate(storage.absolute(path), number)
+    stored = open_shard(collection, prefix).store.read(within, within + 1)
+    ids, mask = stored.tokens, stored.loss_mask
+    if ids.dtype.kind == "f":
+        raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
+    job = collection.shards[prefix]
+    model = load.load_tokenizer(tokenizer) if tokenizer else own_tokenizer(job) if job else None
+    origin = job.origin(prefix, within) if job else None
+    return DocumentReport(
+        document=number,
+        shard=prefix,
+        document_in_shard=within,
+        ids=ids.tolist(),
+        text=model.decode(ids.tolist()) if model else None,
+        file=origin.file if origin else None,
+        line=origin.line if origin else None,
+        numbering=origin.numbering if origin else None,
+        loss_mask=None if mask is None else mask.astype(int).tolist(),
+        trained_spans=trained_spans(model, ids.tolist(), mask)
+        if model and mask is not None
+        else None,
+    )
+
+
+def _locate(place: str, number: int) -> tuple[Collection, str, int]:
+    first = 0
+    for collection in _collections(place):
+        for prefix, job in collection.shards.items():
+            count = (job.shards[prefix] if job else open_shard(collection, prefix).store).documents
+            if 0 <= number - first < count:
+                return collection, prefix, number - first
+            first += count
+    raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
+
+
+def _collections(place: str) -> Iterator[Collection]:
+    """In the order in which the report on the same path lists them."""
+    plain_folder = storage.is_folder(place) and not registry.is_shard(place)
+    under = _under(place, ShardFinder(), ()) if plain_folder else iter(())
+    yield next(under, None) or Collection.at(place)
+    yield from under
+
+
+def _under(folder: str, finder: ShardFinder, above: tuple[str, ...]) -> Iterator[Collection]:
+    if (real := storage.real_path(folder)) in above:  # a link may lead back up
+        return
+    if job := finder.of_job(Output(folder)):
+        yield Collection.of(dict.fromkeys(job.shards, job))
+        return
+    if prefixes := list(filter(is_shard, finder.in_folder(folder))):
+        yield Collection.of({prefix: finder.provenance(prefix) for prefix in prefixes})
+    for name in sorted(storage.list_folder(folder), key=natural_key):
+        if not name.startswith(".") and storage.is_folder(inner := os.path.join(folder, name)):
+            yield from _under(inner, finder, (*above, real))

@@ -1,0 +1,88 @@
+"""Telling a config, a shard or a corpus from other files that have the same kind of name."""
+
+import os
+import re
+
+from dprep.formats import config, signatures, storage
+from dprep.formats.blend import built
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.sniff import claimed_format, sniff
+from dprep.formats.corpus.source import Source
+from dprep.formats.errors import ConfigError
+from dprep.formats.inputs import Found, identify
+from dprep.formats.manifest import Output
+from dprep.formats.speech.catalog import JOB, SECTIONS
+from dprep.formats.text import detect_encoding
+from dprep.formats.tokens import registry
+
+FOREIGN_YAML = "YAML that is not recognised as a blend or speech config"
+
+_BLEND_KEYS = {"sources", "sequence_length"}
+_SPEECH_KEYS = {*SECTIONS, "data", "model"}
+_TOP_KEY = re.compile(r"""^\ufeff?["']?(\w+)["']? *:""", re.MULTILINE)
+_TEXT_SUFFIX = re.compile(r"(\.(txt|text|[0-9]+))?", re.IGNORECASE)
+
+
+def is_yaml(place: str) -> bool:
+    return place.lower().endswith((".yaml", ".yml"))
+
+
+def is_speech(place: str) -> bool:
+    """Whether a path is a speech config, or a plan's folder, finished or not."""
+    if storage.is_folder(place):
+        return Output(place).job() == JOB
+    keys, text = _outline(place)
+    return bool(keys & _SPEECH_KEYS) and any(section in text for section in SECTIONS)
+
+
+def is_blend(place: str) -> bool:
+    """The same for a blend."""
+    return built.is_blend(place) and (
+        storage.is_folder(place) or bool(_outline(place)[0] & _BLEND_KEYS)
+    )
+
+
+def _outline(place: str) -> tuple[set[str], str]:
+    """A YAML file's top keys and its text, in lower case. A config with a mistake is still one."""
+    if not (is_yaml(place) and storage.file_size(place)):
+        return set(), ""
+    head = storage.read(place, 0, config.MAX_SIZE)
+    text = head.decode(detect_encoding(head), "replace").lower()
+    try:
+        return {key.lower() for key in config.read_config(place).mapping().entries}, text
+    except ConfigError:
+        return set(_TOP_KEY.findall(text)), text
+
+
+def is_shard(prefix: str) -> bool:
+    """Half of one counts, as damage, unless that half is plainly something else."""
+    data, index = registry.files_of(prefix)[:2]
+    if storage.file_size(index) is not None:
+        return storage.file_size(data) is not None or not _is_foreign(index, "index", "NumPy array")
+    return storage.file_size(data) is None or not _is_foreign(data)
+
+
+def _is_foreign(path: str, *own_kinds: str) -> bool:
+    if (what := signatures.name_of(path)) is not None:
+        return not any(kind in what for kind in ("empty", *own_kinds))
+    source = sniff(identify(path), ReadOptions())  # token ids may pass for text or a table
+    return _is_structured(source) and source.encoding == "utf-8" and not source.problem
+
+
+def bystander(place: str) -> str | None:
+    """What a folder's file is, if it would pass for a corpus and nothing says that it is one."""
+    if not storage.file_size(place) or signatures.name_of(place):
+        return None
+    if is_yaml(place):  # what a config built is found in its cache folder
+        return "a config" if is_speech(place) or is_blend(place) else FOREIGN_YAML
+    if Found(place, in_folder=True, stat=None).is_paperwork:
+        return "notes on the data"
+    suffix = os.path.splitext(place)[1]
+    if claimed_format(place) or _TEXT_SUFFIX.fullmatch(suffix):
+        return None
+    source = sniff(identify(place), ReadOptions())
+    return None if source.problem or _is_structured(source) else f"text, named as {suffix}"
+
+
+def _is_structured(source: Source) -> bool:
+    return source.format in ("jsonl", "json", "parquet", "arrow") or bool(source.compression)
