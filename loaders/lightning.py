@@ -1,7 +1,6 @@
 """A built blend for a Lightning Trainer, which resumes it from a checkpoint."""
 
 import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from dprep.formats.blend.config import Split
@@ -9,13 +8,14 @@ from dprep.formats.errors import UsageError, extra_needed
 
 with extra_needed("lightning"):
     from lightning.pytorch import LightningDataModule
-    from torch.utils.data import DataLoader, DistributedSampler
+    from torch.utils.data import DataLoader
 
 from dprep.loaders.blend import BlendDataset, Item
+from dprep.loaders.resuming import CountsBatches, SharedOut
 from dprep.loaders.sampler import RankSampler
 
 
-class BlendDataModule(LightningDataModule):
+class BlendDataModule(CountsBatches, LightningDataModule):
     """One epoch is the whole blend. `dataset_options` go to `BlendDataset`."""
 
     def __init__(
@@ -33,35 +33,20 @@ class BlendDataModule(LightningDataModule):
         self.consumed_samples = 0
         self._epoch = self._batches_in_epoch = 0
         self._round_sizes: set[int] = set()
-        self._counted_for: object = None
         self._loader_options: dict[str, Any] = {
             "num_workers": num_workers,
             "pin_memory": pin_memory,
         }
 
-    def setup(self, stage: str) -> None:
-        # Another trainer starts afresh, unless its checkpoint, which is loaded next, says not to.
-        if stage == "fit" and self._counted_for not in (None, self.trainer):
-            self.consumed_samples = self._epoch = self._batches_in_epoch = 0
-            self._round_sizes.clear()
-
     def train_dataloader(self) -> DataLoader[Item]:
         self._round_sizes.add(self.micro_batch_size * self._place()[1])
-        return self._loader(self.train_data, _Batches(self._rest_of_training, self._epoch_length))
+        return self._loader(self.train_data, SharedOut(self._rest_of_training, self._epoch_length))
 
     def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
         return self._evaluation("valid")
 
     def test_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
         return self._evaluation("test")
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        # Counted here, where a batch reaches the model: workers read well ahead of that.
-        if self.trainer and self.trainer.training:
-            self.consumed_samples += self.micro_batch_size * self._place()[1]
-            self._batches_in_epoch += 1
-            self._epoch, self._counted_for = self.trainer.current_epoch, self.trainer
-        return batch
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -73,9 +58,16 @@ class BlendDataModule(LightningDataModule):
             "used_up": not len(self._sampler(self.train_data, self.consumed_samples)),
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer and self.trainer.state.fn not in (None, "fit"):
-            return
+    def _start_afresh(self) -> None:
+        self.consumed_samples = self._epoch = self._batches_in_epoch = 0
+        self._round_sizes.clear()
+
+    def _count_batch(self) -> None:
+        self.consumed_samples += self.micro_batch_size * self._place()[1]
+        self._batches_in_epoch += 1
+        self._epoch = self.trainer.current_epoch
+
+    def _resume(self, state_dict: dict[str, Any]) -> None:
         if state_dict["key"] != self.train_data.key:
             self._require_same_past(state_dict["key"], state_dict["consumed_samples"])
             epochs = state_dict["epoch"] + 2
@@ -102,13 +94,6 @@ class BlendDataModule(LightningDataModule):
                 f"and this blend has only the first {shared:,} in common with it",
                 "Resume from an earlier checkpoint, or continue from a later `after_step`.",
             )
-
-    def _place(self) -> tuple[int, int]:
-        """The data-parallel rank and size: under model parallelism, not the global ones."""
-        if self.trainer is None:
-            return 0, 1
-        given = self.trainer.distributed_sampler_kwargs or {}
-        return given.get("rank", 0), given.get("num_replicas", 1)
 
     def _sampler(self, data: BlendDataset, consumed: int = 0) -> RankSampler:
         return RankSampler(len(data), self.micro_batch_size, *self._place(), consumed)
@@ -144,22 +129,7 @@ class BlendDataModule(LightningDataModule):
             return []
         data = self.train_data.with_split(split)
         sampler = self._sampler(data)
-        return self._loader(data, _Batches(lambda: sampler, sampler.__len__))
+        return self._loader(data, SharedOut(lambda: sampler, sampler.__len__))
 
-    def _loader(self, data: BlendDataset, batches: "_Batches") -> DataLoader[Item]:
+    def _loader(self, data: BlendDataset, batches: SharedOut[list[int]]) -> DataLoader[Item]:
         return DataLoader(data, batch_size=None, sampler=batches, **self._loader_options)
-
-
-class _Batches(DistributedSampler[list[int]]):
-    """Its base class tells Lightning that the data is already shared out among the ranks."""
-
-    def __init__(self, sampler: Callable[[], RankSampler], length: Callable[[], int]) -> None:
-        self._sampler = sampler
-        self._length = length
-        self.shuffle = False
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return iter(self._sampler())
-
-    def __len__(self) -> int:
-        return self._length()

@@ -13,9 +13,10 @@ from dprep.formats.tokens.fengshen import TOKENS
 
 with extra_needed("fengshen"):
     from pytorch_lightning import LightningDataModule
-    from torch.utils.data import DataLoader, DistributedSampler
+    from torch.utils.data import DataLoader
 
 from dprep.loaders.fengshen.dataset import MMapIndexDataset, Row
+from dprep.loaders.resuming import CountsBatches, SharedOut
 
 _DEFAULTS: dict[str, Any] = {
     "num_workers": 8,
@@ -29,7 +30,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class MMapDataModule(LightningDataModule):
+class MMapDataModule(CountsBatches, LightningDataModule):
     """Only training is shuffled, and a checkpoint resumes it. A split may be left out."""
 
     @staticmethod
@@ -51,17 +52,11 @@ class MMapDataModule(LightningDataModule):
         self.test_dataset = self._open("test_datas")
         self._seed: int | None = None
         self._epoch = self._consumed = 0
-        self._counted_for: object = None
-
-    def setup(self, stage: str | None = None) -> None:
-        # Another trainer starts afresh, unless its checkpoint, which is loaded next, says not to.
-        if stage == "fit" and self._counted_for not in (None, self.trainer):
-            self._epoch = self._consumed = 0
 
     def train_dataloader(self) -> DataLoader[Row]:
         if self.train_dataset is None:
             raise UsageError("there is no training data", "Name it with --train_datas.")
-        rows = _Rows(self._rest_of_epoch, -(-len(self.train_dataset) // self._place()[1]))
+        rows = SharedOut(self._rest_of_epoch, self._epoch_length, shuffle=True)
         return self._loader(self.train_dataset, "train_batchsize", rows)
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
@@ -72,20 +67,17 @@ class MMapDataModule(LightningDataModule):
         data = self.test_dataset
         return [] if data is None else self._loader(data, "test_batchsize")
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        # Counted here, where a batch reaches the model: workers read well ahead of that.
-        if self.trainer and self.trainer.training:
-            self._advance(self._setting("train_batchsize") * self._place()[1])
-            self._counted_for = self.trainer
-        return batch
-
     def state_dict(self) -> dict[str, Any]:
         place = {"seed": self._seed, "epoch": self._epoch, "consumed": self._consumed}
         return place | {"rows": self._rows}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer and self.trainer.state.fn not in (None, "fit"):
-            return
+    def _start_afresh(self) -> None:
+        self._epoch = self._consumed = 0
+
+    def _count_batch(self) -> None:
+        self._advance(self._setting("train_batchsize") * self._place()[1])
+
+    def _resume(self, state_dict: dict[str, Any]) -> None:
         if state_dict["consumed"] and state_dict["rows"] != self._rows:
             raise UsageError(
                 f"the checkpoint stopped part of the way through {state_dict['rows']:,} rows, "
@@ -109,14 +101,13 @@ class MMapDataModule(LightningDataModule):
             return None
         return MMapIndexDataset(paths, self._setting("input_tensor_name"))
 
-    def _place(self) -> tuple[int, int]:
-        given = (self.trainer and self.trainer.distributed_sampler_kwargs) or {}
-        return given.get("rank", 0), given.get("num_replicas", 1)
-
     def _advance(self, rows: int) -> None:
         self._consumed += rows
         if self._consumed >= self._rows:
             self._epoch, self._consumed = self._epoch + 1, 0
+
+    def _epoch_length(self) -> int:
+        return -(-self._rows // self._place()[1])
 
     def _rest_of_epoch(self) -> Iterator[int]:
         """The ranks take rows in turn. As in torch, the first rows even out the last round."""
@@ -131,7 +122,7 @@ class MMapDataModule(LightningDataModule):
         return (int(order[place % len(order)]) for place in places)
 
     def _loader(
-        self, data: MMapIndexDataset, batch_size: str, rows: "_Rows | None" = None
+        self, data: MMapIndexDataset, batch_size: str, rows: SharedOut[int] | None = None
     ) -> DataLoader[Row]:
         return DataLoader(
             data,
@@ -140,18 +131,3 @@ class MMapDataModule(LightningDataModule):
             num_workers=self._setting("num_workers"),
             collate_fn=self.collate_fn,
         )
-
-
-class _Rows(DistributedSampler[int]):
-    """Its base class tells Lightning that the data is already shared out among the ranks.
-
-    Its length is a whole epoch's, since Lightning carries on counting from a checkpoint.
-    """
-
-    def __init__(self, rows: Callable[[], Iterator[int]], length: int) -> None:
-        self._rows = rows
-        self.num_samples = length
-        self.shuffle = True
-
-    def __iter__(self) -> Iterator[int]:
-        yield from self._rows()
