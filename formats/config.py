@@ -5,25 +5,29 @@ version 0.20 into 0.2, and a source called `no` into false.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from fractions import Fraction
 from typing import TypeVar
 
 import yaml
 
-from dprep.formats import storage
 from dprep.formats.errors import ConfigError, excerpt, list_choices
-from dprep.formats.text import detect_encoding
-from dprep.formats.units import MIB, format_size
+from dprep.formats.units import parse_count, parse_number
+from dprep.formats.yaml_file import read_yaml
 
 Parsed = TypeVar("Parsed")
 
-MAX_SIZE = 8 * MIB
-MAX_NESTING = 20
-_MAX_MERGES = 100
-_NUMBER = re.compile(r"([\d_]{0,30}\.?\d{0,30}(?:e[-+]?\d{1,2})?) ?([kmbgt%]?)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,6}")
-_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+_MOST_PARTS = 100
+_DOTTED = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+
+
+def spelling_among(name: str, names: Collection[str]) -> str | None:
+    """An accent is one character or two, which look the same."""
+    spellings = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+    return next((spelling for spelling in spellings if spelling in names), None)
 
 
 class Value:
@@ -38,28 +42,44 @@ class Value:
     def is_mapping(self) -> bool:
         return isinstance(self._node, yaml.MappingNode)
 
+    @property
+    def place(self) -> str:
+        return f"{self._file}, line {self._node.start_mark.line + 1}"
+
+    @property
+    def unquoted(self) -> str | None:
+        """The text, if it is one whose type YAML would guess."""
+        node = self._node
+        return node.value if isinstance(node, yaml.ScalarNode) and not node.style else None
+
     def error(self, problem: str, cure: str = "") -> ConfigError:
-        place = f"{self._file}, line {self._node.start_mark.line + 1}"
-        return ConfigError(": ".join(filter(None, (place, self._name, problem))), cure)
+        return ConfigError(": ".join(filter(None, (self.place, self._name, problem))), cure)
 
     def text(self) -> str:
         if not isinstance(self._node, yaml.ScalarNode) or _is_null(self._node):
             raise self.error("expected a single value")
+        if "\0" in self._node.value:
+            raise self.error(r"\0 in double quotes is a NUL", "Write the backslash twice.")
         return str(self._node.value)
 
+    def switch(self) -> bool:
+        if (value := SWITCHES.get(self.text().lower())) is None:
+            raise self.error(f"expected true or false, found {excerpt(self.text())}")
+        return value
+
     def number(self) -> Fraction:
-        """Exactly as typed: `0.7`, `70%`, `1_000`, `1e9` or `5B`. Never negative."""
-        match = _NUMBER.fullmatch(self.text().strip().lower())
-        try:
-            digits, unit = match.groups() if match else ("", "")
-            return Fraction(digits.replace("_", "")) * _FACTORS.get(unit, Fraction(1, 100))
-        except ValueError:
-            raise self.error(f"expected a number from 0 up, found {excerpt(self.text())}") from None
+        if (number := parse_number(self.text())) is None:
+            comma = re.fullmatch(r"\d+,\d+%?", self.text())
+            raise self.error(
+                f"expected a number from 0 up, found {excerpt(self.text())}",
+                "A comma could group digits or mark decimals: write 1000 or 0.5." if comma else "",
+            )
+        return number
 
     def count(self, least: int = 1, most: int = 2**53) -> int:
-        # Only in a whole number can a comma not be a decimal mark.
-        grouped = _GROUPED.fullmatch(self.text())
-        number = Fraction(self.text().replace(",", "")) if grouped else self.number()
+        if doubt := doubt_of_count(self.text()):
+            raise self.error(*doubt)
+        number = parse_count(self.text()) or self.number()
         if number.denominator != 1 or not least <= number <= most:
             raise self.error(
                 f"expected a whole number from {least} to {most:,}, found {excerpt(self.text())}"
@@ -76,18 +96,15 @@ class Value:
         """A list's items, or the parts of a value such as `98,1,1`."""
         if isinstance(self._node, yaml.SequenceNode):
             return self.items()
-        parts, mark = re.split(separators, self.text().strip()), self._node.start_mark
+        parts = re.split(separators, self.text().strip(), maxsplit=_MOST_PARTS)
+        mark = self._node.start_mark
         return [Value(self._file, self._name, yaml.ScalarNode("", part, mark)) for part in parts]
 
     def mapping(self, keys: Collection[str] | None = None) -> "Section":
         """The entries, which must all be among `keys` if those are given."""
         entries: dict[str, Value] = {}
         for key, node, merged in self._entries():
-            name = key.text()
-            if keys is not None and name not in keys:
-                raise key.error(
-                    f"unknown key {name!r}", f"The keys are: {list_choices(name, keys)}"
-                )
+            name = key.text() if keys is None else key.among(keys, "key")
             if name in entries and not merged:
                 raise key.error(f"the key {name!r} is given twice", "Remove one of them.")
             entries.setdefault(name, Value(self._file, f"{self._name}.{name}".lstrip("."), node))
@@ -95,14 +112,27 @@ class Value:
             self, {k: v for k, v in entries.items() if not keys or not _is_null(v._node)}
         )
 
+    def among(self, names: Collection[str], noun: str) -> str:
+        if (name := spelling_among(typed := self.text(), names)) is not None:
+            return name
+        cure = f"The {noun}s are: {list_choices(typed, names)}"
+        if re.fullmatch(r"\d+%?", typed):
+            cure += "\nBetween braces, a comma ends a value: write 1000 or 0.5."
+        raise self.error(f"unknown {noun} {excerpt(typed)}", cure)
+
+    def children(self) -> dict[str, "Value"]:
+        """A mapping's entries, unchecked, for a reader that has its own rules."""
+        entries = reversed([*self._entries()] if self.is_mapping else [])
+        return {
+            str(key._node.value): Value(self._file, self._name, node) for key, node, _ in entries
+        }
+
     def _entries(self) -> Iterator[tuple["Value", yaml.Node, bool]]:
         """Its own entries, and then those that `<<` merges in."""
         mappings = [self]
         for number, mapping in enumerate(mappings):
             if not mapping.is_mapping:
                 raise mapping.error("expected keys with values")
-            if len(mappings) > _MAX_MERGES:
-                raise self.error(f"more than {_MAX_MERGES} mappings are merged here")
             for key, node in mapping._node.value:
                 if key.tag == "tag:yaml.org,2002:merge":
                     mappings += Value(self._file, self._name, node).items()
@@ -128,33 +158,12 @@ def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
+def doubt_of_count(text: str) -> tuple[str, str] | None:
+    """The problem and the cure, if a full stop may be grouping digits."""
+    if not _DOTTED.fullmatch(text):
+        return None
+    return f"{text} could be {float(text):g} or {text.replace('.', '')}", "Write the one you mean."
+
+
 def read_config(path: str) -> Value:
-    if (storage.file_size(path) or 0) > MAX_SIZE:
-        raise ConfigError(f"{path} is over {format_size(MAX_SIZE)}, too large for a config")
-    data = storage.read(path)
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        text = data.decode(detect_encoding(data)).removeprefix("\ufeff")
-        _limit_nesting(path, yaml.parse(text, loader))
-        node = yaml.compose(text, loader)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: not UTF-8", "Save the file as UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = "Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
-        raise ConfigError(f"{path}, line {line}: invalid YAML: {error.problem}", cure) from error
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not a YAML config: {error}") from error
-    if node is None:
-        raise ConfigError(f"{path} is empty")
-    return Value(path, "", node)
-
-
-def _limit_nesting(path: str, events: Iterator[yaml.Event]) -> None:
-    depth = 0
-    for event in events:
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_NESTING:
-            raise ConfigError(f"{path} is nested more than {MAX_NESTING} levels deep")
+    return Value(path, "", read_yaml(path).root)

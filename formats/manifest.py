@@ -1,20 +1,35 @@
 """What a job leaves beside its data: a plan first, a receipt per task, and a manifest last."""
 
+import codecs
 import os
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.inputs import InputFile
+from dprep.formats.text import detect_encoding
 
 FORMAT_VERSION = 1
 _HEAD_BYTES = 128
 _SMALL_BYTES = 1 << 20
+_REORDERED = re.compile(r'\W*"(contents|files|fingerprint|recipe|outputs|result|stamp|tasks)"')
+_REWRITE = "Delete it, and run the command that wrote it again."
 
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class Catalog(Protocol):
+    def contradictions(self, sizes: Mapping[str, int], /) -> Iterator[str]:
+        """What its readers rely on and is not so, given the sizes of the manifest's files."""
+
+
+Checked = TypeVar("Checked", bound=Catalog)
 Contents = TypeVar("Contents")
 Document = TypeVar("Document")
 
@@ -36,7 +51,7 @@ class Recipe(Struct, kw_only=True):
 class OutputFile(Struct, frozen=True):
     name: str
     """Relative to the output folder."""
-    size: int
+    size: Count
     xxh3_128: str
 
 
@@ -79,7 +94,7 @@ class Output(Struct, frozen=True):
         return cls(folder, f".{name}.dprep", f".{name}.dprep/manifest.json")
 
     def path(self, name: str) -> str:
-        if os.path.isabs(name) or ".." in name.split("/"):
+        if os.path.isabs(name) or ".." in name.split("/") or "\0" in name:
             raise DamagedError(f"the job in {self.folder} names {name}, which lies outside it")
         return os.path.join(self.folder, name)
 
@@ -127,12 +142,15 @@ class Output(Struct, frozen=True):
         return _decode(self.path(self.manifest), manifest.contents, kind)
 
     def published_by(
-        self, job: str, kind: type[Contents]
-    ) -> tuple[Contents, list[OutputFile]] | None:
+        self, job: str, kind: type[Checked]
+    ) -> tuple[Checked, list[OutputFile]] | None:
         """The manifest's contents and files, if there is one and it is that job's."""
         if (manifest := self.read_manifest()) is None or manifest.recipe.job != job:
             return None
-        return self.read_contents(manifest, kind), manifest.files
+        contents = self.read_contents(manifest, kind)
+        for problem in contents.contradictions({file.name: file.size for file in manifest.files}):
+            raise DamagedError(f"{self.path(self.manifest)} is damaged: {problem}", _REWRITE)
+        return contents, manifest.files
 
     def job(self) -> str | None:
         """Which of dprep's jobs worked here last, if any."""
@@ -179,12 +197,17 @@ class _Header(Struct):
 def _read(path: str, kind: type[Document]) -> Document | None:
     if (data := storage.read_if_present(path, _SMALL_BYTES)) is None:
         return None
-    if b'"format_version"' not in data[:64]:
-        raise ForeignFileError(
-            f"{path} was not written by dprep, or is damaged", "Move it, or choose another folder."
-        )
+    head = data[:256].decode(encoding := detect_encoding(data), "replace")
+    # A formatter may have sorted the keys. Other files of this name can be huge.
+    if not (ours := '"format_version"' in head[:64]) and not _REORDERED.match(head):
+        raise _foreign(path)
     if len(data) == _SMALL_BYTES and (data := storage.read_if_present(path)) is None:
         return None
+    if encoding != "utf-8":
+        data = data.decode(encoding, "replace").encode()
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if not ours and not (b'"format_version"' in data and re.search(b'"(recipe|result)"', data)):
+        raise _foreign(path)
     if (version := _decode(path, data, _Header).format_version) > FORMAT_VERSION:
         raise OutputError(
             f"{path} has format version {version}, and this dprep reads up to {FORMAT_VERSION}",
@@ -193,10 +216,16 @@ def _read(path: str, kind: type[Document]) -> Document | None:
     return _decode(path, data, kind)
 
 
+def _foreign(path: str) -> ForeignFileError:
+    return ForeignFileError(
+        f"{path} was not written by dprep, or is damaged", "Move it, or choose another folder."
+    )
+
+
 def _decode(path: str, data: bytes | Raw, kind: type[Document]) -> Document:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:
-        raise DamagedError(
-            f"{path} is damaged: {error}", "Delete it, and run the command that wrote it again."
-        ) from error
+        if re.search(b"^<{7} ", data, re.MULTILINE):
+            raise DamagedError(f"{path} holds git's marks of a conflict", _REWRITE) from error
+        raise DamagedError(f"{path} is damaged: {error}", _REWRITE) from error

@@ -2,7 +2,6 @@
 
 import io
 import math
-import tokenize
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,10 +48,10 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a damaged header's escapes and old type names
             shape, fortran_order, dtype = read(head)
-    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+    except Exception as error:  # NumPy passes on whatever Python's parser and its dtypes raise
         message = f"{path} has no valid .npy header: {str(error)[:200]}"
         raise Finding(rule="header", file=path, message=message).error(_CURE) from error
-    if dtype.kind not in "biuf" or fortran_order or min(shape, default=0) < 0:
+    if dtype.kind not in "biuf" or fortran_order or not _is_possible(shape):
         found = "a pickle, which dprep never loads" if dtype.hasobject else f"{dtype} {shape}"
         problem = f"expected plain numbers in C order, found {found}"
         raise Finding.of("shape", path, problem).error()
@@ -61,6 +60,12 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
         claim = f"{dtype.name} values of shape {shape} take {layout.end - start:,}"
         raise Finding.of_size(path, end - start, layout.end - start, claim).error(_CURE)
     return layout
+
+
+def _is_possible(shape: tuple[int, ...]) -> bool:
+    """An empty array fits its file whatever its other sides claim, and NumPy still has limits."""
+    sides_sound = len(shape) <= 32 and all(type(side) is int and side >= 0 for side in shape)
+    return sides_sound and math.prod(filter(None, shape)) < 1 << 59
 
 
 def read_integers(path: str, width: tuple[int, ...] | None = ()) -> NpyLayout:

@@ -80,3 +80,12 @@ def planned_texts(folder, name="train_ds"):
 
 def flat(steps):
     return [text for step in steps for batch in step for text in batch]
+
+
+_AUDIO = {"type": "file", "channels": [0], "source": "a.wav"}
+_RECORDING = {"id": "a", "sources": [_AUDIO], "sampling_rate": 8, "num_samples": 16, "duration": 2}
+MONO_CUT = {"id": "a", "type": "MonoCut", "start": 0, "duration": 1.5, "channel": 0}
+MONO_CUT |= {"recording": _RECORDING, "custom": {"noise": _RECORDING}}
+MONO_CUT |= {"supervisions": [{"id": "a", "recording_id": "a", "start": 0, "duration": 1}]}
+MIXED_CUT = {"id": "b", "type": "MixedCut"}
+MIXED_CUT |= {"tracks": [{"type": "MonoCut", "offset": 0.5, "cut": MONO_CUT}]}

@@ -10,17 +10,16 @@ from typing import Any
 
 from dprep.formats import storage
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
-from dprep.formats.blend.config import BlendConfig, key_of, load_config
-from dprep.formats.blend.differences import differences
+from dprep.formats.blend.config import BlendConfig, load_config
 from dprep.formats.blend.exclusions import excluded_documents
 from dprep.formats.blend.ranges import Ranges, spelt
 from dprep.formats.blend.sources import Source, find_source, listing_order
+from dprep.formats.cache import cached, key_of, since_nearest
 from dprep.formats.config import Value
 from dprep.formats.errors import DamagedError, DprepError, InputError, NotBuiltError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.collection import ShardFinder
 
-_DIFFERENCES_SHOWN = 8
 _LONGEST_CHAIN = 100
 _KEY = re.compile("[0-9a-f]{32}")
 
@@ -97,9 +96,8 @@ class StoredBlend:
                 source = find_source(entry.name, moved, finder)
                 if source.fingerprint == entry.fingerprint:
                     return source
-        if (
-            source := find_source(entry.name, entry.paths, finder)
-        ).fingerprint != entry.fingerprint:
+        source = find_source(entry.name, entry.paths, finder)
+        if source.fingerprint != entry.fingerprint:
             raise DamagedError(
                 f"the data of source {entry.name} has changed since {self.output.folder} was built",
                 "Run `dprep blend build` on its config again.",
@@ -129,10 +127,7 @@ def _origin(config: BlendConfig, value: Value, chain: tuple[str, ...]) -> tuple[
 
 
 def cached_blends(cache_dir: str) -> Iterator[StoredBlend]:
-    for name in storage.list_folder(cache_dir):
-        with suppress(DprepError):  # another folder's trouble is not this blend's
-            if blend := StoredBlend.read(os.path.join(cache_dir, name)):
-                yield blend
+    return cached(cache_dir, StoredBlend.read)
 
 
 def is_blend(place: str) -> bool:
@@ -159,14 +154,6 @@ def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[Source] 
 def _miss(request: BlendRequest) -> NotBuiltError:
     config = request.config
     lines = [f"the blend of {config.path} is not built: {request.folder} has no manifest"]
-    changes = {
-        blend.catalog.key: list(differences(blend.catalog.config, request.canonical))
-        for blend in cached_blends(config.cache_dir)
-    }
-    if changes:
-        nearest = min(changes, key=lambda key: len(changes[key]))
-        lines.append(f"Since the nearest cached blend, {nearest}:")
-        lines += [f"  {change}" for change in changes[nearest][:_DIFFERENCES_SHOWN]]
-        if (more := len(changes[nearest]) - _DIFFERENCES_SHOWN) > 0:
-            lines.append(f"  and {more:,} more")
+    configs = {blend.catalog.key: blend.catalog.config for blend in cached_blends(config.cache_dir)}
+    lines += since_nearest("blend", configs, request.canonical)
     return NotBuiltError("\n".join(lines), f"Run: dprep blend build {shlex.quote(config.path)}")

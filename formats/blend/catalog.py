@@ -1,11 +1,15 @@
 """What a manifest says about a built blend. docs/formats.md describes its arrays."""
 
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.ranges import Ranges
+from dprep.formats.manifest import Count
 
 JOB = "blend build"
 STREAM_ARRAYS = "document_index.npy", "sample_index.npy", "shuffle_index.npy"
@@ -32,8 +36,8 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
     """From the blend's folder, for when the whole tree has been moved."""
     fingerprint: str
     weight: float
-    eod_id: int | None
-    shard_documents: list[int]
+    eod_id: Count | None
+    shard_documents: list[Count]
     excluded: Ranges = []
     """The documents that training no longer gets."""
     retired: bool = False
@@ -43,16 +47,16 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
 class Packing(Struct, frozen=True, kw_only=True):
     """Of one epoch."""
 
-    padding_tokens: int
-    split_documents: int
-    dropped_documents: int
-    lost_tokens: int
-    most_documents: int
+    padding_tokens: Count
+    split_documents: Count
+    dropped_documents: Count
+    lost_tokens: Count
+    most_documents: Count
     """In one sample."""
 
 
 class PhaseEntry(Struct, frozen=True):
-    end: int
+    end: Count
     """The samples from the start of the run to its end."""
     weights: dict[str, float]
 
@@ -61,7 +65,7 @@ class Ancestor(Struct, frozen=True):
     """A blend that was continued."""
 
     key: str
-    after_step: int
+    after_step: Count
     skip_steps: Ranges
 
 
@@ -70,39 +74,47 @@ class Stream(Struct, frozen=True, kw_only=True):
 
     files: str
     """What the names of its arrays start with. Empty if nothing is drawn."""
-    source: int
-    shard: int | None = None
+    source: Count
+    shard: Count | None = None
     """If set, `document_index` counts this shard's sequences, not the source's documents."""
-    tokens: int = 0
+    tokens: Count = 0
     """In one epoch."""
-    samples_per_epoch: int = 0
-    drawn: int = 0
-    epoch_ends: list[int] | None = None
+    samples_per_epoch: Count = 0
+    drawn: Count = 0
+    epoch_ends: list[Count] | None = None
     """Where each epoch ends, for a stream whose epochs may differ in length."""
-    left_out: int = 0
+    left_out: Count = 0
     """The samples that `skip_steps` and `exclude` took from epochs that were already cut."""
     packing: Packing | None = None
 
 
 class SplitIndex(Struct, frozen=True, kw_only=True):
-    samples: int
+    samples: Count
     files: str
     """What the names of its arrays start with. Empty for a lone stream, taken in its own order."""
     streams: list[Stream]
-    period: int | None = None
+    period: Count | None = None
     """If set, the arrays hold this many samples, and the order repeats them."""
+
+
+class _Config(Struct):
+    """The keys of a stored config that are read, and not only compared."""
+
+    samples: Count
+    global_batch_size: Annotated[int, Meta(ge=1)] | None
+    split: Annotated[str, Meta(pattern="^[1-9][0-9]*,[0-9]+,[0-9]+$", max_length=1000)]
 
 
 class BlendCatalog(Struct, frozen=True, kw_only=True):
     key: str
     config: dict[str, Any]
     """The canonical config, whose MD5 is `key`."""
-    sequence_length: int
-    dtype: str | None
+    sequence_length: Annotated[int, Meta(ge=1, lt=1 << 31)]
+    dtype: Annotated[str, Meta(pattern="^u?int(8|16|32|64)$")] | None
     """Of the tokens, if all shards agree."""
     sources: list[SourceEntry]
     splits: dict[Split, SplitIndex]
-    index_bytes: int
+    index_bytes: Count
     megatron_flags: list[str] | None
     warnings: list[str]
     cut: Cut = "concat"
@@ -113,6 +125,23 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     lineage: list[Ancestor] = []
     """The blend that this continues, then the one that that continued, and so on."""
 
+    def contradictions(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        try:
+            msgspec.convert(self.config, _Config)
+        except msgspec.ValidationError as error:
+            yield f"in its config: {error}"
+        if "train" not in self.splits:
+            yield "it has no training split"
+        for index in self.splits.values():
+            by_source = defaultdict(list)
+            for stream in index.streams:
+                by_source[stream.source].append(stream)
+            for source, streams in by_source.items():
+                if source >= len(self.sources):
+                    yield f"it draws from source {source}, and lists {len(self.sources)}"
+                elif not _fit(streams, self.sources[source]):
+                    yield f"its counts for source {self.sources[source].name} do not agree"
+
     def samples_shared_with(self, key: str) -> int | None:
         """How many first training samples are those of that blend, if this descends from it."""
         steps = []
@@ -121,3 +150,15 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
             if ancestor.key == key:
                 return min(steps) * int(self.config["global_batch_size"])
         return None
+
+
+def _fit(streams: list[Stream], source: SourceEntry) -> bool:
+    """Whether a source's streams in one split agree with it, and with one another."""
+    ends = [stream.epoch_ends or [] for stream in streams]
+    drawn = sum(stream.drawn for stream in streams)
+    return (
+        all(s.shard is None or s.shard < len(source.shard_documents) for s in streams)
+        and all(stream.samples_per_epoch for stream in streams if stream.packing)
+        and all(len(own) == len(ends[0]) and own == sorted(own) for own in ends)
+        and (not ends[0] or drawn <= sum(own[-1] for own in ends))
+    )

@@ -1,7 +1,5 @@
 """A blend's YAML, and the canonical form whose MD5 names its folder."""
 
-import hashlib
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -143,11 +141,6 @@ def normalized(weights: Sequence[float]) -> list[float]:
     return shares
 
 
-def key_of(canonical: Mapping[str, Any]) -> str:
-    text = json.dumps(canonical, sort_keys=True, separators=(",", ":"))
-    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
-
-
 def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     path = storage.absolute(path)
     top = read_config(path).mapping(_KEYS)
@@ -183,12 +176,12 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         top.get("megatron", _megatron),
         order,
         long_documents if packed else None,
-        read_steering(top, [source.name for source in sources], samples),
+        read_steering(top, dict.fromkeys(source.name for source in sources), samples),
     )
 
 
 def _choice(top: Section, key: str, choices: Sequence[str]) -> Any:
-    if (chosen := top.get(key, Value.text)) and chosen not in choices:
+    if (chosen := top.get(key, Value.text)) is not None and chosen not in choices:
         raise top[key].error(f"expected {' or '.join(choices)}, found {excerpt(chosen)}")
     return chosen
 
@@ -226,6 +219,10 @@ def _split(value: Value) -> tuple[Fraction, ...]:
     refuse_mixed_percent(value, parts)
     if not 1 <= len(shares) <= len(SPLITS) or not shares[0]:
         raise value.error("expected the shares of train, valid and test, with train's above 0")
+    if len(shares) == 1 and shares[0] not in (1, 100, 1000):
+        raise value.error(
+            "train's share alone does not say where the rest goes", "Write all three, as in 98,1,1."
+        )
     return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
 
 
@@ -264,10 +261,8 @@ def _megatron(value: Value) -> dict[str, str]:
             settings[key] = str(entry.count(_MEGATRON_COUNTS[key]))
         elif key not in MEGATRON_SWITCHES:
             settings[key] = entry.text()
-        elif entry.text().lower() in ("true", "yes"):
+        elif entry.switch():
             settings[key] = "true"
-        elif entry.text().lower() not in ("false", "no"):
-            raise entry.error("expected true or false")
     return settings
 
 

@@ -1,6 +1,7 @@
 """From lines of an input file to the documents that came from them."""
 
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import NamedTuple
@@ -23,6 +24,11 @@ class Lines(NamedTuple):
     """The line after the last."""
 
 
+def _parts(path: str) -> tuple[str, ...]:
+    """macOS stores an accent apart from its letter, and keyboards do not."""
+    return PurePath(unicodedata.normalize("NFC", path)).parts or ("",)
+
+
 class InputLines:
     """The input files behind some shards, given as the items of `Collection.shards` are."""
 
@@ -34,7 +40,7 @@ class InputLines:
         self._paths = {file.path for job, _ in self._jobs.values() for file in job.origin_files}
         self._by_name: dict[str, list[str]] = {}
         for path in sorted(self._paths):
-            self._by_name.setdefault(os.path.basename(path), []).append(path)
+            self._by_name.setdefault(_parts(path)[-1], []).append(path)
 
     def file(self, typed: str, folder: str) -> str:
         """The input at that path from `folder`, or else the only one whose path ends so.
@@ -44,9 +50,9 @@ class InputLines:
         exact = os.path.normpath(os.path.join(folder, os.path.expanduser(typed)))
         if (whole := typed if typed in self._paths else exact) in self._paths:
             return whole
-        tail = tuple(part for part in PurePath(typed).parts if part != "..")
-        named = self._by_name.get(os.path.basename(typed), [])
-        found = [path for path in named if PurePath(path).parts[-len(tail) :] == tail]
+        tail = tuple(part for part in _parts(typed) if part != "..") or ("",)
+        named = self._by_name.get(tail[-1], [])
+        found = [path for path in named if _parts(path)[-len(tail) :] == tail]
         if len(found) > 1:
             raise InputError(f"{typed} could be {' or '.join(found[:5])}", "Give more of its path.")
         if not found:

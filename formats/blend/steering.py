@@ -1,13 +1,13 @@
 """The keys of a config that steer a run: `phases`, `continue`, `skip_steps` and `exclude`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.config import Section, Value
-from dprep.formats.errors import excerpt, list_choices
+from dprep.formats.errors import excerpt
 
 KEYS = "phases", "continue", "skip_steps", "exclude"
 MAX_PHASES = 10_000
@@ -58,11 +58,11 @@ def read_steering(top: Section, sources: Collection[str], samples: int) -> Steer
             "`steps`, `samples` and `tokens` count from the start of the run: raise that.",
         )
 
-    def listed(key: str) -> list[Value]:
+    def listed(key: str, items: Callable[[Value], list[Value]]) -> list[Value]:
         places = (place for place in (top, section) if place and key in place.entries)
-        return [item for place in places for item in place[key].items()]
+        return [item for place in places for item in items(place[key])]
 
-    for item in listed("skip_steps"):
+    for item in (skipped := listed("skip_steps", _numbers)):
         if not section:
             raise item.error(
                 "there is no blend whose steps these are",
@@ -79,8 +79,8 @@ def read_steering(top: Section, sources: Collection[str], samples: int) -> Steer
         top.get("phases", lambda value: _phases(value, sources, samples, batch)) or [],
         section["from"] if section else None,
         after_step,
-        merged(steps for item in listed("skip_steps") for steps in _ranges(item, 1)),
-        [_exclusion(item, sources) for item in listed("exclude")],
+        merged(steps for item in skipped for steps in _ranges(item, 1)),
+        [_exclusion(item, sources) for item in listed("exclude", Value.items)],
     )
 
 
@@ -134,10 +134,7 @@ def _exclusion(item: Value, sources: Collection[str]) -> Exclusion:
         return Exclusion(item, file, None, _all_ranges(entries[file], 1))
     if "source" in entries:
         section = item.mapping(("source", "documents"))
-        if (name := section["source"].text()) not in sources:
-            raise item.error(
-                f"unknown source {name!r}", f"The sources are: {list_choices(name, sources)}"
-            )
+        name = section["source"].among(sources, "source")
         return Exclusion(item, None, name, _all_ranges(section["documents"], 0))
     section = item.mapping(("file", "line", "lines"))
     given = section.entries.get("line") or section["lines"]
@@ -147,7 +144,18 @@ def _exclusion(item: Value, sources: Collection[str]) -> Exclusion:
 
 
 def _all_ranges(value: Value, least: int) -> Ranges:
-    return [found for item in value.items() for found in _ranges(item, least)]
+    return [found for item in _numbers(value) for found in _ranges(item, least)]
+
+
+def _numbers(value: Value) -> list[Value]:
+    """A list's items. YAML takes `[12,034]` for two."""
+    for item in (items := value.items())[1:]:
+        if re.match(r"0\d\d(?!\d)", item.text()) and not items[0].text().startswith("0"):
+            raise item.error(
+                f"the comma before {excerpt(item.text())} could group digits or separate numbers",
+                "Leave out the comma, or the zeros.",
+            )
+    return items
 
 
 def _ranges(value: Value, least: int, text: str | None = None) -> Ranges:

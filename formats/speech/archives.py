@@ -7,10 +7,15 @@ from typing import Any, BinaryIO, NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.compression import detect_compression
-from dprep.formats.errors import InputError, extra_needed
+from dprep.formats.errors import InputError, excerpt, extra_needed
+from dprep.formats.units import MIB
 
 with extra_needed("speech-build"):
     import soundfile
+
+MAX_TAR_HEADER = MIB
+_MALFORMED = ValueError, IndexError, OverflowError, RecursionError
+"""What tarfile lets through from a damaged header."""
 
 
 class TarMember(NamedTuple):
@@ -32,12 +37,20 @@ def tar_members(path: str) -> Iterator[TarMember]:
             f"{path} is compressed with {compression}, so it cannot be read at random",
             "Decompress it to a plain .tar.",
         )
+    size = storage.file_size(path) or 0
     try:
-        with storage.open_read(path) as file, tarfile.open(fileobj=file, mode="r:") as tar:
-            for info in tar:
-                if info.isreg() and not info.issparse():
-                    yield TarMember(info.name, info.offset_data, info.size)
-    except (tarfile.TarError, OSError) as error:
+        with storage.open_read(path) as file:
+            headers: Any = _Headers(file, TarMember(path, 0, size))
+            with tarfile.open(fileobj=headers, mode="r:") as tar:
+                for info in tar:
+                    regular = info.isreg() and not info.issparse()
+                    start, end = info.offset_data, info.offset_data + info.size * regular
+                    # A negative size would lead back to the same header for ever.
+                    if not start <= end <= min(size, tar.offset):
+                        raise tarfile.ReadError(f"{excerpt(info.name)} does not fit in it")
+                    if regular:
+                        yield TarMember(info.name, start, info.size)
+    except (tarfile.TarError, OSError, *_MALFORMED) as error:
         raise InputError(f"{path} is not a whole tar: {error}", "Copy it again.") from error
 
 
@@ -73,3 +86,12 @@ class _Window:
         data = self._file.read(max(0, min(size, self._member.size - self._position)))
         self._position += len(data)
         return data
+
+
+class _Headers(_Window):
+    """A tar, for a reader that believes whatever length an extended header claims."""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_TAR_HEADER:
+            raise tarfile.ReadError(f"a header claims {size:,} bytes")
+        return super().read(size)

@@ -3,23 +3,20 @@
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.differences import differences
-from dprep.formats.errors import DprepError, InputError, NotBuiltError
+from dprep.formats.cache import cached, since_nearest
+from dprep.formats.errors import InputError, NotBuiltError
 from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.speech.catalog import JOB, PlannedSet, Shard, SpeechCatalog
 
 if TYPE_CHECKING:  # opening a folder needs no OmegaConf
     from dprep.formats.speech.config import SpeechConfig
-
-_DIFFERENCES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -100,10 +97,7 @@ def _change(now: Shard, then: Shard, checksum: str) -> str | None:
 
 def cached_plans(config: "SpeechConfig") -> Iterator[StoredPlan]:
     for cache_dir in config.cache_dirs:
-        for name in storage.list_folder(cache_dir):
-            with suppress(DprepError):  # another folder's trouble is not this plan's
-                if plan := StoredPlan.read(os.path.join(cache_dir, name)):
-                    yield plan
+        yield from cached(cache_dir, StoredPlan.read)
 
 
 def build_advice(config: "SpeechConfig", world_size: int | str) -> str:
@@ -114,14 +108,8 @@ def build_advice(config: "SpeechConfig", world_size: int | str) -> str:
 def _miss(config: "SpeechConfig", world_size: int) -> NotBuiltError:
     wanted, folder = config.canonical(world_size), config.folder(world_size)
     lines = [f"no speech plan is built for world size {world_size}: {folder} has no manifest"]
-    changes = [
-        (plan.catalog.key, list(differences(plan.catalog.config, wanted)))
-        for plan in cached_plans(config)
+    configs = {plan.catalog.key: plan.catalog.config for plan in cached_plans(config)}
+    lines += since_nearest("plan", configs, wanted) or [
+        "If it was built from another working directory, set dprep.cache_dir in full."
     ]
-    if changes:
-        key, nearest = min(changes, key=lambda change: len(change[1]))
-        lines += [f"Since the nearest cached plan, {key}:"]
-        lines += [f"  {change}" for change in nearest[:_DIFFERENCES_SHOWN]]
-    else:
-        lines += ["If it was built from another working directory, set dprep.cache_dir in full."]
     return NotBuiltError("\n".join(lines), build_advice(config, world_size))

@@ -1,14 +1,17 @@
 """What a speech plan's manifest says: its sets, their sources, and the files of each."""
 
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dprep.formats.inputs import InputFile
+from dprep.formats.manifest import Count
 
 JOB = "speech build"
 KEY_VERSION = 2
 """Raised whenever the same config would give other files."""
+MAX_WORLD_SIZE = 1 << 20
 TRAIN = "train_ds"
 SECTIONS = (TRAIN, "validation_ds", "test_ds", "predict_ds")
 
@@ -35,7 +38,7 @@ class Source(Struct, frozen=True, kw_only=True):
     shards: list[Shard]
     weight: str
     """The share of its pool, as a fraction."""
-    pool: int
+    pool: Count
     """Sources in one pool divide its weight by their sizes."""
     tags: dict[str, Any]
     text_field: str
@@ -45,19 +48,19 @@ class Source(Struct, frozen=True, kw_only=True):
 class Settings(Struct, frozen=True, kw_only=True):
     """The keys of a section that decide its batches, under NeMo's names."""
 
-    batch_size: int | None
+    batch_size: Count | None
     batch_duration: float | None
     quadratic_duration: float | None
-    num_buckets: int
+    num_buckets: Count
     """1 without bucketing."""
     bucket_duration_bins: list[float] | None
-    bucket_batch_size: list[int] | None
+    bucket_batch_size: list[Count] | None
     min_duration: float | None
     max_duration: float | None
     shuffle: bool
-    seed: int
+    seed: Count
     force_finite: bool
-    sample_rate: int
+    sample_rate: Count
     channel_selector: int | str | None
 
 
@@ -65,14 +68,14 @@ class Part(Struct, frozen=True, kw_only=True):
     """The index of a manifest, or of a stretch of a long one."""
 
     name: str
-    source: int
-    shard: int
+    source: Count
+    shard: Count
     manifest_checksum: str
-    cuts: int = 0
-    skipped: int = 0
+    cuts: Count = 0
+    skipped: Count = 0
     """Lines that are marked to be left out."""
     numbering: Literal["line", "item"] = "line"
-    doubts: dict[str, tuple[int, int]] = {}
+    doubts: dict[str, tuple[Count, Count]] = {}
     """For each thing that is odd but allowed: how many lines have it, and the first."""
 
     @property
@@ -83,13 +86,13 @@ class Part(Struct, frozen=True, kw_only=True):
 class SourceUse(Struct, frozen=True, kw_only=True):
     name: str
     type: SourceType
-    cuts: int
+    cuts: Count
     """Those kept: all but the dropped."""
     hours: float
-    dropped: dict[str, int]
+    dropped: dict[str, Count]
     """By reason."""
     dropped_hours: float
-    drawn: int
+    drawn: Count
     """How many of the plan's cuts come from it."""
     drawn_hours: float
     share: float
@@ -98,18 +101,18 @@ class SourceUse(Struct, frozen=True, kw_only=True):
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
-    steps: int
-    batches: int
-    epoch_ends: list[int]
+    steps: Count
+    batches: Count
+    epoch_ends: list[Count]
     """How many steps are done at the end of each epoch."""
     bucket_duration_bins: list[float] | None
     padding: float
     """The share of the batches' seconds that is padding."""
-    splits: int
+    splits: Count
     """Batches that were halved to give every rank one."""
-    deferred: int
+    deferred: Count
     """Cuts that sat out an epoch, because no split could even out the ranks."""
-    shared: int = 0
+    shared: Count = 0
     """Cuts that went to several ranks in an epoch, because they repeat too often for one."""
     sources: list[SourceUse]
 
@@ -134,8 +137,21 @@ class SpeechCatalog(Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
     folder: str
     """Where it was built, to find data that has moved along with it."""
-    world_size: int
+    world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
     sets: list[PlannedSet]
+
+    def contradictions(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        if not self.sets or not all(each.parts and each.schedule.epoch_ends for each in self.sets):
+            yield "it has no set, or one without cuts or epochs"
+        for each in self.sets:
+            names = [*schedule_files(each.stem), *(n for part in each.parts for n in part.files)]
+            yield from (f"{name} is not among its files" for name in names if name not in sizes)
+            for part in each.parts:
+                sources = each.sources[part.source : part.source + 1]
+                if not sources or part.shard >= len(sources[0].shards):
+                    yield f"{part.name} is of a shard that it does not list"
+                elif part.cuts > sizes.get(part.files[2], 0):
+                    yield f"{part.name} cannot hold {part.cuts:,} cuts"
 
 
 def schedule_files(stem: str) -> tuple[str, str]:

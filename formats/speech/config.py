@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,10 +11,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from dprep.formats import storage
-from dprep.formats.blend.config import key_of
+from dprep.formats.cache import key_of
 from dprep.formats.errors import UsageError, list_choices
 from dprep.formats.manifest import Output
-from dprep.formats.speech.catalog import KEY_VERSION, SECTIONS, TRAIN, Settings, Source
+from dprep.formats.speech.catalog import (
+    KEY_VERSION,
+    MAX_WORLD_SIZE,
+    SECTIONS,
+    TRAIN,
+    Settings,
+    Source,
+)
 from dprep.formats.speech.keys import refuse_others
 from dprep.formats.speech.paths import local_path, places_of
 from dprep.formats.speech.sources import PATH_KEYS, SOURCE_KEYS, given, read_sources
@@ -22,7 +30,6 @@ from dprep.formats.speech.tree import Node
 Parsed = TypeVar("Parsed")
 ConfigLike = str | os.PathLike[str] | Mapping[Any, Any]
 
-MAX_WORLD_SIZE = 1 << 20
 MAX_EPOCHS = 100_000
 MAX_BUCKETS = 10_000
 
@@ -90,7 +97,7 @@ def load_config(config: ConfigLike) -> SpeechConfig:
     top = Node.of(config) if isinstance(config, Mapping) else Node.load(storage.absolute(config))
     data = _data(top)
     entries = data.entries()
-    own = _own_keys(data)
+    own = _own_keys(top, data)
     if "epochs" in own and "steps" in own:
         raise own["steps"].error("epochs is given too", "Keep one of them.")
     ignore = [item.text() for item in own["ignore"].items()] if "ignore" in own else []
@@ -110,13 +117,25 @@ def load_config(config: ConfigLike) -> SpeechConfig:
 def _data(top: Node) -> Node:
     """The mapping that holds the sections: speechlm2 calls it `data`, and ASR recipes `model`."""
     for node in (top, *map(top.entries().get, ("data", "model"))):
-        if node and node.is_set and node.is_mapping and node.entries().keys() & SECTIONS:
-            return node
+        if node and node.is_set and node.is_mapping:
+            _refuse_misspelt(entries := node.entries())
+            if entries.keys() & SECTIONS:
+                return node
     raise top.error(f"found none of {', '.join(SECTIONS)}", "Put them at the top, or under data.")
 
 
-def _own_keys(data: Node) -> dict[str, Node]:
-    inside, outside = given(data.entries(), ["dprep"]).get("dprep"), data.neighbour("dprep")
+def _refuse_misspelt(entries: Mapping[str, Node]) -> None:
+    """Other keys here are the model's, so a section under another spelling would go unread."""
+    for key, node in entries.items():
+        meant = re.sub(r"[\s-]+", "_", key.strip().lower())
+        if meant in (*SECTIONS, "dprep") and meant not in entries:
+            raise node.error(f"expected the key {meant!r}, found {key!r}", "Spell it that way.")
+
+
+def _own_keys(top: Node, data: Node) -> dict[str, Node]:
+    inside = given(data.entries(), ["dprep"]).get("dprep")
+    above = {} if data is top else given(top.entries(), ["dprep"])
+    outside = above.get("dprep") or data.neighbour("dprep")
     if inside and outside:
         raise inside.error("dprep is also given a level above", "Keep one of them.")
     entries = node.entries() if (node := inside or outside) else {}

@@ -13,13 +13,14 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.compression import decompress, detect_compression
 from dprep.formats.errors import InputError, excerpt
+from dprep.formats.speech.json_items import JsonItems, LongItemError
 from dprep.formats.text import NOT_UTF8_CURE, LongLine, detect_encoding, to_utf8, whole_lines
-from dprep.formats.units import KIB, MIB, format_size
+from dprep.formats.units import KIB, MIB
 
 Entry = dict[str, Any]
 
 MAX_LINE = 16 * MIB
-MAX_ARRAY = 128 * MIB
+"""Or an item of an array."""
 PIECE_SIZE = 16 * MIB
 _BLOCK = 64 * KIB
 
@@ -89,41 +90,53 @@ class Manifest:
         number = piece.lines_before
         for block in whole_lines(self._text(piece), MAX_LINE):
             if isinstance(block, LongLine):
-                raise InputError(f"{self.place(number + 1)} is over {format_size(MAX_LINE)} long")
+                raise self._too_long(number + 1)
+            if block.isspace():
+                number += block.count(b"\n")
+                continue
             for line in block.split(b"\n")[:-1]:
                 number += 1
                 if line and not line.isspace():
                     yield number, self._parse(line, number)
 
     def _items(self) -> Iterator[tuple[int, Any]]:
-        text = bytearray()
-        for block in self._text(Piece()):
-            text += block
-            if len(text) > MAX_ARRAY:
-                raise InputError(
-                    f"{self.path} is one JSON array of over {format_size(MAX_ARRAY)}",
-                    "Save it with one object on each line.",
-                )
-        return enumerate(self._parse(text, 1), 1)
+        items, number = JsonItems(self._text(Piece()), MAX_LINE), 0
+        try:
+            for number, item in enumerate(items, 1):
+                yield number, item
+        except LongItemError:
+            raise self._too_long(number + 1) from None
+        except (ValueError, RecursionError) as error:
+            raise self._invalid(error, items.lines_before + 1) from error
 
-    def _parse(self, text: bytes | bytearray, line: int) -> Any:
+    def _parse(self, text: bytes, line: int) -> Any:
         try:
             return msgspec.json.decode(text)
         except (ValueError, RecursionError):
             pass
         try:  # Python's own also reads the NaN that it writes, and says where it stopped.
             return json.loads(text.decode().removeprefix("\ufeff"))
-        except UnicodeDecodeError as error:
-            line += text.count(b"\n", 0, error.start)
-            raise InputError(f"{self.path}, line {line}: not UTF-8", NOT_UTF8_CURE) from error
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{self.path}, line {line + error.lineno - 1}: invalid JSON at column "
-                f"{error.colno}: {error.msg}",
-                "Mend or remove the line. Each line holds one whole object.",
-            ) from error
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{self.path}, line {line}: invalid JSON: {error}") from error
+            raise self._invalid(error, line) from error
+
+    def _invalid(self, error: Exception, line: int) -> InputError:
+        """`line` is where the text that was being parsed starts."""
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object.count(b"\n", 0, error.start)
+            return InputError(f"{self.path}, line {line}: not UTF-8", NOT_UTF8_CURE)
+        if not isinstance(error, json.JSONDecodeError):
+            return InputError(f"{self.path}, line {line}: invalid JSON: {error}")
+        place = f"{self.path}, line {line + error.lineno - 1}: invalid JSON at"
+        if self.is_array:
+            found = excerpt(error.doc[error.pos : error.pos + 30])
+            return InputError(f"{place} {found}: {error.msg}", "Mend the array.")
+        return InputError(
+            f"{place} column {error.colno}: {error.msg}",
+            "Mend or remove the line. Each line holds one whole object.",
+        )
+
+    def _too_long(self, number: int) -> InputError:
+        return InputError(f"{self.place(number)} is over {MAX_LINE // MIB} MiB long")
 
     @contextmanager
     def _named(self) -> Iterator[None]:

@@ -7,10 +7,12 @@ from dprep.formats import storage
 from dprep.formats.speech.tree import Node
 
 MAX_SHARDS = 100_000
+_MOST_CHARACTERS = 1 << 25
+"""Of all the names that one pattern stands for."""
 
 # NeMo takes several spellings of a brace, since shells and Hydra each claim some.
 _RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d{1,9})\.\.(\d{1,9})(?:_CL_|[})\]>])")
-_CHOICE = re.compile(r"(?:_OP_|\{)([^{}]*?,[^{}]*?)(?:_CL_|\})")
+_CHOICE = re.compile(r"(?:_OP_|\{)((?:(?!_OP_)[^{},])*,[^{}]*?)(?:_CL_|\})")
 
 
 def local_path(node: Node) -> str:
@@ -32,6 +34,8 @@ def locate(node: Node, name: str | None = None) -> str:
     if found := next(filter(storage.stat, places), None):
         return found
     cure = "Check the path." if os.path.isabs(name) else "It is relative to the working directory."
+    if "*" in name:
+        cure = "NeMo takes no globs: list the files, or write a range such as {0..511}."
     raise node.error(f"{places[0]} does not exist", cure)
 
 
@@ -43,7 +47,8 @@ def locate_shards(node: Node) -> list[str]:
 
 def _expand(node: Node) -> list[str]:
     names: list[str] = []
-    waiting = [local_path(node)]
+    waiting = [pattern := local_path(node)]
+    most = min(MAX_SHARDS, _MOST_CHARACTERS // max(1, len(pattern)))
     while waiting:
         name = waiting.pop()
         if match := _RANGE.search(name):
@@ -57,7 +62,8 @@ def _expand(node: Node) -> list[str]:
         else:
             names.append(name)
             continue
+        if len(names) + len(waiting) + len(parts) > most:
+            raise node.error(f"the pattern stands for more than {most:,} files")
         waiting += [name[: match.start()] + part + name[match.end() :] for part in reversed(parts)]
-        if len(names) + len(waiting) > MAX_SHARDS:
-            raise node.error(f"the pattern stands for more than {MAX_SHARDS:,} files")
-    return names
+    # Braces within braces are opened first, which repeats the choices beside them.
+    return list(dict.fromkeys(names))

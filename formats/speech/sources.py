@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cache
 from typing import Any, get_args
 
 from dprep.formats import storage
-from dprep.formats.errors import InputError, list_choices
+from dprep.formats.errors import DprepError, list_choices
 from dprep.formats.inputs import InputFile, identify, natural_key
 from dprep.formats.speech.catalog import Shard, Source, SourceType
 from dprep.formats.speech.keys import refuse_others
@@ -36,13 +37,13 @@ class _Inherited:
     tags: dict[str, Any] = field(default_factory=dict)
     text_field: str = "text"
     lang_field: str = "lang"
-    depth: int = 0
 
 
 def read_sources(
     place: Node, entries: Mapping[str, Node], ignore: Collection[str], *, finite: bool
 ) -> list[Source]:
     walk = _Walk(ignore, finite)
+    walk.count(entries, 0)
     walk.visit(place, entries, _Inherited())
     return walk.sources
 
@@ -61,6 +62,23 @@ class _Walk:
     def __init__(self, ignore: Collection[str], finite: bool) -> None:
         self.sources: list[Source] = []
         self._ignore, self._finite = ignore, finite
+        self._load = cache(Node.load)
+        self._counts: dict[tuple[int, int], tuple[Node, int]] = {}
+
+    def count(self, entries: Mapping[str, Node], depth: int) -> int:
+        """The sources, before any is opened. A group that is met again is not walked again."""
+        paths = given(entries, PATH_KEYS)
+        if (node := paths.pop("input_cfg", None)) is None:
+            return max((len(path.value) for path in paths.values() if path.is_list), default=1)
+        if depth >= MAX_GROUP_DEPTH:
+            raise node.error(f"groups are nested more than {MAX_GROUP_DEPTH} deep")
+        group = self._members(node)
+        if (key := (id(group.value), depth)) not in self._counts:
+            total = sum(self.count(item.entries(), depth + 1) for item in group.items())
+            self._counts[key] = group, total  # which keeps its id from being used again
+        if (total := self._counts[key][1]) > MAX_SOURCES:
+            raise node.error(f"there are more than {MAX_SOURCES:,} sources")
+        return total
 
     def visit(self, place: Node, entries: Mapping[str, Node], above: _Inherited) -> None:
         fields = {k: node.text() for k, node in given(entries, _FIELD_KEYS).items()}
@@ -80,10 +98,11 @@ class _Walk:
         else:
             self._leaves(key, node, tars, above)
 
+    def _members(self, node: Node) -> Node:
+        return node if node.is_list else self._load(locate(node))
+
     def _group(self, node: Node, above: _Inherited) -> None:
-        if above.depth >= MAX_GROUP_DEPTH:
-            raise node.error(f"groups are nested more than {MAX_GROUP_DEPTH} deep")
-        items = (node if node.is_list else Node.load(locate(node))).items()
+        items = self._members(node).items()
         members = [item.entries() for item in items]
         weights = [given(entries, ["weight"]).get("weight") for entries in members]
         shares = _shares(items, weights) or [Fraction(1, len(items))] * len(items)
@@ -98,18 +117,18 @@ class _Walk:
                         "Set force_finite on the section, or lower this entry's weight.",
                     )
             tags = {
-                key: tag.plain()
+                key: _tag(key, tag)
                 for tags in given(entries, ["tags"]).values()
                 for key, tag in tags.entries().items()
             }
-            inherited = replace(
-                above, weight=above.weight * share, tags=tags | above.tags, depth=above.depth + 1
-            )
+            inherited = replace(above, weight=above.weight * share, tags=tags | above.tags)
             self.visit(item, entries, inherited)
 
     def _leaves(self, key: str, node: Node, tars: Node | None, above: _Inherited) -> None:
         """One path, or a list of `path`, `[path]` or `[path, weight]`."""
         items = node.items() if node.is_list else [node]
+        if len(items) > MAX_SOURCES:
+            raise node.error(f"there are more than {MAX_SOURCES:,} sources")
         rows = [item.items() if item.is_list else [item] for item in items]
         if wide := next((row for row in rows if len(row) > 2), None):
             raise wide[2].error("expected only a path and its weight")
@@ -119,8 +138,6 @@ class _Walk:
         shares = _shares(items, [row[1] if len(row) == 2 else None for row in rows])
         pool = len(self.sources)
         for number, ((path, *_), archive) in enumerate(zip(rows, archives, strict=True)):
-            if len(self.sources) >= MAX_SOURCES:
-                raise path.error(f"there are more than {MAX_SOURCES:,} sources")
             kind, shards = _shards(key, path, archive)
             source = Source(
                 name=shards[0].manifest.path if path.is_mapping else path.text(),
@@ -133,6 +150,11 @@ class _Walk:
                 lang_field=above.lang_field,
             )
             self.sources.append(source)
+
+
+def _tag(key: str, node: Node) -> Any:
+    """Norwegian is `no`, which YAML reads as false."""
+    return node.text() if "lang" in key and node.unquoted == "no" else node.plain()
 
 
 def _check_type(item: Node, entries: Mapping[str, Node]) -> None:
@@ -179,7 +201,7 @@ def _identify(node: Node, path: str) -> InputFile:
 
 def _first_audio(manifest: str) -> str:
     # Whatever is wrong here, the build names with its line.
-    with suppress(InputError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
+    with suppress(DprepError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
         _, entry = next(Manifest(manifest).entries())
         name = entry.get("audio_filepath") or next(audio_sources(entry))["source"]
         if storage.file_size(path := beside(manifest, name)):

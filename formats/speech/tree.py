@@ -4,26 +4,30 @@ import inspect
 import io
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dprep.formats import storage
-from dprep.formats.config import read_config
+from dprep.formats.config import SWITCHES, Value, doubt_of_count
 from dprep.formats.errors import ConfigError, excerpt, extra_needed
-from dprep.formats.text import detect_encoding
+from dprep.formats.units import parse_count
+from dprep.formats.yaml_file import read_yaml
 
 with extra_needed("speech-build"):
     from omegaconf import DictConfig, ListConfig, OmegaConf
     from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+MAX_VALUES = 500_000
+
 # From 2.4, OmegaConf stops at 10,000 nodes, which a vocabulary or a long input_cfg exceeds.
-_LIMIT: dict[str, Any] = {"max_yaml_expanded_nodes": 500_000}
+_LIMIT: dict[str, Any] = {"max_yaml_expanded_nodes": MAX_VALUES}
 if not _LIMIT.keys() <= inspect.signature(OmegaConf.load).parameters.keys():
     _LIMIT = {}
 
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOT_DECIMAL = re.compile(r"[-+]?(0[0_]*[1-7][0-7_]+|[\d_]+(:[\d._]+)+)")
+"""What YAML reads in base 8 or 60."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,30 @@ class Node:
     name: str
     _parent: Any
     _key: Any
+    _typed: Value | None = None
+    """The same place in the file, for its line and for what YAML has guessed."""
 
     @classmethod
     def load(cls, path: str) -> "Node":
-        read_config(path)  # for its limits, and for errors that name the line
-        data = storage.read(path)
-        text = data.decode(detect_encoding(data)).removeprefix("\ufeff")
+        text, root = read_yaml(path, MAX_VALUES)
         try:
-            return cls(path, "", [OmegaConf.load(io.StringIO(text), **_LIMIT)], 0)
+            loaded = OmegaConf.load(io.StringIO(text), **_LIMIT)
         except Exception as error:  # PyYAML's, OmegaConf's and its grammar's share no base
             raise ConfigError(f"{path} is not a config that OmegaConf reads: {error}") from error
+        return cls(path, "", [loaded], 0, Value(path, "", root))
 
     @classmethod
     def of(cls, config: Mapping[Any, Any]) -> "Node":
         if not isinstance(config, DictConfig):
-            config = OmegaConf.create(dict(config), flags={"allow_objects": True})
+            try:
+                config = OmegaConf.create(dict(config), flags={"allow_objects": True})
+            except OmegaConfBaseException as error:
+                raise ConfigError(f"this is not a config that OmegaConf reads: {error}") from error
         return cls(None, "", [config], 0)
 
     def error(self, problem: str, cure: str = "") -> ConfigError:
-        return ConfigError(": ".join(filter(None, (self.file, self.name, problem))), cure)
+        place = self._typed.place if self._typed else self.file
+        return ConfigError(": ".join(filter(None, (place, self.name, problem))), cure)
 
     @cached_property
     def value(self) -> Any:
@@ -77,19 +86,28 @@ class Node:
     def is_list(self) -> bool:
         return isinstance(self.value, ListConfig)
 
+    @property
+    def unquoted(self) -> str | None:
+        """As it was typed, if it was typed here and YAML has guessed its type."""
+        text = self._typed.unquoted if self._typed else None
+        return None if text and "${" in text else text
+
     def entries(self) -> dict[str, "Node"]:
         if not self.is_mapping:
             raise self._expected("keys with values")
+        typed = self._typed.children() if self._typed else {}
         return {
-            str(key): Node(self.file, f"{self.name}.{key}".lstrip("."), self.value, key)
+            str(key): self._child(f"{self.name}.{key}".lstrip("."), key, typed.get(str(key)))
             for key in self.value
         }
 
     def items(self) -> list["Node"]:
         if not self.is_list or not self.value:
             raise self._expected("a list of one item or more")
-        numbers = range(len(self.value))
-        return [Node(self.file, f"{self.name}[{at}]", self.value, at) for at in numbers]
+        typed = dict(enumerate(self._typed.items() if self._typed else ()))
+        return [
+            self._child(f"{self.name}[{at}]", at, typed.get(at)) for at in range(len(self.value))
+        ]
 
     def neighbour(self, key: str) -> "Node | None":
         """The mapping under `key` beside this one, even if only this one was handed over."""
@@ -110,19 +128,24 @@ class Node:
         return json.loads(json.dumps(value, default=str))
 
     def text(self) -> str:
-        if self.value is None or self.is_mapping or self.is_list:
-            raise self._expected("a single value")
-        return str(self.value)
+        text = self._scalar()
+        if not isinstance(self.value, str) and self.unquoted not in (None, text):
+            raise self._misread("Put it in quotes.")
+        if "\0" in text:
+            raise self.error(r"\0 in double quotes is a NUL", "Write the backslash twice.")
+        return text
 
     def switch(self) -> bool:
-        if (value := _SWITCHES.get(self.text().lower())) is None:
+        if (value := SWITCHES.get(self._scalar().lower())) is None:
             raise self._expected("true or false")
         return value
 
     def number(self) -> float:
         """Text counts too, since that is what `${oc.env:...}` gives."""
+        if not isinstance(self.value, str) and _NOT_DECIMAL.fullmatch(self.unquoted or ""):
+            raise self._misread("Write it in plain decimals, without a 0 in front.")
         try:
-            if not math.isnan(number := float(self.text())):
+            if not math.isnan(number := float(self._scalar())):
                 return number
         except ValueError:
             pass
@@ -134,9 +157,24 @@ class Node:
         return number
 
     def count(self, least: int = 1, most: int = 2**31 - 1) -> int:
-        if not (number := self.number()).is_integer() or not least <= number <= most:
+        if doubt := doubt_of_count(self.unquoted or self._scalar()):
+            raise self.error(*doubt)
+        spelt = parse_count(self.value) if isinstance(self.value, str) else None
+        number = self.number() if spelt is None else spelt
+        if not least <= number <= most or number % 1:
             raise self._expected(f"a whole number from {least} to {most:,}")
         return int(number)
+
+    def _child(self, name: str, key: Any, typed: Value | None) -> "Node":
+        return Node(self.file, name, self.value, key, typed)
+
+    def _scalar(self) -> str:
+        if self.value is None or self.is_mapping or self.is_list:
+            raise self._expected("a single value")
+        return str(self.value)
+
+    def _misread(self, cure: str) -> ConfigError:
+        return self.error(f"YAML reads {self.unquoted} as {self.value}", cure)
 
     def _expected(self, what: str) -> ConfigError:
         found = "null" if self.value is None else excerpt(str(self.value))

@@ -23,13 +23,13 @@ def is_url(path: str) -> bool:
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """The one spelling of a path or URL. A URL that holds credentials is refused unrepeated."""
-    if not is_url(text := os.fspath(path)):
+    if not is_url(text := _without_nul(os.fspath(path))):
         if isinstance(path, os.PathLike) and (bent := re.match(r"(s3a?|gc?s|az|abfss?):/", text)):
             raise UsageError(f"the {bent[1]}:// URL was passed as a Path", "Pass it as a string.")
         return os.path.abspath(os.path.expanduser(text))
     scheme, _, rest = text.partition("://")
     if (scheme := scheme.lower()) == "file":
-        return os.path.abspath(unquote(rest.removeprefix("localhost")))
+        return os.path.abspath(_without_nul(unquote(rest.removeprefix("localhost"))))
     if ":" in scheme:
         raise UsageError(f"{scheme}:// is a chain of file systems", "Give the plain URL.")
     bucket = rest.partition("/")[0]
@@ -46,6 +46,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
     if not bucket or place.partition("/")[0] != bucket or re.search(r"[*?[]", bucket):
         raise UsageError(f"{text} names no bucket", f"Write it as {scheme}://bucket/folder.")
     return f"{scheme}://{place}"
+
+
+def _without_nul(path: str) -> str:
+    if "\0" in path:
+        raise UsageError("a path holds a NUL, which no file's name can")
+    return path
 
 
 def relative(path: str, folder: str) -> str:

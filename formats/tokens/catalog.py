@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dprep.formats.corpus.source import Numbering
+from dprep.formats.manifest import Count
 from dprep.formats.tokens.choices import TokenFormat
 
 TEXT_JOB = "convert --format jsonl"
@@ -19,7 +20,7 @@ class TokenizerInfo(Struct, frozen=True):
     """Of the tokenizer's content, wherever it was loaded from."""
     vocabulary: str
     """A checksum of which token has which id, whatever form the tokenizer was saved in."""
-    vocab_size: int
+    vocab_size: Count
     """One more than the highest id."""
     bos_id: int | None
     """The id put before each document, if any."""
@@ -32,8 +33,8 @@ class TokenizerInfo(Struct, frozen=True):
 class Stretch(Struct, frozen=True):
     """Consecutive documents of a shard that came from one input file."""
 
-    input: int
-    documents: int
+    input: Count
+    documents: Count
     lines_before: int
     """To be added to the lines in the shard's origins file."""
     numbering: Numbering
@@ -46,32 +47,32 @@ class OriginFile(Struct, frozen=True):
 
 class Shard(Struct, frozen=True):
     prefix: str
-    documents: int
-    sequences: int
-    tokens: int
+    documents: Count
+    sequences: Count
+    tokens: Count
     origins: str | None
     stretches: list[Stretch]
 
 
 class ChatInfo(Struct, frozen=True):
-    trained_tokens: int
-    left_out: dict[str, int]
+    trained_tokens: Count
+    left_out: dict[str, Count]
     """For each thing that the template has no place for, how many conversations held it."""
 
 
 class TokenCatalog(Struct, frozen=True, kw_only=True):
     format: TokenFormat
     dtype: str
-    read: int
+    read: Count
     """Records read: `documents` + `empty` + `rejected`, less any empty ones kept as documents."""
-    documents: int
-    empty: int = 0
-    rejected: int
-    tokens: int
+    documents: Count
+    empty: Count = 0
+    rejected: Count
+    tokens: Count
     engine: str = ""
     engine_note: str = ""
     """Why the fastest engine was not used."""
-    special_tokens: dict[str, int] = {}
+    special_tokens: dict[str, Count] = {}
     """How often the text of each special token was met inside documents."""
     special_tokens_parsed: bool = False
     cut_short: list[str]
@@ -95,6 +96,6 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
 class TextCatalog(Struct, frozen=True):
     """Of shards that were decoded to JSON Lines."""
 
-    documents: int
-    tokens: int
+    documents: Count
+    tokens: Count
     shards: list[str]

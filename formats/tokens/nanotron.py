@@ -11,6 +11,7 @@ from dprep.formats import storage
 from dprep.formats.errors import OutputError
 from dprep.formats.findings import Finding, Rule
 from dprep.formats.random_access import RandomAccess
+from dprep.formats.text import detect_encoding
 from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
@@ -31,7 +32,7 @@ METADATA_SUFFIX = ".metadata"
 _END = np.dtype("<i8")
 _WIDTHS = 2, 4
 _MAX_METADATA = 8192
-_METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])\s*(?:\n(?P<tokens>\d{1,19}))?")
+_METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])(?:\n(?P<tokens>\d{1,19}))?")
 _UNKNOWN = "Unknown Tokenizer"
 _FALLING = Rule(
     "offsets",
@@ -166,8 +167,9 @@ class NanotronStore(TokenStore):
         """The tokenizer, the bytes in a token and the tokens, where there is such a file."""
         if storage.stat(self._metadata_path) is None:
             return None, None, None
-        text = storage.read(self._metadata_path, 0, _MAX_METADATA).decode("utf-8-sig", "replace")
-        lines = "\n".join(text.splitlines()[:2])
+        data = storage.read(self._metadata_path, 0, _MAX_METADATA)
+        text = data.decode(detect_encoding(data), "replace").removeprefix("\ufeff")
+        lines = "\n".join(line.strip() for line in text.strip().splitlines()[:2]).strip()
         if not (found := _METADATA.fullmatch(lines)):
             # Before datatrove had wide tokens, it gave no width.
             name = lines.partition("\n")[0]

@@ -188,10 +188,6 @@ class TokenStore(ABC):
             for low, high in runs_of(offsets, BLOCK_BYTES // self.dtype.itemsize):
                 yield self.read(lengths_at + low, lengths_at + high)
 
-    def token_blocks(self) -> Iterator[Tokens]:
-        """All tokens in order, without trusting the index."""
-        return map(self.ids, storage.read_blocks(self.data_path, BLOCK_BYTES))
-
     def token_windows(self, size: int, overlap: int) -> Iterator[tuple[Tokens, Tokens]]:
         """Blocks of `size` bytes, each with a view that starts up to `overlap` tokens earlier.
 

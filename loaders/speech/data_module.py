@@ -4,19 +4,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dprep.formats.blend.config import key_of
+from dprep.formats.cache import key_of
 from dprep.formats.errors import ConfigError, UsageError, extra_needed
 from dprep.formats.speech.batches import Batches
 from dprep.formats.speech.built import StoredPlan, find_plan
 from dprep.formats.speech.catalog import TRAIN
 from dprep.formats.speech.config import ConfigLike, SetConfig, load_config
+from dprep.loaders.resuming import SharedOut
 from dprep.loaders.speech.cuts import CutSets
 
 with extra_needed("lightning"):
     import torch.distributed
     from lightning.pytorch import LightningDataModule
     from lightning.pytorch.utilities import CombinedLoader
-    from torch.utils.data import DataLoader, Dataset, DistributedSampler
+    from torch.utils.data import DataLoader, Dataset
 
 Loaders = DataLoader[Any] | CombinedLoader | None
 
@@ -140,7 +141,7 @@ class SpeechDataModule(LightningDataModule):
         predicting = section == "predict_ds"
         self._refuse_to_hang([each.batches for each in steps], predicting=predicting)
         loaders = {
-            each.name.partition(".")[2]: DataLoader(own, sampler=_Steps(len(own)), **_options(each))
+            each.name.partition(".")[2]: DataLoader(own, sampler=own.sampler(), **_options(each))
             for each, own in zip(sets, steps, strict=True)
         }
         if sets[0].name == section:
@@ -211,6 +212,8 @@ def _options(each: SetConfig) -> dict[str, Any]:
 class _StepDataset(Dataset[Any]):
     def __init__(self, cut_sets: CutSets, rank: int, dataset: Any) -> None:
         self.batches = cut_sets.batches
+        self.first = 0
+        """The step that the next pass starts at."""
         self._cut_sets, self._rank, self._dataset = cut_sets, rank, dataset
 
     def __len__(self) -> int:
@@ -219,25 +222,16 @@ class _StepDataset(Dataset[Any]):
     def __getitem__(self, step: int) -> Any:
         return self._dataset[self._cut_sets.at(step, self._rank)]
 
+    def sampler(self) -> SharedOut[int]:
+        return SharedOut(self._rest, self.__len__)
 
-class _Steps(DistributedSampler[int]):
-    """Its base class tells Lightning that the data is already shared out among the ranks."""
-
-    def __init__(self, count: int) -> None:
-        self.first, self._count, self.shuffle = 0, count, False
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(self.first, self._count))
-
-    def __len__(self) -> int:
-        """The steps behind a checkpoint count too, since Lightning carries on counting."""
-        return self._count
+    def _rest(self) -> range:
+        return range(self.first, len(self))
 
 
 class _TrainingLoader(DataLoader[Any]):
     """Hands out the batch before in place of one that the dataset gave up on."""
 
-    sampler: _Steps
     dataset: _StepDataset
 
     def __init__(
@@ -247,11 +241,11 @@ class _TrainingLoader(DataLoader[Any]):
         count: Callable[[int], None],
         **options: Any,
     ) -> None:
-        super().__init__(steps, sampler=_Steps(len(steps)), **options)
+        super().__init__(steps, sampler=steps.sampler(), **options)
         self._first_step, self._count = first_step, count
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.sampler.first = first = self._first_step(len(self))
+        self.dataset.first = first = self._first_step(len(self))
         previous = None
         for step, batch in enumerate(super().__iter__(), first):
             if batch is not None:

@@ -12,9 +12,9 @@ from msgspec import Struct
 from dprep.formats import npy, storage
 from dprep.formats.blend.built import find_blend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRAYS
-from dprep.formats.blend.differences import differences
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.streams import SourceGoneError
+from dprep.formats.cache import differences
 from dprep.preprocess.progress import Progress
 
 Array = npt.NDArray[Any]

@@ -8,10 +8,10 @@ import numpy as np
 
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, Ancestor, PhaseEntry, Stream
-from dprep.formats.blend.differences import differences
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.search import samples_holding
+from dprep.formats.cache import differences
 from dprep.formats.errors import ConfigError, NotBuiltError
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.store import Counts

@@ -3,7 +3,7 @@
 import os
 import re
 
-from dprep.formats import config, signatures, storage
+from dprep.formats import config, signatures, storage, yaml_file
 from dprep.formats.blend import built
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
@@ -46,7 +46,7 @@ def _outline(place: str) -> tuple[set[str], str]:
     """A YAML file's top keys and its text, in lower case. A config with a mistake is still one."""
     if not (is_yaml(place) and storage.file_size(place)):
         return set(), ""
-    head = storage.read(place, 0, config.MAX_SIZE)
+    head = storage.read(place, 0, yaml_file.MAX_SIZE)
     text = head.decode(detect_encoding(head), "replace").lower()
     try:
         return {key.lower() for key in config.read_config(place).mapping().entries}, text

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.config import key_of
+from dprep.formats.cache import key_of
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import (

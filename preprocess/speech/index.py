@@ -1,6 +1,7 @@
 """The first stage: check every entry of a manifest, and write it where it can be found at once."""
 
 from array import array
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -51,16 +52,11 @@ class IndexTask(Task[Part], frozen=True):
         records, offsets_file, durations_file = map(context.create, self.part.files)
         offsets, durations, pending = array("q", [0]), array("d"), bytearray()
         skipped, unreported = 0, self.size
-        for line, entry in manifest.entries(self.piece):
-            try:
-                if (checked := checker.check(line, entry)) is None:
-                    skipped += 1
-                    continue
-                pending += encode_record(checked[0])
-            except DprepError as error:
-                raise type(error)(f"{manifest.place(line)}: {error.message}", error.cure) from error
-            except (OverflowError, UnicodeError, RecursionError) as error:
-                raise InputError(f"{manifest.place(line)}: cannot be stored: {error}") from error
+        for checked in checked_records(manifest, checker, self.piece):
+            if checked is None:
+                skipped += 1
+                continue
+            pending += checked[0]
             offsets.append(records.size + len(pending))
             durations.append(checked[1])
             if len(pending) >= MIB:
@@ -69,7 +65,6 @@ class IndexTask(Task[Part], frozen=True):
                 # Records are about as long as their lines, unless those are compressed.
                 context.advance(step := min(MIB, unreported // 4))
                 unreported -= step
-        checker.finish()
         records.write(pending)
         for file, values in ((offsets_file, offsets), (durations_file, durations)):
             file.write(npy.header(values.typecode, (len(values),)))
@@ -84,3 +79,18 @@ class IndexTask(Task[Part], frozen=True):
                 about: (n, checker.first_doubted[about]) for about, n in checker.doubts.items()
             },
         )
+
+
+def checked_records(
+    manifest: Manifest, checker: Checker, piece: Piece | None = None
+) -> Iterator[tuple[bytes, float] | None]:
+    """Each entry's record and duration, or None if it is marked to be left out."""
+    for line, entry in manifest.entries(piece):
+        try:
+            checked = checker.check(line, entry)
+            yield checked and (encode_record(checked[0]), checked[1])
+        except DprepError as error:
+            raise type(error)(f"{manifest.place(line)}: {error.message}", error.cure) from error
+        except (OverflowError, UnicodeError, RecursionError) as error:
+            raise InputError(f"{manifest.place(line)}: cannot be stored: {error}") from error
+    checker.finish()

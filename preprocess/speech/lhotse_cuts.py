@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.speech.archives import tar_members
 from dprep.formats.speech.catalog import Shard
-from dprep.formats.speech.manifests import Entry, Manifest, audio_sources, data_cuts
+from dprep.formats.speech.manifests import MAX_LINE, Entry, Manifest, audio_sources, data_cuts
 from dprep.formats.speech.records import Member, Record
 from dprep.preprocess.speech.checking import Checker, require_within, seconds
 
@@ -90,7 +90,7 @@ class LhotseChecker(Checker):
             sources = [
                 (source, msgspec.convert(source, _AudioSource)) for source in audio_sources(entry)
             ]
-        except (msgspec.ValidationError, TypeError) as error:
+        except (msgspec.ValidationError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"this is not a Lhotse cut: {error}", "Mend or remove it.") from error
         if cut.custom and self.is_left_out(cut.custom):
             return None
@@ -170,8 +170,8 @@ def _tar_field(name: str, path: str) -> Iterator[_Field]:
             yield cut_id, None, None
             continue
         try:
-            value = json.loads(storage.read(path, meta.offset, meta.size))
-        except ValueError as error:
+            value = json.loads(storage.read(path, meta.offset, min(meta.size, MAX_LINE)))
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{meta.name} in {path} is not the JSON that Shar has there"
             ) from error

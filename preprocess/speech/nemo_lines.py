@@ -14,6 +14,7 @@ from dprep.preprocess.speech.checking import TOLERANCE, Checker, require_within,
 
 _WHOLE_MEMBER = 0.2
 """NeMo takes a tar's member whole if the line's duration is this near to its own."""
+_OPTIONAL_KEYS = "offset", "sampling_rate", "_skipme", "validation_status"
 _SEGMENT = re.compile(r"(.+)-sub\d+(\.\w+)?")
 
 
@@ -39,6 +40,8 @@ class NemoChecker(Checker):
             raise InputError(f"{self._text_field}: expected text, found {excerpt(str(text))}")
         if text is None:
             self.doubt(line, f"no {self._text_field!r}, so no transcript")
+        for key, meant in _misspelt(tuple(entry)):
+            self.doubt(line, f"the key {key!r}, which is not read as {meant!r}")
         duration, offset = seconds(entry["duration"], "duration"), entry.get("offset")
         offset = None if offset is None else seconds(offset, "offset", may_be_zero=True)
         if self.shard.companions:
@@ -74,6 +77,13 @@ class NemoChecker(Checker):
         whole = abs(duration - header.samples / header.sampling_rate) < _WHOLE_MEMBER
         span = _cut(header, None if whole else offset, duration)
         return Record(line, entry, span, [Member(key, *member)]), span.duration
+
+
+@lru_cache(256)
+def _misspelt(keys: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Keys that NeMo would pass over in silence, each with the one that it resembles."""
+    meant = {key: key.strip().lower().replace(" ", "_") for key in keys}
+    return [(key, it) for key, it in meant.items() if it in _OPTIONAL_KEYS and it not in keys]
 
 
 def _as_stated(rate: Any, offset: float | None, duration: float) -> Span:

@@ -46,6 +46,12 @@ def test_a_url_without_its_bucket_is_refused(url):
         storage.absolute(url)
 
 
+@pytest.mark.parametrize("path", ["a\0", "~\0", "file:///a%00"], ids=ascii)
+def test_a_nul_is_refused(path):
+    with pytest.raises(UsageError, match="NUL"):
+        storage.absolute(path)
+
+
 def test_secrets_are_taken_out_of_messages(monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "opensesame")
     said = "opensesame at http://me:pw@host/?sig=abc&x=1 by AKIA" + "Z" * 16

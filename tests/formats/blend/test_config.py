@@ -1,8 +1,11 @@
+import json
 from fractions import Fraction
 
 import pytest
+import yaml
 
-from dprep.formats.blend.config import key_of, load_config
+from dprep.formats.blend.config import load_config
+from dprep.formats.cache import key_of
 from dprep.formats.errors import ConfigError
 from tests.support import write
 
@@ -44,8 +47,10 @@ def test_the_key_of_a_known_config_never_changes(tmp_path):
         CONFIG.replace("web: {", "web: &w {").replace("path: tok/code", "<<: *w"),
         CONFIG.replace("\n", "\r\n").encode("utf-8-sig"),
         CONFIG.encode("utf-16"),
+        CONFIG.replace("\n", "\r").replace("70", "070").replace("30,", "030,"),
+        json.dumps(yaml.safe_load(CONFIG), indent="\t"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_the_same_meaning_has_the_same_key(tmp_path, content):
     assert key(tmp_path, content) == key(tmp_path, CONFIG)
@@ -70,6 +75,12 @@ def test_yamls_own_guesses_are_not_used(tmp_path):
     assert config.sources[0].paths == [str(tmp_path / "tok/code")]
 
 
+def test_an_accent_is_the_same_in_one_character_or_two(tmp_path):
+    content = CONFIG.replace("web:", "caf\xe9:") + "exclude: {source: cafe\u0301, documents: 1}"
+    (exclusion,) = load_config(write(tmp_path / "a.yaml", content)).steering.exclude
+    assert exclusion.source == "caf\xe9"
+
+
 LAUGHS = "".join(f"  m{n}: &m{n} {{<<: [*m{n - 1}, *m{n - 1}]}}\n" for n in range(1, 40))
 
 
@@ -91,10 +102,27 @@ LAUGHS = "".join(f"  m{n}: &m{n} {{<<: [*m{n - 1}, *m{n - 1}]}}\n" for n in rang
         ("split: 98,1,1", "eval_samples: 5", "splits are empty"),
         ("  web", "\tweb", "(?s)line 6: invalid YAML.*not tabs"),
         ("2048", "[" * 30 + "]" * 30, "nested more than 20"),
-        ("  web: {", "  m0: &m0 {path: a, weight: 1}\n" + LAUGHS + "  web: {", "are merged"),
+        (
+            "  web: {",
+            "  m0: &m0 {path: a, weight: 1}\n" + LAUGHS + "  web: {",
+            "each alias",
+        ),
         ("2048", "!!python/object/apply:os.getcwd []", "expected a single value"),
+        ("1000", "10.000", "10.000 could be 10 or 10000"),
+        ("1000", "1:30", "expected a number from 0 up, found '1:30'"),
+        ("70", "0,7", "(?s)unknown key '7'.*a comma ends a value"),
+        ("98,1,1", "90%", "where the rest goes"),
+        ("split", "packing: ''\nsplit", "expected concat or best-fit"),
+        ("split", "exclude: {source: web, documents: [1,000]}\nsplit", "could group digits"),
+        ("steps: ", "steps:\xa0", "(?s)line 4: invalid YAML.*no-break"),
+        ("steps: ", "steps:", "with a space after the colon"),
+        ("tok/web", r'"C:\data"', "each backslash twice"),
+        ("tok/web", r'"tok\0"', "is a NUL"),
+        ("tok/web", "*.bin", "in quotes"),
+        ("split", "\x1asplit", r"line 4: YAML does not allow the character '\\x1a'"),
+        ("split", "---\nsplit", "expected a single document"),
     ],
-    ids=range(17),
+    ids=range(30),
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):

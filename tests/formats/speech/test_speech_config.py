@@ -159,3 +159,43 @@ def test_only_unknown_keys_can_be_declared_the_users_own():
         load_config({"train_ds": TRAIN | {"perturb_speed": True}} | own)
     with pytest.raises(ConfigError, match="epochs is given too"):
         load_config({"train_ds": TRAIN, "dprep": {"epochs": 1, "steps": 1}})
+
+
+TYPED = """\
+dprep: {steps: 1000}
+data:
+  train_ds:
+    batch_size: 10
+    input_cfg:
+    - {type: nemo, manifest_filepath: a.json, tags: {lang: 'no', pnc: no}}
+"""
+
+
+@pytest.mark.parametrize("steps", ["1e3", "1k", "1_000", "'1,000'"])
+def test_counts_are_written_as_in_a_blend(tmp_path, steps):
+    config = load_config(write(tmp_path / "c.yaml", TYPED.replace("1000", steps)))
+    assert (config.steps, config.sets[0].sources[0].tags) == (1000, {"lang": "no", "pnc": False})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("size: 10", "size: 010", "line 4: data.train_ds.batch_size: YAML reads 010 as 8"),
+        ("size: 10", "duration: 1:30", "YAML reads 1:30 as 90"),
+        ("1000", "1.000", "line 1: dprep.steps: 1.000 could be 1 or 1000"),
+        ("'no'", "no", "line 6: .*tags.lang: YAML reads no as False"),
+        ("a.json", "1.10", "YAML reads 1.10 as 1.1"),
+        ("a.json", "'*.json'", "NeMo takes no globs"),
+        ("a.json", r'"a\0"', "is a NUL"),
+        ("dprep", "DPrep", "expected the key 'dprep'"),
+        ("data:", "data:\n  Validation DS: {}", "expected the key 'validation_ds'"),
+    ],
+)
+def test_what_yaml_would_misread_is_named(tmp_path, old, new, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(write(tmp_path / "c.yaml", TYPED.replace(old, new)))
+
+
+def test_braces_within_braces_name_each_file_once():
+    config = load_config({"train_ds": TRAIN | {"manifest_filepath": "{a,{b,b}}.json"}})
+    assert len(config.sets[0].sources[0].shards) == 2

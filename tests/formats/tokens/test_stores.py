@@ -237,7 +237,10 @@ def test_damage_is_named(tmp_path, format, damage, message):
         list(open_store(prefix).batches())
 
 
-@pytest.mark.parametrize("metadata", [None, b"gpt2\n12\n12.0 T", b"\xef\xbb\xbfgpt2|2\r\n12\r\n"])
+@pytest.mark.parametrize(
+    "metadata",
+    [None, b"gpt2\n12\n12.0 T", b"\xef\xbb\xbfgpt2|2\r\n12\r\n", "\ngpt2|2 \n12 ".encode("utf-16")],
+)
 def test_older_and_resaved_metadata_is_read(tmp_path, metadata):
     shard = datatrove_shard(tmp_path / "x.ds", ROWS)
     (tmp_path / "x.ds.metadata").unlink()

@@ -326,6 +326,14 @@ def test_a_name_that_two_inputs_share_is_refused_and_a_path_is_not(tmp_path):
     assert [use.excluded_documents for use in report.splits["train"].sources] == [0, 1]
 
 
+def test_a_file_named_on_macos_is_found_by_its_typed_name(tmp_path):
+    tokenize(
+        write(tmp_path / "cafe\u0301 1.txt", "some text\n" * 9), tmp_path / "t", tokenizer="bytes"
+    )
+    config = blend_config(tmp_path, samples=3, sources={"t": "t"}, exclude="caf\xe9 1.txt:2")
+    assert plan_blend(config).splits["train"].sources[0].excluded_documents == 1
+
+
 def test_megatron_loses_all_the_sequences_of_an_excluded_document(config, tmp_path):
     documents = [[[10 * n + 1] * 5, [10 * n + 2] * 5] for n in range(20)]
     megatron_shard(tmp_path / "d", documents, np.int32)

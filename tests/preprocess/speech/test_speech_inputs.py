@@ -7,6 +7,7 @@ import re
 import pytest
 
 from dprep.formats.errors import InputError
+from dprep.formats.speech.manifests import Manifest
 from dprep.preprocess import build_speech
 from tests.speech_support import (
     flat,
@@ -89,6 +90,23 @@ def test_marked_lines_are_counted_and_odd_ones_are_told(tmp_path):
     ]
 
 
+def test_a_key_that_would_go_unread_is_told(tmp_path):
+    lines = [line | {"Offset ": 0} for line in recorded(tmp_path, 2)]
+    (warning,) = build(tmp_path, manifest_filepath=write_lines(tmp_path / "m.json", lines)).warnings
+    assert "2 cuts with the key 'Offset ', which is not read as 'offset'" in warning
+
+
+def test_an_array_is_read_across_blocks_and_its_mistakes_are_placed(tmp_path):
+    items = [{"text": "é" * (n % 700), "n": n * 1e9} for n in range(2000)]
+    text = json.dumps(items, indent=0, ensure_ascii=False)
+    path = str(write(tmp_path / "m.json", text))
+    assert [*Manifest(path).entries()] == [*enumerate(items, 1)]
+    for bad, message in [(b"}, x", "invalid JSON at 'x'"), (b"\xe9}]", "not UTF-8")]:
+        write(tmp_path / "m.json", text.encode().removesuffix(b"}\n]") + bad)
+        with pytest.raises(InputError, match=f"line 8001: {message}"):
+            [*Manifest(path).entries()]
+
+
 def test_a_cut_archive_and_the_wrong_kind_of_manifest_are_named(tmp_path):
     lines = recorded(tmp_path, 3)
     path = write_lines(tmp_path / "m.json.gz", lines)
@@ -124,6 +142,7 @@ def test_bad_lhotse_cuts_and_shards_are_named(tmp_path):
             {"recording": json.loads(json.dumps(second["recording"]).replace('"file"', '"File"'))},
             "this is not a Lhotse cut: .*'File'",
         ),
+        ({"tracks": [], "snr_reference": {"id": 1}}, "this is not a Lhotse cut"),
         ({"recording": None}, "the cut has no recording"),
         ({"supervisions": [{"id": "x"}]}, "this is not a Lhotse cut"),
     ]:
