@@ -28,12 +28,11 @@ class StoredArray(Struct, frozen=True):
     checksum: str
     dtype: str
     shape: tuple[int, ...]
-    offset: int
 
     @classmethod
     def of(cls, output: Output, file: OutputFile) -> "StoredArray":
         layout = npy.read_layout(path := output.path(file.name))
-        return cls(path, file.xxh3_128, layout.dtype.str, layout.shape, layout.offset)
+        return cls(path, file.xxh3_128, layout.dtype.str, layout.shape)
 
     def require_sound(self) -> None:
         if storage.checksum_file(self.path) != self.checksum:
@@ -44,15 +43,9 @@ class StoredArray(Struct, frozen=True):
 
     def blocks(self, first: int = 0, last: int | None = None) -> Iterator[tuple[int, Counts]]:
         """Rows `first` up to `last`, each block with the number of its first row."""
-        last = self.shape[0] if last is None else last
-        width = np.dtype(self.dtype).itemsize * int(np.prod(self.shape[1:]))
-        for start in range(first, last, _BLOCK):
-            size = min(_BLOCK, last - start) * width
-            data = storage.read(self.path, self.offset + start * width, size)
-            yield (
-                start,
-                np.frombuffer(data, self.dtype).astype(np.int64).reshape(-1, *self.shape[1:]),
-            )
+        array = npy.Array(self.path, npy.read_layout(self.path))
+        blocks = array.numbered_blocks(_BLOCK, range(array.rows)[first:last])
+        return ((start, block.astype(np.int64)) for start, block in blocks)
 
 
 class StreamTask(Task[bool], frozen=True):

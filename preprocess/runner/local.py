@@ -15,7 +15,7 @@ import msgspec
 from dprep.formats.errors import DprepError
 from dprep.preprocess.runner.context import Site, execute
 from dprep.preprocess.runner.job import RunOptions, Stage, Task
-from dprep.preprocess.runner.threads import Threads, available_cores
+from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.worker import Advanced, Failed, Order, Reply
 
 # Ctrl-C is the parent's to handle, from before the worker's slow imports.
@@ -31,7 +31,7 @@ serve(int(sys.argv[1]), int(sys.argv[2]))
 
 def share_cores(stage: Stage[Any], tasks: int, options: RunOptions) -> list[int]:
     """How many threads each process gets."""
-    cores = options.workers or available_cores()
+    cores = options.cores()
     processes = max(1, min(tasks, math.ceil(cores / stage.threads_per_task)))
     processes = max(1, min(processes, options.memory_allowed() // max(1, stage.memory_per_task)))
     if options.memory:

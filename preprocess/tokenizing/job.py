@@ -113,12 +113,7 @@ class Tokenization:
                 zip(self.shards, named.items(), strict=True)
             )
         ]
-        rejected = 0
-
-        def watch(result: ShardResult) -> None:
-            nonlocal rejected
-            self.policy.check_total(rejected := rejected + result.rejected)
-
+        watch: Callable[[ShardResult], None] = self.policy.watch(lambda result: result.rejected)
         memory = _MEMORY_PER_TASK + _MEMORY_PER_TOKEN * self.encoding.tokenizer.vocab_size
         return Stage("tokenize", tasks, self._threads_per_task(), memory, watch)
 

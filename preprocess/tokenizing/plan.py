@@ -13,7 +13,7 @@ from dprep.formats.errors import InputError
 from dprep.formats.inputs import Found, examine, expand, repeated
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import TEXT_JOB
-from dprep.formats.units import count_of
+from dprep.preprocess.report import name_files
 
 
 def find_sources(
@@ -47,11 +47,6 @@ def _less_own_manifests(found: list[Found]) -> list[Found]:
         o.path(o.manifest) for o in outputs if o.job() == TEXT_JOB and o.finished_manifest()
     }
     return [file for file in found if file.path not in manifests]
-
-
-def name_files(paths: list[str]) -> str:
-    more = f" and {count_of(len(paths) - 3, 'other file')}" if len(paths) > 3 else ""
-    return ", ".join(paths[:3]) + more
 
 
 def plan_shards(

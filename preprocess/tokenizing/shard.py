@@ -4,18 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats import storage
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Reject
 from dprep.formats.corpus.source import Numbering, Piece
 from dprep.formats.text import count_lines
 from dprep.formats.tokens.origins import OriginsWriter
 from dprep.formats.tokens.store import TokenWriter
-from dprep.preprocess.rejects import PendingReject, RejectPolicy
+from dprep.preprocess.rejects import PendingReject, RejectPolicy, save
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.runner.threads import reuse_freed_memory
@@ -153,7 +151,6 @@ class _Sink:
         self._special_tokens: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
         self._writers: tuple[TokenWriter, OriginsWriter] | None = None
-        self._rejects: storage.StagedFile | None = None
 
     def add(self, pieces: list[int], batch: Batch) -> None:
         result, lines = self._result, []
@@ -204,6 +201,5 @@ class _Sink:
             task.policy.refuse(result.rejected, place, reject)
         if reject.ends_file:
             result.cut_short.append(piece.input)
-        self._rejects = self._rejects or self._context.create(task.files.rejects)
         pending = PendingReject(piece.input, line, reject.reason, reject.record)
-        self._rejects.write(msgspec.json.encode(pending) + b"\n")
+        save(self._context, task.files.rejects, pending)

@@ -1,6 +1,5 @@
 """`dprep tokenize`."""
 
-import os
 from collections.abc import Iterable
 from typing import Unpack
 
@@ -19,9 +18,11 @@ from dprep.preprocess.chat.conversation import record_keys
 from dprep.preprocess.choices import (
     Dtype,
     OnError,
+    PathLike,
     RunFlags,
     SpecialTokens,
     TokenFormat,
+    as_paths,
     check_choices,
 )
 from dprep.preprocess.runner.claim import own_files
@@ -33,8 +34,6 @@ from dprep.preprocess.tokenizing.job import Tokenization
 from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
 from dprep.preprocess.tokenizing.shard import ShardFiles
 from dprep.preprocess.tokenizing.summary import SummaryTask
-
-PathLike = str | os.PathLike[str]
 
 
 def tokenize(
@@ -101,8 +100,9 @@ def tokenize(
 
     if run.engine == "local":
         loading_encoder(encoding)  # while the inputs are looked over
-    named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    work = Tokenization.plan(named_inputs, target, reading, encoding, policy, shard_bytes, limit)
+    work = Tokenization.plan(
+        as_paths(inputs), target, reading, encoding, policy, shard_bytes, limit
+    )
     recipe = work.recipe(
         "tokenize",
         text_key=text_key,
