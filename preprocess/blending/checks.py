@@ -7,10 +7,12 @@ from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.blend.ranges import spelt
 from dprep.formats.errors import ConfigError
+from dprep.formats.inputs import repeated
 from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.report import usage
 from dprep.preprocess.mixing import TokenizerUses
+from dprep.preprocess.report import name_files
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -19,15 +21,16 @@ def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
     config, uses, eod_ids = inventory.request.config, TokenizerUses(), {}
     configs = {source.name: source for source in config.sources}
-    for source in inventory.sources:
+    for source, stores in zip(inventory.sources, inventory.stores, strict=True):
         stated, user = configs.get(source.name), f"source {source.name}"
         known: list[TokenizerInfo | TokenizerModel]
         known = [shard.tokenizer for shard in source.shards if shard.tokenizer]
         if stated and stated.tokenizer:
             known.append(load_tokenizer(config.locate(stated.tokenizer)))
-        elif stated:
-            for name in filter(None, (shard.bare_tokenizer_name() for shard in source.shards)):
-                uses.add_name(user, name)
+        for shard, store in zip(source.shards, stores, strict=True):
+            if stated and not shard.tokenizer:
+                name = None if stated.tokenizer else shard.bare_tokenizer_name()
+                uses.add_unknown(user, store.dtype, name)
         for tokenizer in known:
             uses.add(user, tokenizer)
         own = {tokenizer.eos_id for tokenizer in known}
@@ -95,6 +98,9 @@ def doubts(inventory: Inventory, catalog: BlendCatalog) -> Iterator[str]:
             )
         if not use.samples and (use.weight or not request.config.steering.origin):
             yield f"the weight of source {use.name} is too small to draw a sample"
+    for source in request.sources:
+        if repeats := repeated(shard.prefix for shard in source.shards):
+            yield f"source {source.name} repeats within each epoch: {name_files(repeats)}"
     earlier = {steps for old in catalog.lineage[1:2] for steps in old.skip_steps}
     if again := sorted(earlier.intersection(request.config.steering.skip_steps)):
         yield (

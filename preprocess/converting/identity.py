@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -50,23 +49,14 @@ def identify_tokenizer(
     for prefix, shard in shards.items():
         if shard.info:
             uses.add(prefix, shard.info)
-        elif shard.name and not stated:
-            uses.add_name(prefix, shard.name)
+        elif shard.store.dtype.kind != "f":
+            uses.add_unknown(prefix, shard.store.dtype, None if stated else shard.name)
     if stated:
         uses.add("--tokenizer", stated)
     uses.require_one(InputError, "name it with --tokenizer")
     infos = list(known.values())
     if len({(info.bos_id, info.eos_id) for info in infos}) > 1:
         warnings.append("the inputs differ in the BOS or EOS that they add to a document")
-
-    vocab_size = stated.vocab_size if stated else max((i.vocab_size for i in infos), default=None)
-    for prefix, (store, _) in shards.items():
-        if vocab_size and store.dtype.kind != "f" and np.iinfo(store.dtype).max < vocab_size - 1:
-            raise InputError(
-                f"the inputs come from different tokenizers: {prefix} holds {store.dtype.name}, "
-                f"which is too narrow for a vocabulary of {vocab_size:,}",
-                "Tokenize them all with one.",
-            )
 
     if stated:
         name = loadable_name(stated.name)
@@ -83,10 +73,10 @@ def identify_tokenizer(
         )
     if nameless or not (first and first.provenance):
         return Identity(
-            name=None if nameless else next(iter(uses.by_name), None), vocab_size=vocab_size
+            name=None if nameless else next(iter(uses.by_name), None), vocab_size=uses.vocab_size
         )
     info = _with_framing(replace(infos[0], file=FILE_NAMES.get(infos[0].kind)), infos)
-    return Identity(info, first.provenance.tokenizer_content(), first.name, vocab_size)
+    return Identity(info, first.provenance.tokenizer_content(), first.name, uses.vocab_size)
 
 
 def _differ_in_width(shards: Mapping[str, Opened]) -> bool:

@@ -217,6 +217,11 @@ def test_a_document_of_several_sequences_and_mixed_dtypes(config, tmp_path):
     assert windows_of(path).count(list(range(1, 10))) == 25
 
 
+def test_a_shard_that_a_source_lists_twice_is_a_warning(config, tmp_path):
+    [warning] = plan_blend(config(b={"path": ["b", "b/*.bin"]})).warnings
+    assert warning == f"source b repeats within each epoch: {tmp_path}/b/part0"
+
+
 def unfinished(folder):
     tokenize(write(folder / "in.txt", "some text\n" * 9), folder / "c", tokenizer="bytes")
     (folder / "c/manifest.json").unlink()
@@ -226,6 +231,11 @@ def unfinished(folder):
 def two_tokenizers(folder):
     tokenize(write(folder / "in.txt", "some text\n" * 9), folder / "c", tokenizer="bytes")
     return {"a": {"tokenizer": GPT2}, "b": {"path": "c"}}
+
+
+def too_narrow(folder):
+    megatron_shard(folder / "b/part9", [[[1] * 20]], np.uint8)
+    return {"a": {"tokenizer": "bytes"}}
 
 
 def later_floats(folder):
@@ -251,6 +261,7 @@ def wrong_length(folder):
         (unfinished, "source b: .* unfinished tokenize job"),
         (two_tokenizers, "different tokenizers: source a uses openai.*, and source b uses bytes"),
         (later_floats, "source b: .*part9.bin holds float32 values"),
+        (too_narrow, "source b holds uint8, too narrow for a vocabulary of 257"),
         (copied, "could reach training"),
         (cut_short, "source b: .*part0.bin: its size is 100 bytes"),
         (wrong_length, "part0.idx: sequence 51 has the byte offset"),
