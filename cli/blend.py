@@ -3,41 +3,36 @@
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.drawing import branches
 from dprep.cli.output import Console, columns, table
+from dprep.cli.parsing import App
 from dprep.formats.units import format_size
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.report import BlendReport
 
-app = typer.Typer(
-    help="Precompute the order of samples in a blend of sources.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+app = App("Precompute the order of samples in a blend of sources.")
 Config = Annotated[str, Argument(metavar="CONFIG", help="The blend's YAML.")]
 
 
-@app.command(no_args_is_help=True)
+@app.command()
 def build(
     config: Config,
     workers: options.Workers = None,
     memory: options.Memory = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Build it even if it is cached.")
-    ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="The same as `blend plan`.")] = False,
+    overwrite: options.Rebuild = False,
+    dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Write a blend's indices under cache_dir/<md5>/, unless they are there.
+    """Write the indices under cache_dir/<md5>/, unless they are there.
 
     \b
+    Example:
       dprep blend build blend.yaml
     """
     if dry_run:
@@ -51,22 +46,33 @@ def build(
     console.result(report, describe(title, report), report.warnings)
 
 
-@app.command(no_args_is_help=True)
+@app.command()
 def plan(config: Config, json: options.Json = False, quiet: options.Quiet = False) -> None:
-    """Show what a blend would draw from each source, without building it."""
+    """Show what it would draw from each source, and build nothing.
+
+    \b
+    Example:
+      dprep blend plan blend.yaml
+    """
     report = preprocess.plan_blend(config)
     title = f"{'Cached:' if report.complete else 'Would build'} {report.path}"
     Console(json, quiet).result(report, describe(title, report), report.warnings)
 
 
-@app.command(no_args_is_help=True)
+@app.command()
 def diff(
     first: Annotated[str, Argument(metavar="A", help="A built blend's config or folder.")],
     second: Annotated[str, Argument(metavar="B", help="Another.")],
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Show how two built blends differ, and the first step at which their samples do."""
+    """Show how two built blends differ, and from which step.
+
+    \b
+    Example:
+      dprep blend build new.yaml
+      dprep blend diff blend.yaml new.yaml
+    """
     console = Console(json, quiet)
     report = preprocess.diff_blends(first, second, progress=console.progress())
     lines = [f"From {report.keys[0]} to {report.keys[1]}:"]

@@ -3,59 +3,62 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, columns
+from dprep.cli.parsing import INPUT, App, flag
 from dprep.formats.units import format_size
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.cache import CacheEntry
 
-app = typer.Typer(
-    help="List or remove built blends and speech plans.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
-CacheDir = Annotated[
-    str, Option(metavar="DIR", help="The cache folder, or a config that names it.")
-]
+app = App("List or remove built blends and speech plans.")
+CacheDir = Annotated[str, flag(INPUT, "The cache folder, or a config that names it.", takes="DIR")]
 
 _SOURCES_SHOWN = 4
 
 
-@app.command()
+@app.command(no_args_is_help=False)
 def ls(
     cache: Annotated[str | None, Argument(metavar="[DIR|CONFIG]", help="As --cache-dir.")] = None,
     cache_dir: CacheDir = "cache",
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """List what a cache holds, the newest first."""
+    """List what a cache holds, the newest first.
+
+    \b
+    Examples:
+      dprep cache ls
+      dprep cache ls blend.yaml --json
+    """
     report = preprocess.list_cache(cache or cache_dir)
     title = f"{report.path}: {len(report.entries):,} cached, {format_size(report.size)}"
     Console(json, quiet).result(report, "\n".join([title, *_lines(report.entries)]))
 
 
-@app.command(no_args_is_help=True)
+@app.command()
 def rm(
     targets: Annotated[
         list[str] | None,
-        Argument(metavar="KEY|FOLDER|CONFIG...", help="A key may be cut to 4 characters or more."),
+        Argument(metavar="[KEY|DIR|CONFIG]...", help="A key may be cut to 4 characters or more."),
     ] = None,
     cache_dir: CacheDir = "cache",
-    everything: Annotated[bool, Option("--all", help="Remove all that the cache holds.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
+    everything: Annotated[bool, flag(INPUT, "Remove all that the cache holds.", "--all")] = False,
+    dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Remove built blends. Their sources stay, and so do files that dprep did not write.
+    """Remove built blends and speech plans.
+
+    Their sources stay, and so do files that dprep did not write.
 
     \b
-      dprep cache rm 3f9a
-      dprep cache rm old.yaml
+    Examples:
+      dprep cache rm --all --dry-run
+      dprep cache rm blend.yaml
     """
     console = Console(json, quiet)
     report = preprocess.remove_cached(

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, describe_disk, describe_remaining, stage_rows, table
+from dprep.cli.parsing import INPUT, OUTPUT, flag
 from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import ConvertFormat, Dtype, RunFlags
+from dprep.preprocess.choices import ConvertFormat, RunFlags
 
 if TYPE_CHECKING:
     from dprep.preprocess.converting.report import ConversionReport
@@ -18,37 +19,32 @@ if TYPE_CHECKING:
 def command(
     inputs: Annotated[
         list[str],
-        Argument(metavar="PATH...", help="Shards of any format, or JSON Lines of ids, in order."),
+        Argument(metavar="INPUT...", help="Shards of any format, or JSON Lines of ids, in order."),
     ],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the files go.")],
-    format: Annotated[ConvertFormat, Option(help="What to write. jsonl is text.")] = "megatron",
+    output: options.Output,
+    format: Annotated[ConvertFormat, flag(OUTPUT, "What to write. jsonl is text.")] = "megatron",
     tensor: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME",
-            help="A tensor to keep, the tokens first. Repeat it for more.",
-            show_default="all",
+        flag(
+            INPUT,
+            "A tensor to keep, the tokens first. Repeat it for more.",
+            takes="NAME",
+            default="all",
         ),
     ] = None,
-    dtype: Annotated[
-        Dtype | None, Option(help="The type of the ids.", show_default="the narrowest that fits")
-    ] = None,
     tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="The tokenizer, for inputs that do not say.")
+        str | None, flag(INPUT, "The tokenizer, for inputs that do not say.", takes="NAME")
     ] = None,
+    dtype: options.DtypeFlag = None,
+    shard_size: options.ShardSize = "4GB",
     shuffle: Annotated[
-        bool, Option("--shuffle", help="Reorder the documents across all shards.")
+        bool, flag(OUTPUT, "Reorder the documents across all shards.", "--shuffle/--no-shuffle")
     ] = False,
-    seed: Annotated[
-        int | None, Option(min=0, metavar="N", help="For --shuffle.", show_default="0")
-    ] = None,
-    shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
-    max_record_size: Annotated[
-        str, Option(metavar="SIZE", help="Refuse larger records.")
-    ] = "128MiB",
+    seed: options.Seed = None,
+    max_record_size: options.MaxRecordSize = "128MiB",
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
-    memory: Annotated[str, Option(metavar="SIZE", help="Spill to disk to stay in this.")] = "4GB",
+    memory: options.SpillMemory = "4GB",
     *,
     run: RunFlags,
     dry_run: options.DryRun = False,
@@ -60,9 +56,10 @@ def command(
     Run the same command again to resume it.
 
     \b
-      dprep convert web code -o mixed --format nanotron --shuffle
+    Examples:
+      dprep convert tokens/web tokens/code -o mixed --format nanotron --shuffle
       dprep convert ids.jsonl -o tensors --format fengshen
-      dprep convert tokens -o text --format jsonl
+      dprep convert tokens/web -o text --format jsonl
     """
     console = Console(json, quiet)
     report = preprocess.convert(

@@ -1,14 +1,13 @@
 """`dprep criteo convert`, and how `dprep inspect` shows what it writes."""
 
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_disk, describe_remaining, table
+from dprep.cli.output import Console, columns, describe_disk, describe_remaining, stage_rows, table
+from dprep.cli.parsing import OUTPUT, RUNNING, App, count, flag
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import CriteoPreset, RunFlags
@@ -18,69 +17,68 @@ if TYPE_CHECKING:
     from dprep.preprocess.criteo.report import ConvertReport
     from dprep.preprocess.inspecting.criteo import CriteoReport
 
-app = typer.Typer(no_args_is_help=True, help="Criteo click logs, for torchrec and dlrm.")
+app = App("Convert Criteo's click logs for torchrec and dlrm.")
+VALUES = "Ids and dense values"
 
 
-@app.command("convert", no_args_is_help=True)
+@app.command()
 @options.with_run_flags
 def convert(
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="Day files, folders or globs, in order.")
     ],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the arrays go.")],
+    output: options.Output,
     ids: Annotated[
         Ids | None,
-        Option(help="Number the ids from 2, or keep their hashes.", show_default="contiguous"),
+        flag(VALUES, "Number the ids from 2, or keep their hashes.", default="contiguous"),
     ] = None,
     min_count: Annotated[
-        int | None, Option(min=0, metavar="N", help="Values seen fewer times share the id 1.")
+        int | None, count(VALUES, "Values seen fewer times share the id 1.", least=0)
     ] = None,
     vocab_from: Annotated[
-        str | None, Option(metavar="DIR", help="Use an earlier output's ids and dense scale.")
+        str | None, flag(VALUES, "Use an earlier output's ids and dense scale.", takes="DIR")
     ] = None,
     dense: Annotated[
         Dense | None,
-        Option(help="ln(x - m + 2), or ln(1 + x) with negatives as 0.", show_default="log"),
-    ] = None,
-    shuffle: Annotated[
-        bool | None,
-        Option("--shuffle/--no-shuffle", help="Shuffle all labelled days but the last together."),
-    ] = None,
-    seed: Annotated[
-        int | None, Option(min=0, metavar="N", help="The shuffle's seed.", show_default="0")
+        flag(VALUES, "ln(x - m + 2), or ln(1 + x) with negatives as 0.", default="log"),
     ] = None,
     table_sizes: Annotated[
         str | None,
-        Option(metavar="N,...", help="The 26 embedding tables' rows.", show_default="as needed"),
+        flag(VALUES, "The 26 embedding tables' rows.", takes="N,...", default="as needed"),
     ] = None,
     multi_hot_sizes: Annotated[
-        str | None, Option(metavar="K,...", help="Also write this many ids for each feature.")
+        str | None, flag(VALUES, "Also write this many ids for each feature.", takes="K,...")
     ] = None,
     multi_hot_distribution: Annotated[
-        Distribution | None, Option(help="How the added ids are drawn.", show_default="uniform")
+        Distribution | None, flag(VALUES, "How the added ids are drawn.", default="uniform")
     ] = None,
+    shuffle: Annotated[
+        bool | None, flag(OUTPUT, "Shuffle all labelled days but the last together.")
+    ] = None,
+    seed: options.Seed = None,
     preset: Annotated[
-        CriteoPreset | None, Option(help="The settings of MLPerf DLRM-DCNv2. Flags override them.")
+        CriteoPreset | None, flag(OUTPUT, "The settings of MLPerf DLRM-DCNv2. Flags override them.")
     ] = None,
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
-    memory: Annotated[str, Option(metavar="SIZE", help="Spill to disk to stay in this.")] = "4GB",
+    memory: options.SpillMemory = "4GB",
     *,
     run: RunFlags,
     ignore_space: Annotated[
-        bool, Option("--ignore-space", help="Start although the disk or memory looks too small.")
+        bool, flag(RUNNING, "Start although the disk or memory looks too small.", "--ignore-space")
     ] = False,
     dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Convert click logs into the .npy files that torchrec and dlrm read.
+    """Write the .npy files that torchrec and dlrm read.
 
     Run the same command again to resume it.
 
     \b
+    Examples:
       dprep criteo convert train.txt test.txt -o kaggle
-      dprep criteo convert CriteoClickLogs/data -o terabyte --preset mlperf
+      dprep criteo convert days/ -o terabyte --shuffle --min-count 2
     """
     console = Console(json, quiet)
     report = preprocess.convert_criteo(
@@ -134,14 +132,7 @@ def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
     beyond = plan.permutation_bytes
     return [
         ("rows", f"about {plan.estimated_rows:,}"),
-        *(
-            (
-                stage.name,
-                f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
-                f"{stage.processes} at a time",
-            )
-            for stage in plan.stages
-        ),
+        *stage_rows(plan.stages),
         ("with --part", f"up to {count_of(plan.rounds, 'round')}" if plan.rounds else None),
         ("output", f"about {format_size(plan.output_bytes)}"),
         ("disk", describe_disk(plan.disk_needed, plan.disk_free)),
@@ -177,9 +168,9 @@ def describe_inspection(report: "CriteoReport") -> str:
         [
             f"{report.path} ({report.kind})",
             table(rows),
-            *_grid(("day", "rows", "click rate"), days),
-            *_grid(("dense", "min", "mean", "max", "std"), dense),
-            *_grid(("sparse", "min", "max", "distinct", "rare"), sparse),
+            *("", columns([("day", "rows", "click rate"), *days])),
+            *("", columns([("dense", "min", "mean", "max", "std"), *dense])),
+            *("", columns([("sparse", "min", "max", "distinct", "rare"), *sparse])),
             *_trainer_flag(report.table_sizes),
         ]
     )
@@ -197,12 +188,3 @@ def _percent(share: float | None) -> str | None:
 
 def _trainer_flag(sizes: list[int] | None) -> list[str]:
     return ["", f"--num_embeddings_per_feature {','.join(map(str, sizes))}"] if sizes else []
-
-
-def _grid(header: Sequence[str], body: Iterable[Sequence[str]]) -> list[str]:
-    """Names to the left, and figures to the right."""
-    rows = [header, *body]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [""] + [
-        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    ]

@@ -1,16 +1,17 @@
 """`dprep inspect`."""
 
-import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import inspect_trace, options, speech
 from dprep.cli.output import Console, share_of, show_highlighted, table
+from dprep.cli.parsing import INPUT, PRINTING, count, flag
 from dprep.formats.errors import UsageError, excerpt
+from dprep.formats.units import parse_count
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.recognise import Report
@@ -19,54 +20,55 @@ if TYPE_CHECKING:
     from dprep.preprocess.inspecting.trace import StepsReport
     from dprep.preprocess.page.page import Shown
 
+VERIFYING, TRACING = "Verifying", "Tracing"
 _IDS_SHOWN = 32
 
 
 def command(
     path: Annotated[str, Argument(metavar="PATH", help="A file, folder, prefix, glob or config.")],
+    tokenizer: Annotated[
+        str | None, flag(INPUT, "The tokenizer, for inputs that do not say.", takes="NAME")
+    ] = None,
     verify: Annotated[
-        bool, Option("--verify", help="Read every byte, and exit 1 if anything is wrong.")
+        bool, flag(VERIFYING, "Read every byte, and exit 1 if anything is wrong.", "--verify")
     ] = False,
     deep: Annotated[
         bool,
-        Option("--deep", help="Verify, and find duplicates and held-out text that is trained on."),
+        flag(VERIFYING, "Also find duplicates, and held-out text that is trained on.", "--deep"),
     ] = False,
+    vocab_size: Annotated[
+        int | None, count(VERIFYING, "The number that every id must be below.", least=1)
+    ] = None,
     memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="Spill to disk past this.", show_default="256MiB"),
+        flag(VERIFYING, "Spill to disk to stay in this.", takes="SIZE", default="256MiB"),
     ] = None,
     doc: Annotated[
-        int | None, Option(metavar="N", help="Show document N, from 0, and where it came from.")
+        int | None, count(TRACING, "Show document N, from 0, and where it came from.", least=0)
     ] = None,
     step: Annotated[
-        str | None, Option(metavar="N[:M]", help="Show training step N, from 1, or steps N to M.")
+        str | None, flag(TRACING, "Show training step N, from 1, or steps N to M.", takes="N[:M]")
     ] = None,
     find: Annotated[
-        str | None, Option(metavar="FILE:LINE", help="List the steps that train on a document.")
+        str | None, flag(TRACING, "List the steps that train on a document.", takes="FILE:LINE")
     ] = None,
     rank: Annotated[
-        int | None, Option(metavar="N", help="Only this data-parallel rank's samples, from 0.")
+        int | None, count(TRACING, "Only this data-parallel rank's samples, from 0.", least=0)
     ] = None,
     world_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="The number of data-parallel ranks.")
+        int | None, count(TRACING, "The number of data-parallel ranks.", least=1)
     ] = None,
     micro_batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="The samples that a rank takes at a time.")
+        int | None, count(TRACING, "The samples that a rank takes at a time.", least=1)
     ] = None,
     global_batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="The samples in a step, for a Megatron cache.")
+        int | None, count(TRACING, "The samples in a step, for a Megatron cache.", least=1)
     ] = None,
     full: Annotated[
-        bool, Option("--full", help="With --step in a terminal, show long documents whole.")
+        bool, flag(PRINTING, "With --step in a terminal, show long documents whole.", "--full")
     ] = False,
     html: Annotated[
-        str | None, Option(metavar="FILE", help="Also write one page with charts.")
-    ] = None,
-    tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="The tokenizer, if dprep did not write the shards.")
-    ] = None,
-    vocab_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="The number that every id must be below.")
+        str | None, flag(PRINTING, "Also write one page with charts.", takes="FILE")
     ] = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -74,15 +76,16 @@ def command(
     """Describe or verify training data, whoever wrote it.
 
     \b
-      dprep inspect tokens --verify
-      dprep inspect blend.yaml --step 41200:41210
-      dprep inspect blend.yaml --find web.jsonl:1207
+    Examples:
+      dprep inspect tokens/web --verify
+      dprep inspect tokens/web --doc 12
+      dprep inspect blend.yaml --step 410:412
+      dprep inspect blend.yaml --find part-1.jsonl:207
       dprep inspect blend.yaml --html blend.html
-      dprep inspect theirs/web_text_document --doc 12 --tokenizer openai-community/gpt2
     """
     console, verify = Console(json, quiet), verify or deep
     asked = {"--step": step, "--find": find, "--doc": doc, "--verify": verify or None}
-    if len(questions := [flag for flag, value in asked.items() if value is not None]) > 1:
+    if len(questions := [name for name, value in asked.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(questions)} are separate questions", "Ask one at a time.")
     ranks = {"rank": rank, "world_size": world_size, "micro_batch_size": micro_batch_size}
     batching = ranks | {"global_batch_size": global_batch_size}
@@ -134,9 +137,11 @@ def command(
 
 
 def _step_range(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?::([0-9]{1,18}))?", text)):
+    start, colon, end = text.partition(":")
+    first, last = parse_count(start), parse_count(end if colon else start)
+    if first is None or last is None or max(first, last) >= 10**18:
         raise UsageError(f"--step {excerpt(text)}: expected N or N:M, such as 4100:4110")
-    return int(match[1]), int(match[2] or match[1])
+    return first, last
 
 
 def _show_report(console: Console, report: "Report", errors: list[str]) -> None:

@@ -10,19 +10,22 @@ import typer
 
 from dprep.cli import blend, cache, convert, criteo, inspect, megatron, speech, tokenize
 from dprep.cli.output import Console
+from dprep.cli.parsing import App, mend_zsh_script, without_credentials
 from dprep.formats.errors import DprepError, UsageError
 from dprep.preprocess.runner import process
 
-app = typer.Typer(
-    name="dprep",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+app = App(
+    """Prepare training data offline, so that a training job only opens files.
+
+    \b
+    Example:
+      dprep tokenize corpus/web -o tokens/web --tokenizer openai-community/gpt2
+      dprep blend build blend.yaml
+    """
 )
-app.command("tokenize", no_args_is_help=True)(tokenize.command)
-app.command("convert", no_args_is_help=True)(convert.command)
-app.command("inspect", no_args_is_help=True)(inspect.command)
+app.command("tokenize")(tokenize.command)
+app.command("convert")(convert.command)
+app.command("inspect")(inspect.command)
 app.add_typer(blend.app, name="blend")
 app.add_typer(cache.app, name="cache")
 app.add_typer(criteo.app, name="criteo")
@@ -44,12 +47,14 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Prepare training data offline, so that a training job only opens files."""
+    pass
 
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code."""
     console = Console(as_json="--json" in arguments)
+    if {"--install-completion", "--show-completion"}.intersection(arguments):
+        mend_zsh_script()
     try:
         app(arguments, prog_name="dprep")
     except SystemExit as stop:
@@ -59,9 +64,12 @@ def run(arguments: list[str]) -> int:
     except MemoryError:
         console.fail(DprepError("out of memory", "Lower --workers, and run the command again."))
         return 1
+    except UsageError as error:
+        console.fail(without_credentials(error))
+        return 2
     except DprepError as error:
         console.fail(error)
-        return 2 if isinstance(error, UsageError) else 1
+        return 1
     except OSError as error:  # all other files are reached through storage
         with suppress(OSError):
             Console().fail(DprepError(f"cannot write the result: {error.strerror or error}"))

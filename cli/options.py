@@ -5,42 +5,49 @@ from functools import wraps
 from inspect import Parameter, signature
 from typing import Annotated, Any
 
-from typer import Option
+from dprep.cli.parsing import INPUT, OUTPUT, PRINTING, RUNNING, count, flag
+from dprep.preprocess.choices import Dtype, EngineName, OnError
 
-from dprep.preprocess.choices import EngineName, OnError
-
-Workers = Annotated[
-    int | None, Option(min=1, metavar="N", help="Cores to use.", show_default="all")
-]
-Memory = Annotated[
-    str | None, Option(metavar="SIZE", help="Run no more tasks at once than fit in this.")
-]
+MaxRecordSize = Annotated[str, flag(INPUT, "Refuse larger records.", takes="SIZE")]
 OnErrorFlag = Annotated[
-    OnError, Option(help="Stop at a bad record, or save it with the rejects and go on.")
+    OnError, flag(INPUT, "Stop at a bad record, or save it with the rejects and go on.")
 ]
 MaxErrors = Annotated[
-    int | None, Option(min=0, metavar="N", help="With --on-error skip, stop past this many.")
+    int | None, count(INPUT, "With --on-error skip, stop past this many.", least=0)
 ]
+
+Output = Annotated[str, flag(OUTPUT, "Where the files go.", "--output", "-o", takes="DIR")]
+DtypeFlag = Annotated[
+    Dtype | None, flag(OUTPUT, "The type of the ids.", default="the narrowest that fits")
+]
+ShardSize = Annotated[str, flag(OUTPUT, "Input for each shard.", takes="SIZE")]
+Seed = Annotated[int | None, count(OUTPUT, "The shuffle's seed.", least=0, default="0")]
+
+Workers = Annotated[int | None, count(RUNNING, "Cores to use.", least=1, default="all")]
+Memory = Annotated[
+    str | None, flag(RUNNING, "Run no more tasks at once than fit in this.", takes="SIZE")
+]
+SpillMemory = Annotated[str, flag(RUNNING, "Spill to disk to stay in this.", takes="SIZE")]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace an earlier output. Removes only dprep's files.")
+    bool, flag(RUNNING, "Replace an earlier output. Removes only dprep's files.", "--overwrite")
 ]
+Rebuild = Annotated[bool, flag(RUNNING, "Build it again, even if it is cached.", "--overwrite")]
 IgnoreMtime = Annotated[
-    bool, Option("--ignore-mtime", help="Resume although the inputs were copied or touched.")
+    bool, flag(RUNNING, "Resume although the inputs were copied or touched.", "--ignore-mtime")
 ]
-DryRun = Annotated[
-    bool, Option("--dry-run", help="Show the plan and the disk needed, and write nothing.")
-]
+DryRun = Annotated[bool, flag(RUNNING, "Show what it would do, and change nothing.", "--dry-run")]
 Part = Annotated[
     str | None,
-    Option(metavar="I/N|auto", help="Run one share of the tasks. auto follows a Slurm array."),
+    flag(RUNNING, "Run one share of the tasks. auto follows a Slurm array.", takes="I/N|auto"),
 ]
-Engine = Annotated[EngineName, Option(help="Run the tasks on this machine, or on Ray.")]
+Engine = Annotated[EngineName, flag(RUNNING, "Run the tasks on this machine, or on Ray.")]
 RayAddress = Annotated[
     str | None,
-    Option(metavar="HOST:PORT|auto", help="The Ray cluster to join.", show_default="start one"),
+    flag(RUNNING, "The Ray cluster to join.", takes="HOST:PORT|auto", default="start one"),
 ]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
+
+Json = Annotated[bool, flag(PRINTING, "Print the result as one JSON object.", "--json")]
+Quiet = Annotated[bool, flag(PRINTING, "Print only warnings and errors.", "--quiet", "-q")]
 
 _RUN_FLAGS = {
     "workers": (Workers, None),
@@ -69,7 +76,7 @@ def with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def expanded(**flags: Any) -> None:
         run = {name: flags[name] for name in _RUN_FLAGS}
-        command(**{name: flag for name, flag in flags.items() if name in own}, run=run)
+        command(**{name: flags[name] for name in flags if name in own}, run=run)
 
     expanded.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -3,12 +3,12 @@
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, columns, describe_remaining, table
+from dprep.cli.parsing import OUTPUT, App, count
 from dprep.formats.units import count_of
 from dprep.preprocess.choices import RunFlags
 
@@ -17,32 +17,27 @@ if TYPE_CHECKING:
     from dprep.preprocess.inspecting.speech import SpeechStepsReport
     from dprep.preprocess.speech.report import SpeechReport
 
-app = typer.Typer(
-    help="Precompute the batches of a NeMo or Lhotse speech run.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+app = App("Precompute the batches of a NeMo or Lhotse speech run.")
 
 
-@app.command(no_args_is_help=True)
+@app.command()
 @options.with_run_flags
 def build(
     config: Annotated[str, Argument(metavar="CONFIG", help="NeMo's YAML, with train_ds in it.")],
-    world_size: Annotated[int, Option(min=1, metavar="N", help="The data-parallel ranks.")],
+    world_size: Annotated[int, count(OUTPUT, "The number of data-parallel ranks.", least=1)],
     *,
     run: RunFlags,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Check the audio and build again, even if it is cached.")
-    ] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Check the config and show its folder. Write nothing.")
-    ] = False,
+    overwrite: options.Rebuild = False,
+    dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Index, blend, bucket and batch the data under cache_dir/<md5>/, unless it is there.
+    """Write the plan under cache_dir/<md5>/, unless it is there.
+
+    After changing audio files in place, pass --overwrite.
 
     \b
+    Example:
       dprep speech build speech.yaml --world-size 8
     """
     console = Console(json, quiet)
@@ -77,7 +72,7 @@ def _describe_set(name: str, schedule: "Schedule") -> str:
     for use in schedule.sources:
         kept = use.name, use.cuts, f"{use.hours:,.2f}", sum(use.dropped.values())
         rows.append([*kept, use.drawn, f"{use.share:.2%}", f"{use.repeats:,.2f}"])
-        if why := ", ".join(f"{reason} {count:,}" for reason, count in use.dropped.items()):
+        if why := ", ".join(f"{reason} {cuts:,}" for reason, cuts in use.dropped.items()):
             drops.append(f"  dropped from {use.name}, {use.dropped_hours:,.2f} hours: {why}")
     lines = [f"{name}: {', '.join(facts)}", columns(rows), *drops]
     if schedule.bucket_duration_bins:

@@ -2,88 +2,77 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, describe_disk, describe_remaining, share_of, stage_rows, table
+from dprep.cli.parsing import INPUT, OUTPUT, count, flag
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import Dtype, RunFlags, SpecialTokens, TokenFormat
+from dprep.preprocess.choices import RunFlags, SpecialTokens, TokenFormat
 
 if TYPE_CHECKING:
     from dprep.preprocess.tokenizing.report import Preview, TokenizeReport
+
+TOKENS, CHAT = "Tokens", "Conversations"
 
 
 @options.with_run_flags
 def command(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the shards go.")],
     tokenizer: Annotated[
         str,
-        Option(
-            metavar="NAME",
-            help="A hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
+        flag(
+            TOKENS,
+            "A hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
             "a SentencePiece model, or `bytes`.",
+            takes="NAME",
         ),
     ],
+    output: options.Output,
     text_key: Annotated[
-        str, Option(metavar="KEY", help="The key or column of the text, such as meta.body.")
+        str, flag(INPUT, "The key or column of the text, such as meta.body.", takes="KEY")
     ] = "text",
     input_format: Annotated[
-        InputFormat | None, Option(help="Read every input as this.", show_default="by content")
+        InputFormat | None, flag(INPUT, "Read every input as this.", default="by content")
     ] = None,
-    text_unit: Annotated[TextUnit, Option(help="What a document is in plain text.")] = "line",
-    limit: Annotated[
-        int | None, Option(min=1, metavar="N", help="Read only the first N records.")
-    ] = None,
-    max_record_size: Annotated[
-        str, Option(metavar="SIZE", help="Refuse larger records.")
-    ] = "128MiB",
+    text_unit: Annotated[TextUnit, flag(INPUT, "What a document is in plain text.")] = "line",
+    limit: Annotated[int | None, count(INPUT, "Read only the first N records.", least=1)] = None,
+    max_record_size: options.MaxRecordSize = "128MiB",
     bos: Annotated[
         bool | None,
-        Option(
-            "--bos/--no-bos",
-            help="Start each document with BOS.",
-            show_default="as the tokenizer does",
-        ),
+        flag(TOKENS, "Start each document with BOS.", default="as the tokenizer does"),
     ] = None,
     eos: Annotated[
-        bool | None,
-        Option("--eos/--no-eos", help="End each document with EOS.", show_default="unless --chat"),
+        bool | None, flag(TOKENS, "End each document with EOS.", default="unless --chat")
     ] = None,
     eos_token: Annotated[
-        str | None, Option(metavar="TOKEN", help="The EOS.", show_default="from its config")
+        str | None, flag(TOKENS, "The EOS.", takes="TOKEN", default="the tokenizer's")
     ] = None,
     special_tokens: Annotated[
         SpecialTokens | None,
-        Option(
-            help="Whether a special token's text inside a document becomes that token.",
-            show_default="parse, but text for a SentencePiece model",
+        flag(
+            TOKENS,
+            "Whether a special token's text inside a document becomes that token.",
+            default="parse, but text for a SentencePiece model",
         ),
     ] = None,
+    fast: Annotated[bool, flag(TOKENS, "Use a fast engine where it is known to be exact.")] = True,
     chat: Annotated[
         bool,
-        Option("--chat", help="Read conversations, and store a mask of the assistant's tokens."),
+        flag(CHAT, "Read conversations, and store a mask of the assistant's tokens.", "--chat"),
     ] = False,
     chat_template: Annotated[
-        str | None,
-        Option(metavar="FILE", help="A Jinja template for --chat.", show_default="the tokenizer's"),
+        str | None, flag(CHAT, "A Jinja template.", takes="FILE", default="the tokenizer's")
     ] = None,
     chat_date: Annotated[
         str | None,
-        Option(
-            metavar="YYYY-MM-DD", help="For a template that asks the date.", show_default="today"
-        ),
+        flag(CHAT, "For a template that asks the date.", takes="YYYY-MM-DD", default="today"),
     ] = None,
-    fast: Annotated[
-        bool, Option("--fast/--no-fast", help="Use a fast engine where it is known to be exact.")
-    ] = True,
-    format: Annotated[TokenFormat, Option(help="The format of the shards.")] = "megatron",
-    dtype: Annotated[
-        Dtype | None, Option(help="The type of the ids.", show_default="the narrowest that fits")
-    ] = None,
-    shard_size: Annotated[str, Option(metavar="SIZE", help="Input for each shard.")] = "4GB",
+    format: Annotated[TokenFormat, flag(OUTPUT, "The format of the shards.")] = "megatron",
+    dtype: options.DtypeFlag = None,
+    shard_size: options.ShardSize = "4GB",
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
     *,
@@ -92,14 +81,15 @@ def command(
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Tokenize a corpus into shards for Megatron, nanotron or Fengshen.
+    """Tokenize a corpus into shards that trainers read unchanged.
 
     Run the same command again to resume it.
 
     \b
-      dprep tokenize corpus/ -o tokens --tokenizer openai-community/gpt2
-      dprep tokenize 'web/*.parquet' -o tokens --tokenizer ./llama --text-key content
-      dprep tokenize chats.jsonl -o sft --tokenizer ./llama-instruct --chat
+    Examples:
+      dprep tokenize corpus/ -o out --tokenizer openai-community/gpt2
+      dprep tokenize 'wiki/*.parquet' -o w --tokenizer ./llama --text-key content
+      dprep tokenize chats.jsonl -o sft --tokenizer ./llama --chat
     """
     console = Console(json, quiet)
     report = preprocess.tokenize(
@@ -158,7 +148,7 @@ def describe(report: "TokenizeReport") -> str:
 def _plan_rows(report: "TokenizeReport", plan: "Preview") -> list[tuple[str, object]]:
     largest = format_size(max(plan.shard_input_bytes))
     return [
-        ("formats", "; ".join(f"{name} ({count:,})" for name, count in plan.formats.items())),
+        ("formats", "; ".join(f"{name} ({files:,})" for name, files in plan.formats.items())),
         ("output", f"{count_of(report.shards, 'shard')}, from tasks of up to {largest} of input"),
         *stage_rows(plan.stages),
         ("tokens", f"about {plan.estimated_tokens:,} ({report.dtype})"),
