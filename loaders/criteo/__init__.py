@@ -1,4 +1,4 @@
-"""Batches of Criteo click logs, equal to torchrec's. See docs/criteo-loading.md."""
+"""Batches of Criteo click logs, equal to torchrec's. See docs/criteo.md."""
 
 from dprep.formats.errors import import_extra
 
