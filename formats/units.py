@@ -1,7 +1,6 @@
 """Sizes and counts, as people type and read them."""
 
 import re
-from decimal import Decimal
 from fractions import Fraction
 
 from dprep.formats.errors import UsageError
@@ -10,7 +9,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 UNLIMITED = (1 << 53) - 1
 """The free space of an object store, as the largest number that JSON keeps exact."""
 
-_SIZE = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\d{1,2})?)\s*(?:([kmgt])(i?))?b?")
+_SIZE = re.compile(r"(.*[\d.])\s*(?:([kmgt])(i?))?(b?)")
 _NUMBER = re.compile(r"\+?([\d_]{0,40}\.?\d{0,30}(?:e[-+]?\d{1,2})?) ?([kmbgt%]?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,6}")
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -34,11 +33,15 @@ def parse_count(text: str) -> int | None:
 
 def parse_size(size: int | str, flag: str) -> int:
     """Bytes in `4GB` (powers of 1000), `128MiB` (powers of 1024), `1e9` or a plain number."""
-    if match := _SIZE.fullmatch(str(size).strip().lower()):
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix) + 1 if prefix else 0
-        if 0 < (value := int(Decimal(number) * (1024 if binary else 1000) ** power)) < 1 << 62:
-            return value
+    match = _SIZE.fullmatch(str(size).strip().lower())
+    if match and (number := parse_number(match[1])):
+        _, prefix, binary, in_bytes = match.groups()
+        if in_bytes and not prefix and number < 1000:  # `5B` is five billion wherever it is a count
+            cure = f"Write {match[1]} for bytes, or {match[1]}GB."
+            raise UsageError(f"{flag} {size}: B could mean bytes or billions", cure)
+        value = number * (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        if 1 <= value < 1 << 62 and (prefix or value.denominator == 1):
+            return int(value)
     raise UsageError(f"{flag} {size}: expected a positive size, such as 4GB or 128MiB")
 
 
