@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, TypeVar
 
@@ -88,11 +89,23 @@ def expand(
         }
         if not files:
             problem = "holds no files" if literal else "is not a file, and matches none"
-            raise InputError(f"{os.fspath(argument)} {problem}", "Check the path.")
+            raise InputError(f"{os.fspath(argument)} {problem}", _cure_for(pattern))
         found += files.values()
     if not found:
         raise InputError("there are no inputs", "Name a file, a folder or a glob.")
     return found
+
+
+def _cure_for(pattern: str) -> str:
+    """macOS stores an accent apart from its letter, and keyboards type the two as one."""
+    for form in ("NFC", "NFD"):
+        other = unicodedata.normalize(form, pattern)
+        if other != pattern and (storage.stat(other) or storage.glob(other)):
+            return (
+                f"A name that looks the same exists, with its accents in Unicode's form {form}. "
+                "Copy it from a listing, or put * for each accented letter."
+            )
+    return "Check the path."
 
 
 def examine(files: Sequence[Found], look: Callable[[InputFile], Seen]) -> list[Seen]:

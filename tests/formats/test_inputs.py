@@ -25,6 +25,15 @@ def test_named_files_keep_their_order_and_their_brackets(tmp_path):
     assert names(tmp_path, *files) == ["z [1].txt", "á.txt"]
 
 
+@pytest.mark.parametrize(("stored", "typed"), [("e\u0301", "\xe9"), ("\xe9", "e\u0301")])
+def test_a_name_that_only_looks_the_same_is_pointed_out(tmp_path, stored, typed):
+    write(tmp_path / f"caf{stored} [1]/a b.txt", "x")
+    assert names(tmp_path, tmp_path / f"caf{stored} [1]/*.txt") == [f"caf{stored} [1]/a b.txt"]
+    for name in ("a b.txt", "*.txt"):
+        with pytest.raises(InputError, match="looks the same"):
+            expand([tmp_path / f"caf{typed} [1]" / name])
+
+
 def test_a_link_back_up_is_not_followed(tmp_path):
     write(tmp_path / "inner/a", "x")
     (tmp_path / "inner/up").symlink_to(tmp_path)
