@@ -56,6 +56,15 @@ def _decompressor(compression: Compression) -> _Decompressor:
             return lzma.LZMADecompressor(memlimit=1 << _MAX_WINDOW_LOG)
 
 
+def _explained(error: Exception, compression: Compression) -> InputError:
+    if re.search("too much memory|Memory usage limit", str(error)):
+        return InputError(
+            f"the {compression} data needs a window over the limit of 2 GiB, or is corrupt",
+            "Compress it again with a smaller one.",
+        )
+    return InputError(f"the {compression} data is corrupt ({error})", _CURE)
+
+
 def decompress(blocks: Iterable[bytes], compression: Compression, size: int) -> Iterator[bytes]:
     """Blocks of at most `size` bytes, from every member of the archive in turn."""
     member: _Decompressor | None = None
@@ -68,7 +77,7 @@ def decompress(blocks: Iterable[bytes], compression: Compression, size: int) -> 
             try:
                 block = member.decompress(data, size)
             except _CORRUPTION as error:
-                raise InputError(f"the {compression} data is corrupt ({error})", _CURE) from error
+                raise _explained(error, compression) from error
             if block:
                 yield block
             if member.eof:

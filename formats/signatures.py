@@ -8,7 +8,9 @@ from dprep.formats import storage
 from dprep.formats.units import KIB
 
 PICKLE = "a pickle, which dprep never loads"
+PICKLE_MARK = re.compile(rb"\x80[\x02-\x05]")
 
+_INDEX = "an index of tokens"
 _HEADERLESS = "not NumPy's, and may be nanotron's bare ids from before 2024"
 _HEAD_BYTES = 4 * KIB
 _LEAST_OPCODES = 8
@@ -19,16 +21,16 @@ _KINDS = {
     f"a NumPy array of objects: {PICKLE}": rb"\x93NUMPY.{,200}'\|O",
     "a NumPy array": rb"\x93NUMPY",
     "a safetensors file": rb'...\0{5}\{"',
-    "an index of tokens, whose name must end in .idx": rb"MMIDIDX\0\0|TNTIDX\0\0",
+    _INDEX: rb"MMIDIDX\0\0|TNTIDX\0\0",
     "fairseq's Huffman index": rb"HUFFIDX\0",
     "dprep's record of a shard's source lines": rb"DPREPORG",
-    "a tar archive": rb".{257}ustar[\0 ]",
+    "a tar archive": rb".{257}ustar(\0|  \0)",
     "an HDF5 file": rb"\x89HDF\r\n",
     "an SQLite database": rb"SQLite format 3\0",
     "a GGUF model": rb"GGUF.\0\0\0",
     "a program": rb"\x7fELF",
     "a PDF": rb"%PDF-",
-    "an image": rb"\x89PNG\r\n|\xff\xd8\xff.{3}(JFIF|Exif)|GIF8[79]a",
+    "an image": rb"\x89PNG\r\n|\xff\xd8\xff.{3}(JFIF|Exif)|GIF8[79]a.{,8}\0",
     "audio": rb"RIFF....WAVE|fLaC[\0\x80]\0|OggS\0|ID3[\x02-\x04]\0",
     "a Git LFS pointer, not the data": rb"version https://git-lfs",
 }
@@ -38,16 +40,22 @@ def name_of(path: str) -> str | None:
     """What the file is, if it has a signature."""
     if not (head := storage.read(path, 0, _HEAD_BYTES)):
         return "empty"
-    known = (kind for kind, magic in _KINDS.items() if re.match(magic, head, re.DOTALL))
-    if kind := next(known, PICKLE if _is_pickle(head) else None):
-        return kind
+    if kind := kind_by_magic(head):
+        return f"{kind}, whose name must end in .idx" if kind == _INDEX else kind
+    if _is_pickle(head):
+        return PICKLE
     return _HEADERLESS if path.endswith("_input_ids.npy") else None
+
+
+def kind_by_magic(head: bytes) -> str | None:
+    return next((kind for kind, magic in _KINDS.items() if re.match(magic, head, re.DOTALL)), None)
 
 
 def _is_pickle(head: bytes) -> bool:
     """Its opcodes are only listed. Tokens may start like a pickle, but do not go on like one."""
     framed = re.match(rb"\x80[\x04\x05]\x95.{4}\0{4}", head, re.DOTALL)
-    if framed or (not (marked := re.match(rb"\x80[\x02-\x05]", head)) and head[:1] not in b"(c}]"):
+    marked = PICKLE_MARK.match(head)
+    if framed or not (marked or head[:1] in b"(c}]"):
         return bool(framed)
     opcodes = end = 0
     try:

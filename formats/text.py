@@ -36,6 +36,11 @@ def detect_encoding(head: bytes) -> str:
     return "utf-8"
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """A whole small file, less its byte order mark."""
+    return data.decode(detect_encoding(data), errors).removeprefix("\ufeff")
+
+
 def to_utf8(blocks: Iterable[bytes], encoding: str, *, cr_ends_lines: bool) -> Iterator[bytes]:
     """Recode a file from its start, less its byte order mark. Bad text stays bad."""
     pending: bytes | None = b""
@@ -66,6 +71,8 @@ def whole_lines(blocks: Iterable[bytes], limit: int) -> Iterator[bytes | LongLin
     """Regroup into blocks that end in a newline, holding at most `limit` bytes of one line.
 
     Blocks must be no longer than `limit`, so that only a line that spans them can pass it.
+    An empty block stands for each that is passed over, since a line may never end, and those who
+    read ahead must get to its refusal.
     """
     unfinished: list[bytes | memoryview] = []
     held = 0
@@ -77,7 +84,9 @@ def whole_lines(blocks: Iterable[bytes], limit: int) -> Iterator[bytes | LongLin
             yield LongLine(bytes(unfinished[0][:KIB]))
             unfinished, skipping = [], True
         if first < 0:
-            if block and not skipping:
+            if skipping:
+                yield b""
+            elif block:
                 unfinished.append(block)
             continue
         start, cut = first + 1 if skipping else 0, block.rfind(b"\n") + 1

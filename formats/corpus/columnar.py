@@ -1,9 +1,7 @@
 """Parquet and Arrow. Only the columns that are needed are read."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from itertools import accumulate
 from typing import IO, Any
 
@@ -12,20 +10,15 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.corpus.keys import (
-    as_text,
-    find_column,
-    follow,
-    missing_key,
-    not_utf8,
-    record_columns,
-)
-from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
+from dprep.formats.corpus.batches import selection
+from dprep.formats.corpus.packing import arrow_batch_sizes, dictionary_bytes, require_modest
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
 
 # Repeated values are stored once, so a row may be far larger than its share of the file.
 _MAX_BATCH_ROWS = 128
+_MAX_BATCH_BYTES = 256 * CHUNK_BYTES
 
 
 def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
@@ -62,28 +55,45 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         table = pq.ParquetFile(
             file, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        columns, chunks = _selection(table.schema_arrow, options)
+        columns, chunks = selection(table.schema_arrow, options)
         numbers = range(*piece.row_groups or [table.num_row_groups])
         groups = {number: table.metadata.row_group(number) for number in numbers}
         rows, rows_read = sum(group.num_rows for group in groups.values()), 0
         for number, group in groups.items():
-            row_bytes = max(1, group.total_byte_size // max(1, group.num_rows))
-            batch_rows = min(_MAX_BATCH_ROWS, max(1, CHUNK_BYTES // row_bytes))
+            batch_rows = _batch_rows(file, group, columns, options)
             for batch in table.iter_batches(
                 batch_rows, [number], columns=columns, use_threads=False
             ):
                 rows_read += batch.num_rows
-                stream.consumed = piece.size * rows_read // rows
+                stream.consumed = piece.size * rows_read // max(rows, rows_read, 1)
                 yield from chunks(batch)
+
+
+def _batch_rows(file: IO[bytes], group: Any, wanted: list[str], options: ReadOptions) -> int:
+    """How many of a row group's rows to read at a time, unless it is refused."""
+    columns = map(group.column, range(group.num_columns))
+    read = [c for c in columns if any(_is_within(c.path_in_schema, path) for path in wanted)]
+    for column in read:
+        sizes = column.total_compressed_size, column.total_uncompressed_size
+        require_modest("row group", *sizes, options)
+    usual, most = group.total_byte_size // max(1, group.num_rows), dictionary_bytes(file, read)
+    fitting = min(CHUNK_BYTES // max(1, usual), _MAX_BATCH_BYTES // max(1, most))
+    return int(min(_MAX_BATCH_ROWS, max(1, fitting)))
+
+
+def _is_within(path: str, outer: str) -> bool:
+    return f"{path}.".startswith(f"{outer}.")
 
 
 def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     with opened(stream) as file:
         reader = _arrow_reader(file)
         is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-        columns, chunks = _selection(reader.schema, options)
+        columns, chunks = selection(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        for batch in batches:
+        for batch in _modest(
+            iter(batches), arrow_batch_sizes(file, 0 if is_stream else 8), options
+        ):
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
             _validate(batch, columns)
@@ -95,11 +105,21 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
             raise pa.ArrowInvalid("the stream has no end marker")
 
 
+def _modest(
+    batches: Iterator[pa.RecordBatch], sizes: Iterator[tuple[int, int]], options: ReadOptions
+) -> Iterator[pa.RecordBatch]:
+    while True:
+        require_modest("batch", *next(sizes, (0, 0)), options)
+        if (batch := next(batches, None)) is None:
+            return
+        yield batch
+
+
 def _validate(batch: pa.RecordBatch, wanted: list[str]) -> None:
     """Arrow trusts a file's offsets, and a wrong one would abort the process."""
     batch.validate()
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if any(f"{path}.".startswith(f"{name}.") for path in wanted):
+        if any(_is_within(path, name) for path in wanted):
             try:
                 column.validate(full=True)
             except pa.ArrowInvalid as error:
@@ -108,9 +128,10 @@ def _validate(batch: pa.RecordBatch, wanted: list[str]) -> None:
 
 
 def _arrow_reader(file: IO[bytes]) -> Any:
-    is_stream = file.read(6) != b"ARROW1"
-    file.seek(0)
-    return pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+    if file.read(6) == b"ARROW1":
+        return pa.ipc.open_file(file)
+    # Told the size, pyarrow does not make room for whatever length a damaged header gives.
+    return pa.ipc.open_stream(pa.PythonFile(file, "r").get_stream(0, file.seek(0, 2)))
 
 
 @contextmanager
@@ -136,111 +157,3 @@ def opened(stream: PieceStream) -> Iterator[IO[bytes]]:
             f"the {source.format} data is truncated or corrupt ({str(error).strip()})",
             "Download or copy the file again.",
         ) from error
-
-
-def _selection(
-    schema: pa.Schema, options: ReadOptions
-) -> tuple[list[str], Callable[[pa.RecordBatch], Iterator[Chunk]]]:
-    """The columns to read, and what makes chunks of a batch."""
-    if options.record_keys:
-        names = {key: schema.names[n] for key, n in record_columns(schema.names, options).items()}
-        return list(names.values()), partial(_row_chunks, names, options)
-    fields, rest = _locate(schema, options)
-    return [".".join(fields)], partial(_text_chunks, fields, rest, options)
-
-
-def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
-    """The nested fields that lead to the text, and any rest of the key to follow in each row."""
-    fields: list[str] = []
-    level, rest = list(schema), options.text_key
-    while True:
-        names = [field.name for field in level]
-        step, _, after = rest.partition(".")
-        if (index := find_column(rest, names)) is not None:
-            return [*fields, names[index]], ""
-        if (index := find_column(step, names)) is None:
-            present = (".".join([*fields, name]) for name in names)
-            raise missing_key(options.text_key, present, "column")
-        fields, rest = [*fields, names[index]], after
-        if not pa.types.is_struct(level[index].type):
-            return fields, rest
-        level = list(level[index].type)
-
-
-def _row_chunks(
-    names: dict[str, str], options: ReadOptions, batch: pa.RecordBatch
-) -> Iterator[Chunk]:
-    rows = pa.StructArray.from_arrays([batch.column(name) for name in names.values()], list(names))
-    return _chunks(rows, _parse_rows, options)
-
-
-def _text_chunks(
-    fields: list[str], rest: str, options: ReadOptions, batch: pa.RecordBatch
-) -> Iterator[Chunk]:
-    column = batch.column(fields[0])
-    for name in fields[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_string_view(column.type):  # a slice of views cannot tell its own size
-        column = column.cast(pa.large_string())
-    return _chunks(column, partial(_parse, rest=rest, options=options), options)
-
-
-def _chunks(
-    column: pa.Array, parse: Callable[[pa.Array], Records], options: ReadOptions
-) -> Iterator[Chunk]:
-    pending = [column]
-    while pending:
-        column = pending.pop()
-        size = column.nbytes
-        if len(column) > 1 and size > min(2 * CHUNK_BYTES, options.max_record_size):
-            half = len(column) // 2
-            pending += column[half:], column[:half]
-        elif size > options.max_record_size:
-            yield Chunk.rejected(options.too_large())
-        else:
-            yield Chunk(size, partial(parse, column))
-
-
-def _parse_rows(rows: pa.Array) -> Records:
-    records = Records(span=len(rows))
-    for number, row in enumerate(rows, 1):
-        try:
-            value = _without_nulls(row.as_py())
-            records.add(number, json.dumps(value, ensure_ascii=False, default=_cell_text))
-        except UnicodeDecodeError as error:
-            records.reject(number, not_utf8(error))
-    return records
-
-
-def _without_nulls(value: object) -> object:
-    """A table gives each object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _cell_text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:
-    records = Records(span=len(column))
-    if column.type in (pa.string(), pa.large_string()) and not column.null_count and not rest:
-        try:
-            records.texts = column.to_pylist()
-            records.lines = list(range(1, len(column) + 1))
-            return records
-        except UnicodeDecodeError:
-            pass
-    walked = options.text_key.removesuffix(rest)
-    for row, cell in enumerate(column, 1):
-        try:
-            value = cell.as_py()
-            records.add(row, as_text(follow(value, rest, walked) if rest else value, options))
-        except UnicodeDecodeError as error:
-            records.reject(row, not_utf8(error))
-        except InputError as error:
-            records.reject(row, error)
-    return records

@@ -12,6 +12,7 @@ from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Record
 from dprep.formats.corpus.source import Dialect, PieceStream
 from dprep.formats.errors import InputError
 from dprep.formats.text import LongLine, whole_lines
+from dprep.formats.units import count_of
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -23,6 +24,7 @@ def split_rows(lines: Iterable[str], dialect: Dialect) -> "Reader":
         lines,
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.spaced,
         strict=True,
     )
 
@@ -49,7 +51,9 @@ class _Lines:
                 self.row_size += len(line)
                 if self.row_size > self._options.max_record_size + 1:
                     raise self._options.too_large()
-                self.row.append(line.decode("utf-8", "surrogateescape"))
+                text = line.decode("utf-8", "surrogateescape")
+                # A mark in mid-file is where two files were joined.
+                self.row.append(text if self.row else text.removeprefix("\ufeff"))
                 yield self.row[-1]
 
 
@@ -84,6 +88,8 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                         f"a quote joins {len(lines.row)} lines that could each be a row",
                         "Pass --input-format tsv if fields are quoted, or else tsv-raw.",
                     )
+                elif row == header and len(row) > 1:
+                    pass  # files that were joined, or appended to, each bring their header
                 elif lines.row[0].strip() or len(row) == len(header) > 1:
                     try:
                         records.add(line, _cell(row, len(header), columns, options))
@@ -119,9 +125,12 @@ def _cell(
     if not any(row):
         return ""
     if len(row) != width:
+        cure = "Put quotes around text that holds the separator or a line break."
+        if width == 1:  # as Excel saves one column, where its separator is a semicolon
+            cure += " If commas are part of the text, pass --input-format tsv."
         raise InputError(
-            f"expected {width} fields, as in the header, found {len(row)}",
-            "Put quotes around text that holds the separator or a line break.",
+            f"expected {count_of(width, 'field')}, as in the header, found {len(row)}",
+            cure,
         )
     if options.record_keys:
         text = json.dumps({key: row[column] for key, column in columns.items()}, ensure_ascii=False)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from dprep.formats.corpus.delimited import split_rows
 from dprep.formats.corpus.records import InputFormat
@@ -16,6 +19,33 @@ _ROWS = 30
 _MAX_TITLE_LINES = 10
 _COLUMN_NAME = re.compile(r"\w[\w .:/#()-]{0,39}")
 _DELIMITERS = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}
+_EXCELS_HINT = re.compile(r'"?sep=([,;|\t])"?\n', re.IGNORECASE)
+
+
+class _Table(NamedTuple):
+    """One way to read the lines from some line on."""
+
+    dialect: Dialect
+    header: list[str]
+    rows: list[list[str]]
+
+    @property
+    def names(self) -> list[str]:
+        """pandas leaves its index unnamed, and a spreadsheet pads rows with empty cells."""
+        last = max(number for number, name in enumerate(self.header) if name)
+        return self.header[not self.header[0] : last + 1]
+
+    @property
+    def is_named(self) -> bool:
+        return len(self.names) > 1 and all(map(_COLUMN_NAME.fullmatch, self.names))
+
+    @property
+    def agreeing(self) -> float:
+        """The share of the rows that are as wide as the header."""
+        return sum(len(row) == len(self.header) for row in self.rows) / max(1, len(self.rows))
+
+    def has(self, keys: Keys) -> bool:
+        return any(_is_key(name, keys) for name in self.header)
 
 
 def find_dialect(
@@ -25,44 +55,68 @@ def find_dialect(
     lines = [f"{line}\n" for line in head.split("\n")]
     lines = lines if whole or len(lines) == 1 else lines[:-1]
     told = forced or (claimed if claimed in ("csv", "tsv") else None)
-    first = next((line for line in lines if line.strip()), "").strip().strip('"')
-    one_column = Dialect("," if told == "csv" else "\t", quoted=told != "tsv-raw")
-    if told and _is_key(first, keys):
+    delimiters, alone = _DELIMITERS.get(forced or "", "\t,;|"), "," if told == "csv" else "\t"
+    if (hint := _EXCELS_HINT.match(head)) and hint[1] in delimiters:
+        told, delimiters, alone = told or "csv", hint[1], hint[1]
+    starts = [number for number, line in enumerate(lines) if line.strip()][: 1 + _MAX_TITLE_LINES]
+    tables = (
+        list(_tables(lines[start:], start if below else 0, delimiters, forced, whole))
+        for below, start in enumerate(starts)
+    )
+    if not told:
+        return _among_prose(next(tables, []), keys, whole)
+
+    one_column = Dialect(alone, quoted=told != "tsv-raw")
+    cells = [lines[start].strip().strip('"') for start in starts] or [""]
+    if _is_key(cells[0], keys):
         return one_column
+    if dialect := _below_titles(list(tables), keys):
+        return dialect
+    if _COLUMN_NAME.fullmatch(cells[0]) and " " not in cells[0]:
+        return one_column
+    keyed = (start for start, cell in zip(starts, cells, strict=False) if _is_key(cell, keys))
+    if title_lines := next(keyed, 0):
+        return replace(one_column, title_lines=title_lines)
+    return one_column if forced else None
 
-    tables = [
-        (dialect, rows)
-        for dialect in _dialects(lines, forced, titled=bool(told), whole=whole)
-        if (rows := _rows(lines[dialect.title_lines :], dialect)) and len(rows[0]) > 1
-    ]
-    for dialect, (header, *rows) in tables:
-        agreeing = sum(len(row) == len(header) for row in rows)
-        tabular = 2 * agreeing > len(rows) if rows else not whole and _are_names(header)
-        if any(_is_key(name, keys) for name in header) and (told or tabular):
-            return dialect
+
+def _among_prose(tables: list[_Table], keys: Keys, whole: bool) -> Dialect | None:
+    """Nothing but the content says that this is a table, so it must plainly be one."""
+    for table in tables:
+        tabular = table.agreeing > 0.5 if table.rows else not whole and table.is_named
+        if table.has(keys) and tabular:
+            return table.dialect
     # Without the key it is a table all the same, and its reader will list the columns.
-    for dialect, (header, *rows) in tables:
-        regular = len(rows) > 0 and all(len(row) == len(header) for row in rows)
-        if not dialect.title_lines and (any if told else all)([_are_names(header), regular]):
-            return dialect
-    one_word = _COLUMN_NAME.fullmatch(first) and " " not in first
-    return one_column if forced or (told and one_word) else None
+    plain = (t.dialect for t in tables if t.is_named and t.agreeing == 1 and not t.dialect.spaced)
+    return next(plain, None)
 
 
-def _dialects(
-    lines: list[str], forced: InputFormat | None, *, titled: bool, whole: bool
-) -> Iterator[Dialect]:
-    """For each delimiter, the first line that it splits into several cells is the header."""
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    for delimiter in _DELIMITERS.get(forced or "", "\t,;|"):
-        for start in filled[: 1 + titled * _MAX_TITLE_LINES]:
-            cells = next(csv.reader([lines[start].replace("\r", " ")], delimiter=delimiter))
-            # A spreadsheet pads a title with empty cells, and pandas leaves its index unnamed.
-            if len(cells) > 1 and (any(cells[1:]) or not titled):
-                raw = delimiter == "\t" and not forced and _never_quotes(lines[start:], whole)
-                quoted = not raw and forced != "tsv-raw"
-                yield Dialect(delimiter, quoted, start if start > filled[0] else 0)
-                break
+def _below_titles(by_line: list[list[_Table]], keys: Keys) -> Dialect | None:
+    """The first line that holds the key, or heads a table without it, is the header."""
+    for below, tables in enumerate(by_line):
+        for table in tables:
+            # A row of data may hold the key as a word.
+            if table.has(keys) and not (below and any(map(str.isdigit, table.header))):
+                return table.dialect
+        for table in tables:
+            filled = len(table.names) > 1 and all(table.names)
+            if table.agreeing > 0.5 and (table.is_named or (filled and not below)):
+                return table.dialect
+    ragged = (table.dialect for tables in by_line[:1] for table in tables if table.is_named)
+    return next(ragged, None)
+
+
+def _tables(
+    lines: list[str], title_lines: int, delimiters: str, forced: InputFormat | None, whole: bool
+) -> Iterator[_Table]:
+    """One for each delimiter that splits the first line."""
+    for delimiter in filter(lines[0].__contains__, delimiters):
+        cells = lines[0].rstrip().split(delimiter)[1:]
+        spaced = any(cells) and all(cell.startswith(" ") for cell in cells if cell)
+        raw = forced == "tsv-raw" if forced else delimiter == "\t" and _never_quotes(lines, whole)
+        dialect = Dialect(delimiter, not raw, title_lines, spaced)
+        if (rows := _rows(lines, dialect)) and len(rows[0]) > 1:
+            yield _Table(dialect, rows[0], rows[1:])
 
 
 def _never_quotes(lines: list[str], whole: bool) -> bool:
@@ -85,8 +139,3 @@ def _rows(lines: list[str], dialect: Dialect) -> list[list[str]]:
 
 def _is_key(name: str, keys: Keys) -> bool:
     return name.strip().casefold() in map(str.casefold, keys)
-
-
-def _are_names(header: list[str]) -> bool:
-    names = header if header[0] else header[1:]
-    return len(names) > 1 and all(_COLUMN_NAME.fullmatch(name) for name in names)

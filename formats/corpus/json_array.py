@@ -91,7 +91,7 @@ def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk
         else:
             items[:, 2] -= lines_before
             span = int(state[_START_LINE] if unfinished else state[_LINE]) - 1 - lines_before
-        if len(items) or span:
+        if len(items) or span or refused:  # those who read ahead must get to the refusal
             parse = partial(_parse, parser, options, bytes(held), items, span, items_before)
             yield Chunk(len(held), parse)
         items_before += len(items)

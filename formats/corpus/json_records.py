@@ -12,6 +12,8 @@ from dprep.formats.corpus.keys import as_text, follow, not_utf8
 from dprep.formats.corpus.records import ReadOptions, Records
 from dprep.formats.errors import InputError, excerpt
 
+_PYTHONS_QUOTES = "It looks like Python's str() of a value. Write it with json.dumps."
+
 
 class JsonRecordParser:
     """Decodes only the text where it can, and everything where it must explain a refusal."""
@@ -55,7 +57,8 @@ def decode_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise InputError(
             f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}), "
-            f"near {excerpt(error.doc[max(0, error.pos - 20) : error.pos + 100])}"
+            f"near {excerpt(error.doc[max(0, error.pos - 20) : error.pos + 100])}",
+            _PYTHONS_QUOTES if error.doc.startswith("'", error.pos) else "",
         ) from error
     except RecursionError as error:
         raise InputError("the record is nested too deeply") from error

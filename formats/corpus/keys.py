@@ -49,12 +49,24 @@ def follow(value: object, key: str, walked: str = "") -> object:
             return follow(value[step], rest, f"{walked}{step}.") if rest else value[step]
         if key in value:
             return value[key]
-        raise missing_key(walked + key, (walked + name for name in value))
+        error = missing_key(walked + key, (walked + name for name in value))
+        if not walked and (holder := _holder_of_records(value, step)):
+            cure = f"If the records are the items of {excerpt(holder)}, save that list alone."
+            raise InputError(error.message, f"{error.cure} {cure}")
+        raise error
     if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         item = value[int(step)]
         return follow(item, rest, f"{walked}{step}.") if rest else item
     place = f" at {walked[:-1]!r}" if walked else ""
     raise InputError(f"expected an object with the key {step!r}{place}, found {kind_of(value)}")
+
+
+def _holder_of_records(record: dict[str, object], key: str) -> str | None:
+    """For a whole data set in one object, such as `{"data": [{"text": ...}, ...]}`."""
+    lists = ((name, items) for name, items in record.items() if items and isinstance(items, list))
+    return next(
+        (name for name, [first, *_] in lists if isinstance(first, dict) and key in first), None
+    )
 
 
 def as_text(value: object, options: ReadOptions) -> str | list[str]:
@@ -76,7 +88,9 @@ def as_string(value: object, key: str) -> str:
         half = error.object[error.start]
         raise InputError(f"the text holds {half!a}, which is half of a character") from error
     cure = ""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value and all(str(name).isdecimal() for name in value):
+        cure = "It looks like a whole column. From pandas, save with to_json(orient='records')."
+    elif isinstance(value, dict):
         cure = f"Name one of its keys: {list_choices(key, (f'{key}.{name}' for name in value))}."
     raise InputError(f"expected a string at {key!r}, found {kind_of(value)}", cure)
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.keys import not_utf8
-from dprep.formats.corpus.records import Chunk, ReadOptions, Records
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import PieceStream
 from dprep.formats.text import LongLine, whole_lines
 
@@ -27,7 +27,7 @@ def _chunks(
         if isinstance(block, LongLine):
             yield Chunk.rejected(options.too_large(), block.head)
         else:
-            yield Chunk(len(block), partial(parse, block))
+            yield Chunk(len(block) or CHUNK_BYTES, partial(parse, block))
 
 
 def _parse_json_lines(parser: JsonRecordParser, block: bytes) -> Records:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dprep.formats import storage
+from dprep.formats import signatures, storage
 from dprep.formats.compression import decompress, detect_compression
 from dprep.formats.corpus.dialect import find_dialect
 from dprep.formats.corpus.records import InputFormat, ReadOptions
@@ -29,14 +29,6 @@ _EXTENSIONS: dict[str, InputFormat] = {
     ".feather": "arrow",
     ".csv": "csv",
     ".tsv": "tsv",
-}
-_NOT_CORPORA = {
-    "a zip archive or a spreadsheet": rb"PK\x03\x04",
-    "a tar archive": rb"[\s\S]{257}ustar[\0 ]",
-    "a pickle, which dprep never loads": rb"\x80[\x02-\x05]",
-    "a PDF": rb"%PDF-",
-    "an index of tokens": rb"MMIDIDX\0",
-    "a Git LFS pointer, not the data": rb"version https://git-lfs",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
@@ -143,8 +135,10 @@ def _columnar_format(
 
 def binary_kind(head: bytes, text: str) -> str | None:
     """What a file is, if it is not text."""
-    if known := [kind for kind, magic in _NOT_CORPORA.items() if re.match(magic, head)]:
-        return known[0]
+    if kind := signatures.kind_by_magic(head):
+        return kind
+    if signatures.PICKLE_MARK.match(head):
+        return signatures.PICKLE
     if detect_compression(head):
         return "compressed twice"
     if len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):

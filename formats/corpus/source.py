@@ -20,6 +20,8 @@ class Dialect(Struct, frozen=True):
     quoted: bool = True
     title_lines: int = 0
     """Lines above the header."""
+    spaced: bool = False
+    """Whether spaces follow the header's delimiters. Then they are no part of any row's cells."""
 
 
 class Source(Struct, frozen=True):
@@ -35,7 +37,8 @@ class Source(Struct, frozen=True):
 
     def __str__(self) -> str:
         encoding = None if self.encoding == "utf-8" else self.encoding
-        return ", ".join(filter(None, (self.format, encoding, self.compression)))
+        spaced = "spaces after separators" if self.dialect.spaced else None
+        return ", ".join(filter(None, (self.format, spaced, encoding, self.compression)))
 
 
 class Piece(Struct, frozen=True):

@@ -23,6 +23,10 @@ _ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model":
 _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 _WEIGHT_KEYS = "loss_weight", "weight"
+_KEYS_OF_RECORDS = frozenset((*_MESSAGE_KEYS, *_ALPACA_KEYS, "system", "tools"))
+_KEYS_OF_MESSAGES = frozenset(
+    ("role", "content", "from", "value", "tool_calls", "tool_call_id", "function_call")
+).union(_REASONING_KEYS, _WEIGHT_KEYS)
 
 
 @dataclass(slots=True)
@@ -55,6 +59,7 @@ def normalise(record: Any, key: str | None = None) -> Conversation:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise InputError(f"expected a conversation, found {kind_of(record)}")
+    record = _respelt(record, _KEYS_OF_RECORDS) | record
     listed = _unpacked(_messages_of(record) if key is None else follow(record, key), "the messages")
     if not isinstance(listed, list) or not listed:
         found = "an empty list" if listed == [] else kind_of(listed)
@@ -66,6 +71,8 @@ def normalise(record: Any, key: str | None = None) -> Conversation:
     conversation = Conversation(messages)
     for number, given in enumerate(listed, 1):
         try:
+            if isinstance(given, dict) and not _KEYS_OF_MESSAGES.issuperset(given):
+                given = _respelt(given, _KEYS_OF_MESSAGES)
             messages.append(_message(given))
             if len(given) > 2 and messages[-1]["role"] == "assistant":
                 _weigh(given, conversation)
@@ -76,6 +83,15 @@ def normalise(record: Any, key: str | None = None) -> Conversation:
     if "tools" in record:
         conversation.tools = _tools(record["tools"])
     return conversation
+
+
+def _respelt(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    """Known keys count in any letter case and with spaces around them, as a table's columns do."""
+    respelt = {}
+    for key, value in given.items():
+        usual = key.strip().lower()
+        respelt[usual if usual in known and usual not in given else key] = value
+    return respelt
 
 
 def _messages_of(record: dict[str, Any]) -> Any:
@@ -238,7 +254,7 @@ def _unpacked(value: Any, what: str) -> Any:
     try:
         return parse_json(value) if isinstance(value, str) else value
     except InputError as error:
-        raise InputError(f"in {what}, {error.message}") from None
+        raise InputError(f"in {what}, {error.message}", error.cure) from None
 
 
 def dump_json(value: object) -> str:

@@ -1,6 +1,7 @@
 """What stops a template that runs away. Steps are counted, not timed, so every run agrees."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 from jinja2 import nodes, pass_context
@@ -10,7 +11,9 @@ from jinja2.runtime import Context
 MAX_STEPS = 2_000_000
 MAX_TEXT = 32_000_000
 MAX_REPEATED = 1_000_000
-"""The most items that `*` or `range` may make."""
+"""The most items that `*`, `range` or padding may make."""
+PADDING = frozenset(("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"))
+"""Filters and methods that make as much as a number tells them to."""
 
 METER = "step meter"  # no template can spell this, as a variable or as a filter
 _CHARACTERS_A_STEP = 4096
@@ -74,6 +77,17 @@ def joined(chunks: Iterable[str]) -> str:
 def short_range(*bounds: int) -> range:
     require_few(len(made := range(*bounds)))
     return made
+
+
+def padding_little(pad: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(pad)
+    def checked(*arguments: Any, **named: Any) -> Any:
+        for argument in (*arguments, *named.values()):
+            if isinstance(argument, int):
+                require_few(argument)
+        return pad(*arguments, **named)
+
+    return checked
 
 
 def require_few(count: int) -> None:

@@ -73,14 +73,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             named.pop("_loop_vars", None)
             named.pop("_block_vars", None)
             return function(*arguments, **named)
+        if type(function) is BuiltinMethodType and function.__name__ in limits.PADDING:
+            function = limits.padding_little(function)
         return super().call(context, function, *arguments, **named)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for count, other in ((right, left), (left, right)):
             if isinstance(count, int) and isinstance(other, str | list | tuple):
                 limits.require_few(count * len(other))
-        if operator == "**" and isinstance(left, int) and isinstance(right, int):
-            limits.require_few(left.bit_length() * right)
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length()
+            limits.require_few(bits * right if operator == "**" else bits + right.bit_length())
         return super().call_binop(context, operator, left, right)
 
 
@@ -95,6 +98,8 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if isinstance(indent, int):
+        limits.require_few(indent)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -108,6 +113,8 @@ class Template:
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.filters[limits.METER] = limits.spend
+        for padding in limits.PADDING & sandbox.filters.keys():
+            sandbox.filters[padding] = limits.padding_little(sandbox.filters[padding])
         del sandbox.filters["random"]  # a task must give the same bytes each time
         available = {
             "dict": lambda *pairs, **named: dict(*pairs, **named),
@@ -123,7 +130,7 @@ class Template:
             tree = sandbox.parse(source)
             used = meta.find_undeclared_variables(tree)
             self._compiled = sandbox.from_string(limits.metered(tree))
-        except (TemplateError, RecursionError, SyntaxError) as error:
+        except (TemplateError, RecursionError, SyntaxError, ValueError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise TokenizerError(
                 f"the chat template {name}{line} is not valid Jinja: {error}",
@@ -156,5 +163,7 @@ class Template:
         try:
             context = self._compiled.new_context(variables, shared=True)
             return limits.collected(self._compiled.root_render_func(context))
+        except MemoryError:  # the machine's doing, so no reason to reject a record
+            raise
         except Exception as error:  # a template can raise whatever Python can
             raise InputError(f"the chat template fails on this conversation: {error}") from error

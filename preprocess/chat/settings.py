@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError, UsageError
-from dprep.formats.text import detect_encoding
+from dprep.formats.text import decode_text
 from dprep.formats.units import MIB, format_size
 from dprep.preprocess.tokenizer import hub
 from dprep.preprocess.tokenizer.load import named_tokens, read_config
@@ -94,9 +94,8 @@ def _templates_in(path: str) -> dict[str, str]:
 
 def _read_template(path: str) -> str:
     _require_small(path, storage.file_size(path) or 0)
-    data = storage.read(path)
     try:
-        return data.decode(detect_encoding(data)).removeprefix("\ufeff")
+        return decode_text(storage.read(path))
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from error
 

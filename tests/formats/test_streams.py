@@ -68,6 +68,13 @@ def test_lines_are_whole_and_only_long_ones_are_dropped(lines, size, last_newlin
     assert found == [line if len(line) <= 10 else None for line in [*lines, "end"]]
 
 
+def test_whoever_reads_ahead_of_a_long_line_need_not_reach_its_end():
+    blocks = iter([b"aaaa"] * 1000)
+    assert next(ahead := whole_lines(blocks, limit=10)) == LongLine(b"aaaa")
+    assert [next(ahead), next(ahead)] == [b"", b""]
+    assert len(list(blocks)) > 990
+
+
 @given(
     st.text(), st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"]), st.integers(1, 7)
 )
@@ -78,13 +85,21 @@ def test_recoding_does_not_depend_on_block_edges(text, encoding, size):
 
 @pytest.mark.parametrize(
     ("typed", "size"),
-    [("4GB", 4 * 10**9), ("128MiB", 1 << 27), ("1.5 kb", 1500), ("1e9", 10**9), ("1_000", 1000)],
+    [
+        ("4GB", 4 * 10**9),
+        ("128MiB", 1 << 27),
+        ("1.5 kb", 1500),
+        ("1e9", 10**9),
+        ("1_000", 1000),
+        ("2.5e+09", 25 * 10**8),
+        (".5G", 5 * 10**8),
+    ],
 )
 def test_sizes(typed, size):
     assert parse_size(typed, "--size") == size
 
 
-@pytest.mark.parametrize("typed", ["", "0", "-1", "4 gigs", "1,5GB", "1e99"])
+@pytest.mark.parametrize("typed", ["", "0", "-1", "4 gigs", "1,5GB", "1e99", "5B", "1.5"])
 def test_nonsense_sizes_name_the_flag(typed):
     with pytest.raises(UsageError, match="--size"):
         parse_size(typed, "--size")

@@ -1,68 +1,23 @@
 """Every format gives the same documents, each with the line that it came from."""
 
 import bz2
-import csv
 import gzip
-import io
 import json
 import lzma
 import pickle
 import tracemalloc
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats.compression import zstd
-from dprep.formats.corpus.reader import PieceReader
-from dprep.formats.corpus.records import ReadOptions
-from dprep.formats.corpus.sniff import sniff
-from dprep.formats.corpus.source import Piece
-from dprep.formats.inputs import identify
+from tests.corpus_support import arrow, delimited, parquet, read, texts_of
 from tests.support import jsonl, prose, write
 
 TEXTS = ["plain", 'a "quoted", word', "two\nlines", "tab\there", "日本語 🙂 [{\\", *prose(20)]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
-
-
-def read(path, block_size=1 << 20, **options):
-    """The texts by line, and the rejects by line."""
-    options = ReadOptions(**options)
-    source = sniff(identify(str(path)), options)
-    good, bad, before = [], [], 0
-    for chunk in PieceReader(Piece(source, 0, 0, source.file.size), options, block_size):
-        records = chunk.parse()
-        good += [(before + line, text) for line, text in records.values()]
-        bad += [(before + reject.line, reject.reason) for reject in records.rejects]
-        before += records.span
-    return good, bad
-
-
-def texts_of(path, **options):
-    good, bad = read(path, **options)
-    assert not bad
-    return [text for _, text in good]
-
-
-def delimited(rows, delimiter=","):
-    out = io.StringIO()
-    writer = csv.DictWriter(out, list(rows[0]), delimiter=delimiter, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return out.getvalue()
-
-
-def parquet(table, **options):
-    pq.write_table(table, out := io.BytesIO(), **options)
-    return out.getvalue()
-
-
-def arrow(table, new=pa.ipc.new_file):
-    with new(out := io.BytesIO(), table.schema) as writer:
-        writer.write_table(table, max_chunksize=7)
-    return out.getvalue()
 
 
 TEXT_FORMATS = {
@@ -153,6 +108,21 @@ def test_any_text_survives_csv(tmp_path, texts):
         ("a.csv", ",text\n0,a\n", [(2, "a")]),
         ("a.csv", 'id,text\r1,"a\nb"\r2,c\r', [(2, "a\nb"), (4, "c")]),
         ("a.txt", "PAR1 is a protein\n", [(1, "PAR1 is a protein")]),
+        ("a.txt", "GIF89a is a format\n", [(1, "GIF89a is a format")]),
+        ("a.txt", "a" * 256 + "gustar y", [(1, "a" * 256 + "gustar y")]),
+        # The header says whether a space after the separator belongs to the text.
+        ("a", 'id, text\n1, a\n2, "b, c"\n3, " d"\n', [(2, "a"), (3, "b, c"), (4, " d")]),
+        ("a.csv", '"id"; "text"\n1; a\n', [(2, "a")]),
+        ("a.csv", "id,text\n1, a\n", [(2, " a")]),
+        ("a.txt", "sep=;\nid;text\n1;a, b\n", [(3, "a, b")]),
+        ("a.csv", "sep=;\ntext\na, b\n", [(3, "a, b")]),
+        ("a.csv", "Notes, May, 2024\nid,text\n1,a\n", [(3, "a")]),
+        ("a.csv", "Details,,Values\nid,text,n\n1,a,2\n", [(3, "a")]),
+        ("a.csv", 'Export of May\n""\ntext\n"a, b"\n', [(4, "a, b")]),
+        ("a.csv", "text,\na,\n", [(2, "a")]),
+        ("a.csv", 'id;text\n1;"a\nid\ttext\nb"\n', [(2, "a\nid\ttext\nb")]),
+        ("a.csv", ",text\n0,a\n,text\n0,text\n", [(2, "a"), (4, "text")]),
+        ("a.csv", '\ufeff"id","text"\n1,a\n' * 2, [(2, "a"), (4, "a")]),
         ("a.json", "[]", []),
         ("a.jsonl", "", []),
     ],
@@ -186,6 +156,9 @@ def test_an_array_on_each_line_is_a_record(tmp_path):
         ("a.jsonl.gz", "Entry not found", "named as jsonl"),
         ("a.json", '// notes\n[\n {\n  "text": "a"\n }\n]', "named as json"),
         ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n3,c,video\n", "no column 'text'"),
+        ("a.csv", "Export of May\nid,body\n1,a\n", "no column 'text'"),
+        ("a.csv", "id, body\n1, a\n", "The columns are: 'id', 'body'"),
+        ("a.txt", b"SQLite format 3\0", "an SQLite database"),
         ("a.tsv", 'id\ttext\n1\t"starts\n2\t5 feet 3"\n3\tlast\n', "could each be a row"),
         ("a.json", '[\n{"text": "a},\n{"text": "b"},\n{"text": "c}\n]', "never closed"),
     ],
@@ -194,6 +167,31 @@ def test_what_could_be_misread_is_refused(tmp_path, name, content, reason):
     good, [(_, found)] = read(write(tmp_path / name, content))
     assert not good
     assert reason in found
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cure"),
+    [
+        ("a.json", '{"id": {"0": 1}, "text": {"0": "a"}}', "to_json(orient='records')"),
+        ("a.json", '{"version": 1, "data": [{"text": "a"}]}', "the items of 'data'"),
+        ("a.jsonl", "{'text': 'a'}\n", "json.dumps"),
+        ("a.csv", "text\na, b\n", "--input-format tsv"),
+    ],
+)
+def test_an_export_in_another_shape_is_told_its_cure(tmp_path, dprep, name, content, cure):
+    path = write(tmp_path / name, content)
+    assert cure in dprep("tokenize", path, "-o", tmp_path / "out", "--tokenizer", "bytes").err
+
+
+@pytest.mark.parametrize("place", [b"\xff\xff\xff\xff", b"\x28\xb5\x2f\xfd"])
+def test_a_damaged_length_in_arrow_is_not_allocated(tmp_path, place):
+    """Any field of the batch's header, or the size that leads a compressed buffer."""
+    content = arrow(TABLE[:3], pa.ipc.new_stream, compression="zstd")
+    first = content.index(place, 8) - 8
+    for at in range(first, first + 200, 8):
+        damaged = content[:at] + (1 << 50).to_bytes(8, "little") + content[at + 8 :]
+        good, bad = read(write(tmp_path / "a", damaged))
+        assert bad or len(good) == 3
 
 
 def test_parquet_page_checksums_are_checked(tmp_path):
@@ -231,7 +229,10 @@ def test_dotted_keys(tmp_path, content, key, text):
 
 @pytest.mark.parametrize(
     "kind",
-    [pa.large_string(), pa.binary(), pa.string_view(), pa.dictionary(pa.int8(), pa.string())],
+    [
+        *(pa.large_string(), pa.binary(), pa.string_view(), pa.binary_view()),
+        pa.dictionary(pa.int8(), pa.string()),
+    ],
 )
 @pytest.mark.parametrize("save", [parquet, arrow])
 def test_every_arrow_type_of_text(tmp_path, kind, save):

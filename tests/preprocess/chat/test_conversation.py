@@ -28,6 +28,8 @@ def typed(kind, value, key="value"):
         {"messages": json.dumps([user("a\nb"), assistant("c")]), "system": "s", "tools": "[]"},
         {"messages": [SYSTEM, user([typed("text", "a\n", "text"), "b"]), assistant(["c"])]},
         {"conversations": [said("system", "s"), said("Human", "a\nb"), said("gpt", "c")]},
+        {"instruction": "a", "Input": "b", "output": "c", "System ": "s"},
+        {"Messages": [SYSTEM, {"Role": "user", "CONTENT": "a\nb"}, assistant("c")]},
         {"instruction": "a", "input": "b", "output": "c", "system": "s", "history": None},
         {"instruction": "a\nb", "input": float("nan"), "output": "c", "system": "s", "tools": ""},
     ],
@@ -35,6 +37,15 @@ def typed(kind, value, key="value"):
 def test_plain_conversations(record):
     found = normalise(parse_json(json.dumps(record)))
     assert (found.messages, found.tools) == ([SYSTEM, user("a\nb"), assistant("c")], None)
+
+
+def test_a_weight_counts_in_any_letter_case():
+    assert normalise([user("a"), assistant("b", Weight=0)]).weights == {1: 0}
+
+
+def test_messages_that_pandas_wrote_as_python_are_named():
+    with pytest.raises(InputError, match="Python's str"):
+        normalise({"messages": str([user("a"), assistant("b")])})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,159 @@
+"""From Arrow's batches of rows, whichever file they came from, to chunks of records."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from dprep.formats.corpus.keys import (
+    as_text,
+    find_column,
+    follow,
+    missing_key,
+    not_utf8,
+    record_columns,
+)
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
+from dprep.formats.errors import InputError
+
+_LEAST_ROW_BYTES = 64  # a null takes none until it is parsed
+_SPELT_OUT_BYTES = 64 * CHUNK_BYTES
+_PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def selection(
+    schema: pa.Schema, options: ReadOptions
+) -> tuple[list[str], Callable[[pa.RecordBatch], Iterator[Chunk]]]:
+    """The columns to read, and what makes chunks of a batch."""
+    if options.record_keys:
+        names = {key: schema.names[n] for key, n in record_columns(schema.names, options).items()}
+        return list(names.values()), partial(_row_chunks, names, options)
+    fields, rest = _locate(schema, options)
+    return [".".join(fields)], partial(_text_chunks, fields, rest, options)
+
+
+def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
+    """The nested fields that lead to the text, and any rest of the key to follow in each row."""
+    fields: list[str] = []
+    level, rest = list(schema), options.text_key
+    while True:
+        names = [field.name for field in level]
+        step, _, after = rest.partition(".")
+        if (index := find_column(rest, names)) is not None:
+            return [*fields, names[index]], ""
+        if (index := find_column(step, names)) is None:
+            present = (".".join([*fields, name]) for name in names)
+            raise missing_key(options.text_key, present, "column")
+        fields, rest = [*fields, names[index]], after
+        if not pa.types.is_struct(level[index].type):
+            return fields, rest
+        level = list(level[index].type)
+
+
+def _row_chunks(
+    names: dict[str, str], options: ReadOptions, batch: pa.RecordBatch
+) -> Iterator[Chunk]:
+    rows = pa.StructArray.from_arrays([batch.column(name) for name in names.values()], list(names))
+    return _chunks(rows, _parse_rows, options)
+
+
+def _text_chunks(
+    fields: list[str], rest: str, options: ReadOptions, batch: pa.RecordBatch
+) -> Iterator[Chunk]:
+    column = batch.column(fields[0])
+    for name in fields[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]
+    for part in _spelt_out(column):
+        yield from _chunks(part, partial(_parse, rest=rest, options=options), options)
+
+
+def _spelt_out(column: pa.Array) -> Iterator[pa.Array]:
+    """Rows may share one stored text, so a small batch can stand for any number of bytes."""
+    if pa.types.is_dictionary(column.type):
+        values = column.dictionary
+        values = values.cast(_PLAIN[values.type]) if values.type in _PLAIN else values
+        longest = _longest(values)
+        parts = (values.take(indices) for indices in _slices(column.indices, longest))
+    elif column.type in _PLAIN and len(column):
+        # A view is four numbers, of which the first is its length.
+        views = np.frombuffer(column.buffers()[1], np.int32, 4 * (column.offset + len(column)))
+        parts = (part.cast(_PLAIN[part.type]) for part in _slices(column, int(views[::4].max())))
+    else:
+        return iter([column])
+    return parts
+
+
+def _longest(values: pa.Array) -> int:
+    """The bytes of the longest value, or more."""
+    import pyarrow.compute as pc  # slow to import, and most files have no use for it
+
+    if values.type in (pa.string(), pa.binary(), *_PLAIN.values()):
+        return pc.max(pc.binary_length(values)).as_py() or 0
+    return int(values.nbytes)
+
+
+def _slices(column: pa.Array, longest: int) -> Iterator[pa.Array]:
+    rows = max(1, _SPELT_OUT_BYTES // max(1, longest))
+    return (column[start : start + rows] for start in range(0, len(column), rows))
+
+
+def _chunks(
+    column: pa.Array, parse: Callable[[pa.Array], Records], options: ReadOptions
+) -> Iterator[Chunk]:
+    pending = [column]
+    while pending:
+        column = pending.pop()
+        size = column.nbytes
+        held = max(size, _LEAST_ROW_BYTES * len(column))
+        if len(column) > 1 and (held > 2 * CHUNK_BYTES or size > options.max_record_size):
+            half = len(column) // 2
+            pending += column[half:], column[:half]
+        elif size > options.max_record_size:
+            yield Chunk.rejected(options.too_large())._replace(size=size)
+        else:
+            yield Chunk(held, partial(parse, column))
+
+
+def _parse_rows(rows: pa.Array) -> Records:
+    records = Records(span=len(rows))
+    for number, row in enumerate(rows, 1):
+        try:
+            value = _without_nulls(row.as_py())
+            records.add(number, json.dumps(value, ensure_ascii=False, default=_cell_text))
+        except UnicodeDecodeError as error:
+            records.reject(number, not_utf8(error))
+    return records
+
+
+def _without_nulls(value: object) -> object:
+    """A table gives each object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _cell_text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:
+    records = Records(span=len(column))
+    if column.type in (pa.string(), pa.large_string()) and not column.null_count and not rest:
+        try:
+            records.texts = column.to_pylist()
+            records.lines = list(range(1, len(column) + 1))
+            return records
+        except UnicodeDecodeError:
+            pass
+    walked = options.text_key.removesuffix(rest)
+    for row, cell in enumerate(column, 1):
+        try:
+            value = cell.as_py()
+            records.add(row, as_text(follow(value, rest, walked) if rest else value, options))
+        except UnicodeDecodeError as error:
+            records.reject(row, not_utf8(error))
+        except InputError as error:
+            records.reject(row, error)
+    return records

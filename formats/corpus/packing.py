@@ -1,0 +1,114 @@
+"""How much Parquet and Arrow data will unpack to, read from its headers beforehand.
+
+pyarrow unpacks a page or a batch whole, however large, and tells neither size.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.errors import InputError
+from dprep.formats.units import MIB, format_size
+
+MAX_RATIO = 200
+"""Text packs about fivefold, and even padded ids far less than this."""
+
+_DICTIONARY, _BATCH = 2, 3
+_MAX_HEADER = 16 * MIB
+
+
+def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions) -> None:
+    if unpacked > max(options.max_record_size, ReadOptions().max_record_size, MAX_RATIO * stored):
+        raise InputError(
+            f"a {what} of {format_size(stored)} would unpack to {format_size(unpacked)}, which is "
+            f"over {MAX_RATIO} times as much, and larger than the limit on a record",
+            "If the file is sound, raise --max-record-size to that size.",
+        )
+
+
+def dictionary_bytes(file: IO[bytes], columns: Iterable[Any]) -> int:
+    """The size of a row group's dictionary pages, which no row of repeated values exceeds."""
+    total = 0
+    for column in columns:
+        if column.total_uncompressed_size < 4 * MIB:  # not worth a read
+            total += column.total_uncompressed_size
+        elif column.has_dictionary_page and column.dictionary_page_offset > 0:
+            file.seek(column.dictionary_page_offset)
+            # In Thrift: the page's type, then its size, doubled and at seven bits a byte.
+            if (header := file.read(8)).startswith(b"\x15\x04\x15"):
+                for place, byte in enumerate(header[3:]):
+                    total += (byte & 0x7F) << 7 * place >> 1
+                    if byte < 0x80:
+                        break
+    return total
+
+
+def arrow_batch_sizes(file: IO[bytes], start: int) -> Iterator[tuple[int, int]]:
+    """Each batch's stored and unpacked bytes, with the dictionaries before it.
+
+    It leaves the file's position as it was, and stops at damage, which is for pyarrow to name.
+    """
+    stored = unpacked = 0
+    with suppress(struct.error, ValueError, OverflowError):
+        while True:
+            mark, length = struct.unpack("<ii", _peek(file, start, 8))
+            if mark != -1 or not 0 < length < _MAX_HEADER:
+                return
+            message = _Flat(_peek(file, start + 8, length), 0).follow()
+            kind, body, body_size = (
+                message.number(1, "B"),
+                start + 8 + length,
+                message.number(3, "Q"),
+            )
+            if kind in (_DICTIONARY, _BATCH):
+                batch = message.child(2) if kind == _BATCH else message.child(2).child(1)
+                stored += body_size
+                # A compressed buffer starts with its true size, or with -1 if it is not after all.
+                for offset, size in batch.child(2).pairs() if batch.place(3) else ():
+                    if size:
+                        unpacked += max(0, *struct.unpack("<q", _peek(file, body + offset, 8)))
+            if kind == _BATCH:
+                yield stored, unpacked
+                stored = unpacked = 0
+            start = body + body_size
+
+
+def _peek(file: IO[bytes], start: int, size: int) -> bytes:
+    position = file.tell()
+    if not 0 <= start < 1 << 42:
+        raise ValueError("no file has such a place")
+    file.seek(start)
+    data = file.read(size)
+    file.seek(position)
+    return data
+
+
+class _Flat:
+    """A place in a FlatBuffer, whose fields are numbered as in Arrow's Message.fbs."""
+
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self._at = data, at
+
+    def _read(self, code: str, at: int) -> int:
+        return int(struct.unpack_from(f"<{code}", self._data, at)[0])
+
+    def follow(self) -> "_Flat":
+        return _Flat(self._data, self._at + self._read("I", self._at))
+
+    def place(self, field: int) -> int:
+        """0 for a field that is absent."""
+        layout, slot = self._at - self._read("i", self._at), 4 + 2 * field
+        offset = self._read("H", layout + slot) if slot < self._read("H", layout) else 0
+        return offset and self._at + offset
+
+    def number(self, field: int, code: str) -> int:
+        return self._read(code, at) if (at := self.place(field)) else 0
+
+    def child(self, field: int) -> "_Flat":
+        return _Flat(self._data, self.place(field)).follow()
+
+    def pairs(self) -> Iterator[tuple[int, ...]]:
+        start = self._at + 4
+        return struct.iter_unpack("<qq", self._data[start : start + 16 * self._read("I", self._at)])
