@@ -7,7 +7,7 @@ import zlib
 from contextlib import suppress
 
 from dprep.formats.compression import decompress, detect_compression, zstd
-from dprep.formats.units import parse_size
+from dprep.formats.units import parse_count, parse_number, parse_size
 from tests.fuzz.target import target
 
 PEERS = {"gzip": gzip, "zstd": zstd, "bzip2": bz2, "xz": lzma}
@@ -38,4 +38,11 @@ def decompression(data):
 
 @target(lambda: ["4GB", "128 MiB", "1e9", "1_000", "1.5kb"], words="kmgtibe._", max_size=40)
 def sizes(data):
-    assert 0 < parse_size(data.decode(errors="surrogateescape"), "--size") < 1 << 62
+    text = data.decode(errors="surrogateescape")
+    number, count, theirs = parse_number(text), parse_count(text), None
+    with suppress(ValueError):
+        theirs = float(text)
+    assert None in (number, theirs) or float(number) == theirs
+    assert None in (number, count) or number == count
+    assert 0 < (size := parse_size(text, "--size")) < 1 << 62
+    assert theirs is None or float(size) == theirs
