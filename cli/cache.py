@@ -69,7 +69,7 @@ def rm(
         progress=console.progress(),
     )
     title = f"{'Would remove' if dry_run else 'Removed'} {len(report.removed):,}"
-    lines = [f"{title}, of {format_size(report.size)}", *_lines(report.removed)]
+    lines = [f"{title} ({format_size(report.size)})", *_lines(report.removed)]
     console.result(report, "\n".join(lines), report.warnings)
 
 
