@@ -1,140 +1,139 @@
 """Building and loading blends, beside megatron-core."""
 
-import argparse
 import filecmp
-import struct
-import tempfile
+import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+from benchmarks.harness import Bench, Figure, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, Run, measure, print_table, python, run_in_turns
+from benchmarks.shards import samples_in, synthetic_shard, write_config
 
-from benchmarks.blending_sides import LENGTH
-from benchmarks.measure import Case, measure, print_table, python, run_in_turns
-
-
-def synthetic_shard(prefix: Path, documents: int, *, with_tokens: bool = False) -> int:
-    """Lengths like web text's, about 700 tokens on average. Returns the samples in an epoch."""
-
-    def blocks():
-        rng = np.random.default_rng(0)
-        for start in range(0, documents, 1 << 18):
-            yield start, rng.lognormal(6.05, 1, min(1 << 18, documents - start)).astype("<i4") + 1
-
-    tokens = 0
-    with open(f"{prefix}.idx", "wb") as index, open(f"{prefix}.bin", "wb") as data:
-        index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, documents, documents + 1))
-        index.writelines(lengths for _, lengths in blocks())
-        for _, lengths in blocks():
-            index.write(2 * (tokens + lengths.cumsum(dtype="<i8") - lengths))
-            tokens += int(lengths.sum())
-        index.writelines(np.arange(start, start + len(lengths)) for start, lengths in blocks())
-        index.write(np.array([documents]))
-        for _ in range(0, tokens * with_tokens, 1 << 20):
-            data.write(np.random.default_rng(0).integers(0, 50256, 1 << 20, "<u2"))
-        data.truncate(2 * tokens)  # building reads no tokens, so a sparse file serves
-    return (tokens - 1) // LENGTH
+DOCUMENTS, DOCUMENTS_READ, EPOCHS = 20_000_000, 300_000, 3
+WAYS_TO_READ = [
+    ("GPTDataset in a DataLoader", 0),
+    ("`build_dataloader`", 0),
+    ("BlendDataset in a plain DataLoader", 0),
+    ("GPTDataset, item by item", 3),
+    ("BlendDataset, item by item", 3),
+]
+"""Each with the number of its peer."""
 
 
-def side(name: str, kind: str, output: Path, *arguments: object) -> Case:
-    return Case(name, python("benchmarks.blending_sides", kind, output, *arguments), output)
+def side(name: str, kind: str, output: Path, *arguments: object, rounds: int | None = 1) -> Case:
+    return Case(name, python("benchmarks.blending_sides", kind, output, *arguments), output, rounds)
 
 
-def seconds(case: Case) -> float:
-    return min(float(run.stdout.split()[-1]) for run in case.runs)
+def timed(case: Case) -> Run:
+    """The best run, by the time that the side reports, which leaves out its start-up."""
+    runs = (replace(run, seconds=float(run.stdout.split()[-1])) for run in case.runs)
+    return min(runs, key=lambda run: run.seconds)
 
 
-def compare(theirs: Case, ours: list[Case], rounds: int, arrays: list[str]) -> list[list[str]]:
-    """The first of `ours` must have written Megatron's very bytes."""
-    run_in_turns([theirs, *ours], rounds)
+def once(case: Case) -> Run:
+    run_in_turns([case], 1)
+    case.clear()
+    return timed(case)
+
+
+def compare(cases: Sequence[Case], rounds: int, arrays: Sequence[str]) -> tuple[float, float]:
+    """Megatron comes first, and the second must write its very bytes. Gives that one's ratios."""
+    run_in_turns(cases, rounds)
     for name in arrays:
-        [left], [right] = (case.output.glob(f"cache/*{name}.npy") for case in (theirs, ours[0]))
+        [left], [right] = (case.output.glob(f"cache/*{name}.npy") for case in cases[:2])
         assert filecmp.cmp(left, right, shallow=False)
-    rows = []
-    for case in (theirs, *ours):
-        speedup, memory = seconds(theirs) / seconds(case), case.peak_mb / theirs.peak_mb
-        rows.append(
-            [
-                case.name,
-                f"{seconds(case):.2f}",
-                f"{speedup:.1f}",
-                f"{case.peak_mb:.0f}",
-                f"{memory:.2f}",
-            ]
-        )
-        case.clear()
-    return rows
-
-
-def benchmark(disk: Path, ram: Path, rounds: int) -> None:
-    small, large = disk / "small", disk / "large"
-    in_small = synthetic_shard(small, 300_000, with_tokens=True)
-    documents = small, large, 3 * synthetic_shard(large, 20_000_000)
-    rows = compare(
-        side("20M documents, 3 epochs: Megatron", "megatron-dataset", ram / "a", *documents),
-        [
-            side("`prepare-cache`", "prepare-cache", ram / "b", *documents),
-            side("`prepare-cache`, to disk", "prepare-cache", disk / "b", *documents),
-            side("`blend build`", "blend-build", ram / "c", *documents),
-        ],
-        rounds,
-        ["document_index", "sample_index", "shuffle_index"],
-    )
-    for datasets, millions in (64, 100), (1000, 20):
-        blend = datasets, millions * 10**6
-        rows += compare(
-            side(
-                f"{millions}M samples, {datasets:,} datasets: Megatron",
-                "megatron-order",
-                ram / "a",
-                *blend,
-            ),
-            [
-                side("dprep", "our-order", ram / "b", *blend),
-                side("dprep, to disk", "our-order", disk / "b", *blend),
-            ],
-            rounds,
-            ["dataset_index", "dataset_sample_index"],
-        )
-    print_table(["Case", "Seconds", "Times as fast", "Peak MB", "Share of the memory"], rows)
-
-    rows = []
-    for millions in 1, 10, 100:
-        building = side("", "our-order", ram / "a", 64, millions * 10**6)
-        opening = side("", "opening", ram / "b", small, millions * 10**6)
-        run_in_turns([building, opening], 1)
-        rows.append([f"{millions}M", f"{building.peak_mb:.0f}", f"{1000 * seconds(opening):.2f}"])
-    print_table(["Samples", "Peak MB to blend 64 datasets", "ms to open and read one sample"], rows)
-
-    loading = measure(side("", "loading", ram / "c", small, min(in_small, 30_000)).command)
-    rates = [float(word) for word in loading.stdout.split()[-5:]]
-    ways = [
-        ("GPTDataset in a DataLoader", 0),
-        ("`build_dataloader`", 0),
-        ("BlendDataset in a plain DataLoader", 0),
-        ("GPTDataset, item by item", 3),
-        ("BlendDataset, item by item", 3),
+    runs = [timed(case) for case in cases]
+    ratios = [(runs[0].seconds / run.seconds, run.peak_mb / runs[0].peak_mb) for run in runs]
+    rows = [
+        [case.name, f"{run.seconds:.2f}", f"{speed:.1f}", f"{run.peak_mb:.0f}", f"{memory:.2f}"]
+        for case, run, (speed, memory) in zip(cases, runs, ratios, strict=True)
     ]
-    print_table(
-        ["Reading", "Samples/s", "Times GPTDataset's"],
-        [
-            [name, f"{rate:,.0f}", f"{rate / rates[peer]:.1f}"]
-            for (name, peer), rate in zip(ways, rates, strict=True)
-        ],
+    print_table(["Case", "Seconds", "Times as fast", "Peak MB", "Share of the memory"], rows)
+    for case in cases:
+        case.clear()
+    return ratios[1]
+
+
+def indexing(bench: Bench, small: Path) -> tuple[list[Figure], tuple[str, Run, Run]]:
+    def inputs(documents: int) -> tuple[object, ...]:
+        large = synthetic_shard(bench, documents)
+        return small, large, EPOCHS * samples_in(large)
+
+    documents, ram = bench.sized(DOCUMENTS), bench.ram
+    title, usual = f"{documents:,} documents", inputs(documents)
+    cases = [
+        side(f"{title}, {EPOCHS} epochs: Megatron", "megatron-dataset", ram / "a", *usual),
+        side("`prepare-cache`", "prepare-cache", ram / "b", *usual, rounds=None),
+        side("`prepare-cache`, to disk", "prepare-cache", bench.disk / "b", *usual),
+        build := side("`blend build`", "blend-build", ram / "c", *usual),
+    ]
+    speed, memory = compare(
+        cases, bench.rounds, ["document_index", "sample_index", "shuffle_index"]
     )
+    tenfold = once(side("tenfold", "blend-build", ram / "c", *inputs(10 * documents)))
+    figures = [
+        (f"Speed on {title}", "at least 4", speed),
+        ("Share of Megatron's memory", "under 0.5", memory),
+    ]
+    return figures, (f"`blend build` of {title}", timed(build), tenfold)
+
+
+def interleaving(bench: Bench, datasets: int, samples: int, target: int) -> tuple[Figure, Run]:
+    title = f"{samples:,} samples of {datasets:,} datasets"
+    cases = [
+        side(f"{title}: Megatron", "megatron-order", bench.ram / "a", datasets, samples),
+        ours := side("dprep", "our-order", bench.ram / "b", datasets, samples, rounds=None),
+        side("dprep, to disk", "our-order", bench.disk / "b", datasets, samples),
+    ]
+    speed, _ = compare(cases, bench.rounds, ["dataset_index", "dataset_sample_index"])
+    return (f"Speed on {title}", f"at least {target}", speed), timed(ours)
+
+
+def reading(bench: Bench, small: Path) -> Figure:
+    samples = min(samples_in(small), 20_000)
+    loading = measure(side("", "loading", bench.ram / "reading", small, samples).command)
+    rates = [float(word) for word in loading.stdout.split()[-len(WAYS_TO_READ) :]]
+    rows = [
+        [name, f"{rate:,.0f}", f"{rate / rates[peer]:.1f}"]
+        for (name, peer), rate in zip(WAYS_TO_READ, rates, strict=True)
+    ]
+    print_table(["Reading", "Samples/s", "Times GPTDataset's"], rows)
+    return "`build_dataloader` against GPTDataset", "at least 3", rates[1] / rates[0]
+
+
+def epochs(bench: Bench, prefix: Path, **settings: object) -> tuple[Run, Run]:
+    """A loader's pass over a shard and over ten of it. Mapped files do not count as memory."""
+    runs = []
+    for times in 1, 10:
+        source = bench.repeated(f"source-{times}", prefix.parent.iterdir(), times) / "*.idx"
+        config = bench.ram / f"epoch-{times}.yaml"
+        write_config(config, source, samples=times * samples_in(prefix), **settings)
+        measure([*DPREP, "blend", "build", config])
+        run = measure(python("benchmarks.blending_sides", "epoch", config))
+        told = json.loads(run.stdout)
+        runs.append(replace(run, seconds=told["seconds"], peak_mb=told["peak_mb"]))
+    return runs[0], runs[1]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--disk", default="build", help="a folder with 3 GB free")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 4 GB free")
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
-    Path(flags.disk).mkdir(exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=Path(flags.disk).resolve()) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
-        benchmark(Path(disk), Path(ram), flags.rounds)
+    with open_bench(options(__doc__, rounds=2)) as bench:
+        small = synthetic_shard(bench, bench.sized(DOCUMENTS_READ), with_tokens=True)
+        figures, building = indexing(bench, small)
+        few, _ = interleaving(bench, 64, bench.sized(100_000_000), target=3)
+        many, usual = interleaving(bench, 1000, samples := bench.sized(20_000_000), target=10)
+        tenfold = once(side("tenfold", "our-order", bench.ram / "a", 1000, 10 * samples))
+        figures += few, many, reading(bench, small)
+        passes = epochs(bench, small)
+        for run, name in zip(passes, ("one shard", "ten shards"), strict=True):
+            milliseconds = 1000 * json.loads(run.stdout)["opening"]
+            figures.append((f"ms to open a blend of {name} and read a sample", "", milliseconds))
+        print_figures(figures)
+        print_tenfold(
+            building,
+            (f"Interleaving {samples:,} samples of 1,000 datasets", usual, tenfold),
+            ("An epoch of `build_dataloader`, private memory", *passes),
+        )
 
 
 if __name__ == "__main__":

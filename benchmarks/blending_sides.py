@@ -3,6 +3,7 @@
 Each side imports and warms up on a tiny case first, so that start-up is left out.
 """
 
+import json
 import sys
 import time
 from functools import partial
@@ -11,8 +12,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import psutil
 
-LENGTH = 2048
+from benchmarks.shards import LENGTH, write_config
+
 BATCH = 32
 
 
@@ -62,11 +65,7 @@ def our_cache(cache, prefix, samples):
 def our_blend(folder, prefix, samples):
     from dprep.preprocess import build_blend
 
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    config = Path(folder, "blend.yaml")
-    config.write_text(
-        f"{{sequence_length: {LENGTH}, samples: {samples}, sources: {{a: {prefix}}}}}"
-    )
+    config = write_config(Path(folder, "blend.yaml"), prefix, samples=int(samples))
     build_blend(config)
     return config
 
@@ -122,11 +121,30 @@ def order(builder, folder, datasets, samples):
     return timed(builder, f"{folder}/cache", datasets, samples)
 
 
-def opening(folder, prefix, samples):
-    from dprep.loaders import BlendDataset
+def nanoset_loader(data, **options):
+    """nanotron's loader, on a rank that is alone."""
+    from dprep.loaders.nanotron import build_nanoset_dataloader
 
-    config = our_blend(folder, prefix, samples)
-    return min(timed(lambda: BlendDataset(config)[-1]) for _ in range(20))
+    alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    context = SimpleNamespace(pp_pg=alone, dp_pg=alone)
+    return build_nanoset_dataloader(data, LENGTH, context, 0, 0, BATCH, 0, **options)
+
+
+def epoch(config):
+    """The time to read one sample and to read them all, and the most private memory held."""
+    from dprep.loaders import BlendDataset, build_dataloader
+
+    is_nanoset = json.loads(Path(config).read_text()).get("order") == "nanoset"
+    loader = nanoset_loader if is_nanoset else partial(build_dataloader, micro_batch_size=BATCH)
+    opening = min(timed(lambda: BlendDataset(config)[-1]) for _ in range(20))
+    next(iter(loader(BlendDataset(config))))
+    process, peak, started = psutil.Process(), 0, time.perf_counter()
+    for step, _ in enumerate(loader(BlendDataset(config))):
+        if step % 100 == 0:
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+    seconds = time.perf_counter() - started
+    return json.dumps({"seconds": seconds, "peak_mb": peak / 1e6, "opening": opening})
 
 
 def loading(folder, prefix, samples):
@@ -155,7 +173,7 @@ SIDES = {
     "blend-build": partial(build, our_blend),
     "megatron-order": partial(order, megatrons_order),
     "our-order": partial(order, our_order),
-    "opening": opening,
+    "epoch": epoch,
     "loading": loading,
 }
 

@@ -1,16 +1,15 @@
 """`dprep tokenize --chat` beside transformers' `apply_chat_template`, with SmolLM2's tokenizer."""
 
-import argparse
 import hashlib
 import json
 import random
 import sys
-import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from benchmarks import make_corpus
-from benchmarks.measure import DPREP, Case, print_cases, print_table, python, run_in_turns
+from benchmarks.harness import Bench, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, print_cases, python, run_in_turns
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # SmolLM2's template, but for the generation markers that transformers needs for a mask.
@@ -19,13 +18,12 @@ MARKED = (
     "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
 )
-FILES = 4
+FILES, BYTES = 4, 50_000_000
 
 
-def make_chats(corpus: Path, folder: Path, megabytes: int) -> None:
+def make_chats(parts: list[Path], size: int, folder: Path) -> None:
     """Conversations of one to four exchanges, cut from the corpus's text."""
-    rng, parts = random.Random(0), sorted(corpus.glob("*.jsonl"))
-    folder.mkdir()
+    rng = random.Random(0)
     for number in range(FILES):
         with (
             open(parts[number % len(parts)]) as lines,
@@ -41,7 +39,7 @@ def make_chats(corpus: Path, folder: Path, megabytes: int) -> None:
                     if not content:
                         break
                     print(json.dumps({"messages": messages}, ensure_ascii=False), file=out)
-                if out.tell() > megabytes * 1e6 / FILES:
+                if out.tell() > size / FILES:
                     break
 
 
@@ -65,44 +63,41 @@ def with_transformers(folder: Path) -> None:
     print(ids.hexdigest(), masks.hexdigest())
 
 
-def benchmark(corpus: Path, disk: Path, ram: Path, megabytes: int, rounds: int) -> None:
+def benchmark(bench: Bench) -> None:
     from benchmarks.tokenizing import digest
 
-    make_chats(corpus, chats := disk / "chats", megabytes)
+    size, ram = bench.sized(BYTES), bench.ram
+    chats = bench.kept(f"chats-{size}", partial(make_chats, bench.corpus(), size))
 
-    def ours(name: str, output: Path) -> Case:
-        command = [*DPREP, "tokenize", chats, "-o", output, "--tokenizer", SMOL, "--chat", "--json"]
-        return Case(name, command, output)
+    def ours(name: str, source: Path, output: Path, rounds: int | None = 1) -> Case:
+        flags = "--tokenizer", SMOL, "--chat", "--json"
+        return Case(name, [*DPREP, "tokenize", source, "-o", output, *flags], output, rounds)
 
-    main, on_disk = ours("dprep", ram / "out"), ours("dprep, to disk", disk / "out")
-    peer = Case("transformers", python("benchmarks.chat", "--peer", chats), rounds=1)
-    run_in_turns([main, on_disk, peer], rounds)
+    cases = [
+        main := ours("dprep", chats, ram / "out", rounds=None),
+        on_disk := ours("dprep, to disk", chats, bench.disk / "out"),
+        peer := Case("transformers", python("benchmarks.chat", "peer", chats), rounds=1),
+        tenfold := ours("dprep, tenfold", bench.repeated("ten", chats.iterdir()), ram / "ten"),
+    ]
+    run_in_turns(cases, bench.rounds)
     assert peer.best.stdout.split() == [digest(ram / "out", f"*.{end}") for end in ("bin", "loss")]
     report = json.loads(main.best.stdout)
     print(f"{report['input_bytes'] / 1e6:.0f} MB, {report['documents']:,} conversations\n")
-    print_cases([main, on_disk, peer])
-    speeds = [[c.name, f"{peer.best.seconds / c.best.seconds:.1f}"] for c in (main, on_disk)]
-    print_table(["Case", "Speed against transformers"], speeds)
+    print_cases(cases)
+    print_figures(
+        [
+            ("Speed against transformers", "", peer.best.seconds / main.best.seconds),
+            ("The same, to disk", "", peer.best.seconds / on_disk.best.seconds),
+        ]
+    )
+    print_tenfold(("`tokenize --chat`", main.best, tenfold.best))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk")
-    parser.add_argument("--megabytes", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
-    flags = parser.parse_args()
-    if flags.peer:
-        return with_transformers(flags.peer)
-    corpus = flags.corpus.resolve()
-    if not (corpus / "MANIFEST.txt").exists():
-        make_corpus.main(corpus)
-    with (
-        tempfile.TemporaryDirectory(dir=corpus.parent) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
-        return benchmark(corpus, Path(disk), Path(ram), flags.megabytes, flags.rounds)
+    if sys.argv[1:2] == ["peer"]:
+        return with_transformers(Path(sys.argv[2]))
+    with open_bench(options(__doc__, rounds=2)) as bench:
+        return benchmark(bench)
 
 
 if __name__ == "__main__":

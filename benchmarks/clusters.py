@@ -1,14 +1,13 @@
 """What Ray adds to a job, and how long 100,000 input files take to plan."""
 
-import argparse
 import json
 import os
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks import make_corpus
-from benchmarks.measure import DPREP, Case, WarmCase, print_cases, print_table, python, run_in_turns
+from benchmarks.harness import Bench, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, print_cases, python, run_in_turns
 from benchmarks.tokenizing import GPT2, digest
 from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.tokenizer.hub import hub_folder
@@ -18,28 +17,34 @@ FILES = 100_000
 SMALL_TASKS = 200
 
 
-def planning(disk: Path, rounds: int) -> None:
+def write_small_files(count: int, folder: Path) -> None:
     record = json.dumps({"text": "A few words. " * 20}).encode() + b"\n"
-    for number in range(FILES):
+    for number in range(count):
         if not number % 1000:
-            (folder := disk / f"many/{number // 1000}").mkdir(parents=True)
-        (folder / f"part-{number}.jsonl").write_bytes(record * 3)
+            (inner := folder / str(number // 1000)).mkdir()
+        (inner / f"part-{number}.jsonl").write_bytes(record * 3)
+
+
+def planning(bench: Bench) -> None:
     flags = ["--tokenizer", "bytes", "--shard-size", "10kB", "--dry-run", "--json"]
-    command = [*DPREP, "tokenize", disk / "many", "-o", disk / "planned", *flags]
-    run_in_turns([case := Case(f"plan {FILES:,} files", command)], rounds)
-    report = json.loads(case.best.stdout)
-    assert report["files"] == FILES
+    cases = []
+    for files in bench.sized(FILES // 10), 10 * bench.sized(FILES // 10):
+        folder = bench.kept(f"files-{files}", partial(write_small_files, files))
+        command = [*DPREP, "tokenize", folder, "-o", bench.disk / "planned", *flags]
+        cases.append(case := Case(f"plan {files:,} files", command))
+        run_in_turns([case], bench.rounds + 1)  # the first run reads kept files from the disk
+        report = json.loads(case.best.stdout)
+        assert report["files"] == files
     print(f"{report['shards']:,} tasks\n")
-    print_cases([case])
+    print_cases(cases)
+    print_tenfold((f"{cases[0].name}; a plan lists each", cases[0].best, cases[1].best))
 
 
-def overhead(flags: argparse.Namespace, disk: Path, ram: Path) -> None:
+def overhead(bench: Bench) -> None:
     from ray.cluster_utils import Cluster
 
-    (disk / "large").mkdir()
-    for copy in range(flags.copies):
-        for part in flags.corpus.glob("*.jsonl"):
-            (disk / f"large/{copy}-{part.name}").symlink_to(part)
+    flags, disk, ram = bench.flags, bench.disk, bench.ram
+    bench.repeated("large", bench.corpus(), flags.copies)
     (disk / "small").mkdir()
     for number in range(SMALL_TASKS):
         (disk / f"small/{number}.jsonl").write_text('{"text": "A few words."}\n')
@@ -50,9 +55,9 @@ def overhead(flags: argparse.Namespace, disk: Path, ram: Path) -> None:
     on_ray = ["--engine", "ray", "--ray-address", cluster.address]
 
     def case(name: str, inputs: str, shard_size: str, *engine: str, rounds: int = 0) -> Case:
-        options = ["--tokenizer", flags.tokenizer, "--shard-size", shard_size, "--json", *engine]
-        command = [*DPREP, "tokenize", disk / inputs, "-o", ram / name, *options]
-        kind = WarmCase if inputs == "large" else Case
+        settings = ["--tokenizer", flags.tokenizer, "--shard-size", shard_size, "--json", *engine]
+        command = [*DPREP, "tokenize", disk / inputs, "-o", ram / name, *settings]
+        kind = bench.warm_case if inputs == "large" else Case
         return kind(name, command, ram / name, rounds)
 
     def pair(name: str, inputs: str, shard_size: str) -> list[Case]:
@@ -65,7 +70,7 @@ def overhead(flags: argparse.Namespace, disk: Path, ram: Path) -> None:
     large = pair("large tasks", "large", flags.shard_size)
     own = case("one tiny task, starting Ray", "small", "1GB", "--engine", "ray", rounds=1)
     try:
-        run_in_turns(cases := [*one, *many, *large, own], flags.rounds)
+        run_in_turns(cases := [*one, *many, *large, own], bench.rounds)
     finally:
         cluster.shutdown()
 
@@ -74,48 +79,34 @@ def overhead(flags: argparse.Namespace, disk: Path, ram: Path) -> None:
     print(f"Large: {report['input_bytes'] / 1e9:.2f} GB in {report['shards']} tasks\n")
     print_cases(cases)
     fixed, with_many = (ray.best.seconds - local.best.seconds for local, ray in (one, many))
-    rows = [
+    per_task = (with_many - fixed) / (SMALL_TASKS - 1)
+    added = large[1].best.seconds / large[0].best.seconds - 1
+    print_figures(
         [
-            "Overhead on large tasks",
-            "under 10%",
-            f"{large[1].best.seconds / large[0].best.seconds - 1:.1%}",
-        ],
-        [
-            "The same, by medians",
-            "",
-            f"{large[1].median_seconds / large[0].median_seconds - 1:.1%}",
-        ],
-        ["Added to a job", "", f"{fixed:.1f} s"],
-        ["Added to a task", "", f"{(with_many - fixed) / (SMALL_TASKS - 1) * 1000:.0f} ms"],
-    ]
-    print_table(["Figure", "Target", "Measured"], rows)
+            ("Overhead on large tasks", "under 10%", f"{added:.1%}"),
+            ("Added to a job", "", f"{fixed:.1f} s"),
+            ("Added to a task", "", f"{per_task * 1000:.0f} ms"),
+        ]
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 12 GB free")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--copies", type=int, default=24, help="of the 327 MB corpus")
-    parser.add_argument("--shard-size", default="4GB")
-    parser.add_argument("--tokenizer", help="a folder; GPT-2's by default")
+    parser = options(__doc__, rounds=1)
+    parser.add_argument("--copies", type=int, default=12, help="of the corpus, in the large job")
+    parser.add_argument("--shard-size", default="4GB", help="of the large job")
+    parser.add_argument("--tokenizer", help="a folder, in place of GPT-2's")
     parser.add_argument("--only", choices=["planning", "ray"])
-    flags = parser.parse_args()
-    flags.corpus = flags.corpus.resolve()
-    if not isolation.is_inside():  # download first, since Ray runs where there is no network
-        if not (flags.corpus / "MANIFEST.txt").exists():
-            make_corpus.main(flags.corpus)
-        tokenizer = flags.tokenizer or hub_folder(GPT2)
-        again = python("benchmarks.clusters", *sys.argv[1:], "--tokenizer", tokenizer)
-        sys.exit(isolation.run(again).returncode)
-    with (
-        tempfile.TemporaryDirectory(dir=flags.corpus.parent) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
+    with open_bench(parser) as bench:
+        flags = bench.flags
+        if not isolation.is_inside():  # download first, since Ray runs where there is no network
+            bench.corpus()
+            tokenizer = flags.tokenizer or hub_folder(GPT2)
+            again = python("benchmarks.clusters", *sys.argv[1:], "--tokenizer", tokenizer)
+            sys.exit(isolation.run(again).returncode)
         if flags.only != "ray":
-            planning(Path(disk), flags.rounds)
+            planning(bench)
         if flags.only != "planning":
-            overhead(flags, Path(disk), Path(ram))
+            overhead(bench)
 
 
 if __name__ == "__main__":

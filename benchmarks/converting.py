@@ -1,97 +1,81 @@
 """nanotron's and Fengshen's formats: tokenizing to them, and converting beside a copy."""
 
-import argparse
-import tempfile
 from pathlib import Path
 
-from benchmarks import make_corpus
-from benchmarks.measure import (
-    DPREP,
-    Case,
-    WarmCase,
-    measure,
-    print_cases,
-    print_table,
-    run_in_turns,
-)
+from benchmarks.harness import Bench, Figure, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, measure, print_cases, run_in_turns
 from benchmarks.tokenizing import GPT2, digest
 
 FORMATS = "megatron", "nanotron", "fengshen"
-COPIES = 10
+COPIES = 8
+"""Of the corpus. Fengshen's ids are four times as wide, so it gets a quarter as many."""
 
 
-def tokenizing(corpus: Path, ram: Path, rounds: int) -> None:
-    command = [*DPREP, "tokenize", *sorted(corpus.glob("*.jsonl")), "--tokenizer", GPT2]
+def tokenizing(bench: Bench) -> list[Figure]:
+    ram, command = bench.ram, [*DPREP, "tokenize", *bench.corpus(), "--tokenizer", GPT2]
     cases = [Case(f, [*command, "-o", ram / f, "--format", f], ram / f) for f in FORMATS]
-    run_in_turns(cases, rounds)
+    run_in_turns(cases, bench.rounds)
     assert digest(ram / "megatron", "*.bin") == digest(ram / "nanotron", "*.ds")
-    compare("Tokenizing", [(case, cases[0]) for case in cases])
+    print_cases(cases)
+    megatron, nanotron, fengshen = (case.best.seconds for case in cases)
+    return [
+        ("Time to tokenize for nanotron, against Megatron", "at most 1.15", nanotron / megatron),
+        ("The same for Fengshen", "", fengshen / megatron),
+    ]
 
 
-def converting(ram: Path, disk: Path, rounds: int) -> None:
-    def dprep(name: str, *arguments: object, to: Path = ram / "out") -> Case:
-        return WarmCase(name, [*DPREP, "convert", *arguments, "-o", to], to)
+def benchmark(bench: Bench) -> None:
+    ram, out, disk_out = bench.ram, bench.ram / "out", bench.disk / "out"
 
-    def copy(name: str, folder: Path, to: Path = ram / "out") -> Case:
-        return WarmCase(name, ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', folder, to], to)
+    def dprep(name: str, *arguments: object, to: Path = out, rounds: int | None = None) -> Case:
+        return bench.warm_case(name, [*DPREP, "convert", *arguments, "-o", to], to, rounds)
 
+    def copy(name: str, folder: Path, to: Path = out, rounds: int | None = None) -> Case:
+        command = ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', folder, to]
+        return bench.warm_case(name, command, to, rounds)
+
+    figures = tokenizing(bench)
     big = {format: ram / f"big-{format}" for format in FORMATS}
     for format, folder in big.items():
         inputs = [ram / format] * (COPIES // 4 if format == "fengshen" else COPIES)
-        measure(dprep("", *inputs, "--format", format, to=folder).command)
+        measure([*DPREP, "convert", *inputs, "--format", format, "-o", folder])
+        print(f"{format}: {sum(f.stat().st_size for f in folder.iterdir()) / 1e9:.2f} GB")
+    print()
     plain, wide = copy("cp", big["megatron"]), copy("cp of Fengshen's", big["fengshen"])
-    on_disk = copy("cp, to disk", big["megatron"], disk / "out")
-    to_nanotron = big["megatron"], "--format=nanotron"
+    on_disk = copy("cp, to disk", big["megatron"], disk_out, rounds=1)
+    narrow, nanotron = [ram / "megatron"] * (COPIES // 4), "--format=nanotron"
     merging = "megatron", "merge-datasets", "--input", big["megatron"], "--output-prefix"
     pairs = [
-        (plain, plain),
-        (dprep("Megatron to nanotron", *to_nanotron), plain),
+        (dprep("Megatron to nanotron", big["megatron"], nanotron), plain),
         (dprep("nanotron to Megatron", big["nanotron"]), plain),
-        (WarmCase("merge-datasets", [*DPREP, *merging, ram / "out/all"], ram / "out"), plain),
-        (dprep("--shuffle --memory 1GB", *to_nanotron, "--shuffle", "--memory=1GB"), plain),
-        (wide, wide),
-        (
-            dprep("Megatron to Fengshen", *[ram / "megatron"] * (COPIES // 4), "--format=fengshen"),
-            wide,
-        ),
+        (bench.warm_case("merge-datasets", [*DPREP, *merging, out / "all"], out), plain),
+        (dprep("Megatron to Fengshen", *narrow, "--format=fengshen"), wide),
         (dprep("Fengshen to Megatron", big["fengshen"]), wide),
-        (on_disk, on_disk),
-        (dprep("Megatron to nanotron, to disk", *to_nanotron, to=disk / "out"), on_disk),
     ]
-    run_in_turns([case for case, _ in pairs], rounds)
-    for format in ("megatron", "fengshen"):
-        print(f"{format}: {sum(f.stat().st_size for f in big[format].iterdir()) / 1e9:.2f} GB")
-    compare("Converting", pairs)
-
-
-def compare(title: str, pairs: list[tuple[Case, Case]]) -> None:
-    print_cases([case for case, _ in pairs])
-    rows = [
-        [
-            case.name,
-            f"{base.best.seconds / case.best.seconds:.2f}",
-            f"{base.median_seconds / case.median_seconds:.2f}",
-        ]
+    to_disk = [
+        dprep(f"{n} to nanotron, to disk", *inputs, nanotron, to=disk_out, rounds=1)
+        for n, inputs in [("Megatron", [big["megatron"]]), ("Tenfold", [big["megatron"]] * 10)]
+    ]
+    shuffle = nanotron, "--shuffle", "--memory=256MB"
+    shuffled = [
+        dprep(f"`--shuffle`, {n}× the corpus", *[ram / "megatron"] * n, *shuffle, rounds=1)
+        for n in (1, 10)
+    ]
+    cases = [plain, wide, *(case for case, _ in pairs), *shuffled, on_disk, *to_disk]
+    run_in_turns(cases, bench.rounds)
+    print_cases(cases)
+    figures += [
+        (f"{case.name}, share of cp's speed", "at least 0.5", base.best.seconds / case.best.seconds)
         for case, base in pairs
     ]
-    print_table([title, "Speed against its base, by the best", "By the median"], rows)
+    figures.append(("The first, to disk", "", on_disk.best.seconds / to_disk[0].best.seconds))
+    print_figures(figures)
+    print_tenfold(*((small.name, small.best, large.best) for small, large in (to_disk, shuffled)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 14 GB free")
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
-    corpus = flags.corpus.resolve()
-    if not (corpus / "MANIFEST.txt").exists():
-        make_corpus.main(corpus)
-    with (
-        tempfile.TemporaryDirectory(dir=corpus.parent) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
-        tokenizing(corpus, Path(ram), flags.rounds)
-        converting(Path(ram), Path(disk), flags.rounds)
+    with open_bench(options(__doc__, rounds=2)) as bench:
+        benchmark(bench)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Timing whole processes, in turns, so that a noisy machine treats them all alike."""
 
 import os
+import re
+import resource
 import shutil
 import statistics
 import subprocess
@@ -53,14 +55,17 @@ class Case:
             shutil.rmtree(self.output, ignore_errors=True)
 
 
+@dataclass
 class WarmCase(Case):
+    warm_bytes: int = WARM_BYTES
+
     def clear(self) -> None:
         """A virtual machine's host may take back idle memory, and is then slow to return it.
 
         That would swamp every program's own time, so each run starts with memory just used.
         """
         super().clear()
-        measure(python("timeit", "-n1", "-r1", f"b'x' * {WARM_BYTES}"))
+        measure(python("timeit", "-n1", "-r1", f"b'x' * {self.warm_bytes}"))
 
 
 def python(module: str, *arguments: object) -> list[object]:
@@ -69,12 +74,13 @@ def python(module: str, *arguments: object) -> list[object]:
 
 def measure(command: Sequence[object]) -> Run:
     """Peak memory is that of the largest process, or of the whole tree if that is more."""
-    finished, peaks = threading.Event(), [0]
+    finished, peaks = threading.Event(), []
 
     def watch(root: psutil.Process) -> None:
         while not finished.wait(0.2):
-            with suppress(psutil.Error):
-                peaks.append(sum(p.memory_info().rss for p in [root, *root.children(True)]))
+            with suppress(psutil.Error, OSError):
+                tree = sum(p.memory_info().rss for p in [root, *root.children(True)])
+                peaks.append(max(tree, _own_peak(root.pid)))
 
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started = time.perf_counter()
@@ -88,8 +94,15 @@ def measure(command: Sequence[object]) -> Run:
         stderr.seek(0)
         if process.returncode:
             sys.exit(f"{process.args} failed:\n{stderr.read()}")
-        peak = max(usage.ru_maxrss * 1024, *peaks)
-        return Run(seconds, usage.ru_utime + usage.ru_stime, peak / 1e6, stdout.read())
+        # A child's `ru_maxrss` starts at its parent's peak, so up to there it says nothing.
+        if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss or not peaks:
+            peaks.append(usage.ru_maxrss * 1024)
+        return Run(seconds, usage.ru_utime + usage.ru_stime, max(peaks) / 1e6, stdout.read())
+
+
+def _own_peak(pid: int) -> int:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
 
 
 def run_in_turns(cases: Sequence[Case], rounds: int) -> None:

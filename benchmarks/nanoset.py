@@ -1,37 +1,33 @@
 """Random samples in Nanoset's order, beside datatrove's dataset on the same tokens."""
 
-import argparse
-import tempfile
 import time
 from functools import partial
 from itertools import chain, cycle, repeat
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from datatrove.utils.dataset import DatatroveFolderDataset
 
-from benchmarks.blending import synthetic_shard
-from benchmarks.blending_sides import BATCH, LENGTH
+from benchmarks.blending import DOCUMENTS_READ, epochs
+from benchmarks.blending_sides import BATCH, nanoset_loader
+from benchmarks.harness import open_bench, options, print_figures, print_tenfold
 from benchmarks.measure import print_table
+from benchmarks.shards import LENGTH, samples_in, synthetic_shard, write_config
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.loaders import BlendDataset
-from dprep.loaders.nanotron import build_nanoset_dataloader
 from dprep.preprocess import build_blend
 
 SECONDS = 0.8
 
 
-def prepare(folder: Path) -> BlendDataset:
-    samples = synthetic_shard(folder / "web", 300_000, with_tokens=True)
+def prepare(prefix: Path, folder: Path) -> BlendDataset:
     (folder / "ds").mkdir()
-    (folder / "ds/web.ds").hardlink_to(folder / "web.bin")
-    lengths = np.concatenate(list(MegatronStore(str(folder / "web")).document_lengths()))
+    (folder / "ds/web.ds").hardlink_to(prefix.with_suffix(".bin"))
+    lengths = np.concatenate(list(MegatronStore(str(prefix)).document_lengths()))
     lengths.cumsum().tofile(folder / "ds/web.ds.index")
-    config = folder / "blend.yaml"
-    config.write_text(
-        f"{{sequence_length: {LENGTH}, samples: {samples}, order: nanoset, sources: {{web: web}}}}"
+    config = write_config(
+        folder / "blend.yaml", prefix, samples=samples_in(prefix), order="nanoset"
     )
     return BlendDataset(build_blend(config).path)
 
@@ -44,11 +40,11 @@ def rate(read, batches) -> float:
     return done / seconds
 
 
-def benchmark(folder: Path, rounds: int) -> None:
+def benchmark(prefix: Path, folder: Path, rounds: int) -> None:
     """Each side ends with a batch of int64 tensors."""
-    data = prepare(folder)
+    data = prepare(prefix, folder)
     index = data.index
-    windows = np.load(next(folder.glob("cache/*/train-dataset_sample_index.npy"))).tolist()
+    windows = np.load(next(folder.glob("blend/*/train-dataset_sample_index.npy"))).tolist()
     opened = partial(DatatroveFolderDataset, str(folder / "ds"), LENGTH)
 
     def theirs(data, samples):
@@ -62,11 +58,8 @@ def benchmark(folder: Path, rounds: int) -> None:
         rows, _, positions = index.read_with_positions(samples)
         return [torch.from_numpy(rows.astype(np.int64)), torch.from_numpy(positions)]
 
-    def whole_batches(**options):
-        alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
-        context = SimpleNamespace(pp_pg=alone, dp_pg=alone)
-        loader = build_nanoset_dataloader(data, LENGTH, context, 0, 0, BATCH, 0, **options)
-        steps = chain.from_iterable(repeat(loader))
+    def whole_batches(**settings):
+        steps = chain.from_iterable(repeat(nanoset_loader(data, **settings)))
         return lambda samples: next(steps)
 
     from_eos = opened(return_positions=True, positions_from_eos_token_id=0)
@@ -90,16 +83,21 @@ def benchmark(folder: Path, rounds: int) -> None:
             for (name, _, peer), own in zip(ways, rates, strict=True)
         ],
     )
+    print_figures(
+        [
+            ("Random reads against datatrove", "at least 4", rates[1] / rates[0]),
+            ("The same, with positions", "at least 10", rates[4] / rates[2]),
+        ]
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ram", default="/dev/shm", help="a folder with 500 MB free")
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory(dir=flags.ram) as folder:
-        benchmark(Path(folder), flags.rounds)
+    with open_bench(options(__doc__, rounds=3)) as bench:
+        prefix = synthetic_shard(bench, bench.sized(DOCUMENTS_READ), with_tokens=True)
+        benchmark(prefix, bench.disk, bench.rounds)
+        passes = epochs(bench, prefix, order="nanoset")
+        print_tenfold(("An epoch of `build_nanoset_dataloader`, private memory", *passes))
 
 
 if __name__ == "__main__":

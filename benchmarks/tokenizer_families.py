@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import tokenizer_models
+from benchmarks.harness import Bench, open_bench, options, print_tenfold
 from benchmarks.measure import DPREP, Case, print_table, python, run_in_turns
-from benchmarks.tokenizing import folders, options
 from dprep.formats.tokens.registry import open_store
+from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.tokenizer.hub import hub_folder
 
 PUBLISHED = {
@@ -19,6 +21,7 @@ PUBLISHED = {
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
 }
 TARGETS = dict.fromkeys([*PUBLISHED, "llama-3", "qwen-2"], 8) | {"llama-2": 5, "metaspace": 5}
+TENFOLD = {"smollm2": "BPE", "bert": "WordPiece", "t5": "Unigram"}
 
 
 def digest(folder: Path) -> str:
@@ -31,38 +34,55 @@ def digest(folder: Path) -> str:
     return ids.hexdigest() + lengths.hexdigest()
 
 
-def compare(name: str, tokenizer: Path, corpus: Path, output: Path, rounds: int) -> list[object]:
-    command = [*DPREP, "tokenize", *sorted(corpus.glob("*.jsonl")), "-o", output]
-    ours = Case(
-        name, [*command, "--tokenizer", tokenizer, "--no-bos", "--no-eos", "--json"], output
-    )
-    peer = python("benchmarks.tokenizing_peers", "tokenizers", tokenizer, corpus)
-    theirs = Case(f"{name}, tokenizers", peer, rounds=1)
-    run_in_turns([ours, theirs], rounds)
+def tokenizer_file(bench: Bench, name: str) -> Path:
+    if name in PUBLISHED:
+        return Path(hub_folder(PUBLISHED[name]), "tokenizer.json")
+    part = bench.corpus()[1]
+    train = partial(tokenizer_models.train_all, part)
+    return bench.kept(f"tokenizers-{part.stat().st_size}", train) / f"{name}.json"
+
+
+def dprep(bench: Bench, name: str, tokenizer: Path, inputs: list[Path]) -> Case:
+    output, flags = bench.ram / "out", ["--tokenizer", tokenizer, "--no-bos", "--no-eos", "--json"]
+    return Case(name, [*DPREP, "tokenize", *inputs, "-o", output, *flags], output)
+
+
+def compare(bench: Bench, ours: Case, tokenizer: Path) -> list[object]:
+    """The peer encodes the corpus once, on every core, for both its time and its ids."""
+    everywhere = "env", "TOKENIZERS_PARALLELISM=true", f"RAYON_NUM_THREADS={available_cores()}"
+    peer = python("benchmarks.tokenizing_peers", "tokenizers", tokenizer, bench.corpus()[0].parent)
+    theirs = Case(f"{ours.name}, tokenizers", [*everywhere, *peer], rounds=1)
+    run_in_turns([ours, theirs], bench.rounds)
     told = json.loads(theirs.best.stdout)
-    assert digest(output) == told["digest"], f"{name}: the ids differ"
+    assert digest(ours.output) == told["digest"], f"{ours.name}: the ids differ"
     seconds, cpu = (
         theirs.best.seconds - told["checking"],
         theirs.best.cpu_seconds - told["checking"],
     )
-    figures = ours.best.seconds, seconds, seconds / ours.best.seconds, cpu / ours.best.cpu_seconds
-    engine = json.loads(ours.best.stdout)["engine"]
-    return [name, engine, *(f"{n:.1f}" for n in figures), TARGETS[name], f"{ours.peak_mb:.0f}"]
+    run = ours.best
+    figures = run.seconds, seconds, cpu / seconds, seconds / run.seconds, cpu / run.cpu_seconds
+    engine = json.loads(run.stdout)["engine"]
+    shown = (f"{figure:.1f}" for figure in figures)
+    return [ours.name, engine, *shown, TARGETS[ours.name], f"{run.peak_mb:.0f}"]
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=3)
+    parser = options(__doc__, rounds=2)
     parser.add_argument("--only", nargs="+", choices=TARGETS, default=[*TARGETS])
-    flags = parser.parse_args()
-    with folders(flags) as (corpus, disk, ram):
-        files = {name: Path(hub_folder(hub), "tokenizer.json") for name, hub in PUBLISHED.items()}
-        if not files.keys() >= set(flags.only):
-            files |= tokenizer_models.train_all(sorted(corpus.glob("*.jsonl"))[1], disk)
-        rows = [
-            compare(name, files[name], corpus, ram / "out", flags.rounds) for name in flags.only
-        ]
-    header = ["Tokenizer", "Engine", "dprep s", "tokenizers s", "Times as fast", "By CPU time"]
-    print_table([*header, "Target", "Peak MB"], rows)
+    rows, growth = [], []
+    with open_bench(parser) as bench:
+        tenfold = bench.repeated("tenfold", bench.corpus())
+        for name in bench.flags.only:
+            tokenizer = tokenizer_file(bench, name)
+            ours = dprep(bench, name, tokenizer, bench.corpus())
+            rows.append(compare(bench, ours, tokenizer))
+            if name in TENFOLD:
+                run_in_turns([large := dprep(bench, f"{name}, tenfold", tokenizer, [tenfold])], 1)
+                growth.append((f"{name} ({TENFOLD[name]})", ours.best, large.best))
+    header = ["Tokenizer", "Engine", "dprep s", "tokenizers s", "Its cores busy", "Times as fast"]
+    print_table([*header, "By CPU time", "Target", "Peak MB"], rows)
+    if growth:
+        print_tenfold(*growth)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
 _LLAMA_2_PIECES = r"▁?\p{L}+|▁?[^\p{L}\p{N}\s▁]+|▁+(?=▁)|▁|\p{N}"
 
 
-def train_all(part: Path, folder: Path) -> dict[str, Path]:
+def train_all(part: Path, folder: Path) -> None:
+    """Saves each as NAME.json."""
     with open(part, "rb") as file:
         texts = [json.loads(line)["text"] for line in islice(file, 0, None, 2)]
     marked, byte_level = _marked(texts), _byte_level(texts)
@@ -28,7 +29,6 @@ def train_all(part: Path, folder: Path) -> dict[str, Path]:
     made = {"llama-3": byte_level, "qwen-2": qwen, "llama-2": llama_2, "metaspace": marked}
     for name, tokenizer in made.items():
         tokenizer.save(str(folder / f"{name}.json"))
-    return {name: folder / f"{name}.json" for name in made}
 
 
 def _marked(texts: list[str]) -> Tokenizer:

@@ -1,16 +1,13 @@
 """Tracing a step, and finding a document, as the blend grows. Times are the processor's."""
 
-import argparse
-import json
-import tempfile
 import time
 import timeit
 from functools import partial
 from pathlib import Path
 
-from benchmarks.blending import synthetic_shard
-from benchmarks.blending_sides import LENGTH
+from benchmarks.harness import Bench, open_bench, options, print_tenfold
 from benchmarks.measure import DPREP, Case, measure, print_table, run_in_turns
+from benchmarks.shards import synthetic_shard, write_config
 from dprep.preprocess import inspect_steps
 
 BATCH = 256
@@ -18,43 +15,38 @@ SIZES = (10_000, 100), (1_000_000, 10_000), (10_000_000, 100_000)
 """Documents and steps."""
 
 
-def built(folder: Path, documents: int, steps: int) -> Path:
+def built(bench: Bench, documents: int, steps: int) -> Path:
     """Ids without a tokenizer, since decoding costs the same in a blend of any size."""
-    synthetic_shard(source := folder / f"shard-{documents}", documents)
-    settings = {"sequence_length": LENGTH, "global_batch_size": BATCH, "steps": steps}
-    config = folder / f"{documents}.yaml"
-    config.write_text(json.dumps(settings | {"sources": {"web": str(source)}}))
+    config, source = bench.disk / f"{documents}.yaml", synthetic_shard(bench, documents)
+    write_config(config, source, global_batch_size=BATCH, steps=steps)
     measure([*DPREP, "blend", "build", config])
     return config
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--disk", default="build", help="a folder with 2 GB free")
-    parser.add_argument("--rounds", type=int, default=5)
-    flags = parser.parse_args()
-    Path(flags.disk).mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=Path(flags.disk).resolve()) as disk:
-        configs = [built(Path(disk), *size) for size in SIZES]
+    with open_bench(options(__doc__, rounds=3)) as bench:
+        sizes = [(bench.sized(documents), bench.sized(steps)) for documents, steps in SIZES]
+        configs = [built(bench, *size) for size in sizes]
         cases = [
             [
-                Case(f"{config.stem} {flag}", [*DPREP, "inspect", config, flag, value])
-                for flag, value in (("--step", steps), ("--find", "web:5000"))
+                Case(f"`{flag}`, {documents:,} documents", [*DPREP, "inspect", config, flag, value])
+                for flag, value in (("--step", steps), ("--find", f"web:{bench.sized(5000)}"))
             ]
-            for config, (_, steps) in zip(configs, SIZES, strict=True)
+            for config, (documents, steps) in zip(configs, sizes, strict=True)
         ]
-        run_in_turns([case for pair in cases for case in pair], flags.rounds)
+        run_in_turns([case for pair in cases for case in pair], bench.rounds)
         rows = []
-        for config, (documents, steps), (step, find) in zip(configs, SIZES, cases, strict=True):
+        for config, (documents, steps), (step, find) in zip(configs, sizes, cases, strict=True):
             timer = timeit.Timer(partial(inspect_steps, config, steps), timer=time.process_time)
             rows.append(
                 [
                     *(f"{documents:,}", f"{steps * BATCH:,}"),
-                    f"{min(timer.repeat(2 * flags.rounds, 1)) * 1000:.0f}",
+                    f"{min(timer.repeat(2 * bench.rounds, 1)) * 1000:.0f}",
                     *(f"{min(run.cpu_seconds for run in c.runs):.2f}" for c in (step, find)),
                 ]
             )
     print_table(["Documents", "Samples", "`inspect_steps` ms", "`--step` s", "`--find` s"], rows)
+    print_tenfold(*((a.name, a.best, b.best) for a, b in zip(*cases[-2:], strict=True)))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,33 @@
 """`dprep inspect --verify` from the page cache, beside a process that only reads the same files."""
 
-import argparse
 import json
-import subprocess
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import DPREP, Case, print_table, run_in_turns
+from benchmarks.harness import Bench, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, measure, print_table, run_in_turns
+from benchmarks.shards import write_config
 from dprep.formats import npy
 
 VOCABULARY = 50_257
 BLOCK_TOKENS = 1 << 23
+BYTES = 2_000_000_000
+TENFOLD = "Megatron, tenfold"
 
 
 def write_shard(prefix: Path, size: int, mean_length: int) -> Path:
     """Zipf-distributed uint16 ids, in documents of random lengths that end in a separator."""
     rng = np.random.default_rng(mean_length)
-    ids = (rng.zipf(1.15, BLOCK_TOKENS) % (VOCABULARY - 1)).astype("<u2")
+    tokens = min(BLOCK_TOKENS, size // 20)
+    ids = (rng.zipf(1.15, tokens) % (VOCABULARY - 1)).astype("<u2")
     prefix.parent.mkdir(parents=True)
     blocks = []
     with open(f"{prefix}.bin", "wb") as data:
         while data.tell() < size:
-            lengths = 8 + rng.geometric(1 / (mean_length - 8), BLOCK_TOKENS // mean_length)
+            lengths = 8 + rng.geometric(1 / (mean_length - 8), tokens // mean_length)
             ends = lengths.cumsum()
-            blocks.append(lengths[: len(ends := ends[ends <= BLOCK_TOKENS])].astype("<i4"))
+            blocks.append(lengths[: len(ends := ends[ends <= tokens])].astype("<i4"))
             block = ((ids[: ends[-1]] + np.uint16(len(blocks))) % (VOCABULARY - 1)).astype("<u2")
             block[ends - 1] = VOCABULARY - 1
             data.write(block)
@@ -55,56 +56,54 @@ def write_days(folder: Path, size: int) -> Path:
 
 
 def dprep(*arguments: object) -> dict:
-    command = [*DPREP, *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(measure([*DPREP, *arguments, "--json"]).stdout)
 
 
-def prepare(root: Path, size: int) -> dict[str, tuple[list[Path], list[str]]]:
+def prepare(bench: Bench) -> dict[str, tuple[list[Path], list[str]]]:
     """For each case, the folders that it reads, of which it inspects the first, and its flags."""
-    large, small = (
-        write_shard(root / "large/s", size, 600),
-        write_shard(root / "small/s", size // 8, 600),
-    )
+    root, size = bench.disk, bench.sized(BYTES)
+    large = write_shard(root / "large/s", size, 600)
+    small = write_shard(root / "small/s", size // 10, 600)
     short = write_shard(root / "short/s", size, 40)
     dprep("convert", large, "-o", ours := root / "ours", "--format", "nanotron")
-    config = {"sequence_length": 2048, "tokens": 2 * size, "global_batch_size": 256}
-    (root / "blend.yaml").write_text(json.dumps(config | {"sources": {"web": {"path": "large"}}}))
-    blend = Path(dprep("blend", "build", root / "blend.yaml")["path"])
+    config = write_config(root / "blend.yaml", large, tokens=2 * size, global_batch_size=256)
+    blend = Path(dprep("blend", "build", config)["path"])
     verify = ["--verify", "--vocab-size", str(VOCABULARY)]
     deep = ["--deep", "--memory", "64MB"]
     return {
-        "Megatron, an eighth of the size": ([small], verify),
         "Megatron": ([large], verify),
         "nanotron, with checksums": ([ours], verify),
         "Megatron, documents of 40 tokens": ([short], verify),
         "Criteo": ([write_days(root / "criteo", size)], ["--verify"]),
         "A blend of 4 epochs, and its source": ([blend, large], verify),
-        "`--deep --memory 64MB`, an eighth": ([small], deep),
+        "Megatron, a tenth": ([small], verify),
+        TENFOLD: ([bench.repeated("tenfold", large.iterdir())], verify),
+        "`--deep --memory 64MB`, a tenth": ([small], deep),
         "`--deep --memory 64MB`": ([large], deep),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", help="Where the files go. They must fit in the page cache.")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as root:
-        # In another process, since a child inherits its parent's peak memory.
-        with ProcessPoolExecutor(1) as pool:
-            cases = pool.submit(prepare, Path(root), options.megabytes * 10**6).result()
-        rows = []
-        for name, (folders, flags) in cases.items():
+    rows, runs, rates = [], {}, []
+    with open_bench(options(__doc__, rounds=2)) as bench:
+        for name, (folders, flags) in prepare(bench).items():
             files = [path for folder in folders for path in folder.iterdir() if path.is_file()]
             plain = Case("cat", ["sh", "-c", 'cat "$@" >/dev/null', "cat", *files])
             ours = Case(name, [*DPREP, "inspect", folders[0], "--quiet", *flags])
-            run_in_turns([plain, ours], options.rounds)
-            gigabytes, seconds = sum(path.stat().st_size for path in files) / 1e9, ours.best.seconds
-            cpu, ratio = ours.best.cpu_seconds, seconds / plain.best.seconds
-            figures = gigabytes, seconds, cpu, gigabytes / seconds, ratio
+            run_in_turns([plain, ours], 1 if name == TENFOLD else bench.rounds)
+            runs[name] = run = ours.best
+            gigabytes = sum(path.stat().st_size for path in files) / 1e9
+            rates.append(gigabytes / run.seconds)
+            ratio = run.seconds / plain.best.seconds
+            figures = gigabytes, run.seconds, run.cpu_seconds, rates[-1], ratio
             rows.append([name, *(f"{figure:.2f}" for figure in figures), f"{ours.peak_mb:.0f}"])
-        print_table(["Case", "GB", "Best s", "CPU s", "GB/s", "Times `cat`", "Peak MB"], rows)
+    print_table(["Case", "GB", "Best s", "CPU s", "GB/s", "Times `cat`", "Peak MB"], rows)
+    print_figures([("GB/s, the slowest of the first five", "at least 1", min(rates[:5]))])
+    deep = "`--deep --memory 64MB`"
+    print_tenfold(
+        ("Megatron", runs["Megatron"], runs[TENFOLD]),
+        (f"{deep}, a tenth", runs[f"{deep}, a tenth"], runs[deep]),
+    )
 
 
 if __name__ == "__main__":
