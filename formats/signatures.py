@@ -5,15 +5,17 @@ import re
 import warnings
 
 from dprep.formats import storage
+from dprep.formats.compression import detect_compression
 from dprep.formats.units import KIB
 
 PICKLE = "a pickle, which dprep never loads"
-PICKLE_MARK = re.compile(rb"\x80[\x02-\x05]")
 
 _INDEX = "an index of tokens"
 _HEADERLESS = "not NumPy's, and may be nanotron's bare ids from before 2024"
 _HEAD_BYTES = 4 * KIB
 _LEAST_OPCODES = 8
+_PICKLE_MARK = re.compile(rb"\x80[\x02-\x05]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _KINDS = {
     f"a PyTorch checkpoint: {PICKLE}": rb"PK\x03\x04.{,200}data\.pkl",
     "a NumPy archive": rb"PK\x03\x04.{,200}\.npy",
@@ -40,21 +42,34 @@ def name_of(path: str) -> str | None:
     """What the file is, if it has a signature."""
     if not (head := storage.read(path, 0, _HEAD_BYTES)):
         return "empty"
-    if kind := kind_by_magic(head):
+    if kind := _kind_by_magic(head):
         return f"{kind}, whose name must end in .idx" if kind == _INDEX else kind
     if _is_pickle(head):
         return PICKLE
     return _HEADERLESS if path.endswith("_input_ids.npy") else None
 
 
-def kind_by_magic(head: bytes) -> str | None:
+def binary_kind(head: bytes, text: str) -> str | None:
+    """What a file is, if it is not text."""
+    if kind := _kind_by_magic(head):
+        return kind
+    if _PICKLE_MARK.match(head):
+        return PICKLE
+    if detect_compression(head):
+        return "compressed twice"
+    if len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):
+        return "binary data"
+    return None
+
+
+def _kind_by_magic(head: bytes) -> str | None:
     return next((kind for kind, magic in _KINDS.items() if re.match(magic, head, re.DOTALL)), None)
 
 
 def _is_pickle(head: bytes) -> bool:
     """Its opcodes are only listed. Tokens may start like a pickle, but do not go on like one."""
     framed = re.match(rb"\x80[\x04\x05]\x95.{4}\0{4}", head, re.DOTALL)
-    marked = PICKLE_MARK.match(head)
+    marked = _PICKLE_MARK.match(head)
     if framed or not (marked or head[:1] in b"(c}]"):
         return bool(framed)
     opcodes = end = 0

@@ -11,7 +11,12 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.corpus.batches import selection
-from dprep.formats.corpus.packing import arrow_batch_sizes, dictionary_bytes, require_modest
+from dprep.formats.corpus.packing import (
+    arrow_batch_sizes,
+    dictionary_bytes,
+    require_modest,
+    require_modest_columns,
+)
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
@@ -73,9 +78,7 @@ def _batch_rows(file: IO[bytes], group: Any, wanted: list[str], options: ReadOpt
     """How many of a row group's rows to read at a time, unless it is refused."""
     columns = map(group.column, range(group.num_columns))
     read = [c for c in columns if any(_is_within(c.path_in_schema, path) for path in wanted)]
-    for column in read:
-        sizes = column.total_compressed_size, column.total_uncompressed_size
-        require_modest("row group", *sizes, options)
+    require_modest_columns(read, options)
     usual, most = group.total_byte_size // max(1, group.num_rows), dictionary_bytes(file, read)
     fitting = min(CHUNK_BYTES // max(1, usual), _MAX_BATCH_BYTES // max(1, most))
     return int(min(_MAX_BATCH_ROWS, max(1, fitting)))

@@ -12,6 +12,7 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError
 from dprep.formats.units import MIB, format_size
 
+ALWAYS_ALLOWED = ReadOptions().max_record_size
 MAX_RATIO = 200
 """Text packs about fivefold, and even padded ids far less than this."""
 
@@ -19,13 +20,23 @@ _DICTIONARY, _BATCH = 2, 3
 _MAX_HEADER = 16 * MIB
 
 
-def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions) -> None:
-    if unpacked > max(options.max_record_size, ReadOptions().max_record_size, MAX_RATIO * stored):
+def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions | None) -> None:
+    """`options` is None for a command that has no limit on a record to raise."""
+    allowed = max(ALWAYS_ALLOWED, options.max_record_size if options else 0)
+    if unpacked > max(allowed, MAX_RATIO * stored):
+        cure = "raise --max-record-size to that size" if options else "save smaller row groups"
         raise InputError(
-            f"a {what} of {format_size(stored)} would unpack to {format_size(unpacked)}, which is "
-            f"over {MAX_RATIO} times as much, and larger than the limit on a record",
-            "If the file is sound, raise --max-record-size to that size.",
+            f"a {what} of {format_size(stored)} would unpack to {format_size(unpacked)}. "
+            f"The limit is {format_size(allowed)}, or {MAX_RATIO} times its size",
+            f"If the file is sound, {cure}.",
         )
+
+
+def require_modest_columns(columns: Iterable[Any], options: ReadOptions | None = None) -> None:
+    """Those of one row group."""
+    for column in columns:
+        sizes = column.total_compressed_size, column.total_uncompressed_size
+        require_modest("row group", *sizes, options)
 
 
 def dictionary_bytes(file: IO[bytes], columns: Iterable[Any]) -> int:

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dprep.formats import signatures, storage
+from dprep.formats import storage
 from dprep.formats.compression import decompress, detect_compression
 from dprep.formats.corpus.dialect import find_dialect
 from dprep.formats.corpus.records import InputFormat, ReadOptions
 from dprep.formats.corpus.source import Source
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.inputs import InputFile
+from dprep.formats.signatures import binary_kind
 from dprep.formats.text import detect_encoding
 from dprep.formats.units import KIB
 
@@ -30,7 +31,6 @@ _EXTENSIONS: dict[str, InputFormat] = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
 _ARRAY_START = re.compile(r'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*("\s*[,\]]|\\?\Z)|\]\s*\Z|\Z)')
 _ARRAY_PER_LINE = re.compile(r"\[[^\n]*\n\s*\[")
@@ -131,19 +131,6 @@ def _columnar_format(
     if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
         return "arrow"
     return claimed if not head and claimed in ("parquet", "arrow") else None
-
-
-def binary_kind(head: bytes, text: str) -> str | None:
-    """What a file is, if it is not text."""
-    if kind := signatures.kind_by_magic(head):
-        return kind
-    if signatures.PICKLE_MARK.match(head):
-        return signatures.PICKLE
-    if detect_compression(head):
-        return "compressed twice"
-    if len(_CONTROL.findall(text[:4096])) > max(4, len(text[:4096]) // 20):
-        return "binary data"
-    return None
 
 
 def _refuse_binary(head: bytes, text: str) -> None:

@@ -20,6 +20,7 @@ SPARSE_NAMES = [f"cat_{number}" for number in range(SPARSE)]
 _FEATURE = re.compile(r"(?:(i|int|integerfeature)|c|cat|categoricalfeature)(\d{1,2})")
 _LABEL = re.compile(r"label|click(ed)?|target")
 _BOOKKEEPING = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
+_FIRST_PLACEHOLDER = re.compile(r"(_c|f|column_?)?0|(v|x|column_?)1", re.IGNORECASE)
 _CURE = "Name the columns label, I1 to I13 and C1 to C26."
 
 
@@ -34,8 +35,18 @@ def is_header(names: Sequence[str]) -> bool:
     return any((match := _FEATURE.fullmatch(_folded(name))) and match[1] for name in names)
 
 
+def are_placeholders(names: Sequence[str]) -> bool:
+    """What pandas, Spark, R or polars call the columns of a file that had no header."""
+    if not names or not _FIRST_PLACEHOLDER.fullmatch(names[0]):
+        return False
+    stem, first = names[0][:-1], int(names[0][-1])
+    return all(name == f"{stem}{number}" for number, name in enumerate(names, first))
+
+
 def slots_of(names: Sequence[str]) -> tuple[int, ...]:
     """The slot of each named column. Features may count from 1, or from 0 as torchrec's do."""
+    if len(names) in (SLOTS - 1, SLOTS) and are_placeholders(names):
+        return tuple(range(SLOTS - len(names), SLOTS))
     features = [_FEATURE.fullmatch(_folded(name)) for name in names]
     first = min([1, *(int(match[2]) for match in features if match)])
     # Without a label, a column of an unknown name may be the label.

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dprep.formats.corpus.columnar import opened
+from dprep.formats.corpus.packing import require_modest_columns
 from dprep.formats.corpus.source import Piece, PieceStream, Source
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, slots_of
@@ -52,10 +53,12 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
         groups = range(*piece.row_groups or [metadata.num_row_groups])
         total, done = sum(metadata.row_group(group).num_rows for group in groups), 0
         for group in groups:
+            described = metadata.row_group(group)
+            require_modest_columns(map(described.column, range(described.num_columns)))
             parquet = pq.ParquetFile(
                 file,
                 metadata=metadata,
-                read_dictionary=_with_few_values(metadata.row_group(group)),
+                read_dictionary=_with_few_values(described),
                 buffer_size=256 * KIB,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -63,7 +66,7 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
             for batch in parquet.iter_batches(_BATCH_ROWS, [group], use_threads=False):
                 _check_indices(batch)
                 done += batch.num_rows
-                stream.consumed = piece.size * done // total
+                stream.consumed = piece.size * done // max(total, done, 1)
                 yield Chunk(batch.nbytes, partial(_parse, table, batch))
 
 

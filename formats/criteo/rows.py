@@ -21,8 +21,10 @@ INT32 = np.iinfo(np.int32)
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?([eE][+-]?[0-9]{1,2})?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.000")
 _HASH = re.compile(r"(0[xX])?[0-9a-fA-F]{1,8}")
-_MISSING = re.compile(r"na|n/a|nan|null|none|\\n", re.IGNORECASE)
+_MISSING = re.compile(r"na|<na>|n/a|nan|null|none|\\n", re.IGNORECASE)
+_TRUTH = {"false": 0, "true": 1}
 _CURE = "Mend the row."
+_ID_AS_NUMBER = "A spreadsheet or pandas may have taken the id for a number: read the ids as text."
 
 
 @dataclass
@@ -87,7 +89,7 @@ class Rows:
                 raise InputError(
                     f"column {column + 1} ({slot_name(slot)}): "
                     f"expected {expected}, found {excerpt(text)}",
-                    _CURE,
+                    _ID_AS_NUMBER if slot >= FIRST_ID and _NUMBER.fullmatch(text) else _CURE,
                 ) from None
             if slot < FIRST_ID:
                 self.numbers[row, slot] = value
@@ -111,6 +113,8 @@ def parse_field(text: str, slot: int) -> int:
         if not _HASH.fullmatch(text):
             raise ValueError("an id of up to 8 hexadecimal digits")
         return int(text, 16)
+    if slot == LABEL and text.lower() in _TRUTH:
+        return _TRUTH[text.lower()]
     number = Decimal(text) if _NUMBER.fullmatch(text) else None
     if slot == LABEL and number not in (0, 1):
         raise ValueError("0 or 1")

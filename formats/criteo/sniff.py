@@ -9,12 +9,21 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.compression import detect_compression
-from dprep.formats.corpus.sniff import binary_kind
 from dprep.formats.corpus.source import Dialect, Piece, PieceStream, Source
-from dprep.formats.criteo.columns import DENSE, FIRST_ID, LABEL, SLOTS, is_header, slots_of
+from dprep.formats.criteo.columns import (
+    DENSE,
+    FIRST_ID,
+    IGNORED,
+    LABEL,
+    SLOTS,
+    are_placeholders,
+    is_header,
+    slots_of,
+)
 from dprep.formats.criteo.rows import parse_field
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.inputs import InputFile
+from dprep.formats.signatures import binary_kind
 from dprep.formats.text import detect_encoding
 from dprep.formats.units import KIB
 
@@ -26,6 +35,7 @@ _DELIMITERS = "\t,;|"
 _USUALLY_STRIPPED = 3
 # Stripping shortens about half of Kaggle's rows. Far fewer short rows may be damage.
 _SHORT_SHARE = 0.1
+_EXCELS_HINT = re.compile("sep=.?", re.IGNORECASE)
 _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
 
@@ -42,6 +52,8 @@ class Table(Struct, frozen=True):
     """Fewer than the columns where trailing delimiters may have been stripped."""
     usual_fields: int = 0
     """More than the columns where every row ends in further delimiters."""
+    numbered_header: str = ""
+    """The line `0,1,2,...` or its like, which would pass for a row if it came again."""
 
     @property
     def labelled(self) -> bool:
@@ -112,13 +124,17 @@ def _text_table(source: Source, head: bytes, share: float) -> Table:
     if not any(rows):
         raise InputError("it holds no rows", "Leave it out.")
     above = _lines_above(rows)
-    named = above and not _numbers_its_columns(rows[above - 1])
-    slots = (
-        slots_of(_names(rows[above - 1])) if named else _unnamed_slots([[]] * above + rows[above:])
-    )
+    header = rows[above - 1] if above else []
+    if is_header(header):
+        slots, numbered = slots_of(_names(header)), ""
+    else:
+        index = not header[0] if _is_numbered(header) else _counts_rows(rows[above:])
+        data = [row[index:] if line >= above else [] for line, row in enumerate(rows)]
+        slots = (IGNORED,) * index + _unnamed_slots(data)
+        numbered = lines[above - 1].strip("\ufeff\r") if _is_numbered(header) else ""
     filled = [row for row in rows[above:] if row]
     widths = _least_fields(filled, slots), _usual_fields(filled, slots)
-    return Table(source, slots, round(len(lines) / share), above, *widths)
+    return Table(source, slots, round(len(lines) / share), above, *widths, numbered)
 
 
 def _names(header: list[str]) -> list[str]:
@@ -130,8 +146,22 @@ def _names(header: list[str]) -> list[str]:
 def _lines_above(rows: list[list[str]]) -> int:
     for number, row in enumerate(rows[: _MAX_TITLE_LINES + 1], 1):
         if sum(map(bool, row)) > DENSE:
-            return number if is_header(row) or _numbers_its_columns(row) else 0
-    return 0
+            if is_header(row) or _is_numbered(row):
+                return number
+            break
+    return int(bool(_EXCELS_HINT.fullmatch("".join(rows[0]))))
+
+
+def _is_numbered(header: list[str]) -> bool:
+    """pandas leaves its index unnamed."""
+    return bool(header) and are_placeholders(header[not header[0] :])
+
+
+def _counts_rows(rows: list[list[str]]) -> bool:
+    """Whether the first column is an index, and so cannot be the label or the first integer."""
+    firsts = [row[0] for row in rows if len(row) >= SLOTS]
+    counts = (list(map(str, range(first, first + len(firsts)))) for first in (0, 1))
+    return len(firsts) > 2 and firsts in counts
 
 
 def _unnamed_slots(rows: list[list[str]]) -> tuple[int, ...]:
@@ -192,8 +222,3 @@ def _least_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
 def _usual_fields(rows: list[list[str]], slots: Sequence[int]) -> int:
     widths = sorted(map(len, rows))
     return max(len(slots), widths[(len(widths) - 1) // 2] if widths else 0)
-
-
-def _numbers_its_columns(row: list[str]) -> bool:
-    """pandas' header for columns that have no names."""
-    return row == list(map(str, range(len(row))))

@@ -46,6 +46,8 @@ def read_text(table: Table, stream: PieceStream) -> Iterator[Chunk]:
 
 def parse_lines(table: Table, block: bytes) -> Rows:
     delimiter = table.source.dialect.delimiter
+    if (header := table.numbered_header.encode()) and header in block:
+        block = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b\r?$" % re.escape(header), b"", block)
     rows, lines = scanner.scan_lines(block, delimiter, table.slots, table.least_fields)
     rows.padded = int(np.count_nonzero(lines.padded & ~lines.unknown))
     records = (

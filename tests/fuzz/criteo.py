@@ -1,5 +1,6 @@
 """Click logs: the compiled scanner beside a plain parser, and the sniffing of their layout."""
 
+import csv
 import gzip
 import re
 from decimal import Decimal
@@ -25,13 +26,16 @@ def logs():
     yield from (text_of(rows), text_of([row[1:] for row in rows]), text_of(rows, ";", "\r\n"))
     yield text_of([["A title"], HEADER, *rows], ",")
     yield text_of([["", *HEADER], *([str(n), *row] for n, row in enumerate(rows))], ",")
+    yield text_of([["", *map(str, range(40))], *([str(n), *row] for n, row in enumerate(rows))])
     yield from (gzip.compress(text_of(rows).encode()), text_of(rows[:1]).encode("utf-16"))
 
 
 def plainly(line):
     """A line's 40 values, or None."""
-    fields = [re.sub(r'^ *"(.*)"\Z', r"\1", field).strip() for field in line.split("\t")]
-    fields = ["" if re.fullmatch(r"(?i)n/?a|nan|null|none|\\n", f) else f for f in fields]
+    split = csv.reader([line.replace("\r", " ")], delimiter="\t", skipinitialspace=True)
+    fields = [field.strip() for field in next(split)]
+    fields[0] = {"false": "0", "true": "1"}.get(fields[0].lower(), fields[0])
+    fields = ["" if re.fullmatch(r"(?i)n/?a|<na>|nan|null|none|\\n", f) else f for f in fields]
     try:
         numbers = [Decimal(fields[0]), *(Decimal(field or 0) for field in fields[1:14])]
         ids = [int(field or "0", 16) for field in fields[14:]]

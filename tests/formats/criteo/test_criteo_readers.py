@@ -69,6 +69,16 @@ def with_header(names, rows=ROWS, delimiter=","):
     return text_of([names, *rows], delimiter)
 
 
+def indexed(first):
+    return [[str(n), *row] for n, row in enumerate(ROWS, first)]
+
+
+def renamed(content, names):
+    pq.write_table(pq.read_table(io.BytesIO(content)).rename_columns(names), file := io.BytesIO())
+    return file.getvalue()
+
+
+NUMBERS = list(map(str, range(40)))
 SPELLINGS = {
     "plain": TSV,
     "no last newline": TSV[:-1],
@@ -90,6 +100,17 @@ SPELLINGS = {
     "joined files": with_header(HEADER, ROWS[:50]) + "\ufeff" + with_header(HEADER, ROWS[50:]),
     "id column": with_header(["Id", *HEADER], [[f"{10**7 + n}", *r] for n, r in enumerate(ROWS)]),
     "pandas index": with_header(["", *HEADER], [[f"r{n}", *row] for n, row in enumerate(ROWS)]),
+    "pandas' numbers": with_header(NUMBERS),
+    "pandas' numbers, appended to": with_header(NUMBERS, ROWS[:50])
+    + with_header(NUMBERS, ROWS[50:]),
+    "pandas' numbers and index": with_header(["", *NUMBERS], indexed(7)),
+    "pandas' index alone": text_of(indexed(0), ","),
+    "pandas' numbers in parquet": renamed(parquet(ROWS), NUMBERS),
+    "pandas' <NA>": text_of(respelt(lambda n, f: f or "<NA>")),
+    "Spark's names": with_header([f"_c{n}" for n in range(40)]),
+    "R's names": with_header(['""', *(f'"V{n + 1}"' for n in range(40))], indexed(1)),
+    "Excel's hint": "sep=;\r\n" + text_of(ROWS, ";", "\r\n"),
+    "true and false": text_of(respelt(lambda n, f: f if n else str(f == "1"))),
     "another column": with_header([*HEADER, "Remarks"], [[*r, '"a, b"'] for r in ROWS]),
     "reversed columns": with_header(HEADER[::-1], [row[::-1] for row in ROWS]),
     "quoted": with_header([f'"{name}"' for name in HEADER], respelt(lambda n, f: f'"{f}"')),
@@ -119,6 +140,20 @@ def test_rows_without_a_label_are_known_by_their_content(tmp_path, spell):
     rows = [["1", *row[2:]] for row in ROWS]  # the first integer looks like a label
     values, _ = read(write(tmp_path / "train.txt", spell(rows)))
     assert values == values_of([["-1", *row] for row in rows])
+
+
+def test_an_id_that_a_spreadsheet_took_for_a_number_is_told_so(tmp_path, dprep):
+    path = write(tmp_path / "day", text_of(respelt(lambda n, f: "1.23E+45" if n == 20 else f)))
+    assert "read the ids as text" in dprep("criteo", "convert", path, "-o", tmp_path / "out").err
+
+
+def test_a_row_group_that_would_unpack_far_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 2)
+    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", 1000)
+    content = parquet(ROWS, notes=pa.array(["x" * 9999] * len(ROWS)))
+    values, [(_, reason)] = read(write(tmp_path / "day", content))
+    assert not values
+    assert "would unpack" in reason
 
 
 def test_labelled_rows_that_all_lost_their_last_tab_stay_labelled(tmp_path):
