@@ -1,7 +1,5 @@
-"""Sharing out `--memory` among a stage's processes, and a task's size among its steps."""
+"""Sharing out `--memory` among a stage's processes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from dprep.preprocess.runner.job import PROCESS_BYTES, RunOptions, Stage
@@ -17,16 +15,3 @@ def working_memory(shape: Stage[Any], options: RunOptions) -> int:
     workers = len(share_cores(shape, len(shape.tasks), options))
     processes = workers + (workers > 1)
     return max(memory - processes * PROCESS_BYTES, memory // 4) // workers
-
-
-@dataclass
-class Share:
-    """Reports a task's size, which was only estimated, as its true work gets done."""
-
-    report: Callable[[int], None]
-    size: int
-    done: int = 0
-
-    def advance(self, amount: int, total: int) -> None:
-        before, self.done = self.done, self.done + amount
-        self.report(self.size * self.done // total - self.size * before // total)

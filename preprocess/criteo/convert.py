@@ -1,17 +1,24 @@
 """`dprep criteo convert`."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Unpack
 
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.criteo.catalog import CriteoCatalog
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output
 from dprep.formats.units import format_size
-from dprep.preprocess.choices import CriteoPreset, OnError, RunFlags, check_choices
+from dprep.preprocess.choices import (
+    CriteoPreset,
+    OnError,
+    PathLike,
+    RunFlags,
+    as_paths,
+    check_choices,
+)
 from dprep.preprocess.criteo import needs
 from dprep.preprocess.criteo.job import Conversion
 from dprep.preprocess.criteo.plan import find_days
@@ -20,10 +27,6 @@ from dprep.preprocess.criteo.settings import Request, resolve
 from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
-from dprep.preprocess.runner.parts import Remaining
-from dprep.preprocess.runner.run import run_share
-
-PathLike = str | os.PathLike[str]
 
 
 def convert_criteo(
@@ -70,8 +73,7 @@ def convert_criteo(
     ):
         raise UsageError("--vocab-from names the output itself", "Choose another output.")
 
-    named_inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    days, warnings = find_days(named_inputs, own_files(target))
+    days, warnings = find_days(as_paths(inputs), own_files(target))
     work = Conversion(days, settings, policy, run)
     if settings.seed is not None and not work.shuffled:
         warnings.append("no input has labels, so --shuffle leaves every row in place")
@@ -89,21 +91,20 @@ def convert_criteo(
     )
     needed = needs.estimate(work, job)
     if dry_run:
-        return replace(report, plan=needed, warnings=[*warnings, *map(str, needed.shortfalls(run))])
+        return replace(report, plan=needed).warned(*map(str, needed.shortfalls(run)))
     if not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
         raise shortfall
-    for warning in warnings:
-        run.progress.warn(warning)
     if needed.permutation_bytes:
         size = format_size(needed.permutation_bytes)
         run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
-    if isinstance(outcome := run_share(job, run), Remaining):
-        return replace(report, tasks_run=outcome.tasks_run, remaining=outcome)
-    policy.check_total(outcome.contents.rejected)
-    report = report.finished(outcome, target)
-    if preset and report.dense == "log" and report.dense_minimum != -1:
-        report.warnings.append(
-            f"the lowest integer is {report.dense_minimum}, so the dense values are not "
-            "MLPerf's ln(x + 3): these are not the Terabyte logs"
-        )
-    return report
+
+    def counted(report: ConvertReport, catalog: CriteoCatalog) -> ConvertReport:
+        report = report.with_losses(catalog, policy, target, "row").counted(catalog)
+        if preset and report.dense == "log" and report.dense_minimum != -1:
+            return report.warned(
+                f"the lowest integer is {report.dense_minimum}, so the dense values are not "
+                "MLPerf's ln(x + 3): these are not the Terabyte logs"
+            )
+        return report
+
+    return report.after_running(job, run, counted)

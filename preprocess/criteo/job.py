@@ -18,7 +18,6 @@ from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.summary import SummaryTask
 from dprep.preprocess.criteo.tally import TALLY, TallyTask
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
-from dprep.preprocess.runner.threads import available_cores
 
 ALGORITHM = 1
 """Raise it with any change that alters the output or the scratch files of the same job."""
@@ -111,23 +110,23 @@ class Conversion:
 
     def _threads(self, usable: int) -> int:
         if self.estimated_rows < _ROWS_FOR_PROCESSES:
-            return self.run.workers or available_cores()
+            return self.run.cores()
         return usable
 
     def _parse_stage(self) -> Stage[Parsed]:
-        rejected = 0
-
-        def watch(result: Parsed) -> None:
-            nonlocal rejected
-            self.policy.check_total(rejected := rejected + result.rejected)
-
         # Decompressing a file or decoding Parquet takes one thread, and most of the time.
         sources = [table.source for day in self.days for table in day.tables]
         plain = all(source.format == "text" and not source.compression for source in sources)
         threads = self._threads(_THREADS_PER_TASK if plain else 1)
         sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct}
         tasks = [ParseTask.of(part, self.policy, sparse.get(part.day)) for part in self.parts]
-        return Stage("parse", tasks, threads, _STREAMING_MEMORY, watch)
+        return Stage(
+            "parse",
+            tasks,
+            threads,
+            _STREAMING_MEMORY,
+            self.policy.watch(lambda parsed: parsed.rejected),
+        )
 
     def _tally_task(self) -> TallyTask:
         sources = [table.source for day in self.days for table in day.tables]

@@ -13,8 +13,8 @@ from dprep.formats.criteo.folder import Array, StoredDay
 from dprep.formats.criteo.multi_hot import write_members
 from dprep.formats.criteo.rows import INT32, Hashes, Int32s
 from dprep.preprocess.criteo import vocabulary
-from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.scratch import SCRATCH, Clip, Tape, spans
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 

@@ -1,12 +1,7 @@
 """The disk and memory that a conversion takes, checked before it starts."""
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.criteo.catalog import CriteoCatalog
@@ -15,23 +10,20 @@ from dprep.formats.errors import DprepError, StorageError
 from dprep.formats.units import format_size
 from dprep.preprocess.criteo import shuffle
 from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, Conversion
-from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.report import JobPreview
+from dprep.preprocess.runner.job import Job, RunOptions, Stage, machine_memory
 from dprep.preprocess.runner.parts import rounds_needed
-from dprep.preprocess.runner.run import StagePreview, preview_job
+from dprep.preprocess.runner.run import preview_job
 
 # Vocabularies, and what the running tasks spill.
 _SPARE_BYTES_PER_ROW = 16
 
 
-class Needs(Struct, frozen=True, kw_only=True):
-    stages: list[StagePreview]
+class Needs(JobPreview, frozen=True, kw_only=True):
     rounds: int
     """How many times, at most, every `--part` has to run."""
     estimated_rows: int
     output_bytes: int
-    disk_needed: int
-    """At the peak, which includes scratch files, less what an earlier run has written."""
-    disk_free: int
     permutation_bytes: int
     """Memory beyond `--memory`, for as long as the permutation is drawn."""
 
@@ -45,7 +37,7 @@ class Needs(Struct, frozen=True, kw_only=True):
                 f"Free some space, or choose another output. {cure}",
             )
         # A Ray cluster may have a larger machine than this one.
-        if self.permutation_bytes > (memory := _machine_memory()) and not run.ray_address:
+        if self.permutation_bytes > (memory := machine_memory()) and not run.ray_address:
             yield DprepError(
                 f"the permutation needs about {format_size(self.permutation_bytes)} of memory, "
                 f"at 4 bytes a row, and this machine has {format_size(memory)}",
@@ -88,11 +80,3 @@ def _bytes_written(work: Conversion, stage: Stage[Any]) -> int:
         rows = (min(size, work.estimated_rows) for size in sizes)
         return 4 * sum(count * width for count, width in zip(rows, wanted.sizes, strict=True))
     return sum(task.size for task in stage.tasks)
-
-
-def _machine_memory() -> int:
-    """All of it, or the container's limit."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

@@ -1,6 +1,5 @@
 """The first stage: from text or Parquet to bare integers, with one file for each id column."""
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -10,11 +9,10 @@ from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.rows import Chunk, Rows
-from dprep.formats.errors import InputError
 from dprep.formats.text import count_lines
 from dprep.preprocess.criteo.plan import Part
 from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
-from dprep.preprocess.rejects import PendingReject, RejectPolicy
+from dprep.preprocess.rejects import PendingReject, RejectPolicy, save
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.runner.threads import reuse_freed_memory
@@ -33,11 +31,6 @@ class Parsed(Struct):
 
 def rejects_file(part: str) -> str:
     return f"{SCRATCH}/{part}/rejects"
-
-
-def place(path: str, numbering: str, line: int, reason: str) -> str:
-    """Such as `day_0, line 7, column 3 (I2): expected an integer`."""
-    return f"{path}, {numbering} {line}{',' if reason.startswith('column ') else ':'} {reason}"
 
 
 class ParseTask(Task[Parsed], frozen=True):
@@ -95,18 +88,13 @@ class ParseTask(Task[Parsed], frozen=True):
         if not self.policy.allows(result.rejected):
             path = piece.source.file.path
             before = piece.rows_before if piece.row_groups else count_lines(path, 0, piece.start)
-            problem = place(path, piece.source.numbering, before + reject.line, reject.reason)
-            if self.policy.on_error == "skip":
-                self.policy.check_total(result.rejected, problem)
-            skip = "the rest of the file" if reject.ends_file else "such rows"
-            raise InputError(problem, f"{reject.cure} To leave out {skip}, pass --on-error skip.")
+            place = f"{path}, {piece.source.numbering} {before + reject.line}"
+            self.policy.refuse(result.rejected, place, reject, "row")
         if reject.ends_file:
             result.cut_short.append(piece.input)
-        name = rejects_file(self.name)
-        saved: storage.StagedFile = context.files.get(name) or context.create(name)
         line = result.lines.get(piece.input, 0) + reject.line
         pending = PendingReject(piece.input, line, reject.reason, reject.record)
-        saved.write(msgspec.json.encode(pending) + b"\n")
+        save(context, rejects_file(self.name), pending)
 
 
 def _sparse_header(rows: int) -> bytes:

@@ -16,6 +16,7 @@ from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.sniff import Table, sniff
 from dprep.formats.errors import InputError
 from dprep.formats.inputs import examine, expand, natural_key
+from dprep.preprocess.report import input_warnings
 
 PART_BYTES = 1_000_000_000
 """The input of one parsing task, and so the most that an interruption loses."""
@@ -65,7 +66,7 @@ def find_days(
     paths = [file.path for file in data]
     if not paths:
         raise InputError(f"the only inputs are notes, such as {found[0].path}", "Check the path.")
-    warnings = [f"left out, as notes on the data: {f.path}" for f in found if f.is_paperwork]
+    warnings = input_warnings(paths, [file.path for file in found if file.is_paperwork])
     if paths == sorted(paths) != (natural := sorted(paths, key=natural_key)):
         # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
         paths = natural

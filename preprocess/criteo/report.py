@@ -4,12 +4,9 @@ from msgspec.structs import replace
 
 from dprep.formats.criteo.catalog import CriteoCatalog, Day, MultiHot
 from dprep.formats.criteo.choices import Dense, Ids
-from dprep.formats.manifest import Output
 from dprep.formats.units import count_of
 from dprep.preprocess.criteo.needs import Needs
-from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.report import JobReport
-from dprep.preprocess.runner.run import Outcome
 
 
 class ConvertReport(JobReport, frozen=True, kw_only=True):
@@ -29,15 +26,9 @@ class ConvertReport(JobReport, frozen=True, kw_only=True):
     multi_hot: MultiHot | None
     plan: Needs | None = None
 
-    def finished(self, outcome: Outcome[CriteoCatalog], output: Output) -> "ConvertReport":
-        catalog = outcome.contents
-        report = self.with_losses(catalog, RejectPolicy("skip"), output, "row")
+    def counted(self, catalog: CriteoCatalog) -> "ConvertReport":
         return replace(
-            report.warned(*_warnings(catalog)),
-            complete=True,
-            built=outcome.built,
-            tasks_run=outcome.tasks_run,
-            output_bytes=sum(file.size for file in outcome.files),
+            self.warned(*_warnings(catalog)),
             rows=sum(day.rows for day in catalog.days),
             padded=catalog.padded,
             clamped=catalog.clamped,

@@ -19,9 +19,9 @@ from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
 from dprep.formats.kernels import compiled
 from dprep.formats.units import KIB
-from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.scratch import SCRATCH, Tape, spans
 from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.shuffle import shuffle

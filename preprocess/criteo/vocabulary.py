@@ -18,11 +18,11 @@ from dprep.formats.criteo.catalog import FIRST_KEPT_ID, RARE_ID, vocabulary_file
 from dprep.formats.criteo.rows import Hashes
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.kernels import kernel
-from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.hash_table import ABSENT, BYTES_PER_HASH, HashTable, count_into
 from dprep.preprocess.criteo.scratch import Chain, Clip, Tape, ids_file, spans
 from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, Saved
 from dprep.preprocess.criteo.tally import TALLY, Tally
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 

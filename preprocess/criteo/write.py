@@ -10,12 +10,12 @@ import numpy.typing as npt
 from dprep.formats import npy
 from dprep.formats.criteo.catalog import DayFiles
 from dprep.formats.criteo.columns import DENSE, LABEL, SPARSE
-from dprep.preprocess.criteo.budget import Share
 from dprep.preprocess.criteo.dense import scale
 from dprep.preprocess.criteo.scratch import by_row, spans
 from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.shuffle import ShuffledDay
 from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
+from dprep.preprocess.progress import Share
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Task
 

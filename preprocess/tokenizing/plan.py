@@ -10,10 +10,10 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import Found, examine, expand, repeated
+from dprep.formats.inputs import Found, examine, expand
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import TEXT_JOB
-from dprep.preprocess.report import name_files
+from dprep.preprocess.report import input_warnings, name_files
 
 
 def find_sources(
@@ -23,11 +23,10 @@ def find_sources(
     found = _less_own_manifests(expand(inputs, leave_out))
     sources = examine(found, lambda file: sniff(file, options))
     paperwork = {file.path for file in found if file.is_paperwork}
-    warnings = []
-    if any(s.format != "text" and s.file.path not in paperwork for s in sources):
-        sources = [source for source in sources if source.file.path not in paperwork]
-        if paperwork:
-            warnings.append(f"left out, as notes on the data: {name_files(sorted(paperwork))}")
+    if not any(s.format != "text" and s.file.path not in paperwork for s in sources):
+        paperwork.clear()  # among plain texts, they may be meant
+    sources = [source for source in sources if source.file.path not in paperwork]
+    warnings = input_warnings((source.file.path for source in sources), sorted(paperwork))
     texts = [s.file.path for s in sources if s.format == "text" and s.file.size and not s.problem]
     mixed = any(source.format != "text" for source in sources)
     odd = [path for path in texts if mixed or claimed_format(path)]
@@ -35,8 +34,6 @@ def find_sources(
         warnings.append(f"read as plain text, which may not be meant: {name_files(odd)}")
     if titled := [source.file.path for source in sources if source.dialect.title_lines]:
         warnings.append(f"lines above the header were passed over in {name_files(titled)}")
-    if again := repeated(source.file.path for source in sources):
-        warnings.append(f"read more than once, so their records repeat: {name_files(again)}")
     return sources, warnings
 
 

@@ -104,6 +104,12 @@ def test_the_output_may_be_the_inputs_folder(days, tmp_path):
     assert [convert_criteo(tmp_path, tmp_path).built for _ in range(2)] == [True, False]
 
 
+def test_a_file_that_is_read_twice_is_a_warning(days, tmp_path):
+    folder = write(tmp_path / "day=1/part", days[2].read_bytes()).parent
+    report = convert_criteo([folder, folder], tmp_path / "out", dry_run=True)
+    assert report.warnings == [f"read more than once, so their data repeats: {folder}/part"]
+
+
 @pytest.fixture
 def flawed(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "PART_BYTES", 20_000)
@@ -173,7 +179,7 @@ def test_the_disk_is_checked_before_anything_is_written(days, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("module", "name", "value", "message"),
     [
-        (needs, "_machine_memory", lambda: 1000, "the permutation needs about 7.2 kB"),
+        (needs, "machine_memory", lambda: 1000, "the permutation needs about 7.2 kB"),
         (shuffle, "MAX_ROWS", 1000, "takes up to 1,000 rows"),
         (shuffle, "MAX_ROWS", 1799, "takes up to 1,799 rows"),
     ],
