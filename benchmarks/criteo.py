@@ -1,8 +1,7 @@
-"""`dprep criteo convert`, beside torchrec's scripts and a polars script."""
+"""`dprep criteo convert`, beside a copy, torchrec's scripts, and scripts for polars and pyarrow."""
 
-import argparse
 import filecmp
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,138 +11,155 @@ from pyarrow import csv
 
 from benchmarks import make_criteo
 from benchmarks.criteo_peers import DENSE, SPARSE
-from benchmarks.measure import (
-    DPREP,
-    Case,
-    WarmCase,
-    measure,
-    print_cases,
-    print_table,
-    python,
-    run_in_turns,
+from benchmarks.harness import (
+    Bench,
+    Figure,
+    compared,
+    into_page_cache,
+    open_bench,
+    options,
+    print_figures,
+    print_tenfold,
 )
+from benchmarks.measure import DPREP, Case, WarmCase, measure, print_cases, python, run_in_turns
 
 DAYS = 4
-ROWS, TORCHREC_ROWS, SMALL, LARGE = 10_000_000, 400_000, 3_000_000, 30_000_000
+ROWS, TORCHREC_ROWS, TENTH = 10_000_000, 400_000, 3_000_000
 RAW, EVERYTHING = ["--ids", "raw"], ["--shuffle"]
 IMPORT = "import torchrec.datasets.criteo"
+COPY = 'cp --recursive --reflink=never "$0" "$1" && sync "$1"/*'
 
 
-def days(data: Path, rows: int) -> Path:
-    folder = data / str(rows)
-    if not folder.exists():
-        (unfinished := data / "unfinished").mkdir(parents=True, exist_ok=True)
+def days(bench: Bench, rows: int) -> Path:
+    def fill(folder: Path) -> None:
         for day in range(DAYS):
-            make_criteo.write_day(unfinished / f"day_{day}", rows // DAYS, seed=day)
-        unfinished.rename(folder)
+            make_criteo.write_day(folder / f"day_{day}", bench.sized(rows) // DAYS, seed=day)
+
+    folder = bench.kept(f"criteo-{bench.sized(rows)}", fill)
+    for file in folder.iterdir():
+        into_page_cache(file)
     return folder
 
 
-def as_parquet(text: Path) -> Path:
+def write_parquet(text: Path, folder: Path) -> None:
     """Typed as Criteo publishes it, with nulls for what is missing, and pyarrow's defaults."""
-    folder = text.with_name(f"{text.name}-parquet")
-    if not folder.exists():
-        (unfinished := text.with_name("unfinished")).mkdir(exist_ok=True)
-        types = dict.fromkeys(["label", *DENSE], pa.int32()) | dict.fromkeys(SPARSE, pa.string())
-        for day in text.iterdir():
-            table = csv.read_csv(
-                day,
-                csv.ReadOptions(column_names=list(types)),
-                csv.ParseOptions(delimiter="\t"),
-                csv.ConvertOptions(column_types=types, strings_can_be_null=True),
-            )
-            pq.write_table(table, unfinished / f"{day.name}.parquet")
-        unfinished.rename(folder)
-    return folder
+    types = dict.fromkeys(["label", *DENSE], pa.int32()) | dict.fromkeys(SPARSE, pa.string())
+    for day in text.iterdir():
+        table = csv.read_csv(
+            day,
+            csv.ReadOptions(column_names=list(types)),
+            csv.ParseOptions(delimiter="\t"),
+            csv.ConvertOptions(column_types=types, strings_can_be_null=True),
+        )
+        pq.write_table(table, folder / f"{day.name}.parquet")
 
 
-def ours(name: str, source: Path, output: Path, *flags: str, rounds: int | None = None) -> Case:
-    command = [*DPREP, "criteo", "convert", source, "-o", output, "--quiet", *flags]
-    return WarmCase(name, command, output, rounds)
+class Sides:
+    """Cases that write to the RAM disk share one folder for each side, or they would fill it."""
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._ours, self._theirs = bench.ram / "ours", bench.ram / "theirs"
+
+    def ours(self, name: str, source: Path, *flags: str, to_disk: bool = False) -> Case:
+        output = self._bench.disk / "out" if to_disk else self._ours
+        return self._case(name, [*DPREP, "criteo", "convert", source, "-o", output, *flags], output)
+
+    def copy(self, name: str, source: Path, *, to_disk: bool = False) -> Case:
+        output = self._bench.disk / "out" if to_disk else self._theirs
+        return self._case(name, ["sh", "-c", COPY, source, output], output)
+
+    def peer(self, name: str, source: Path) -> Case:
+        command = python("benchmarks.criteo_peers", name, source, self._theirs)
+        return self._case(name, command, self._theirs, rounds=2)
+
+    def _case(self, name: str, command: list[object], out: Path, rounds: int | None = None) -> Case:
+        return WarmCase(name, command, out, rounds, warm_bytes=self._bench.sized(5_000_000_000))
+
+    def assert_same(self) -> None:
+        names = [path.name for path in self._ours.glob("day_*.npy")]
+        assert len(names) == 3 * DAYS
+        for name in names:
+            if not filecmp.cmp(ours := self._ours / name, theirs := self._theirs / name, False):
+                tolerance = 2e-7 if "dense" in name else 0
+                np.testing.assert_allclose(np.load(ours), np.load(theirs), tolerance)
 
 
-def peer(name: str, source: Path, output: Path, rounds: int | None = None) -> Case:
-    return WarmCase(name, python("benchmarks.criteo_peers", name, source, output), output, rounds)
-
-
-def assert_same(first: Path, second: Path) -> None:
-    names = [path.name for path in first.glob("day_*.npy")]
-    assert len(names) == 3 * DAYS
-    for name in names:
-        if not filecmp.cmp(first / name, second / name, shallow=False):
-            tolerance = 2e-7 if "dense" in name else 0
-            np.testing.assert_allclose(np.load(first / name), np.load(second / name), tolerance)
-
-
-def torchrec_rate(name: str, flags: list[str], data: Path, ram: Path) -> float:
-    """Rows a second, with the time of its imports left out, since it runs on so few rows."""
-    source = days(data, TORCHREC_ROWS)
+def torchrec_seconds(bench: Bench, name: str, flags: list[str]) -> float:
+    """Scaled up from few rows, with the time of its imports left out."""
+    sides, source = Sides(bench), days(bench, TORCHREC_ROWS)
     imports = min(measure(python("timeit", "-n1", "-r1", IMPORT)).seconds for _ in range(2))
-    theirs, check = peer(name, source, ram / "theirs"), ours("check", source, ram / "ours", *flags)
-    for case in (theirs, check):
-        Case.clear(case)
-        case.runs.append(measure(case.command))
-    assert_same(ram / "ours", ram / "theirs")
-    rate = TORCHREC_ROWS / (theirs.best.seconds - imports)
-    print(f"{name}: {theirs.best.seconds:.1f} s less {imports:.1f} s, {rate:,.0f} rows/s\n")
-    return rate
+    run_in_turns([theirs := sides.peer(name, source), sides.ours("check", source, *flags)], 1)
+    sides.assert_same()
+    print(f"{name}: {theirs.best.seconds:.1f} s, less {imports:.1f} s of imports\n")
+    return (theirs.best.seconds - imports) * ROWS / TORCHREC_ROWS
 
 
-def speed(data: Path, disk: Path, ram: Path, rounds: int) -> list[list[object]]:
-    raw_rate = torchrec_rate("torchrec-raw", RAW, data, ram)
-    all_rate = torchrec_rate("torchrec-all", EVERYTHING, data, ram)
-    source = days(data, ROWS)
-    raw = ours("dprep, raw", source, ram / "ours", *RAW)
-    polars = peer("polars", source, ram / "theirs")
-    run_in_turns([raw, polars], rounds)
-    assert_same(ram / "ours", ram / "theirs")
-    Case.clear(polars)
-    full = ours("dprep, contiguous and shuffled", source, ram / "ours", *EVERYTHING)
-    raw_disk = ours("dprep, raw, to disk", source, disk / "out", *RAW, rounds=1)
-    full_disk = ours("the same, to disk", source, disk / "out", *EVERYTHING, rounds=1)
-    run_in_turns([full, raw_disk, full_disk], rounds)
-    print_cases([raw, raw_disk, polars, full, full_disk])
-    return [
-        ["Raw, against torchrec", "at least 50", ROWS / raw.best.seconds / raw_rate],
-        ["The same, to disk", "", ROWS / raw_disk.best.seconds / raw_rate],
-        ["Raw, against polars", "at least 2", polars.best.seconds / raw.best.seconds],
-        ["The same, by medians", "", polars.median_seconds / raw.median_seconds],
-        ["All stages, against torchrec", "at least 30", ROWS / full.best.seconds / all_rate],
-        ["The same, to disk", "", ROWS / full_disk.best.seconds / all_rate],
-    ]
-
-
-def memory(data: Path, disk: Path) -> list[list[object]]:
-    flags = *EVERYTHING, "--memory", "1GB"
-    small, large = (
-        ours(f"dprep, {rows:,} rows in 1GB, to disk", days(data, rows), disk / "out", *flags)
-        for rows in (SMALL, LARGE)
+def speed(bench: Bench) -> list[Figure]:
+    torchrec_raw = torchrec_seconds(bench, "torchrec-raw", RAW)
+    torchrec_all = torchrec_seconds(bench, "torchrec-all", EVERYTHING)
+    sides, text = Sides(bench), days(bench, ROWS)
+    tables = bench.kept(f"{text.name}-parquet", partial(write_parquet, text))
+    raw, copy = sides.ours("dprep, raw", text, *RAW), sides.copy("cp and sync", text)
+    run_in_turns([raw, copy], bench.rounds)
+    run_in_turns([polars := sides.peer("polars", text)], 2)
+    sides.assert_same()
+    parquet, pyarrow = (
+        sides.ours("dprep, from Parquet", tables, *RAW),
+        sides.peer("pyarrow", tables),
     )
-    run_in_turns([small, large], rounds=1)
-    print_cases([small, large])
-    growth = large.best.seconds / small.best.seconds
-    return [
-        [f"Peak MB at {SMALL:,} rows", "at most 1250", small.peak_mb],
-        [f"Peak MB at {LARGE:,} rows", "at most 1250", large.peak_mb],
-        ["Time for ten times the rows", "about 10", growth],
+    run_in_turns([parquet, pyarrow], 2)
+    sides.assert_same()
+    Case.clear(pyarrow)
+    others = [
+        full := sides.ours("dprep, contiguous and shuffled", text, *EVERYTHING),
+        full_disk := sides.ours("the same, to disk", text, *EVERYTHING, to_disk=True),
+        raw_disk := sides.ours("dprep, raw, to disk", text, *RAW, to_disk=True),
+        copy_disk := sides.copy("cp and sync, to disk", text, to_disk=True),
     ]
+    run_in_turns(others, 2)
+    Case.clear(full)
+    print_cases([raw, copy, polars, parquet, pyarrow, *others])
+    return [
+        *compared("Raw, time against a copy", "at most 3", raw, copy),
+        *compared("To disk, time against a copy", "", raw_disk, copy_disk),
+        *compared("Raw, speed against polars", "at least 2", polars, raw),
+        *compared("Parquet, speed against pyarrow", "at least 2", pyarrow, parquet),
+        (
+            "Raw, speed against torchrec, by the median",
+            "at least 50",
+            torchrec_raw / raw.median_seconds,
+        ),
+        ("The same, to disk", "", torchrec_raw / raw_disk.median_seconds),
+        (
+            "All stages, speed against torchrec, by the median",
+            "at least 30",
+            torchrec_all / full.median_seconds,
+        ),
+        ("The same, to disk", "", torchrec_all / full_disk.median_seconds),
+    ]
+
+
+def tenfold(bench: Bench) -> None:
+    sides, rows = Sides(bench), []
+    for name, flags in ("raw", RAW), ("contiguous and shuffled", EVERYTHING):
+        small, large = (
+            sides.ours(name, days(bench, count), *flags, "--memory", "1GB", to_disk=True)
+            for count in (TENTH, 10 * TENTH)
+        )
+        run_in_turns([small, large], rounds=1)
+        rows.append((f"Criteo, {name}, in 1GB, to disk", small.best, large.best))
+    print_tenfold(*rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("build/criteo"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 7 GB free")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["speed", "memory"])
-    flags = parser.parse_args()
-    (data := flags.data.resolve()).mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=data) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
-        rows = [] if flags.only == "memory" else speed(data, Path(disk), Path(ram), flags.rounds)
-        rows += [] if flags.only == "speed" else memory(data, Path(disk))
-    print_table(["Figure", "Target", "Measured"], [[*row[:2], f"{row[2]:.2f}"] for row in rows])
+    parser = options(__doc__, rounds=7)
+    parser.add_argument("--only", choices=["speed", "tenfold"])
+    with open_bench(parser) as bench:
+        if bench.flags.only != "tenfold":
+            print_figures(speed(bench))
+        if bench.flags.only != "speed":
+            tenfold(bench)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import make_corpus
-from benchmarks.measure import WARM_BYTES, Run, WarmCase, print_table
+from benchmarks.measure import WARM_BYTES, Case, Run, WarmCase, print_table
 
 Figure = tuple[str, str, float | str]
 """A name, its target if it has one, and what was measured."""
@@ -91,6 +91,14 @@ def into_page_cache(file: Path) -> Path:
         while source.read(1 << 20):
             pass
     return file
+
+
+def compared(name: str, target: str, first: Case, second: Case) -> list[Figure]:
+    """The first's time over the second's."""
+    return [
+        (f"{name}, by medians", target, first.median_seconds / second.median_seconds),
+        ("The same, by the best runs", "", first.best.seconds / second.best.seconds),
+    ]
 
 
 def print_figures(figures: Iterable[Figure]) -> None:

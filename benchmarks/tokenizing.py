@@ -1,19 +1,16 @@
 """`dprep tokenize` with GPT-2, beside datatrove and gigatoken, and from each input format."""
 
-import argparse
 import hashlib
 import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from benchmarks import make_corpus
-from benchmarks.measure import DPREP, Case, print_cases, print_table, python, run_in_turns
+from benchmarks.harness import Bench, compared, open_bench, options, print_figures, print_tenfold
+from benchmarks.measure import DPREP, Case, print_cases, python, run_in_turns
 from dprep.preprocess.tokenizer.hub import hub_folder
 
 GPT2 = "openai-community/gpt2"
@@ -22,8 +19,8 @@ FORMATS = "zst", "gz", "parquet"
 
 
 def reshape(parts: list[Path], folder: Path) -> None:
-    """The same text as one file, as many small ones, and ten times over."""
-    for name in ("one", "small", "tenfold"):
+    """The same text as one file, and as many small ones."""
+    for name in ("one", "small"):
         (folder / name).mkdir()
     with open(folder / "one/all.jsonl", "wb") as whole:
         for number, part in enumerate(parts):
@@ -32,8 +29,6 @@ def reshape(parts: list[Path], folder: Path) -> None:
             for file in range(files):
                 share = lines[len(lines) * file // files : len(lines) * (file + 1) // files]
                 (folder / f"small/{number}-{file}.jsonl").write_bytes(b"".join(share))
-            for copy in range(10):
-                (folder / f"tenfold/{copy}-{part.name}").symlink_to(part)
 
 
 def reformat(parts: list[Path], folder: Path) -> None:
@@ -56,10 +51,11 @@ def digest(folder: Path, pattern: str) -> str:
     return state.hexdigest()
 
 
-def benchmark(corpus: Path, disk: Path, ram: Path, rounds: int, with_datatrove: bool) -> None:
-    parts = sorted(corpus.glob("*.jsonl"))
-    reshape(parts, disk)
-    reformat(parts, disk)
+def benchmark(bench: Bench) -> None:
+    parts, ram = bench.corpus(), bench.ram
+    size = sum(part.stat().st_size for part in parts)
+    shapes = bench.kept(f"shapes-{size}", partial(reshape, parts))
+    stored = bench.kept(f"formats-{size}", partial(reformat, parts))
     tokenizer = f"{hub_folder(GPT2)}/tokenizer.json"
 
     def ours(name: str, inputs: list[Path], output: Path, rounds: int | None = None) -> Case:
@@ -67,70 +63,44 @@ def benchmark(corpus: Path, disk: Path, ram: Path, rounds: int, with_datatrove: 
         return Case(name, command, output, rounds)
 
     def peer(name: str, *more: Path) -> list[object]:
-        return python("benchmarks.tokenizing_peers", name, tokenizer, corpus, *more)
+        return python("benchmarks.tokenizing_peers", name, tokenizer, parts[0].parent, *more)
 
-    main = ours("dprep", parts, ram / "main")
-    gigatoken = Case("gigatoken, into memory only", peer("gigatoken"))
-    on_disk = ours("dprep, to disk", parts, disk / "out")
-    one = ours("dprep, one file", [disk / "one"], ram / "one")
-    small = ours(f"dprep, {SMALL_FILES:,} files", [disk / "small"], ram / "small")
-    tenfold = ours("dprep, ten times the input", [disk / "tenfold"], ram / "tenfold", rounds=1)
-    datatrove = Case("datatrove", peer("datatrove", ram / "theirs"), ram / "theirs", rounds=1)
-    formats = [ours(f"dprep, from .{name}", [disk / name], ram / name) for name in FORMATS]
-    cases = [main, gigatoken, *formats, on_disk, one, small, tenfold, *[datatrove] * with_datatrove]
-    run_in_turns(cases, rounds)
+    cases = [
+        main := ours("dprep", parts, ram / "main"),
+        gigatoken := Case("gigatoken, into memory only", peer("gigatoken")),
+        *(formats := [ours(f"from .{name}", [stored / name], ram / name) for name in FORMATS]),
+        on_disk := ours("to disk", parts, bench.disk / "out"),
+        ours("from one file", [shapes / "one"], ram / "one", rounds=3),
+        ours(f"from {SMALL_FILES:,} files", [shapes / "small"], ram / "small", rounds=3),
+    ]
+    run_in_turns(cases, bench.rounds)
+    tenfold = ours("ten times the input", [bench.repeated("ten", parts)], ram / "ten")
+    datatrove = Case("datatrove", peer("datatrove", ram / "theirs"), ram / "theirs")
+    run_in_turns(slow := [tenfold, *[datatrove] * (not bench.flags.no_datatrove)], rounds=1)
 
     expected = digest(ram / "main", "*.bin")
     assert all(digest(ram / name, "*.bin") == expected for name in ("one", "small", *FORMATS))
     assert json.loads(main.best.stdout)["documents"] == int(gigatoken.best.stdout)
-    megabytes = sum(part.stat().st_size for part in parts) / 1e6
-    print(f"{megabytes:.0f} MB of JSON Lines, at {megabytes / main.best.seconds:.0f} MB/s\n")
-    print_cases(cases)
-    rows = [
-        ["Time against gigatoken", "at most 1", main.best.seconds / gigatoken.best.seconds],
-        ["The same, by medians", "", main.median_seconds / gigatoken.median_seconds],
-        ["The same, to disk", "", on_disk.best.seconds / gigatoken.best.seconds],
-        *(
-            [f"From .{name}, against plain", "at most 1.25", case.best.seconds / main.best.seconds]
-            for name, case in zip(FORMATS, formats, strict=True)
-        ),
-        ["Peak MB", "under 800", main.peak_mb],
-        ["Peak at ten times the input", "at most 1.2", tenfold.peak_mb / main.peak_mb],
+    print(f"{size / 1e6:.0f} MB of JSON Lines, at {size / 1e6 / main.median_seconds:.0f} MB/s\n")
+    print_cases([*cases, *slow])
+    figures = [
+        *compared("Time against gigatoken", "at most 1", main, gigatoken),
+        *compared("To disk, against gigatoken", "", on_disk, gigatoken),
     ]
-    if with_datatrove:
+    for case in formats:
+        figures += compared(f"Time {case.name}, against plain", "at most 1.25", case, main)
+    if datatrove.runs:
         assert digest(ram / "theirs", "*.ds") == expected
-        speedup = datatrove.best.seconds / main.median_seconds
-        rows.insert(0, ["Speed against datatrove", "at least 30", speedup])
-    print_table(["Figure", "Target", "Measured"], [[*row[:2], f"{row[2]:.2f}"] for row in rows])
-
-
-def options(description: str, rounds: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--corpus", type=Path, default=Path("build/corpus"), help="made if absent")
-    parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 5 GB free")
-    parser.add_argument("--rounds", type=int, default=rounds)
-    return parser
-
-
-@contextmanager
-def folders(flags: argparse.Namespace) -> Iterator[tuple[Path, Path, Path]]:
-    """The corpus, and scratch folders on its disk and in memory."""
-    corpus = flags.corpus.resolve()
-    if not (corpus / "MANIFEST.txt").exists():
-        make_corpus.main(corpus)
-    with (
-        tempfile.TemporaryDirectory(dir=corpus.parent) as disk,
-        tempfile.TemporaryDirectory(dir=flags.ram) as ram,
-    ):
-        yield corpus, Path(disk), Path(ram)
+        figures += compared("Speed against datatrove", "at least 30", datatrove, main)
+    print_figures([*figures, ("Peak MB", "under 800", main.peak_mb)])
+    print_tenfold(("`tokenize`", main.best, tenfold.best))
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=7)
+    parser = options(__doc__, rounds=9)
     parser.add_argument("--no-datatrove", action="store_true", help="saves three minutes")
-    flags = parser.parse_args()
-    with folders(flags) as (corpus, disk, ram):
-        benchmark(corpus, disk, ram, flags.rounds, not flags.no_datatrove)
+    with open_bench(parser) as bench:
+        benchmark(bench)
 
 
 if __name__ == "__main__":
