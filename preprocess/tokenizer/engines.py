@@ -10,7 +10,7 @@ import numpy as np
 from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.fast_loading import keep_to_callers_thread, load_fastokens
-from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizer.model import TokenizerModel, is_engine_failure
 from dprep.preprocess.tokenizer.probes import probes
 from dprep.preprocess.tokenizer.structure import MISREAD, Structure, Unproven, suits_fastokens
 
@@ -150,7 +150,7 @@ class _Checked(Engine):
         try:
             encoded = self._encode(texts)
         except BaseException as error:
-            if not _is_engine_failure(error):
+            if not is_engine_failure(error):
                 raise
             return self._reference.encode(texts)
         self._check_sample(texts, encoded)
@@ -230,7 +230,7 @@ def encoding_failures() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not _is_engine_failure(error):
+        if not is_engine_failure(error):
             raise
         raise InputError(f"the tokenizer cannot encode this text: {error}") from error
 
@@ -240,13 +240,6 @@ def _refused_on_failure(engine: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not _is_engine_failure(error):
+        if not is_engine_failure(error):
             raise
         raise Unproven(f"{engine} cannot run it ({error})") from error
-
-
-def _is_engine_failure(error: BaseException) -> bool:
-    """A panic in Rust is not an `Exception`, and has no class that can be imported."""
-    if isinstance(error, MemoryError):
-        return False
-    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

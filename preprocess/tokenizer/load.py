@@ -16,7 +16,12 @@ from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.formats.units import MIB, format_size
 from dprep.preprocess.tokenizer import hub
 from dprep.preprocess.tokenizer.fast_loading import head_start
-from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel
+from dprep.preprocess.tokenizer.model import (
+    BYTES_EOS,
+    FILE_NAMES,
+    TokenizerModel,
+    is_engine_failure,
+)
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -97,7 +102,9 @@ def from_json(name: str, text: str) -> TokenizerModel:
 
     try:
         tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # it raises nothing more exact
+    except BaseException as error:
+        if not is_engine_failure(error):
+            raise
         raise TokenizerError(f"`tokenizers` cannot load {name}: {error}", _FORMS) from error
     return from_huggingface(name, tokenizer)
 
@@ -168,6 +175,11 @@ def from_huggingface(
     ids = saved.vocab
     if isinstance(ids, list):
         ids = {piece: id_ for id_, (piece, _) in enumerate(ids)}
+    elif len(ids) < tokenizer.get_vocab_size(with_added_tokens=False):
+        # Saving keeps one of them at random, so no two runs or workers would agree.
+        raise TokenizerError(
+            f"several tokens of {name} share an id", "Give each its own id in the vocabulary."
+        )
     ids |= {token.content: id_ for id_, token in sorted(added.items())}
     before, after = _template(tokenizer)
     model = TokenizerModel(

@@ -115,3 +115,10 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
                 return bytes(ids).decode("utf-8", "replace")
             case "numbers":
                 return " ".join(map(str, ids))
+
+
+def is_engine_failure(error: BaseException) -> bool:
+    """A panic in Rust is not an `Exception`, and has no class that can be imported."""
+    if isinstance(error, MemoryError):
+        return False
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

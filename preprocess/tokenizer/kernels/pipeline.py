@@ -154,6 +154,5 @@ def _require_own_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
     """Saving keeps one token for each id, so the kernels would never see the others."""
     loaded = model.huggingface
     added = {token.content for token in loaded.get_added_tokens_decoder().values()}
-    sizes = len(saved), len(saved) + len(added.difference(saved))
-    if sizes != (loaded.get_vocab_size(with_added_tokens=False), loaded.get_vocab_size()):
+    if len(saved) + len(added.difference(saved)) != loaded.get_vocab_size():
         raise Unproven("some of its tokens share an id")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from dprep.formats.errors import TokenizerError
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.engines import choose_engine
 from dprep.preprocess.tokenizer.hub import hub_folder
@@ -191,8 +192,6 @@ def added_token(content):
         ({"model": bpe(byte_fallback=True)}, "lacks some bytes"),
         ({"model": bpe(end_of_word_suffix="</w>")}, "marks the parts of words"),
         ({"model": bpe(vocab={"a": 1 << 20})}, "over a million"),
-        ({"model": bpe(vocab={"x": 0, "y": 0, "xy": 1}, merges=[["x", "y"]])}, "share an id"),
-        ({"model": wordpiece({"a": 0, "b": 1, "zebra": 1})}, "share an id"),
         (
             {
                 "model": bpe(vocab={"a": 0, "b": 2}),
@@ -200,7 +199,6 @@ def added_token(content):
             },
             "share an id",
         ),
-        ({"model": bpe(vocab={"x": 0, "y": 0}), "added_tokens": [added_token("x")]}, "share an id"),
         ({"model": bpe(), "normalizer": {"type": "Nmt"}}, "Nmt normalizer"),
         ({"model": bpe(), "pre_tokenizer": {"type": "UnicodeScripts"}}, "UnicodeScripts pre-tok"),
     ],
@@ -209,6 +207,19 @@ def test_what_has_no_kernel_is_left_to_tokenizers(saved, reason):
     engine = choose_engine(from_json("odd", json.dumps(saved)), parse_special=True, fast=True)
     assert engine.name == "tokenizers"
     assert reason in engine.note
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"model": bpe(vocab={"x": 0, "y": 0, "xy": 1}, merges=[["x", "y"]])},
+        {"model": wordpiece({"a": 0, "b": 1, "zebra": 1})},
+        {"model": bpe(vocab={"x": 0, "y": 0}), "added_tokens": [added_token("x")]},
+    ],
+)
+def test_a_vocabulary_that_cannot_be_saved_whole_is_refused(saved):
+    with pytest.raises(TokenizerError, match="share an id"):
+        from_json("odd", json.dumps(saved))
 
 
 def test_a_full_lexicon_starts_afresh_on_any_thread():
