@@ -1,5 +1,6 @@
 """Parquet and Arrow. Only the columns that are needed are read."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import accumulate
@@ -94,9 +95,8 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
         columns, chunks = selection(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        for batch in _modest(
-            iter(batches), arrow_batch_sizes(file, 0 if is_stream else 8), options
-        ):
+        sizes = arrow_batch_sizes(file, 0 if is_stream else 8)
+        for batch in _modest(iter(batches), sizes, options):
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
             _validate(batch, columns)
@@ -151,7 +151,8 @@ def opened(stream: PieceStream) -> Iterator[IO[bytes]]:
             with storage.open_read(source.file.path) as file:
                 yield file
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
+        # Only a damaged length asks for a terabyte at once.
+        if isinstance(error, MemoryError) and not re.search(r"size \d{13}", str(error)):
             raise
         if isinstance(error, OSError) and error.errno:  # the disk's fault, not the data's
             with storage.explained("read", source.file.path):

@@ -102,8 +102,8 @@ def _below_titles(by_line: list[list[_Table]], keys: Keys) -> Dialect | None:
             filled = len(table.names) > 1 and all(table.names)
             if table.agreeing > 0.5 and (table.is_named or (filled and not below)):
                 return table.dialect
-    ragged = (table.dialect for tables in by_line[:1] for table in tables if table.is_named)
-    return next(ragged, None)
+    first = by_line[0] if by_line else []
+    return next((table.dialect for table in first if table.is_named or table.agreeing == 1), None)
 
 
 def _tables(

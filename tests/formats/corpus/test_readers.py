@@ -157,6 +157,7 @@ def test_an_array_on_each_line_is_a_record(tmp_path):
         ("a.json", '// notes\n[\n {\n  "text": "a"\n }\n]', "named as json"),
         ("a.csv", "id,body,kind\n1,a,image\n2,b,text\n3,c,video\n", "no column 'text'"),
         ("a.csv", "Export of May\nid,body\n1,a\n", "no column 'text'"),
+        ("a.csv", "who?,,why?\na+,b,c\n", "no column 'text'"),
         ("a.csv", "id, body\n1, a\n", "The columns are: 'id', 'body'"),
         ("a.txt", b"SQLite format 3\0", "an SQLite database"),
         ("a.tsv", 'id\ttext\n1\t"starts\n2\t5 feet 3"\n3\tlast\n', "could each be a row"),
@@ -192,6 +193,14 @@ def test_a_damaged_length_in_arrow_is_not_allocated(tmp_path, place):
         damaged = content[:at] + (1 << 50).to_bytes(8, "little") + content[at + 8 :]
         good, bad = read(write(tmp_path / "a", damaged))
         assert bad or len(good) == 3
+
+
+def test_a_damaged_length_is_named_in_arrows_old_framing_too(tmp_path):
+    content = arrow(TABLE[:3], pa.ipc.new_stream, compression="zstd", use_legacy_format=True)
+    at = content.index(b"\x28\xb5\x2f\xfd")
+    damaged = content[: at - 8] + (1 << 50).to_bytes(8, "little") + content[at:]
+    _, [(_, reason)] = read(write(tmp_path / "a", damaged), input_format="arrow")
+    assert "truncated or corrupt" in reason
 
 
 def test_parquet_page_checksums_are_checked(tmp_path):
