@@ -16,6 +16,7 @@ from dprep.formats.storage.common import Checksum as Checksum
 from dprep.formats.storage.common import Stat as Stat
 from dprep.formats.storage.common import checksum_of as checksum_of
 from dprep.formats.storage.common import explained as explained
+from dprep.formats.storage.recall import recalling as recalling
 from dprep.formats.storage.requests import at_once
 from dprep.formats.storage.staged import Spill as Spill
 from dprep.formats.storage.staged import StagedFile as StagedFile

@@ -16,6 +16,7 @@ import numpy.typing as npt
 
 from dprep.formats.errors import StorageError
 from dprep.formats.storage.common import Stat
+from dprep.formats.storage.recall import is_recalling, recalled
 from dprep.formats.storage.requests import S3_SCHEMES, at_once, request
 from dprep.formats.units import KIB, MIB
 
@@ -25,8 +26,10 @@ _ENDLESS = 1 << 50
 _LEAST_FETCH, _READ_AHEAD_FROM, _LARGEST_FETCH = 64 * KIB, 4 * MIB, 16 * MIB
 _UPLOAD_PART, _MAX_UPLOAD_PARTS = 16 * MIB, 9000
 _WORTH_A_LISTING = 8
+_SMALL_READ, _PAGE = MIB, 4 * MIB
 
 
+@recalled(4096)
 def stat(url: str) -> Stat | None:
     def ask(files: Any) -> Stat | None:
         try:
@@ -103,6 +106,7 @@ def all_entries(folder: str) -> dict[str, Stat]:
     return known
 
 
+@recalled(4)
 def _listing(folder: str) -> list[tuple[str, Stat]]:
     """Less the empty objects that mark folders."""
 
@@ -132,11 +136,25 @@ def _stat_of(entry: dict[str, Any]) -> Stat:
 
 
 def read(url: str, start: int, size: int) -> bytes:
+    if not (0 < size < _SMALL_READ and is_recalling()):
+        return _read(url, start, size)
+    page, at = divmod(start, _PAGE)
+    data = _page(url, page)[at : at + size]
+    return data + _page(url, page + 1)[: at + size - _PAGE] if at + size > _PAGE else data
+
+
+@recalled(8)
+def _page(url: str, number: int) -> bytes:
+    return _read(url, number * _PAGE, _PAGE)
+
+
+def _read(url: str, start: int, size: int) -> bytes:
     if (data := _fetch(url, start, size)) is None:
         raise StorageError(f"cannot read {url}: there is no such object", "Check the URL.")
     return data
 
 
+@recalled(8)
 def read_if_present(url: str, size: int) -> bytes | None:
     return _fetch(url, 0, size)
 

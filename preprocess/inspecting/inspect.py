@@ -1,9 +1,11 @@
 """Describe or verify whatever is at a path."""
 
 import os
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
+from dprep.formats import storage
 from dprep.formats.units import parse_size
 from dprep.preprocess.choices import PathLike
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
@@ -36,7 +38,9 @@ def inspect(
         memory=DEFAULT_MEMORY if memory is None else parse_size(memory, "--memory"),
         progress=progress or Progress(),
     )
-    report = examine(os.fspath(path), inspection)
+    # Fetching ahead suits a pass over every byte, and not the scattered reads of --deep.
+    with storage.recalling() if verify and not deep else nullcontext():
+        report = examine(os.fspath(path), inspection)
     if not (deep and report.verify):
         return report
     if not inspection.loose:

@@ -278,6 +278,18 @@ def test_converting_in_a_bucket(s3, corpus, tokens, tmp_path):
     assert data_of(s3.visible_files("converted")) == data_of(visible_files(tmp_path))
 
 
+def test_verifying_asks_once_and_then_forgets(s3, tokens, monkeypatch):
+    assert inspect(tokens, verify=True).verify.ok
+    assert sum(r.method == "GET" and r.key.endswith("00000.idx") for r in s3.requests) <= 2
+    monkeypatch.setattr(remote, "_PAGE", 64)
+    monkeypatch.setattr(remote, "_SMALL_READ", 16)
+    url = s3.put("pages", data := bytes(range(128)))
+    with storage.recalling():
+        assert all(storage.read(url, at, 15) == data[at : at + 15] for at in range(140))
+    s3.put("pages", b"new")
+    assert (storage.read(url, 0, 15), storage.file_size(url)) == (b"new", 3)
+
+
 def test_inspect_reads_a_bucket(s3, dprep, corpus, tokens):
     for flags in (["--verify"], ["--doc", "700"]):
         here, there = (dprep("inspect", p, *flags, "--json") for p in (corpus / "two", tokens))
