@@ -1,6 +1,5 @@
 """What a job leaves beside its data: a plan first, a receipt per task, and a manifest last."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from msgspec import Meta, Raw, Struct
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.inputs import InputFile
-from dprep.formats.text import detect_encoding
+from dprep.formats.text import decode_text
 
 FORMAT_VERSION = 1
 _HEAD_BYTES = 128
@@ -197,15 +196,14 @@ class _Header(Struct):
 def _read(path: str, kind: type[Document]) -> Document | None:
     if (data := storage.read_if_present(path, _SMALL_BYTES)) is None:
         return None
-    head = data[:256].decode(encoding := detect_encoding(data), "replace")
+    head = decode_text(data[:256], "replace")
     # A formatter may have sorted the keys. Other files of this name can be huge.
     if not (ours := '"format_version"' in head[:64]) and not _REORDERED.match(head):
         raise _foreign(path)
     if len(data) == _SMALL_BYTES and (data := storage.read_if_present(path)) is None:
         return None
-    if encoding != "utf-8":
-        data = data.decode(encoding, "replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
+    if not data.startswith(b"{\n "):  # an editor may have chosen another encoding
+        data = decode_text(data, "replace").encode()
     if not ours and not (b'"format_version"' in data and re.search(b'"(recipe|result)"', data)):
         raise _foreign(path)
     if (version := _decode(path, data, _Header).format_version) > FORMAT_VERSION:

@@ -8,7 +8,7 @@ import yaml
 
 from dprep.formats import storage
 from dprep.formats.errors import ConfigError, excerpt
-from dprep.formats.text import detect_encoding
+from dprep.formats.text import decode_text
 from dprep.formats.units import MIB
 
 MAX_SIZE = 8 * MIB
@@ -54,7 +54,7 @@ def _read_text(path: str) -> str:
     if len(data := storage.read(path, 0, MAX_SIZE + 1)) > MAX_SIZE:
         raise ConfigError(f"{path} is over {MAX_SIZE // MIB} MiB, too large for a config")
     try:
-        text = data.decode(detect_encoding(data)).removeprefix("\ufeff")
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: not UTF-8", "Save the file as UTF-8.") from error

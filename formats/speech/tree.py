@@ -125,7 +125,10 @@ class Node:
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         except (OmegaConfBaseException, RecursionError) as error:
             raise self._unresolved(error) from error
-        return json.loads(json.dumps(value, default=str))
+        try:
+            return json.loads(json.dumps(value, default=str))
+        except (TypeError, ValueError) as error:
+            raise self.error(f"JSON cannot hold it: {error}") from error
 
     def text(self) -> str:
         text = self._scalar()

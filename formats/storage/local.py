@@ -21,7 +21,7 @@ def stat(path: str) -> Stat | None:
     with explained("read", path):
         try:
             found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # the last, at a NUL
             return None
     if modes.S_ISREG(found.st_mode):
         return Stat("file", found.st_size, found.st_mtime_ns)

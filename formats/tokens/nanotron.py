@@ -11,7 +11,7 @@ from dprep.formats import storage
 from dprep.formats.errors import OutputError
 from dprep.formats.findings import Finding, Rule
 from dprep.formats.random_access import RandomAccess
-from dprep.formats.text import detect_encoding
+from dprep.formats.text import decode_text
 from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
@@ -167,8 +167,7 @@ class NanotronStore(TokenStore):
         """The tokenizer, the bytes in a token and the tokens, where there is such a file."""
         if storage.stat(self._metadata_path) is None:
             return None, None, None
-        data = storage.read(self._metadata_path, 0, _MAX_METADATA)
-        text = data.decode(detect_encoding(data), "replace").removeprefix("\ufeff")
+        text = decode_text(storage.read(self._metadata_path, 0, _MAX_METADATA), "replace")
         lines = "\n".join(line.strip() for line in text.strip().splitlines()[:2]).strip()
         if not (found := _METADATA.fullmatch(lines)):
             # Before datatrove had wide tokens, it gave no width.

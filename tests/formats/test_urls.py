@@ -50,6 +50,7 @@ def test_a_url_without_its_bucket_is_refused(url):
 def test_a_nul_is_refused(path):
     with pytest.raises(UsageError, match="NUL"):
         storage.absolute(path)
+    assert storage.stat("/a\0") is None
 
 
 def test_secrets_are_taken_out_of_messages(monkeypatch):

@@ -1,4 +1,4 @@
-"""dprep's own manifest.json, and Megatron's descriptions, through all that reads them."""
+"""dprep's own manifest.json, as text and through all that reads its values."""
 
 import functools
 import json

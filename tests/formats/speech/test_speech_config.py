@@ -187,6 +187,7 @@ def test_counts_are_written_as_in_a_blend(tmp_path, steps):
         ("a.json", "1.10", "YAML reads 1.10 as 1.1"),
         ("a.json", "'*.json'", "NeMo takes no globs"),
         ("a.json", r'"a\0"', "is a NUL"),
+        ("pnc: no", "a: {!!binary aw==: 1}", "JSON cannot hold it"),
         ("dprep", "DPrep", "expected the key 'dprep'"),
         ("data:", "data:\n  Validation DS: {}", "expected the key 'validation_ds'"),
     ],
