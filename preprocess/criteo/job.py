@@ -19,7 +19,7 @@ from dprep.preprocess.criteo.summary import SummaryTask
 from dprep.preprocess.criteo.tally import TALLY, TallyTask
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 
-ALGORITHM = 1
+ALGORITHM = 2
 """Raise it with any change that alters the output or the scratch files of the same job."""
 
 NUMBER_BYTES, HASH_BYTES = 4 * FIRST_ID, 4 * SPARSE

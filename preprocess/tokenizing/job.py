@@ -17,7 +17,7 @@ from dprep.preprocess.tokenizing.encoder import EncodeOptions
 from dprep.preprocess.tokenizing.plan import find_sources, plan_shards, refuse_unreadable
 from dprep.preprocess.tokenizing.shard import ShardFiles, ShardResult, ShardTask, shard_name
 
-ALGORITHM = 1
+ALGORITHM = 2
 """Raise it with any change that alters the bytes written for the same inputs and options."""
 
 # Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
