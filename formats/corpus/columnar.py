@@ -14,9 +14,9 @@ from dprep.formats import storage
 from dprep.formats.corpus.batches import selection
 from dprep.formats.corpus.packing import (
     arrow_batch_sizes,
+    check_pages,
     dictionary_bytes,
     require_modest,
-    require_modest_columns,
 )
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
@@ -79,8 +79,8 @@ def _batch_rows(file: IO[bytes], group: Any, wanted: list[str], options: ReadOpt
     """How many of a row group's rows to read at a time, unless it is refused."""
     columns = map(group.column, range(group.num_columns))
     read = [c for c in columns if any(_is_within(c.path_in_schema, path) for path in wanted)]
-    require_modest_columns(read, options)
-    usual, most = group.total_byte_size // max(1, group.num_rows), dictionary_bytes(file, read)
+    usual = group.total_byte_size // max(1, group.num_rows)
+    most = check_pages(file, read, options) + dictionary_bytes(file, read)
     fitting = min(CHUNK_BYTES // max(1, usual), _MAX_BATCH_BYTES // max(1, most))
     return int(min(_MAX_BATCH_ROWS, max(1, fitting)))
 

@@ -17,6 +17,10 @@ from dprep.formats.units import count_of
 if TYPE_CHECKING:
     from _csv import Reader
 
+_MARK = "\ufeff"
+_MARKS_OF_FILES = f'{_MARK}"', f"{_MARK}\n"
+"""Where files were joined. Before anything else, a byte order mark may be part of a text."""
+
 
 def split_rows(lines: Iterable[str], dialect: Dialect) -> "Reader":
     csv.field_size_limit(2**31 - 1)  # our own limit is on the record
@@ -52,9 +56,10 @@ class _Lines:
                 if self.row_size > self._options.max_record_size + 1:
                     raise self._options.too_large()
                 text = line.decode("utf-8", "surrogateescape")
-                # A mark in mid-file is where two files were joined.
-                self.row.append(text if self.row else text.removeprefix("\ufeff"))
-                yield self.row[-1]
+                if text[0] == _MARK and not self.row and text.startswith(_MARKS_OF_FILES):
+                    text = text[1:]
+                self.row.append(text)
+                yield text
 
 
 def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
@@ -64,6 +69,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     records, size = Records(span=len(list(islice(feed, dialect.title_lines)))), 0
     rows = split_rows(feed, dialect)
     header: list[str] = []
+    repeats: list[list[str]] = []
     columns: dict[str, int] = {}
     guessed_quoting = dialect.delimiter == "\t" and not options.input_format
     try:
@@ -83,14 +89,17 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                 if not header:
                     if any(row):
                         header, columns = row, _columns(row, options)
+                        repeats = [row, [_MARK + row[0], *row[1:]]] if len(row) > 1 else []
                 elif guessed_quoting and _could_be_rows(lines.row, len(header)):
                     raise InputError(
                         f"a quote joins {len(lines.row)} lines that could each be a row",
                         "Pass --input-format tsv if fields are quoted, or else tsv-raw.",
                     )
-                elif row == header and len(row) > 1:
+                elif row in repeats:
                     pass  # files that were joined, or appended to, each bring their header
                 elif lines.row[0].strip() or len(row) == len(header) > 1:
+                    if dialect.spaced:
+                        row[0] = _with_indent(row[0], lines.row[0])
                     try:
                         records.add(line, _cell(row, len(header), columns, options))
                     except InputError as error:
@@ -113,6 +122,12 @@ def _columns(header: list[str], options: ReadOptions) -> dict[str, int]:
         error = missing_key(key, header, "column")
         raise InputError(error.message, f"{error.cure} For plain text, pass --input-format text.")
     return {key: column}
+
+
+def _with_indent(cell: str, line: str) -> str:
+    """Python skips the spaces that start a row too, though they follow no separator."""
+    rest = line.lstrip(" ")
+    return cell if rest.startswith('"') else " " * (len(line) - len(rest)) + cell
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:

@@ -44,6 +44,10 @@ class _Table(NamedTuple):
         """The share of the rows that are as wide as the header."""
         return sum(len(row) == len(self.header) for row in self.rows) / max(1, len(self.rows))
 
+    def splits_better(self, other: "_Table") -> bool:
+        """A title with a comma in it seems to head any rows whose text has one too."""
+        return self.dialect.delimiter != other.dialect.delimiter and self.agreeing > other.agreeing
+
     def has(self, keys: Keys) -> bool:
         return any(_is_key(name, keys) for name in self.header)
 
@@ -93,15 +97,19 @@ def _among_prose(tables: list[_Table], keys: Keys, whole: bool) -> Dialect | Non
 
 def _below_titles(by_line: list[list[_Table]], keys: Keys) -> Dialect | None:
     """The first line that holds the key, or heads a table without it, is the header."""
+    keyless: _Table | None = None
     for below, tables in enumerate(by_line):
         for table in tables:
             # A row of data may hold the key as a word.
-            if table.has(keys) and not (below and any(map(str.isdigit, table.header))):
+            is_data = below and any(map(str.isdigit, table.header))
+            if table.has(keys) and not is_data and (not keyless or table.splits_better(keyless)):
                 return table.dialect
         for table in tables:
             filled = len(table.names) > 1 and all(table.names)
             if table.agreeing > 0.5 and (table.is_named or (filled and not below)):
-                return table.dialect
+                keyless = keyless or table
+    if keyless:
+        return keyless.dialect
     first = by_line[0] if by_line else []
     return next((table.dialect for table in first if table.is_named or table.agreeing == 1), None)
 

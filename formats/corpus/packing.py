@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
+from dprep.formats.corpus.pages import pages_of
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError
 from dprep.formats.units import MIB, format_size
@@ -22,9 +23,8 @@ _MAX_HEADER = 16 * MIB
 
 def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions | None) -> None:
     """`options` is None for a command that has no limit on a record to raise."""
-    allowed = max(ALWAYS_ALLOWED, options.max_record_size if options else 0)
-    if unpacked > max(allowed, MAX_RATIO * stored):
-        cure = "raise --max-record-size to that size" if options else "save smaller row groups"
+    if unpacked > max(allowed := _allowed(options), MAX_RATIO * stored):
+        cure = "raise --max-record-size to that size" if options else "save it in smaller pages"
         raise InputError(
             f"a {what} of {format_size(stored)} would unpack to {format_size(unpacked)}. "
             f"The limit is {format_size(allowed)}, or {MAX_RATIO} times its size",
@@ -32,11 +32,29 @@ def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions |
         )
 
 
-def require_modest_columns(columns: Iterable[Any], options: ReadOptions | None = None) -> None:
-    """Those of one row group."""
+def _allowed(options: ReadOptions | None) -> int:
+    return max(ALWAYS_ALLOWED, options.max_record_size if options else 0)
+
+
+def check_pages(file: IO[bytes], columns: Iterable[Any], options: ReadOptions | None = None) -> int:
+    """Look into a row group's columns that pack very well, as honest repetition does too.
+
+    It returns what a row of those may take, going by their densest pages.
+    """
+    row_bytes = 0
     for column in columns:
-        sizes = column.total_compressed_size, column.total_uncompressed_size
-        require_modest("row group", *sizes, options)
+        stored, unpacked = column.total_compressed_size, column.total_uncompressed_size
+        if unpacked <= max(_allowed(options), MAX_RATIO * stored):
+            continue
+        widest = 0
+        try:
+            for page in pages_of(file, column):
+                require_modest("page", page.stored, page.unpacked, options)
+                widest = max(widest, page.unpacked // max(1, page.values))
+        except ValueError:
+            require_modest("row group", stored, unpacked, options)
+        row_bytes += widest
+    return row_bytes
 
 
 def dictionary_bytes(file: IO[bytes], columns: Iterable[Any]) -> int:

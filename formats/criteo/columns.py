@@ -20,7 +20,7 @@ SPARSE_NAMES = [f"cat_{number}" for number in range(SPARSE)]
 _FEATURE = re.compile(r"(?:(i|int|integerfeature)|c|cat|categoricalfeature)(\d{1,2})")
 _LABEL = re.compile(r"label|click(ed)?|target")
 _BOOKKEEPING = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
-_FIRST_PLACEHOLDER = re.compile(r"(_c|f|column_?)?0|(v|x|column_?)1", re.IGNORECASE)
+_FIRST_PLACEHOLDER = re.compile(r"(_c|f|v|x|column_?)?[01]", re.IGNORECASE)
 _CURE = "Name the columns label, I1 to I13 and C1 to C26."
 
 
@@ -45,8 +45,10 @@ def are_placeholders(names: Sequence[str]) -> bool:
 
 def slots_of(names: Sequence[str]) -> tuple[int, ...]:
     """The slot of each named column. Features may count from 1, or from 0 as torchrec's do."""
-    if len(names) in (SLOTS - 1, SLOTS) and are_placeholders(names):
-        return tuple(range(SLOTS - len(names), SLOTS))
+    own = [name for name in names if not _BOOKKEEPING.fullmatch(_folded(name))]
+    if len(own) in (SLOTS - 1, SLOTS) and are_placeholders(own):
+        by_name = {name: slot for slot, name in enumerate(own, SLOTS - len(own))}
+        return tuple(by_name.get(name, IGNORED) for name in names)
     features = [_FEATURE.fullmatch(_folded(name)) for name in names]
     first = min([1, *(int(match[2]) for match in features if match)])
     # Without a label, a column of an unknown name may be the label.

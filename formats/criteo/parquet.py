@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dprep.formats.corpus.columnar import opened
-from dprep.formats.corpus.packing import require_modest_columns
+from dprep.formats.corpus.packing import check_pages
 from dprep.formats.corpus.source import Piece, PieceStream, Source
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, slots_of
@@ -20,11 +20,12 @@ from dprep.formats.criteo.scanner import Marks
 from dprep.formats.criteo.sniff import Table
 from dprep.formats.errors import InputError
 from dprep.formats.kernels import inlined, kernel
-from dprep.formats.units import KIB
+from dprep.formats.units import KIB, MIB
 
 Bits = npt.NDArray[np.uint8]
 
 _BATCH_ROWS = 32768
+_MAX_BATCH_BYTES = 64 * MIB
 _SMALL_DICTIONARY = 160 * KIB
 _BYTES_OF_AN_INDEX = 3
 
@@ -54,7 +55,8 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
         total, done = sum(metadata.row_group(group).num_rows for group in groups), 0
         for group in groups:
             described = metadata.row_group(group)
-            require_modest_columns(map(described.column, range(described.num_columns)))
+            row_bytes = check_pages(file, map(described.column, range(described.num_columns)))
+            batch_rows = min(_BATCH_ROWS, 1 + _MAX_BATCH_BYTES // max(1, row_bytes))
             parquet = pq.ParquetFile(
                 file,
                 metadata=metadata,
@@ -63,7 +65,7 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            for batch in parquet.iter_batches(_BATCH_ROWS, [group], use_threads=False):
+            for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
                 _check_indices(batch)
                 done += batch.num_rows
                 stream.consumed = piece.size * done // max(total, done, 1)

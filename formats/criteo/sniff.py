@@ -128,7 +128,7 @@ def _text_table(source: Source, head: bytes, share: float) -> Table:
     if is_header(header):
         slots, numbered = slots_of(_names(header)), ""
     else:
-        index = not header[0] if _is_numbered(header) else _counts_rows(rows[above:])
+        index = (_is_numbered(header) and not header[0]) or _counts_rows(rows[above:])
         data = [row[index:] if line >= above else [] for line, row in enumerate(rows)]
         slots = (IGNORED,) * index + _unnamed_slots(data)
         numbered = lines[above - 1].strip("\ufeff\r") if _is_numbered(header) else ""
@@ -154,7 +154,7 @@ def _lines_above(rows: list[list[str]]) -> int:
 
 def _is_numbered(header: list[str]) -> bool:
     """pandas leaves its index unnamed."""
-    return bool(header) and are_placeholders(header[not header[0] :])
+    return any(header) and are_placeholders(_names(header)[not header[0] :])
 
 
 def _counts_rows(rows: list[list[str]]) -> bool:

@@ -123,6 +123,11 @@ def test_any_text_survives_csv(tmp_path, texts):
         ("a.csv", 'id;text\n1;"a\nid\ttext\nb"\n', [(2, "a\nid\ttext\nb")]),
         ("a.csv", ",text\n0,a\n,text\n0,text\n", [(2, "a"), (4, "text")]),
         ("a.csv", '\ufeff"id","text"\n1,a\n' * 2, [(2, "a"), (4, "a")]),
+        ("a.csv", "\ufeffid,text\n1,a\n" * 2 + "\ufeff\n", [(2, "a"), (4, "a")]),
+        # What starts a text is part of it, in the first column as in any other.
+        ("a.csv", "text,id\n\ufeffa,1\n", [(2, "\ufeffa")]),
+        ("a.csv", 'text, id\n  a, 1\n "b, c", 2\n" d", 3\n', [(2, "  a"), (3, "b, c"), (4, " d")]),
+        ("a.csv", "Reviews, May\nid;text\n1;a, b\n2;c, d\n", [(3, "a, b"), (4, "c, d")]),
         ("a.json", "[]", []),
         ("a.jsonl", "", []),
     ],
@@ -201,6 +206,24 @@ def test_a_damaged_length_is_named_in_arrows_old_framing_too(tmp_path):
     damaged = content[: at - 8] + (1 << 50).to_bytes(8, "little") + content[at:]
     _, [(_, reason)] = read(write(tmp_path / "a", damaged), input_format="arrow")
     assert "truncated or corrupt" in reason
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_repetitive_parquet_is_refused_only_for_a_page(tmp_path, monkeypatch, version):
+    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", limit := 200_000)
+    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 3)
+    texts = [f"{'Be helpful. ' * 300}{number % 2}" for number in range(600)]
+    options = {"compression": "zstd", "use_dictionary": False, "data_page_version": version}
+    options |= {"data_page_size": limit // 2, "write_page_checksum": True}
+
+    def saved(rows):
+        content = parquet(pa.table({"text": texts}), write_batch_size=rows, **options)
+        return write(tmp_path / "a", content)
+
+    assert texts_of(saved(10), max_record_size=limit) == texts
+    good, [(_, reason)] = read(saved(600), max_record_size=limit)
+    assert not good
+    assert "would unpack" in reason
 
 
 def test_parquet_page_checksums_are_checked(tmp_path):

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -106,6 +107,12 @@ SPELLINGS = {
     "pandas' numbers and index": with_header(["", *NUMBERS], indexed(7)),
     "pandas' index alone": text_of(indexed(0), ","),
     "pandas' numbers in parquet": renamed(parquet(ROWS), NUMBERS),
+    "pandas' numbers and index in parquet": renamed(
+        parquet(ROWS, index=pa.array(range(120))), [*NUMBERS, "__index_level_0__"]
+    ),
+    "numbers from 1": with_header([*NUMBERS[1:], "40"]),
+    "numbers and a delimiter too many": text_of([NUMBERS, *ROWS], ",", ",\n"),
+    "R's names, with none for its index": with_header([f"V{n + 1}" for n in range(40)], indexed(1)),
     "pandas' <NA>": text_of(respelt(lambda n, f: f or "<NA>")),
     "Spark's names": with_header([f"_c{n}" for n in range(40)]),
     "R's names": with_header(['""', *(f'"V{n + 1}"' for n in range(40))], indexed(1)),
@@ -135,7 +142,10 @@ def test_every_spelling_gives_the_same_rows_whatever_the_name(tmp_path, spelling
     assert read(path) == (values_of(ROWS), [])
 
 
-@pytest.mark.parametrize("spell", [text_of, stripped, lambda rows: with_header(HEADER[1:], rows)])
+@pytest.mark.parametrize(
+    "spell",
+    [text_of, stripped, partial(with_header, HEADER[1:]), partial(with_header, NUMBERS[1:])],
+)
 def test_rows_without_a_label_are_known_by_their_content(tmp_path, spell):
     rows = [["1", *row[2:]] for row in ROWS]  # the first integer looks like a label
     values, _ = read(write(tmp_path / "train.txt", spell(rows)))
@@ -154,6 +164,15 @@ def test_a_row_group_that_would_unpack_far_is_refused(tmp_path, monkeypatch):
     values, [(_, reason)] = read(write(tmp_path / "day", content))
     assert not values
     assert "would unpack" in reason
+
+
+def test_a_constant_column_in_small_pages_is_not_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 2)
+    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", 5000)
+    table = pq.read_table(io.BytesIO(parquet(ROWS, notes=pa.array(["x" * 999] * len(ROWS)))))
+    pages = {"data_page_size": 2000, "write_batch_size": 1, "write_statistics": False}
+    pq.write_table(table, path := tmp_path / "day", use_dictionary=False, **pages)
+    assert read(path) == (values_of(ROWS), [])
 
 
 def test_labelled_rows_that_all_lost_their_last_tab_stay_labelled(tmp_path):
