@@ -13,6 +13,7 @@ _MOST_CHARACTERS = 1 << 25
 # NeMo takes several spellings of a brace, since shells and Hydra each claim some.
 _RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d{1,9})\.\.(\d{1,9})(?:_CL_|[})\]>])")
 _CHOICE = re.compile(r"(?:_OP_|\{)((?:(?!_OP_)[^{},])*,[^{}]*?)(?:_CL_|\})")
+_NESTED = re.compile(r"(?:_OP_|\{)(?:(?!_CL_)[^}])*?(?:_OP_|[{(\[<])")
 
 
 def local_path(node: Node) -> str:
@@ -66,4 +67,4 @@ def _expand(node: Node) -> list[str]:
             raise node.error(f"the pattern stands for more than {most:,} files")
         waiting += [name[: match.start()] + part + name[match.end() :] for part in reversed(parts)]
     # Braces within braces are opened first, which repeats the choices beside them.
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(names)) if _NESTED.search(pattern) else names

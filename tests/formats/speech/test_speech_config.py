@@ -107,6 +107,14 @@ def test_shard_patterns_expand_beside_the_config(tmp_path, pattern):
     assert [shard.manifest.path for shard in source.shards] == paths
 
 
+@pytest.mark.parametrize(("pattern", "names"), [("{a,b,a}", "aba"), ("{a,{b,c}}", "abc")])
+def test_a_pattern_repeats_a_shard_only_if_it_names_it_again(tmp_path, pattern, names):
+    paths = [stated(tmp_path, [1], f"{name}.json") for name in names]
+    config = {"train_ds": {"manifest_filepath": f"{tmp_path}/{pattern}.json", "batch_size": 1}}
+    (source,) = load_config(config).sets[0].sources
+    assert [shard.manifest.path for shard in source.shards] == paths
+
+
 def entries(*items):
     return {"manifest_filepath": None, "input_cfg": list(items)}
 
