@@ -106,7 +106,25 @@ def from_json(name: str, text: str) -> TokenizerModel:
         if not is_engine_failure(error):
             raise
         raise TokenizerError(f"`tokenizers` cannot load {name}: {error}", _FORMS) from error
+    _keep_special(tokenizer, msgspec.json.decode(text, type=_Listed).added_tokens)
     return from_huggingface(name, tokenizer)
+
+
+class _Added(Struct):
+    content: str
+    special: bool = False
+
+
+class _Listed(Struct):
+    added_tokens: list[_Added] = []
+
+
+def _keep_special(tokenizer: "Tokenizer", listed: list[_Added]) -> None:
+    """A token that is listed twice is special if either entry says so, but is saved as the last."""
+    special = {token.content for token in listed if token.special}
+    for token in tokenizer.get_added_tokens_decoder().values():
+        if token.content in special and not token.special:
+            tokenizer.add_special_tokens([token])
 
 
 def from_vocab_and_merges(

@@ -202,6 +202,24 @@ def test_edited_tokenizers_keep_their_ids(tmp_path, make, engine):
     assert bool(report.engine_note) == (engine == "tokenizers")
 
 
+@pytest.mark.parametrize("normalized", [True, False])
+@pytest.mark.parametrize("parse_special", [True, False])
+def test_a_token_listed_twice_stays_special(tmp_path, normalized, parse_special):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip"], False) | {"normalized": normalized}
+    twice = [{"id": 2, "content": "<x>", "special": special, **flags} for special in (True, False)]
+    saved = {
+        "added_tokens": twice,
+        "normalizer": {"type": "Lowercase"},
+        "model": {"type": "BPE", "vocab": {"a": 0, "x": 1}, "merges": []},
+    }
+    model = load_tokenizer(path := write(tmp_path / "twice.json", json.dumps(saved)))
+    reference = Tokenizer.from_file(str(path))
+    reference.encode_special_tokens = not parse_special
+    engine = engines.choose_engine(model, parse_special=parse_special, fast=False)
+    assert engine.encode(["a<x>a<X>"]).ids.tolist() == reference.encode("a<x>a<X>").ids
+    assert model.special_tokens == (("<x>", 2),)
+
+
 def in_an_old_layout(merges):
     """As GPT-2 is published: merges are strings, and later settings are absent."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
