@@ -13,6 +13,9 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_SHORTCUT_TESTED = "0.68."
+"""The shortcut uses numba's private names, so other releases go the long way."""
+
 _lock = threading.RLock()
 
 
@@ -85,8 +88,31 @@ def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Callab
         numba.config.CACHE_DIR = os.environ["NUMBA_CACHE_DIR"] = folder or ""  # type: ignore[attr-defined]
         options["cache"] = bool(folder)
         made = numba.njit(**options)(function)
+    if options.get("cache") and numba.__version__.startswith(_SHORTCUT_TESTED):
+        _load_without_compiler(made, needs_runtime=options.get("_nrt", True))
     dispatcher: Callable[..., Any] = made
     return dispatcher
+
+
+def _load_without_compiler(dispatcher: Any, *, needs_runtime: bool) -> None:
+    """numba imports its compiler and all its plug-ins even for code that it finds in its cache.
+
+    That takes half a second. On a miss, compiling imports them as usual.
+    """
+    from numba.core.runtime.nrt import rtsys
+
+    cache = getattr(dispatcher, "_cache", None)
+    if cache is None:  # under NUMBA_DISABLE_JIT it is a plain function
+        return
+
+    def load(signature: Any, context: Any) -> Any:
+        if needs_runtime:
+            rtsys.initialize(context)
+        with cache._guard_against_spurious_io_errors():
+            return cache._load_overload(signature, context)
+
+    cache.load_overload = load
+    dispatcher._compilation_chain_init_hook = lambda: None
 
 
 def _private_folder() -> str | None:

@@ -34,3 +34,28 @@ def test_a_read_only_install_keeps_a_cache_unless_others_could_write_to_it(tmp_p
     for expected in hits:
         assert subprocess.check_output(command, env=os.environ | places) == b"41 %d\n" % expected
     assert any(folder.iterdir()) == (mode is None)
+
+
+ONE_LOOP = """
+import sys
+import numpy as np
+from dprep.formats import kernels
+
+@kernels.{decorator}
+def loop(values):
+    return {body}
+
+print(loop(np.arange(7)), "numba.np.polynomial" in sys.modules, loop(np.arange(4, dtype=sys.argv[1])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("decorator", "body"), [("kernel", "int(values[-1])"), ("compiled", "int(values.copy().max())")]
+)
+def test_a_cached_loop_loads_without_the_compiler_which_a_new_type_still_gets(
+    tmp_path, decorator, body
+):
+    text = ONE_LOOP.format(decorator=decorator, body=body)
+    command = [sys.executable, write(tmp_path / "loop.py", text)]
+    printed = [subprocess.check_output([*command, dtype]) for dtype in ("i8", "f4")]
+    assert printed == [b"6 True 3\n", b"6 False 3\n"]
