@@ -25,7 +25,7 @@ ALGORITHM = 2
 NUMBER_BYTES, HASH_BYTES = 4 * FIRST_ID, 4 * SPARSE
 """Of one row."""
 
-# One thread writes a task's files, and keeps up with about this many that feed it.
+# A task's files are written by one thread at a time, so it can use about this many.
 _THREADS_PER_TASK = 4
 # With fewer rows than this, starting another process takes longer than it saves.
 _ROWS_FOR_PROCESSES = 1_000_000

@@ -9,6 +9,7 @@ from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.rows import Chunk, Rows
+from dprep.formats.criteo.sniff import Table
 from dprep.formats.text import count_lines
 from dprep.preprocess.criteo.plan import Part
 from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
@@ -27,6 +28,14 @@ class Parsed(Struct):
     lines: dict[int, int] = {}
     """How many lines were read of each input."""
     cut_short: list[int] = []
+
+
+class _Block(Struct):
+    rows: Rows
+    arrays: list[storage.Bytes]
+    """One for each of the task's files."""
+    minimum: int
+    consumed: int
 
 
 def rejects_file(part: str) -> str:
@@ -58,30 +67,44 @@ class ParseTask(Task[Parsed], frozen=True):
             files[-1].write(_sparse_header(0))
         result = Parsed()
         for table, piece in self.part.pieces:
-            lines = 0
-            chunks = read_piece(table, piece)
-            for rows, arrays, minimum, consumed in context.threads.map(self._parse, chunks):
-                for reject in rows.rejects:
-                    self._reject(context, result, piece, reject._replace(line=lines + reject.line))
-                for file, array in zip(files, arrays, strict=True):
-                    file.write(array)
-                lines += rows.span
-                result.rows += len(rows)
-                result.padded += rows.padded
-                result.minimum = min(result.minimum, minimum)
-                context.advance(consumed)
-            result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
-            piece.source.file.require_unchanged()
+            self._add_piece(context, table, piece, files, result)
         if self.sparse:
             files[-1].rewrite_start(_sparse_header(result.rows))
         return result
 
-    def _parse(self, item: tuple[Chunk, int]) -> tuple[Rows, list[storage.Bytes], int, int]:
+    def _add_piece(
+        self,
+        context: TaskContext,
+        table: Table,
+        piece: Piece,
+        files: list[storage.StagedFile],
+        result: Parsed,
+    ) -> None:
+        lines = 0
+
+        def store(block: _Block) -> int:
+            nonlocal lines
+            for reject in block.rows.rejects:
+                self._reject(context, result, piece, reject._replace(line=lines + reject.line))
+            for file, array in zip(files, block.arrays, strict=True):
+                file.write(array)
+            lines += block.rows.span
+            result.rows += len(block.rows)
+            result.padded += block.rows.padded
+            result.minimum = min(result.minimum, block.minimum)
+            return block.consumed
+
+        for consumed in context.threads.relay(self._parse, store, read_piece(table, piece)):
+            context.advance(consumed)
+        result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
+        piece.source.file.require_unchanged()
+
+    def _parse(self, item: tuple[Chunk, int]) -> _Block:
         chunk, consumed = item
         rows = chunk.parse()
         ids = [by_row(rows.ids, np.int64)] if self.sparse else list(rows.ids)
         # No label is below -1, so labels cannot lower the minimum.
-        return rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed
+        return _Block(rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed)
 
     def _reject(self, context: TaskContext, result: Parsed, piece: Piece, reject: Reject) -> None:
         result.rejected += 1

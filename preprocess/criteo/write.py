@@ -60,12 +60,17 @@ class WriteTask(Task[int], frozen=True):
             dense, clamped = scale(numbers, self.settings.dense, minimum)
             return (dense, numbers[:, LABEL].copy(), *ids), clamped
 
-        total, share = 0, Share(context.advance, self.size)
-        for arrays, clamped in context.threads.map(finish, self._blocks(context, tally, id_type)):
+        def store(finished: tuple[Sequence[npt.NDArray[Any]], int]) -> tuple[int, int]:
+            arrays, clamped = finished
             for file, array in zip(files, arrays, strict=True):
                 file.write(array)
+            return len(arrays[0]), clamped
+
+        total, share = 0, Share(context.advance, self.size)
+        blocks = self._blocks(context, tally, id_type)
+        for rows, clamped in context.threads.relay(finish, store, blocks):
             total += clamped
-            share.advance(len(arrays[0]), day.rows)
+            share.advance(rows, day.rows)
         return total
 
     def _blocks(self, context: TaskContext, tally: Tally, id_type: npt.DTypeLike) -> list[Block]:

@@ -2,18 +2,21 @@
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeVar
 
 from dprep.formats.units import MIB
 
 Item = TypeVar("Item")
 Mapped = TypeVar("Mapped")
+Stored = TypeVar("Stored")
 
 _BYTES_UNDER_WAY = 16 * MIB
 _BYTES_IN_A_LIFE = 128 * MIB
@@ -69,6 +72,50 @@ class Threads:
         finally:
             for future, _ in under_way:
                 future.cancel()
+
+    def relay(
+        self,
+        function: Callable[[Item], Mapped],
+        store: Callable[[Mapped], Stored],
+        items: Iterable[Item],
+    ) -> Iterator[Stored]:
+        """Like `map(store, self.map(function, items))`, for work that is mostly moving bytes.
+
+        One thread takes an item, maps it and stores it, so it stays in one core's cache. They
+        take and store in turn, and do not wait for the caller: `store` should return little.
+        """
+        waiting, taking, stopped = iter(items), threading.Lock(), threading.Event()
+        outcomes = SimpleQueue[Future[list[Stored]]]()
+        latest: Future[list[Stored]] = Future()
+        latest.set_result([])
+
+        def carry_one() -> bool:
+            nonlocal latest
+            own: Future[list[Stored]] = Future()
+            try:
+                with taking:
+                    before, latest = latest, own
+                    outcomes.put(own)
+                    taken = list(islice(waiting, 1))
+                mapped = list(map(function, taken))
+                before.result()
+                own.set_result(list(map(store, mapped)))
+            except BaseException as error:
+                own.set_exception(error)
+                return False
+            return bool(taken)
+
+        def carry() -> None:
+            while not stopped.is_set() and carry_one():
+                pass
+
+        carriers = [self.start(carry) for _ in range(self.count)]
+        try:
+            while stored := outcomes.get().result():
+                yield from stored
+        finally:
+            stopped.set()
+            wait(carriers)
 
     def start(self, function: Callable[[], Mapped]) -> Future[Mapped]:
         return self._pool.submit(function)
