@@ -57,8 +57,7 @@ def overhead(bench: Bench) -> None:
     def case(name: str, inputs: str, shard_size: str, *engine: str, rounds: int = 0) -> Case:
         settings = ["--tokenizer", flags.tokenizer, "--shard-size", shard_size, "--json", *engine]
         command = [*DPREP, "tokenize", disk / inputs, "-o", ram / name, *settings]
-        kind = bench.warm_case if inputs == "large" else Case
-        return kind(name, command, ram / name, rounds)
+        return Case(name, command, ram / name, rounds)
 
     def pair(name: str, inputs: str, shard_size: str) -> list[Case]:
         return [case(name, inputs, shard_size), case(f"{name}, Ray", inputs, shard_size, *on_ray)]

@@ -28,11 +28,11 @@ def benchmark(bench: Bench) -> None:
     ram, out, disk_out = bench.ram, bench.ram / "out", bench.disk / "out"
 
     def dprep(name: str, *arguments: object, to: Path = out, rounds: int | None = None) -> Case:
-        return bench.warm_case(name, [*DPREP, "convert", *arguments, "-o", to], to, rounds)
+        return Case(name, [*DPREP, "convert", *arguments, "-o", to], to, rounds)
 
     def copy(name: str, folder: Path, to: Path = out, rounds: int | None = None) -> Case:
         command = ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/*', folder, to]
-        return bench.warm_case(name, command, to, rounds)
+        return Case(name, command, to, rounds)
 
     figures = tokenizing(bench)
     big = {format: ram / f"big-{format}" for format in FORMATS}
@@ -48,7 +48,7 @@ def benchmark(bench: Bench) -> None:
     pairs = [
         (dprep("Megatron to nanotron", big["megatron"], nanotron), plain),
         (dprep("nanotron to Megatron", big["nanotron"]), plain),
-        (bench.warm_case("merge-datasets", [*DPREP, *merging, out / "all"], out), plain),
+        (Case("merge-datasets", [*DPREP, *merging, out / "all"], out), plain),
         (dprep("Megatron to Fengshen", *narrow, "--format=fengshen"), wide),
         (dprep("Fengshen to Megatron", big["fengshen"]), wide),
     ]

@@ -21,7 +21,7 @@ from benchmarks.harness import (
     print_figures,
     print_tenfold,
 )
-from benchmarks.measure import DPREP, Case, WarmCase, measure, print_cases, python, run_in_turns
+from benchmarks.measure import DPREP, Case, measure, print_cases, python, run_in_turns
 
 DAYS = 4
 ROWS, TORCHREC_ROWS, TENTH = 10_000_000, 400_000, 3_000_000
@@ -63,18 +63,15 @@ class Sides:
 
     def ours(self, name: str, source: Path, *flags: str, to_disk: bool = False) -> Case:
         output = self._bench.disk / "out" if to_disk else self._ours
-        return self._case(name, [*DPREP, "criteo", "convert", source, "-o", output, *flags], output)
+        return Case(name, [*DPREP, "criteo", "convert", source, "-o", output, *flags], output)
 
     def copy(self, name: str, source: Path, *, to_disk: bool = False) -> Case:
         output = self._bench.disk / "out" if to_disk else self._theirs
-        return self._case(name, ["sh", "-c", COPY, source, output], output)
+        return Case(name, ["sh", "-c", COPY, source, output], output)
 
     def peer(self, name: str, source: Path) -> Case:
         command = python("benchmarks.criteo_peers", name, source, self._theirs)
-        return self._case(name, command, self._theirs, rounds=2)
-
-    def _case(self, name: str, command: list[object], out: Path, rounds: int | None = None) -> Case:
-        return WarmCase(name, command, out, rounds, warm_bytes=self._bench.sized(5_000_000_000))
+        return Case(name, command, self._theirs, rounds=2)
 
     def assert_same(self) -> None:
         names = [path.name for path in self._ours.glob("day_*.npy")]

@@ -2,14 +2,14 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from benchmarks import make_corpus
-from benchmarks.measure import WARM_BYTES, Case, Run, WarmCase, print_table
+from benchmarks.measure import Case, Run, print_table
 
 Figure = tuple[str, str, float | str]
 """A name, its target if it has one, and what was measured."""
@@ -67,11 +67,6 @@ class Bench:
             for copy in range(times):
                 (folder / f"{copy}-{file.name}").symlink_to(file)
         return folder
-
-    def warm_case(
-        self, name: str, command: Sequence[object], output: Path, rounds: int | None = None
-    ) -> WarmCase:
-        return WarmCase(name, command, output, rounds, warm_bytes=self.sized(WARM_BYTES // 2))
 
 
 @contextmanager

@@ -17,8 +17,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.warm import warm_memory
+
 DPREP = [str(Path(sys.executable).with_name("dprep"))]
-WARM_BYTES = 6_000_000_000
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,6 @@ class Case:
     def clear(self) -> None:
         if self.output:
             shutil.rmtree(self.output, ignore_errors=True)
-
-
-@dataclass
-class WarmCase(Case):
-    warm_bytes: int = WARM_BYTES
-
-    def clear(self) -> None:
-        """A virtual machine's host may take back idle memory, and is then slow to return it.
-
-        That would swamp every program's own time, so each run starts with memory just used.
-        """
-        super().clear()
-        measure(python("timeit", "-n1", "-r1", f"b'x' * {self.warm_bytes}"))
 
 
 def python(module: str, *arguments: object) -> list[object]:
@@ -106,12 +94,13 @@ def _own_peak(pid: int) -> int:
 
 
 def run_in_turns(cases: Sequence[Case], rounds: int) -> None:
-    for turn in range(rounds):
-        for case in cases:
-            if turn < (case.rounds or rounds):
-                case.clear()
-                case.runs.append(measure(case.command))
-                print(f"{case.name}: {case.runs[-1].seconds:.2f} s", file=sys.stderr)
+    with warm_memory():
+        for turn in range(rounds):
+            for case in cases:
+                if turn < (case.rounds or rounds):
+                    case.clear()
+                    case.runs.append(measure(case.command))
+                    print(f"{case.name}: {case.runs[-1].seconds:.2f} s", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
