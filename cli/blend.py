@@ -8,7 +8,7 @@ from typer import Argument
 from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.drawing import branches
-from dprep.cli.output import Console, columns, table
+from dprep.cli.output import Console, cache_title, columns, table
 from dprep.cli.parsing import App
 from dprep.formats.units import format_size
 
@@ -35,14 +35,14 @@ def build(
     Example:
       dprep blend build blend.yaml
     """
-    if dry_run:
-        plan(config, json, quiet)
-        return
     console = Console(json, quiet)
-    report = preprocess.build_blend(
-        config, workers=workers, memory=memory, overwrite=overwrite, progress=console.progress()
-    )
-    title = f"{'Built' if report.built else 'Cached:'} {report.path}"
+    if dry_run:
+        report = preprocess.plan_blend(config)
+    else:
+        report = preprocess.build_blend(
+            config, workers=workers, memory=memory, overwrite=overwrite, progress=console.progress()
+        )
+    title = cache_title(report.path, built=report.built, kept=report.complete and not overwrite)
     console.result(report, describe(title, report), report.warnings)
 
 
@@ -54,9 +54,7 @@ def plan(config: Config, json: options.Json = False, quiet: options.Quiet = Fals
     Example:
       dprep blend plan blend.yaml
     """
-    report = preprocess.plan_blend(config)
-    title = f"{'Cached:' if report.complete else 'Would build'} {report.path}"
-    Console(json, quiet).result(report, describe(title, report), report.warnings)
+    build(config, dry_run=True, json=json, quiet=quiet)
 
 
 @app.command()

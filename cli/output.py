@@ -75,6 +75,10 @@ def stage_rows(stages: Iterable["StagePreview"]) -> list[tuple[str, object]]:
     ]
 
 
+def cache_title(path: str, *, built: bool, kept: bool) -> str:
+    return f"{'Built' if built else 'Cached:' if kept else 'Would build'} {path}"
+
+
 def describe_disk(needed: int, free: int) -> str:
     room = " in the bucket" if free == UNLIMITED else f", {format_size(free)} free"
     return f"about {format_size(needed)} needed{room}"

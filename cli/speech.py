@@ -7,7 +7,7 @@ from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, columns, describe_remaining, table
+from dprep.cli.output import Console, cache_title, columns, describe_remaining, table
 from dprep.cli.parsing import OUTPUT, App, count
 from dprep.formats.units import count_of
 from dprep.preprocess.choices import RunFlags
@@ -44,8 +44,8 @@ def build(
     report = preprocess.build_speech(
         config, world_size, dry_run=dry_run, **run | {"progress": console.progress()}
     )
-    verb = "Built" if report.built else "Cached:" if report.complete else "Would build"
-    console.result(report, describe(f"{verb} {report.path}", report), report.warnings)
+    title = cache_title(report.path, built=report.built, kept=report.complete and not overwrite)
+    console.result(report, describe(title, report), report.warnings)
 
 
 def describe(title: str, report: "SpeechReport") -> str:

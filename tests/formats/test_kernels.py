@@ -45,7 +45,8 @@ from dprep.formats import kernels
 def loop(values):
     return {body}
 
-print(loop(np.arange(7)), "numba.np.polynomial" in sys.modules, loop(np.arange(4, dtype=sys.argv[1])))
+print(loop(np.arange(7)), "numba.np.polynomial" in sys.modules, end=" ")
+print(loop(np.arange(4, dtype=sys.argv[1])))
 """
 
 

@@ -129,6 +129,13 @@ def test_a_second_run_touches_nothing(dprep, config, tmp_path):
     assert stamps(tmp_path) == before
 
 
+def test_a_dry_run_says_whether_the_cached_blend_would_be_kept(dprep, config):
+    command = "blend", "build", config()
+    assert dprep(*command).out.startswith("Built")
+    assert dprep(*command, "--dry-run").out.startswith("Cached:")
+    assert dprep(*command, "--dry-run", "--overwrite").out.startswith("Would build")
+
+
 def test_a_plan_writes_nothing(dprep, config, tmp_path):
     rows = [line.split() for line in dprep("blend", "plan", config()).out.splitlines()]
     assert ["a", "3", "1,000", "600", "75", "75.00%", "0.60"] in rows

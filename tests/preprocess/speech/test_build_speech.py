@@ -42,6 +42,7 @@ def test_the_command_builds_once_and_reports(tmp_path, dprep):
     first, before, again = dprep(*command, "--json").json, stamps(tmp_path), dprep(*command)
     assert (first["built"], first["path"]) == (True, str(tmp_path / "cache" / first["key"]))
     assert again.out.startswith("Cached:")
+    assert dprep(*command, "--dry-run", "--overwrite").out.startswith("Would build")
     assert stamps(tmp_path) == before
     assert f"bucket_duration_bins: {first['bucket_duration_bins']}" in again.out
     kept = DURATIONS[DURATIONS <= 12]
