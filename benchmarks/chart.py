@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-WIDTH, LABELS, ROW, TOP, DECADE = 720, 330, 26, 40, 170
+WIDTH, LABELS, ROW, TOP, DECADE = 720, 330, 26, 40, 210
 STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#1f2328}.soft{fill:#59636e}"
     "line{stroke:#d1d9e0}.bar{fill:#2a6fdb}"
@@ -25,8 +25,8 @@ def _plain(markdown: str) -> str:
 
 
 def _across(ratio: float) -> int:
-    """The axis is logarithmic, and its bars start at a half."""
-    return round(LABELS + DECADE * math.log10(2 * ratio))
+    """The axis is logarithmic, so a bar starts at 1, where the two are level."""
+    return round(LABELS + DECADE * math.log10(max(ratio, 1)))
 
 
 def draw(rows: list[tuple[str, str, float]]) -> str:

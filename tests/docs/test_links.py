@@ -4,11 +4,11 @@ import re
 
 import pytest
 
+from benchmarks.chart import chart
 from tests.cli.commands import COMMANDS
 from tests.docs.pages import PAGES, README, anchors, inline, links
 from tests.support import ROOT
 
-UNMERGED = list((ROOT / "docs").glob("benchmarks-*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -19,12 +19,12 @@ def test_links_and_anchors_resolve(page):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
             assert target.exists(), link
-            if anchor and not (UNMERGED and target.name == "benchmarks.md"):
+            if anchor:
                 assert anchor in anchors(target), link
 
 
 def test_the_readme_lists_every_page():
-    assert {ROOT / link for link in links(README)} >= set(PAGES[1:]) - set(UNMERGED)
+    assert {ROOT / link for link in links(README)} >= set(PAGES[1:])
 
 
 @each_page
@@ -49,3 +49,7 @@ def test_the_pages_that_the_code_names_exist():
     for source in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
         for page in re.findall(r"docs/[\w-]+\.md", source.read_text()):
             assert (ROOT / page).exists(), f"{source} names {page}"
+
+
+def test_the_chart_shows_the_pages_figures():
+    assert (ROOT / "docs/speed.svg").read_text() == chart()
