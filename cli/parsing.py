@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import typer
@@ -19,6 +20,8 @@ _FIRST_TAB = "[[ $funcstack[1] != _dprep ]] || _dprep_completion\n"
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _pass_plain_values(parameter)
         with _own_errors(ctx):
             return super().parse_args(ctx, args)
 
@@ -48,6 +51,8 @@ class Command(TyperCommand):
 
 class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.get_params(ctx):
+            _pass_plain_values(parameter)
         with _own_errors(ctx):
             return super().parse_args(ctx, args)
 
@@ -57,6 +62,22 @@ class _Group(TyperGroup):
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         return _undescribed(super().shell_complete(ctx, incomplete))
+
+
+def _pass_plain_values(parameter: Any) -> None:
+    """Typer checks every value with pydantic, whose import is a quarter of a quick command."""
+    try:
+        checker, kind = parameter.get_runtime_param, parameter.type_descriptor
+        is_text, choices = kind.annotation in (str, list[str]), kind.choices or ()
+    except AttributeError:  # another release of Typer, which is only slower
+        return
+
+    def coerce(value: Any, *where: Any, **named: Any) -> Any:
+        if is_text or value is None or isinstance(value, bool) or value in choices:
+            return value
+        return checker().coerce(value, *where, **named)
+
+    parameter.get_runtime_param = lambda: SimpleNamespace(coerce=coerce)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import pytest
 from tests.support import ROOT, jsonl, write
 
 HEAVY = "torch", "numpy", "numba", "pyarrow", "tokenizers", "fastokens", "huggingface_hub"
+HEAVY += ("pydantic",)
 
 
 @pytest.fixture
