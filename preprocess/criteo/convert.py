@@ -28,6 +28,8 @@ from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
 
+_MEMORY_WORTH_A_NOTE = 100_000_000
+
 
 def convert_criteo(
     inputs: PathLike | Iterable[PathLike],
@@ -94,7 +96,7 @@ def convert_criteo(
         return replace(report, plan=needed).warned(*map(str, needed.shortfalls(run)))
     if not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
         raise shortfall
-    if needed.permutation_bytes:
+    if needed.permutation_bytes >= _MEMORY_WORTH_A_NOTE:
         size = format_size(needed.permutation_bytes)
         run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
 

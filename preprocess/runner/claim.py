@@ -14,6 +14,8 @@ from dprep.preprocess.runner.context import Site
 from dprep.preprocess.runner.job import Job, RunOptions
 
 _DIFFERENCES_SHOWN = 5
+# A recipe holds these as checksums, which would tell a user nothing.
+_KNOWN_BY_CONTENT = {"tokenizer", "chat_template", "split_sentences", "vocab_from"}
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ def _differences(old: Recipe, new: Recipe, ignore_mtime: bool) -> Iterator[str]:
     for name in old.options | new.options:
         was, now = (msgspec.json.encode(r.options.get(name)).decode() for r in (old, new))
         if was != now:
-            yield f"--{name.replace('_', '-')} was {was}, and is now {now}"
+            yield f"--{name.replace('_', '-')} {_change(name, was, now)}"
     if len(old.inputs) != len(new.inputs):
         yield f"the number of input files was {len(old.inputs):,}, and is now {len(new.inputs):,}"
         before, after = ({file.path for file in recipe.inputs} for recipe in (old, new))
@@ -189,3 +191,12 @@ def _differences(old: Recipe, new: Recipe, ignore_mtime: bool) -> Iterator[str]:
             yield f"{file.path} was read as {old_file.read_as}, and is now {file.read_as}"
         elif old_file.mtime_ns != file.mtime_ns and not (ignore_mtime or file.wholly_sampled):
             yield f"{file.path} may have changed: it has another modification time"
+
+
+def _change(option: str, was: str, now: str) -> str:
+    """The values are JSON."""
+    if option not in _KNOWN_BY_CONTENT:
+        return f"was {was}, and is now {now}"
+    if was == "null":
+        return "was not used, and now is"
+    return "was used, and now is not" if now == "null" else "is another one, or has changed"

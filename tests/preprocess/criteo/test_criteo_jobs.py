@@ -9,7 +9,7 @@ import pytest
 from dprep.formats import storage
 from dprep.formats.errors import InputError, OutputError, StorageError
 from dprep.preprocess import Progress, convert_criteo, inspect
-from dprep.preprocess.criteo import job, needs, plan, shuffle
+from dprep.preprocess.criteo import convert, job, needs, plan, shuffle
 from tests.criteo_support import (
     MULTI_HOT_SIZES,
     TABLE_SIZES,
@@ -190,6 +190,23 @@ def test_a_permutation_past_the_limits_is_refused(
     monkeypatch.setattr(module, name, value)
     ran = dprep("criteo", "convert", *days, "-o", tmp_path, "--shuffle", "--ids", "raw")
     assert (ran.code, message in ran.err) == (1, True)
+
+
+def test_only_a_large_permutation_is_announced(days, tmp_path, monkeypatch, dprep):
+    command = "criteo", "convert", *days, "--shuffle", "--ids", "raw", "-o"
+    assert "permutation" not in dprep(*command, tmp_path / "small").err
+    monkeypatch.setattr(convert, "_MEMORY_WORTH_A_NOTE", 7000)
+    assert "the permutation will take about 7.2 kB" in dprep(*command, tmp_path / "large").err
+
+
+def test_saved_vocabularies_are_named_without_their_checksum(days, tmp_path):
+    convert_criteo(days, saved := tmp_path / "saved")
+    convert_criteo(days, plain := tmp_path / "plain")
+    with pytest.raises(OutputError, match="--vocab-from was not used, and now is"):
+        convert_criteo(days, plain, vocab_from=saved)
+    convert_criteo(days, plain, vocab_from=saved, overwrite=True)
+    with pytest.raises(OutputError, match="--vocab-from was used, and now is not"):
+        convert_criteo(days, plain)
 
 
 def test_the_table_sizes_are_printed_ready_to_paste(days, tmp_path, dprep):

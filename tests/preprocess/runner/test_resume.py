@@ -7,7 +7,7 @@ import pytest
 
 from dprep.formats.errors import InputError, OutputError
 from dprep.preprocess import Progress, convert, inspect, tokenize
-from tests.support import jsonl, prose, read_texts, stamps, visible_files, write
+from tests.support import GPT2, jsonl, prose, read_texts, stamps, visible_files, write
 
 TEXTS = prose(1500)
 
@@ -56,6 +56,12 @@ def test_other_options_are_named_and_overwrite_spares_other_files(run, out):
     run(shard_size="1GB", overwrite=True)
     shard = {f"shard-00000.{suffix}" for suffix in ("bin", "idx", "origins")}
     assert visible_files(out).keys() == shard | {"manifest.json", "notes.txt", "shard-99999.txt"}
+
+
+def test_another_tokenizer_is_named_without_its_checksum(run):
+    run()
+    with pytest.raises(OutputError, match="--tokenizer is another one, or has changed"):
+        run(tokenizer=GPT2)
 
 
 @pytest.mark.parametrize("name", ["shard-00000.bin", "manifest.json"])
