@@ -15,6 +15,8 @@ from dprep.formats.storage.urls import is_url
 from dprep.formats.units import MIB
 
 _WRITEBACK_STEP = 16 * MIB
+# Small enough to be in the processor's cache between reading and checksumming.
+_CACHED_BLOCK = MIB // 4
 
 
 class Spill:
@@ -66,6 +68,7 @@ class StagedFile:
         self.size = 0
         self.checksum = Checksum()
         self._flushed = 0
+        self._start_pending = False
         self._file: IO[bytes]
         self._temporary = None if is_url(path) else os.path.join(staging_folder, uuid.uuid4().hex)
         self._place = path if self._temporary else f"{path} by way of {tempfile.gettempdir()}"
@@ -76,7 +79,8 @@ class StagedFile:
             )
 
     def write(self, data: Bytes) -> None:
-        self.checksum.update(data)
+        if not self._start_pending:
+            self.checksum.update(data)
         with explained("write", self._place):
             self.size += self._file.write(data)  # type: ignore[arg-type]
         behind = self.size - self._flushed >= _WRITEBACK_STEP
@@ -86,17 +90,24 @@ class StagedFile:
                 os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
+    def draft_start(self, data: bytes) -> None:
+        """Hold the place of a header that `rewrite_start` will give. Checksumming waits for it."""
+        self._start_pending = True
+        self.write(data)
+
     def rewrite_start(self, data: bytes) -> None:
         """For a header that is known only at the end. The file is read again for its checksum."""
-        self.checksum = Checksum()
+        self.checksum, self._start_pending = Checksum(), False
+        block = memoryview(bytearray(_CACHED_BLOCK))
         with explained("write", self._place):
             self._file.seek(0)
             self._file.write(data)
             self._file.seek(0)
-            while block := self._file.read(MIB):
-                self.checksum.update(block)
+            while size := self._file.readinto(block):  # type: ignore[attr-defined]
+                self.checksum.update(block[:size])
 
     def commit(self) -> None:
+        assert not self._start_pending, f"{self.path} still has its draft of a header"
         with explained("write", self._place):
             self._file.flush()
         if self._temporary is None:

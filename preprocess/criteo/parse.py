@@ -64,7 +64,7 @@ class ParseTask(Task[Parsed], frozen=True):
         reuse_freed_memory()
         files = [context.create(name) for name in self.outputs[1:]]
         if self.sparse:
-            files[-1].write(_sparse_header(0))
+            files[-1].draft_start(_sparse_header(0))
         result = Parsed()
         for table, piece in self.part.pieces:
             self._add_piece(context, table, piece, files, result)

@@ -48,8 +48,8 @@ class ScheduleTask(Task[Schedule], frozen=True):
         )
         cuts_file, bounds_file = map(context.create, self.outputs)
         dtype = np.uint32 if len(pool.durations) <= 2**32 else np.int64
-        cuts_file.write(npy.header(dtype, (0,)))
-        bounds_file.write(npy.header(np.int64, (0,)) + bytes(8))
+        cuts_file.draft_start(npy.header(dtype, (0,)))
+        bounds_file.draft_start(npy.header(np.int64, (0,)) + bytes(8))
         draws = np.zeros(len(pool.durations), np.int64)
         cuts = batches = splits = deferred = shared = 0
         padded, epoch_ends = 0.0, []
