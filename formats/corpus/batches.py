@@ -9,8 +9,10 @@ import pyarrow as pa
 
 from dprep.formats.corpus.keys import (
     as_text,
+    cell_text,
     find_column,
     follow,
+    map_as_object,
     missing_key,
     not_utf8,
     record_columns,
@@ -121,7 +123,7 @@ def _parse_rows(rows: pa.Array) -> Records:
     for number, row in enumerate(rows, 1):
         try:
             value = _without_nulls(row.as_py())
-            records.add(number, json.dumps(value, ensure_ascii=False, default=_cell_text))
+            records.add(number, json.dumps(value, ensure_ascii=False, default=cell_text))
         except UnicodeDecodeError as error:
             records.reject(number, not_utf8(error))
     return records
@@ -129,13 +131,9 @@ def _parse_rows(rows: pa.Array) -> Records:
 
 def _without_nulls(value: object) -> object:
     """A table gives each object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
+    if isinstance(value := map_as_object(value), dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _cell_text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.corpus.batches import selection
 from dprep.formats.corpus.packing import (
+    MAX_RATIO,
     arrow_batch_sizes,
     check_pages,
     dictionary_bytes,
@@ -21,10 +22,12 @@ from dprep.formats.corpus.packing import (
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
+from dprep.formats.units import format_size
 
 # Repeated values are stored once, so a row may be far larger than its share of the file.
 _MAX_BATCH_ROWS = 128
 _MAX_BATCH_BYTES = 256 * CHUNK_BYTES
+_ALWAYS_UNPACKED = 500_000_000
 
 
 def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
@@ -103,9 +106,6 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
             yield from chunks(batch)
         if is_stream and file.read(1):
             raise pa.ArrowInvalid("more data follows the stream's end")
-        file.seek(-8, 2)
-        if is_stream and not file.read().endswith(b"\0\0\0\0"):
-            raise pa.ArrowInvalid("the stream has no end marker")
 
 
 def _modest(
@@ -137,13 +137,26 @@ def _arrow_reader(file: IO[bytes]) -> Any:
     return pa.ipc.open_stream(pa.PythonFile(file, "r").get_stream(0, file.seek(0, 2)))
 
 
+def _unpacked(stream: PieceStream) -> Iterator[bytes]:
+    """Judged by what has been read so far, so that a refusal is quick however large the file."""
+    source, size = stream.piece.source, 0
+    for block in stream.binary():
+        if (size := size + len(block)) > max(_ALWAYS_UNPACKED, MAX_RATIO * stream.consumed):
+            raise InputError(
+                f"{format_size(stream.consumed)} of {source.compression} data unpacks past the "
+                f"limit of {format_size(_ALWAYS_UNPACKED)}, or {MAX_RATIO} times its size",
+                "If the file is sound, unpack it first.",
+            )
+        yield block
+
+
 @contextmanager
 def opened(stream: PieceStream) -> Iterator[IO[bytes]]:
     source = stream.piece.source
     try:
         if source.compression:  # both formats need to seek
             with closing(storage.Spill()) as spill:
-                for block in stream.binary():
+                for block in _unpacked(stream):
                     spill.write(block)
                 spill.file.seek(0)
                 yield spill.file

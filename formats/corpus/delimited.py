@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MARK = "\ufeff"
 _MARKS_OF_FILES = f'{_MARK}"', f"{_MARK}\n"
 """Where files were joined. Before anything else, a byte order mark may be part of a text."""
+_NUMBER_OR_ID = re.compile(r"[^\s\d]*\d\S*")
 
 
 def split_rows(lines: Iterable[str], dialect: Dialect) -> "Reader":
@@ -71,7 +73,6 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     header: list[str] = []
     repeats: list[list[str]] = []
     columns: dict[str, int] = {}
-    guessed_quoting = dialect.delimiter == "\t" and not options.input_format
     try:
         while True:
             lines.start_row()
@@ -90,11 +91,11 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                     if any(row):
                         header, columns = row, _columns(row, options)
                         repeats = [row, [_MARK + row[0], *row[1:]]] if len(row) > 1 else []
-                elif guessed_quoting and _could_be_rows(lines.row, len(header)):
-                    raise InputError(
-                        f"a quote joins {len(lines.row)} lines that could each be a row",
-                        "Pass --input-format tsv if fields are quoted, or else tsv-raw.",
-                    )
+                elif not options.input_format and _could_be_rows(lines.row, row, header, dialect):
+                    problem = _joined_rows(len(lines.row), dialect)
+                    if dialect.delimiter == "\t":  # then every quote of the file is in doubt
+                        raise problem
+                    records.reject(line, problem, "".join(lines.row))
                 elif row in repeats:
                     pass  # files that were joined, or appended to, each bring their header
                 elif lines.row[0].strip() or len(row) == len(header) > 1:
@@ -130,8 +131,31 @@ def _with_indent(cell: str, line: str) -> str:
     return cell if rest.startswith('"') else " " * (len(line) - len(rest)) + cell
 
 
-def _could_be_rows(lines: list[str], width: int) -> bool:
-    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines)
+def _could_be_rows(lines: list[str], row: list[str], header: list[str], dialect: Dialect) -> bool:
+    """Whether the lines that were read as one row may be several, joined by a stray quote."""
+    if len(lines) == 1 or len(header) == 1:
+        return False
+    delimiter, filled = dialect.delimiter, [line for line in lines if line.strip(" \r\n")]
+    if any(line.count(delimiter) != len(header) - 1 for line in filled):
+        return False
+    if delimiter == "\t":
+        return True
+    # An honest text may well have as many commas in each line, so its lines must look like rows:
+    # with a number or an id where this row has one, or else without a space after the commas.
+    padding = '"\r\n ' if dialect.spaced else '"\r\n'
+    columns = zip(*(line.split(delimiter) for line in filled), strict=True)
+    if ids := [c for cell, c in zip(row, columns, strict=False) if _NUMBER_OR_ID.fullmatch(cell)]:
+        return any(all(_NUMBER_OR_ID.fullmatch(cell.strip(padding)) for cell in c) for c in ids)
+    joined = "".join(cell for cell in row if "\n" in cell)
+    return dialect.spaced or not re.search(rf"[{delimiter}]\s", joined)
+
+
+def _joined_rows(count: int, dialect: Dialect) -> InputError:
+    cure = "Pass --input-format csv if they are one row. If not, quote the fields that hold a "
+    cure += 'quote, and write it as "".'
+    if dialect.delimiter == "\t":
+        cure = "Pass --input-format tsv if fields are quoted, or else tsv-raw."
+    return InputError(f"a quote joins {count} lines that could each be a row", cure)
 
 
 def _cell(

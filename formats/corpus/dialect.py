@@ -18,6 +18,7 @@ Keys = tuple[str, ...]
 _ROWS = 30
 _MAX_TITLE_LINES = 10
 _COLUMN_NAME = re.compile(r"\w[\w .:/#()-]{0,39}")
+_SENTENCE_END = re.compile(r"\w \w+[.!?]\W*\Z")
 _DELIMITERS = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}
 _EXCELS_HINT = re.compile(r'"?sep=([,;|\t])"?\n', re.IGNORECASE)
 
@@ -38,6 +39,11 @@ class _Table(NamedTuple):
     @property
     def is_named(self) -> bool:
         return len(self.names) > 1 and all(map(_COLUMN_NAME.fullmatch, self.names))
+
+    @property
+    def is_sentence(self) -> bool:
+        """Such as `We take images, text, and audio.`"""
+        return self.dialect.spaced and bool(_SENTENCE_END.search(self.header[-1]))
 
     @property
     def agreeing(self) -> float:
@@ -86,6 +92,7 @@ def find_dialect(
 
 def _among_prose(tables: list[_Table], keys: Keys, whole: bool) -> Dialect | None:
     """Nothing but the content says that this is a table, so it must plainly be one."""
+    tables = [table for table in tables if not table.is_sentence]
     for table in tables:
         tabular = table.agreeing > 0.5 if table.rows else not whole and table.is_named
         if table.has(keys) and tabular:

@@ -44,6 +44,7 @@ def record_columns(names: list[str], options: ReadOptions) -> dict[str, int]:
 def follow(value: object, key: str, walked: str = "") -> object:
     """The value at a path like `meta.text` or `messages.0.content`. Keys may hold dots too."""
     step, _, rest = key.partition(".")
+    value = map_as_object(value)
     if isinstance(value, dict):
         if step in value and (not rest or isinstance(value[step], dict | list)):
             return follow(value[step], rest, f"{walked}{step}.") if rest else value[step]
@@ -61,6 +62,17 @@ def follow(value: object, key: str, walked: str = "") -> object:
     raise InputError(f"expected an object with the key {step!r}{place}, found {kind_of(value)}")
 
 
+def map_as_object(value: object) -> object:
+    """pyarrow gives a map as a list of pairs. Of equal keys the last counts, as in JSON."""
+    if not (isinstance(value, list) and value and type(value[0]) is tuple):
+        return value
+    return {cell_text(key): item for key, item in value}
+
+
+def cell_text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
 def _holder_of_records(record: dict[str, object], key: str) -> str | None:
     """For a whole data set in one object, such as `{"data": [{"text": ...}, ...]}`."""
     lists = ((name, items) for name, items in record.items() if items and isinstance(items, list))
@@ -70,6 +82,7 @@ def _holder_of_records(record: dict[str, object], key: str) -> str | None:
 
 
 def as_text(value: object, options: ReadOptions) -> str | list[str]:
+    value = map_as_object(value)
     if options.lists and isinstance(value, list):
         return [as_string(item, options.text_key) for item in value]
     return as_string(value, options.text_key)

@@ -17,7 +17,11 @@ ALWAYS_ALLOWED = ReadOptions().max_record_size
 MAX_RATIO = 200
 """Text packs about fivefold, and even padded ids far less than this."""
 
-_DICTIONARY, _BATCH = 2, 3
+CONTINUATION = b"\xff\xff\xff\xff"
+"""What leads each of Arrow's messages, except in the legacy format from before 0.15."""
+
+_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_VERSIONS = 3, 4  # Arrow's V4 and V5, which are all that pyarrow reads
 _MAX_HEADER = 16 * MIB
 
 
@@ -82,13 +86,15 @@ def arrow_batch_sizes(file: IO[bytes], start: int) -> Iterator[tuple[int, int]]:
     stored = unpacked = 0
     with suppress(struct.error, ValueError, OverflowError):
         while True:
-            mark, length = struct.unpack("<ii", _peek(file, start, 8))
-            if mark != -1 or not 0 < length < _MAX_HEADER:
+            if _peek(file, start, 4) == CONTINUATION:
+                start += 4
+            [length] = struct.unpack("<i", _peek(file, start, 4))
+            if not 0 < length < _MAX_HEADER:
                 return
-            message = _Flat(_peek(file, start + 8, length), 0).follow()
+            message = _Flat(_peek(file, start + 4, length), 0).follow()
             kind, body, body_size = (
                 message.number(1, "B"),
-                start + 8 + length,
+                start + 4 + length,
                 message.number(3, "Q"),
             )
             if kind in (_DICTIONARY, _BATCH):
@@ -102,6 +108,16 @@ def arrow_batch_sizes(file: IO[bytes], start: int) -> Iterator[tuple[int, int]]:
                 yield stored, unpacked
                 stored = unpacked = 0
             start = body + body_size
+
+
+def starts_legacy_stream(head: bytes) -> bool:
+    """It has no signature: only a padded length, and then a message that is a schema."""
+    with suppress(struct.error):
+        length, root = struct.unpack_from("<II", head)
+        if root < length < _MAX_HEADER and length % 8 == 4:
+            message = _Flat(head[4:], 0).follow()
+            return message.number(0, "H") in _VERSIONS and message.number(1, "B") == _SCHEMA
+    return False
 
 
 def _peek(file: IO[bytes], start: int, size: int) -> bytes:

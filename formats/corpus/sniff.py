@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.compression import decompress, detect_compression
 from dprep.formats.corpus.dialect import find_dialect
+from dprep.formats.corpus.packing import CONTINUATION, starts_legacy_stream
 from dprep.formats.corpus.records import InputFormat, ReadOptions
 from dprep.formats.corpus.source import Source
 from dprep.formats.errors import InputError, excerpt
@@ -38,10 +39,14 @@ _JSON_KEY = re.compile(r'\{\s*"[^"\n]{1,80}"\s*:')
 _LINE_END = re.compile(r"\r*\n|\r")
 
 
+def extension_of(path: str) -> str:
+    """In lower case, and before any for compression."""
+    return os.path.splitext(re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", path.lower()))[1]
+
+
 def claimed_format(path: str) -> InputFormat | None:
     """The format that the file's name promises."""
-    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2|xz)$", "", path.lower())
-    return _EXTENSIONS.get(os.path.splitext(name)[1])
+    return _EXTENSIONS.get(extension_of(path))
 
 
 def sniff(file: InputFile, options: ReadOptions) -> Source:
@@ -75,7 +80,8 @@ def _decompressed_head(source: Source) -> bytes:
 def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
     forced, claimed = options.input_format, claimed_format(source.file.path)
     if columnar := _columnar_format(head, forced, claimed):
-        return replace(source, format=columnar, numbering="row")
+        open_ended = columnar == "arrow" and _is_open_ended(source, head)
+        return replace(source, format=columnar, numbering="row", open_ended=open_ended)
     encoding = detect_encoding(head)
     text = head.decode(encoding, "replace").removeprefix("\ufeff")
     if not forced and not _OBJECT_START.match(text):
@@ -128,9 +134,17 @@ def _columnar_format(
         return forced if forced in ("parquet", "arrow") else None
     if head.startswith(b"PAR1") and (head[4:5] == b"\x15" or claimed == "parquet"):
         return "parquet"
-    if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+    if head.startswith((b"ARROW1\0\0", CONTINUATION)) or starts_legacy_stream(head):
         return "arrow"
     return claimed if not head and claimed in ("parquet", "arrow") else None
+
+
+def _is_open_ended(source: Source, head: bytes) -> bool:
+    """An archive marks its own end. Messages fill eights of bytes, and the legacy marker four."""
+    size = source.file.size
+    if source.compression or head.startswith(b"ARROW1") or not size or size % 8:
+        return False
+    return storage.read(source.file.path, size - 8, 8) != CONTINUATION + bytes(4)
 
 
 def _refuse_binary(head: bytes, text: str) -> None:

@@ -32,6 +32,8 @@ class Source(Struct, frozen=True):
     newline: Literal["\n", "\r\n", "\r"] = "\n"
     dialect: Dialect = Dialect()
     numbering: Numbering = "line"
+    open_ended: bool = False
+    """Whether it is an Arrow stream whose end nothing marks."""
     problem: tuple[str, str] | None = None
     """Why the file cannot be read at all, and the cure."""
 

@@ -39,6 +39,7 @@ def columnar_seeds():
         table = pa.table({"text": pa.array(TEXTS, kind)})
         yield parquet(table, compression=None, store_schema=False, write_statistics=False)
         yield from (arrow(table), arrow(table, pa.ipc.new_stream, compression="zstd"))
+        yield arrow(table, pa.ipc.new_stream, use_legacy_format=True)
 
 
 def every_seed():

@@ -55,6 +55,10 @@ def corpora():
     )
     for new in pa.ipc.new_file, pa.ipc.new_stream:
         yield f"{new.__name__}.arrow", arrow(huge, new, compression="zstd"), "would unpack"
+    legacy = arrow(huge, pa.ipc.new_stream, compression="zstd", use_legacy_format=True)
+    yield "legacy.arrow", legacy, "would unpack"
+    yield "endless.parquet.gz", endless(b"PAR1\x15", gzip), "limit of 500.0 MB"
+    yield "endless.arrow.zst", endless(b"ARROW1\0\0", zstd), "limit of 500.0 MB"
     shared = shared_text("x" * 20 * MIB, 20_000)
     yield "shared.arrow", arrow(shared, rows=None, compression="zstd"), LARGE
     yield "shared.parquet", parquet(shared, store_schema=False, write_statistics=False), LARGE

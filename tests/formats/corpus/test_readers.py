@@ -13,6 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats.compression import zstd
+from dprep.formats.corpus.doubts import doubts
+from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.corpus.sniff import sniff
+from dprep.formats.inputs import identify
 from tests.corpus_support import arrow, delimited, parquet, read, texts_of
 from tests.support import jsonl, prose, write
 
@@ -35,6 +39,7 @@ FORMATS = {name: text.encode() for name, text in TEXT_FORMATS.items()} | {
     "parquet": parquet(TABLE, row_group_size=6),
     "arrow file": arrow(TABLE),
     "arrow stream": arrow(TABLE, pa.ipc.new_stream),
+    "legacy arrow stream": arrow(TABLE, pa.ipc.new_stream, use_legacy_format=True),
 }
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -54,6 +59,124 @@ SAVED_AS = {
 def test_content_decides_the_format_and_the_compression(tmp_path, name, pack):
     for file in ("data", "data.txt", "data.jsonl.gz", "data.csv", "data.parquet"):
         assert texts_of(write(tmp_path / file, pack(FORMATS[name]))) == TEXTS
+
+
+def doubts_of(*paths, **options):
+    options = ReadOptions(**options)
+    return doubts([sniff(identify(str(path)), options) for path in paths], options)
+
+
+@pytest.mark.parametrize(
+    ("name", "found", "quiet"),
+    [
+        ("jsonl", "jsonl", "|.dat|.jsonl|.ndjson|.json"),
+        ("pretty array", "json", "|.dat|.json"),
+        ("csv", "csv", ".csv"),
+        ("semicolons", "csv", ".csv"),
+        ("tsv", "tsv", ".tsv"),
+        ("unquoted", "tsv-raw", ".tsv"),
+        ("parquet", "parquet", "|.dat|.parquet"),
+        ("arrow stream", "arrow", "|.dat|.arrow|.feather"),
+        ("prose", "plain text", "|.dat|.txt|.md"),
+    ],
+)
+def test_no_format_is_guessed_against_the_extension_in_silence(tmp_path, name, found, quiet):
+    contents = FORMATS | {"unquoted": b'id\ttext\n1\t"a" b\n', "prose": b"One of us.\nTwo.\n"}
+    said = f"--input-format was not given, so read as {found}, which may not be meant"
+    extensions = "|.dat|.txt|.md|.jsonl|.ndjson|.json|.csv|.tsv|.parquet|.arrow|.feather"
+    for extension in extensions.split("|"):
+        plain = write(tmp_path / f"a{extension}", contents[name])
+        packed = write(tmp_path / f"A{extension.upper()}.gz", gzip.compress(contents[name]))
+        expected = {} if extension in quiet.split("|") else {said: [str(plain), str(packed)]}
+        assert doubts_of(plain, packed) == expected, extension
+        assert not doubts_of(plain, input_format=found.split()[-1])
+
+
+def test_plain_text_is_doubted_among_other_formats(tmp_path):
+    text, empty = write(tmp_path / "a.txt", "One.\n"), write(tmp_path / "b.csv", "")
+    [paths] = doubts_of(text, empty, write(tmp_path / "c.jsonl", jsonl("a"))).values()
+    assert paths == [str(text)]
+
+
+@pytest.mark.parametrize("name", ["p.txt", "p"])
+def test_prose_with_commas_is_no_table_or_is_doubted(tmp_path, name):
+    lines = ["We support images, text, and audio.", "One, two, and three.", "Red, green, blue."]
+    path = write(tmp_path / name, "\n".join(lines))
+    assert texts_of(path) == lines
+    assert not doubts_of(path)
+    [doubt] = doubts_of(write(path, "images, text, audio\nred, green, blue\n"))
+    assert "read as csv" in doubt
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"starts\n2,5 feet 3"\n3,last\n',
+        'id,text\ndoc-1,"starts\n\ndoc-2,middle\ndoc-3, ends"\ndoc-4,last\n',
+        'text,score,n\n"starts,,1\nends",0.5,2\nlast,1,3\n',
+        'name,text\nann,"starts\nbob,ends"\ncy,last\n',
+        'id, text\n1, "starts\n2, ends"\n3, last\n',
+    ],
+)
+def test_a_stray_quote_does_not_join_rows_of_csv(tmp_path, content, delimiter):
+    path = write(tmp_path / "a.csv", content.replace(",", delimiter))
+    [(_, text)], [(line, reason)] = read(path)
+    assert (text, line) == ("last", 2)
+    assert "lines that could each be a row" in reason
+    assert texts_of(path, input_format="csv")[0].startswith("starts")
+
+
+@pytest.mark.parametrize("other", [7, "doc-7", "ann"])
+@pytest.mark.parametrize(
+    "text",
+    ["Hello\nworld, again", "Dear Sir,\nbye", "On May 2, 1990\nit rained", "a\n\nb, c\nd, e"],
+)
+def test_honest_lines_with_a_comma_each_are_one_cell(tmp_path, text, other):
+    for row in {"id": other, "text": text}, {"text": text, "id": other}:
+        assert texts_of(write(tmp_path / "a.csv", delimited([row]))) == [text]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_an_arrow_stream_may_end_between_messages_and_nowhere_else(tmp_path, legacy):
+    def stream(rows):
+        table = pa.table({"text": list("abc")})[:rows]
+        return arrow(table, pa.ipc.new_stream, rows=2, use_legacy_format=legacy)
+
+    whole, marker = stream(3), 4 if legacy else 8
+    ends = {len(stream(rows)) - marker: list("abc")[:rows] for rows in (2, 3)}
+    for size in range(len(stream(0)) - marker + 1, len(whole)):
+        path = write(tmp_path / "a", whole[:size])
+        if size in ends:
+            assert texts_of(path) == ends[size]
+            [doubt] = doubts_of(path)
+            assert "without an end marker" in doubt
+        else:
+            [(_, reason)] = read(path)[1]
+            assert "truncated or corrupt" in reason
+    assert not doubts_of(write(tmp_path / "a", whole))
+
+
+@pytest.mark.parametrize("save", [parquet, arrow])
+def test_a_map_is_an_object(tmp_path, save):
+    kind = pa.map_(pa.string(), pa.string())
+    maps = pa.array([[("lang", "en"), ("text", "a")], [("lang", "fr")]], kind)
+    columns = {
+        "m": maps,
+        "turns": pa.ListArray.from_arrays([0, 1, 2], maps),
+        "numbered": pa.array([[(1, "a")], [(2, "b")]], pa.map_(pa.int32(), pa.string())),
+    }
+    path = write(tmp_path / "a", save(pa.table(columns)))
+    for key in "m.text", "turns.0.text", "numbered.1":
+        good, [(line, reason)] = read(path, text_key=key)
+        assert (good, line) == ([(1, "a")], 2)
+        assert f"there is no key '{key}'" in reason
+    assert json.loads(texts_of(path, record_keys=("turns",))[1]) == {"turns": [{"lang": "fr"}]}
+
+
+def test_an_archive_may_unpack_far_if_it_packs_as_data_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("dprep.formats.corpus.columnar._ALWAYS_UNPACKED", 100)
+    assert texts_of(write(tmp_path / "a.gz", gzip.compress(FORMATS["parquet"]))) == TEXTS
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
@@ -204,8 +327,8 @@ def test_a_damaged_length_is_named_in_arrows_old_framing_too(tmp_path):
     content = arrow(TABLE[:3], pa.ipc.new_stream, compression="zstd", use_legacy_format=True)
     at = content.index(b"\x28\xb5\x2f\xfd")
     damaged = content[: at - 8] + (1 << 50).to_bytes(8, "little") + content[at:]
-    _, [(_, reason)] = read(write(tmp_path / "a", damaged), input_format="arrow")
-    assert "truncated or corrupt" in reason
+    _, [(_, reason)] = read(write(tmp_path / "a", damaged))
+    assert "would unpack" in reason
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
@@ -314,7 +437,7 @@ def test_a_bad_json_line_costs_only_itself(tmp_path, record, reason, position):
         (parquet(pa.table({"body": ["a"]})), 0, 1, "The columns are: 'body'"),
         (FORMATS["parquet"][:-9], 0, 1, "truncated or corrupt"),
         (FORMATS["arrow file"][:-9], 0, 1, "truncated or corrupt"),
-        (FORMATS["arrow stream"][:-8], len(TEXTS), len(TEXTS) + 1, "no end marker"),
+        (FORMATS["arrow stream"][:-4], len(TEXTS), len(TEXTS) + 1, "truncated or corrupt"),
         (FORMATS["arrow stream"] * 2, len(TEXTS), len(TEXTS) + 1, "more data follows"),
         (gzip.compress(jsonl("abc"))[:-4], 3, 4, "gzip data is truncated"),
         (pickle.dumps(TEXTS), 0, 1, "a pickle"),

@@ -338,3 +338,9 @@ def test_numbered_columns_and_bare_separators_are_no_rows(tmp_path, first):
     clean = read(write(tmp_path / "clean", text_of(rows)))
     padded = [list(map(str, range(40 - first))), *rows, [""] * (40 - first)]
     assert read(write(tmp_path / "day", "".join(",".join(row) + "\n" for row in padded))) == clean
+
+
+def test_parquet_that_unpacks_without_bound_is_refused(tmp_path):
+    content = gzip.compress(b"PAR1") + gzip.compress(bytes(1 << 20)) * 2000
+    with pytest.raises(InputError, match=r"day\.parquet\.gz: .* limit of 500.0 MB"):
+        read(write(tmp_path / "day.parquet.gz", content))
