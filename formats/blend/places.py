@@ -3,13 +3,17 @@
 import os
 import unicodedata
 from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
 from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 
+from dprep.formats import storage
 from dprep.formats.blend.ranges import Ranges, merged, runs, within
 from dprep.formats.errors import InputError, list_choices
+from dprep.formats.inputs import identify
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import Provenance
 from dprep.formats.tokens.origins import LINE_BITS
@@ -27,6 +31,10 @@ class Lines(NamedTuple):
 def _parts(path: str) -> tuple[str, ...]:
     """macOS stores an accent apart from its letter, and keyboards do not."""
     return PurePath(unicodedata.normalize("NFC", path)).parts or ("",)
+
+
+def _shared_end(path: str, other: str) -> int:
+    return sum(takewhile(bool, map(eq, reversed(_parts(path)), reversed(_parts(other)))))
 
 
 class InputLines:
@@ -53,14 +61,36 @@ class InputLines:
         tail = tuple(part for part in _parts(typed) if part != "..") or ("",)
         named = self._by_name.get(tail[-1], [])
         found = [path for path in named if _parts(path)[-len(tail) :] == tail]
+        if len(found) != 1:
+            found = self._moved_to(exact, found or named) or found
         if len(found) > 1:
-            raise InputError(f"{typed} could be {' or '.join(found[:5])}", "Give more of its path.")
+            raise InputError(
+                f"{typed} could be {' or '.join(found[:5])}", "Give more of its path, as shown."
+            )
         if not found:
             known = " or ".join(named[:5]) or list_choices(os.path.basename(typed), self._by_name)
             raise InputError(
                 f"no document is known to come from {typed}", f"The input files are: {known}"
             )
         return found[0]
+
+    def _moved_to(self, place: str, named: list[str]) -> list[str]:
+        """Which of the inputs now lies at `place`. Of copies, those whose paths end most alike."""
+        if not named or storage.file_size(place) is None:
+            return []
+        now = identify(place)
+        recorded = [file for job, _ in self._jobs.values() for file in job.inputs]
+        same = {
+            f.path
+            for f in recorded
+            if (f.size, f.sample_checksum) == (now.size, now.sample_checksum)
+        }
+        # Converted shards keep only their inputs' paths, so there the folder's name must agree.
+        unrecorded = set(named) - {file.path for file in recorded}
+        same |= {p for p in unrecorded if _shared_end(p, place) > 1 and not os.path.exists(p)}
+        ends = {path: _shared_end(path, place) for path in named if path in same}
+        longest = max(ends.values(), default=0)
+        return [path for path, end in ends.items() if end == longest]
 
     def documents(self, wanted: list[Lines]) -> tuple[dict[str, Ranges], list[bool]]:
         """The documents that start in these lines, by shard, and whether each entry has any."""

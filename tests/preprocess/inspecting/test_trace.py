@@ -375,3 +375,36 @@ def test_damaged_indices_give_an_answer_or_an_error(root, kind, tmp_path, dprep)
             codes.add(dprep("inspect", copy, "--global-batch-size", BATCH, *question).code)
         np.save(path, whole)
     assert codes == {0, 1}
+
+
+@pytest.mark.parametrize("source", ["tokens", "converted"])
+def test_a_file_is_found_at_its_new_path_after_the_tree_has_moved(tmp_path, source):
+    old, new = tmp_path / "old", tmp_path / "new"
+    for name in "web", "code":
+        write(old / name / "a.jsonl", jsonl([name * 30]))
+    tokenize([old / "web", old / "code"], old / "tokens", tokenizer="bytes", workers=1)
+    convert([old / "tokens"], old / "converted", format="nanotron", workers=1)
+    old.rename(new)
+    config = built(new, sources={"all": source})
+
+    def found(path):
+        [document] = find_steps(config, f"{path}:1").documents
+        return document.file, document.tokens
+
+    assert found(new / "web/a.jsonl") == (str(old / "web/a.jsonl"), 91)
+    assert found(new / "code/a.jsonl") == (str(old / "code/a.jsonl"), 121)
+    with pytest.raises(DprepError, match="no document is known"):
+        found(write(new / "books/a.jsonl", jsonl(["another file of that name"])))
+
+
+def test_a_moved_file_is_known_by_its_content_and_never_guessed(tmp_path):
+    texts = {"one": "twin", "two": "twin", "three": "single"}
+    paths = [write(tmp_path / name / "a.jsonl", jsonl([text * 30])) for name, text in texts.items()]
+    tokenize(paths, tmp_path / "tokens", tokenizer="bytes", workers=1)
+    config = built(tmp_path, sources={"all": "tokens"})
+    twin, single = (path.parent.rename(f"{path.parent}-moved") / "a.jsonl" for path in paths[1:])
+    assert find_steps(config, f"{single}:1").documents[0].file == str(paths[2])
+    with pytest.raises(DprepError, match=r"could be \S+one/a.jsonl or \S+two/a.jsonl\s"):
+        find_steps(config, f"{twin}:1")
+    with pytest.raises(DprepError, match="no document is known"):
+        find_steps(config, f"{write(tmp_path / 'v2/three/a.jsonl', jsonl('x'))}:1")
