@@ -1,5 +1,6 @@
 """A Hugging Face hub name to a folder in the hub's local cache."""
 
+import errno
 import logging
 import os
 import re
@@ -13,6 +14,7 @@ SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.mode
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?", re.ASCII)
 _PAIR = ["vocab.json", "merges.txt"]
 _FILE_SUFFIXES = ".json", ".txt", ".model"
+_UNWRITABLE = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST
 
 
 def is_hub_name(name: str) -> bool:
@@ -74,6 +76,8 @@ def _fetch(repository: str, revision: str, name: str) -> str | None:
     try:
         return str(hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the client lets its HTTP library's own errors through
+        if _is_disks_fault(error):
+            raise _unusable_cache(repository, error) from error
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         refused = getattr(response, "status_code", None) in (401, 403, 404)
         if refused or (HF_HUB_OFFLINE and isinstance(error, errors.EntryNotFoundError)):
@@ -83,3 +87,20 @@ def _fetch(repository: str, revision: str, name: str) -> str | None:
             f"downloaded from the Hugging Face hub: {error.__cause__ or error}",
             "Check the name and the network, or give the path of a local copy.",
         ) from error
+
+
+def _is_disks_fault(error: Exception) -> bool:
+    """The client's part in Rust, which fetches large files, gives the number only as text."""
+    in_rust = re.search(r"os error (\d+)", str(error))
+    return (int(in_rust[1]) if in_rust else getattr(error, "errno", None)) in _UNWRITABLE
+
+
+def _unusable_cache(repository: str, error: Exception) -> TokenizerError:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    overriding = filter(os.environ.get, ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"))
+    return TokenizerError(
+        f"the tokenizer {repository} cannot be downloaded into {HF_HUB_CACHE}: {error}",
+        f"Set {next(overriding, 'HF_HOME')} to a folder that has room and that you may write to, "
+        "or give the path of a local copy.",
+    )

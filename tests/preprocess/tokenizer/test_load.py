@@ -1,7 +1,11 @@
+import errno
 import json
 import os
 import shutil
 import subprocess
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+from unittest.mock import Mock
 
 import pytest
 import sentencepiece
@@ -129,3 +133,42 @@ def test_a_cached_hub_tokenizer_needs_no_network_and_an_unknown_one_says_so(tmp_
     )
     assert (unknown.returncode, cached.returncode) == (1, 0)
     assert "nobody/nothing is not a local path" in unknown.stderr
+
+
+class HubWithEveryFile(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200)
+        for header in ("ETag", "1" * 40), ("X-Repo-Commit", "2" * 40), ("Content-Length", "2"):
+            self.send_header(*header)
+        self.end_headers()
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_CACHE"])
+def test_a_cache_that_cannot_be_written_is_named_with_its_variable(tmp_path, variable):
+    blocked = write(tmp_path / "file", "a") / "cache"
+    command = [*DPREP, "tokenize", blocked.parent, "-o", tmp_path / "out", "--tokenizer", GPT2]
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGINGFACE_"))}
+    with HTTPServer(("127.0.0.1", 0), HubWithEveryFile) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        env |= {variable: str(blocked), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        env |= {"no_proxy": "127.0.0.1"}
+        ran = subprocess.run(command, env=env, capture_output=True, text=True)
+        hub.shutdown()
+    assert f"cannot be downloaded into {blocked}" in ran.stderr
+    assert f"Set {variable} to" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "a folder that has room"),
+        (OSError(errno.EROFS, "Read-only file system"), "a folder that has room"),
+        (RuntimeError("IO Error: No space left on device (os error 28)"), "a folder that has room"),
+        (OSError(errno.ECONNRESET, "Connection reset by peer"), "the network"),
+    ],
+)
+def test_a_failed_download_blames_the_disk_or_the_network(tmp_path, monkeypatch, error, cure):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(TokenizerError, match=cure):
+        load_tokenizer(GPT2)
