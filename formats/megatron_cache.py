@@ -22,6 +22,7 @@ from dprep.formats.manifest import Output
 from dprep.formats.units import MIB, format_size
 
 GPT, BLENDED = "GPTDataset", "BlendedDataset"
+JOB = "megatron prepare-cache"
 DESCRIPTION = "description.txt"
 STEERED_MARK = "dprep-steered.txt"
 """Marks a cache whose training arrays hold another order than Megatron would build."""
@@ -143,8 +144,12 @@ class CachedDataset:
 
 
 def cache_output(folder: str) -> Output:
-    """Where `dprep megatron prepare-cache` keeps its records, out of Megatron's sight."""
-    return Output(folder, manifest=".dprep/manifest.json")
+    """Where `prepare-cache` keeps its records: apart from any other job's in the same folder.
+
+    Records that lie directly in `.dprep` stay there, so that their files need no rebuilding.
+    """
+    state = ".dprep" if Output(folder).job() == JOB else ".dprep/megatron"
+    return Output(folder, state, f"{state}/manifest.json")
 
 
 def is_cache_file(name: str) -> bool:

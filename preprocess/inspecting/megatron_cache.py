@@ -1,12 +1,14 @@
 """Describe or verify a folder of Megatron's index cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from dprep.formats.blend.config import Split
 from dprep.formats.errors import DprepError
 from dprep.formats.findings import Finding
+from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.megatron_cache import (
     BLENDED,
     DESCRIPTION,
@@ -98,12 +100,8 @@ def _verdict(
                 elif dataset.kind == GPT:
                     found += check_gpt(dataset, shards.get(report.shard or ""), inspection)
             inspection.progress.advance(report.samples * 16)
-    output = cache_output(folder)
-    with inspection.noting(found, output.path(output.manifest)):
-        manifest, own = output.read_manifest(), {dataset.files for dataset in described}
-        listed = manifest.files if manifest else []
-        files = {output.path(f.name): f for f in listed if f.name.rpartition("-")[0] + "-" in own}
-        found += check_files(files, inspection)
+    with inspection.noting(found, folder):
+        found += check_files(_recorded_files(cache_output(folder), described), inspection)
     checked = ["descriptions", "permutations", "sample spans"]
     checked += [f"shards' {check}" for check in SHARD_CHECKS if shards]
     if inspection.deep:
@@ -111,6 +109,17 @@ def _verdict(
         for parts in _parts_by_run(described, shards):
             found += find_duplicates(parts, inspection)
     return Verdict.of(checked, [*found, *of_shards])
+
+
+def _recorded_files(output: Output, datasets: Iterable[CachedDataset]) -> dict[str, OutputFile]:
+    """The manifest lists only the latest run's files, and receipts list those of earlier runs."""
+    own = dict.fromkeys(dataset.files.removesuffix("-") for dataset in datasets)
+    listed: list[OutputFile] = []
+    for name in own:
+        with suppress(DprepError):  # a damaged receipt says nothing about the files
+            listed += receipt.files if (receipt := output.read_receipt(name)) else []
+    listed += manifest.files if (manifest := output.read_manifest()) else []
+    return {output.path(f.name): f for f in listed if f.name.rpartition("-")[0] in own}
 
 
 def _check_name(dataset: CachedDataset) -> Iterator[Finding]:

@@ -127,9 +127,10 @@ def _file(path: str, place: str, inspection: Inspection) -> Report:
 def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...] = ()) -> Report:
     if len(above) >= MAX_DEPTH:
         raise InputError(f"{place} lies over {MAX_DEPTH} folders deep, and was not looked into")
-    output = Output(place)
-    if not storage.stat(output.path(megatron_cache.cache_output(place).manifest)):
+    output, cache = Output(place), megatron_cache.cache_output(place)
+    if cache.state != output.state:
         refuse_unfinished(path, output, inspection)
+    refuse_unfinished(path, cache, inspection)
     if is_speech(place):
         return speech.inspect_speech(place, inspection)
     if is_blend(place):
@@ -190,7 +191,7 @@ def _sort_out(
         own.append(partial(_shards_in, path, place, inspection))
     if datasets := megatron_cache.cached_datasets(place):
         own.append(partial(inspect_megatron_cache, path, datasets, inspection))
-    if has_days := holds_days(place):
+    if has_days := Output(place).job() != megatron_cache.JOB and holds_days(place):
         own.append(partial(inspect_criteo, path, place, inspection))
     folders, loose = [], []
     for name in names:

@@ -21,13 +21,14 @@ def refuse_unfinished(path: str, output: Output, inspection: Inspection) -> None
     if storage.stat(output.path(output.manifest)) or not (plan := output.read_plan()):
         return
     files: dict[str, OutputFile] = {}
-    done = 0
+    done, planned = 0, set(plan.outputs)
     for name in storage.list_folder(output.receipts_folder):
         with suppress(DprepError):  # resuming does such a task again
             if receipt := output.read_receipt(name.removesuffix(".json")):
-                kept = (file for file in receipt.files if not output.is_scratch(file.name))
-                files |= {output.path(file.name): file for file in kept}
-                done += 1
+                kept = [file for file in receipt.files if not output.is_scratch(file.name)]
+                if all(file.name in planned for file in kept):  # a cache holds other runs' too
+                    files |= {output.path(file.name): file for file in kept}
+                    done += 1
     job, size = plan.recipe.job, sum(file.size for file in files.values())
     error = UnfinishedError(
         f"{output.folder} holds an unfinished {job} job: {done:,} of {plan.tasks:,} tasks are "
