@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -50,7 +51,7 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
             planned = CachePlanner(data, f"{FOLDER}/").splits()
     except UsageError as error:
         raise ConfigError(
-            f"{request.config.path}: megatron: {error.message}", error.cure
+            f"{request.config.path}: megatron: {_in_keys(error.message)}", _in_keys(error.cure)
         ) from error
 
     plan = BlendPlan()
@@ -66,6 +67,12 @@ def plan_megatron_order(inventory: Inventory) -> BlendPlan:
         else:
             _add_as_megatron_builds_it(plan, shards, split)
     return plan
+
+
+def _in_keys(text: str) -> str:
+    """A message about Megatron's flags, for someone who wrote them as the config's keys."""
+    text = text.replace("--megatron-", "--").replace("--seq-length", "--sequence-length")
+    return re.sub(r"--([a-z-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", text)
 
 
 def _shard_weights(inventory: Inventory) -> ShardWeights:

@@ -97,7 +97,7 @@ class CachePlanner:
             # Megatron normalizes twice, and the second time can change the last bit.
             weights, samples = normalized(normalized(listed.weights)), sum(targets)
         elif 0 in lengths:
-            raise _too_small(listed.prefixes[lengths.index(0)], split)
+            raise self._too_small(listed.prefixes[lengths.index(0)], split)
         else:
             weights = normalized(lengths)
             samples = sum(lengths) if size is None else min(size, sum(lengths))
@@ -136,7 +136,7 @@ class CachePlanner:
             tokens += int(block.sum(dtype=np.int64))
             checksum.update(block)
         if tokens < 2:
-            raise _too_small(prefix, split)
+            raise self._too_small(prefix, split)
         key = {
             "class": "GPTDataset",
             "dataset_path": prefix,
@@ -188,6 +188,14 @@ class CachePlanner:
             self._shards[prefix] = store, shard.fingerprint
         return self._shards[prefix]
 
+    def _too_small(self, prefix: str, split: Split) -> ConfigError:
+        cure = f"Give {split} a larger share of the split, or 0"
+        cure = cure if self._matrix else f"Take it off the {split} list"
+        return ConfigError(
+            f"the {split} split of {prefix} is empty: it has too few tokens for a sample",
+            f"{cure}, and train with the same.",
+        )
+
     def _outputs(self, name: str, arrays: Sequence[str]) -> tuple[str, ...]:
         # The description goes last, since Megatron takes a set of files that exist for a hit.
         return tuple(f"{self._folder}{name}-{file}" for file in (*arrays, DESCRIPTION))
@@ -209,10 +217,3 @@ def _split_matrix(split: str) -> list[_Span | None]:
     # The first edge is the integer 0, and is hashed as one.
     edges = accumulate(normalized([*shares, 0.0, 0.0][: len(SPLITS)]), initial=0)
     return [(low, high) if high > low else None for low, high in pairwise(edges)]
-
-
-def _too_small(prefix: str, split: Split) -> ConfigError:
-    return ConfigError(
-        f"the {split} split of {prefix} is empty: it has too few tokens for a sample",
-        f"Give {split} a larger share of the split, or 0.",
-    )

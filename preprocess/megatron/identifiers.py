@@ -13,7 +13,7 @@ def identifiers(flags: MegatronTokenizer, version: int) -> _Options:
     if flags.tokenizer_type not in _TYPES:
         raise UsageError(
             f"dprep does not know Megatron's cache key for {flags.tokenizer_type}",
-            f"It knows {', '.join(_TYPES)}.",
+            f"It knows {', '.join(_TYPES)}. With another, Megatron has to build the indices.",
         )
     path: object
     if flags.is_legacy(version):

@@ -8,18 +8,19 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.blend.config import Split
-from dprep.formats.errors import OutputError
+from dprep.formats.errors import OutputError, StorageError
 from dprep.formats.manifest import Recipe
-from dprep.formats.megatron_cache import STEERED_MARK, cache_output
+from dprep.formats.megatron_cache import JOB, STEERED_MARK, cache_output
+from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.blending.stage import index_stage
-from dprep.preprocess.blending.tasks import TextTask
+from dprep.preprocess.blending.tasks import TextTask, require_sound_index
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
 from dprep.preprocess.progress import Progress
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Job, RunOptions, Task
-from dprep.preprocess.runner.run import run_job
+from dprep.preprocess.runner.run import preview_job, run_job
 
 ALGORITHM = 1
 
@@ -78,7 +79,7 @@ def prepare_cache(
         )
     planned = CachePlanner(data).splits()
     tasks: list[Task[Any]] = [task for split in planned for task in split.tasks]
-    warnings, new_flags = _shortfalls(planned), []
+    warnings, new_flags = [*data.warnings, *_shortfalls(planned)], []
     if data.list_copy:
         name = f"data-args-{storage.checksum_of(data.list_copy.encode())[:16]}.txt"
         tasks.append(TextTask.of(name, data.list_copy))
@@ -92,9 +93,11 @@ def prepare_cache(
         for split in planned
     ]
     options = {task.name: task.fingerprint for task in stage.tasks}
-    recipe = Recipe(job="megatron prepare-cache", algorithm=ALGORITHM, options=options, inputs=[])
+    recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=[])
     summary = _SummaryTask(name="summary", outputs=(), splits=splits)
     job = Job(recipe, output, [stage], summary, in_cache=True)
+    if dry_run:
+        _rehearse(job, run, planned)
     tasks_run = 0 if dry_run else run_job(job, run).tasks_run
     return PrepareCacheReport(
         path=output.folder,
@@ -108,6 +111,22 @@ def prepare_cache(
         flags=new_flags,
         warnings=warnings,
     )
+
+
+def _rehearse(job: Job[Any], run: RunOptions, planned: list[PlannedSplit]) -> None:
+    """Raise what the run would raise before it writes its first array."""
+    if all(stage.done == stage.tasks for stage in preview_job(job, run)):
+        return
+    if not storage.is_url(folder := job.output.folder):
+        while not os.path.lexists(folder):
+            folder = os.path.dirname(folder)
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+            raise StorageError(
+                f"{folder} is not a folder that you can write to",
+                "Choose another --data-cache-path, and train with the same.",
+            )
+    for prefix in dict.fromkeys(task.prefix for split in planned for task in split.datasets):
+        require_sound_index(MegatronStore(prefix))
 
 
 def _shortfalls(planned: list[PlannedSplit]) -> list[str]:

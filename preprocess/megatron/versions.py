@@ -20,6 +20,7 @@ def minor_version(version: str | None) -> int:
     if not match or not OLDEST <= int(match[1]) <= NEWEST:
         raise UsageError(
             f"{origin} is {version}, and dprep knows Megatron 0.{OLDEST} to 0.{NEWEST}",
-            "Pass one of those as --megatron-version.",
+            "If you train with one of those, give it as --megatron-version. "
+            "Another may look for other files, and has to prepare its own.",
         )
     return int(match[1])

@@ -2,20 +2,25 @@
 
 import json
 import random
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from dprep.formats.errors import DprepError
+from dprep.formats.errors import DprepError, repeated_flag
+from dprep.formats.megatron_cache import cache_output
 from dprep.loaders import BlendDataset
-from dprep.preprocess import build_blend, inspect, prepare_cache
+from dprep.preprocess import build_blend, inspect, prepare_cache, tokenize
+from dprep.preprocess.blending.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import read_list
 from dprep.preprocess.megatron.identifiers import identifiers
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from tests.support import (
     GPT2,
     blend_config,
+    jsonl,
     megatron_formats,
     megatron_shard,
     megatrons_datasets,
@@ -267,8 +272,15 @@ def test_public_lists(name, shards):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--mock-data"], "cannot honour --mock-data"),
-        (["--fim-data"], "cannot honour --fim-data"),
+        (["--mock-data"], "cannot honour --mock-data: .*makes up its tokens"),
+        (["--fim-data"], "cannot honour --fim-data: .*GPTFIMDataset"),
+        (["--sft"], "cannot honour --sft: .*whole records"),
+        (["--use-varlen-dataset"], "cannot honour --use-varlen-dataset: .*whole records"),
+        (["--train-full-dataset"], "cannot honour --train-full-dataset: .*external data loader"),
+        (["--tokenizer-metadata=m.json"], "cannot honour --tokenizer-metadata: .*cache key"),
+        (["--use-checkpoint-args"], "replace it with the --tokenizer-type"),
+        (["--yaml-cfg", "run.yaml"], "replace it with the flags"),
+        (["--step-batch-size-schedule", "0:2"], "0.16 has no --step-batch-size-schedule"),
         (["--data-shuffle-window", 5], "--data-shuffle-window seems to concern data"),
         (["--train-iter", 5], "--train-iter seems to concern data"),
         (["--eval-global-batch-size", 4], "0.16 has no --eval-global-batch-size"),
@@ -284,10 +296,175 @@ def test_public_lists(name, shards):
         (["--train-iters", 10**13], "of memory"),
     ],
 )
-def test_refusals(example, flags, message):
-    with pytest.raises(DprepError, match=message):
-        prepare(*example, *NULL, "--train-iters", 5, "--data-path", "a", *flags)
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_refusals(example, flags, message, dry_run):
+    with pytest.raises(DprepError, match=message) as refusal:
+        prepare(*example, *NULL, "--train-iters", 5, "--data-path", "a", *flags, dry_run=dry_run)
+    assert not re.search("leave it out", refusal.value.cure, re.IGNORECASE)
     assert not Path("ours").exists()
+
+
+@pytest.fixture
+def blended(example):
+    return *example, *NULL, "--train-iters", 5, "--data-path", 30, "a", 70, "b"
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--sft-mock-dataset-config-json",
+        "--varlen-mock-dataset-config-json",
+        "--object-storage-cache-path",
+    ],
+)
+def test_flags_that_leave_the_key_alone_are_accepted(blended, flag):
+    assert prepare(*blended, flag, "x", version="0.21").built
+    assert not prepare(*blended, version="0.21").built
+
+
+def test_a_repeated_flag_takes_its_last_value_with_a_warning(dprep, blended):
+    report = prepare("--seed", 7, "--data-path", "b", "--seq-length", 4, *blended, "--seed=1234")
+    assert report.splits[0].name.startswith("9731a101df55d62e75b894e145920632")
+    assert report.warnings == [repeated_flag("--seed"), repeated_flag("--data-path")]
+    ran = dprep("megatron", "prepare-cache", *blended, "--vocab-size", 9)
+    assert ran.err.count(repeated_flag("--vocab-size")) == 1
+
+
+def misplace_a_sequence():
+    index = bytearray(Path("a.idx").read_bytes())
+    index[34 + 5 * 4 + 2 * 8] += 2
+    Path("a.idx").write_bytes(index)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "place"),
+    [
+        (lambda: write(Path("ours"), "a file"), "ours"),
+        (lambda: write(Path(cache_output("ours").plan_path), "mine"), "plan.json"),
+        (misplace_a_sequence, "a.idx"),
+    ],
+)
+def test_a_dry_run_fails_where_the_run_does(blended, spoil, place):
+    spoil()
+    with pytest.raises(DprepError, match=place) as dry:
+        prepare(*blended, dry_run=True)
+    with pytest.raises(dry.type, match=place):
+        prepare(*blended)
+
+
+def scheduled(flags, schedule="0:2 40:6,0.1k:10"):
+    words = "--data-cache-path ours --seq-length 4 --data-path a --eval-interval 1 --eval-iters 1"
+    return [*words.split(), *flags.split(), "--step-batch-size-schedule", schedule]
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "sizes"),
+    [
+        # Five batches of 2 reach 10 samples, three of 6 pass 25, and three of 10 pass 50.
+        (18, "--train-samples 50 --eval-global-batch-size 3", (50, 12 * 3, 3)),
+        (21, "--train-samples 28 --eval-global-batch-size 3", (28, 9 * 3, 3)),
+        (21, "--train-samples 3 --eval-iters 0", (3, 0, 0)),
+        (21, "--train-samples 50", (50, 12 * 8, 8)),
+        (21, "--train-iters 5 --context-parallel-size 2", (20, 6 * 4, 4)),
+        (21, "--train-iters 5 --tensor-parallel-num-weight-shards 4", (40, 6 * 8, 8)),
+        (19, "--train-iters 5 --tensor-parallel-num-weight-shards 4", (20, 6 * 4, 4)),
+    ],
+)
+def test_sizes_under_a_batch_size_schedule(version, flags, sizes):
+    gpus = " --micro-batch-size 2 --tensor-model-parallel-size 2 --prepare-cache-world-size 8"
+    flags += gpus * (sizes[2] > 3)
+    assert parse_training_flags(scheduled(flags), version).sizes == [sizes]
+
+
+@pytest.mark.parametrize("schedule", ["", "0", "8:2", "0:0", "0:2 3:4", "0:2:3", "0:inf", "0:x"])
+def test_a_schedule_that_megatron_refuses(schedule):
+    with pytest.raises(DprepError, match="expected TOKENS:BATCH pairs"):
+        parse_training_flags(scheduled("--train-iters 1 --global-batch-size 2", schedule), 21)
+
+
+def test_megatrons_gpt3_example_and_the_cures_that_it_is_given():
+    random_shard("a", random.Random(0), 9000)
+    flags = shlex.split(
+        "--seq-length 2048 --micro-batch-size 1 --tensor-model-parallel-size 8 "
+        "--step-batch-size-schedule '0:16 2.4B:320 4.8B:624 7.2B:928 9.6B:1232 12B:1536' "
+        "--pipeline-model-parallel-size 16 --data-path a --vocab-file v --merge-file m "
+        "--split 949,50,1 --eval-interval 1000 --eval-iters 10 --data-cache-path ours"
+    )
+
+    def plan(more):
+        report = prepare(*flags, *more.split(), version="0.21", dry_run=True, memory="1TB")
+        return [split.asked for split in report.splits], report.warnings
+
+    asked, [warning] = plan("--train-iters 500000 --global-batch-size 1536")
+    assert asked == [768_000_000, 501 * 15_360, 15_360]
+    assert warning.startswith("Megatron refuses --global-batch-size")
+    with pytest.raises(DprepError, match="as --prepare-cache-world-size"):
+        plan("--train-iters 500000")
+    with pytest.raises(DprepError, match="a multiple of 128"):
+        plan("--train-iters 500000 --prepare-cache-world-size 8")
+    asked, [warning] = plan("--train-iters 500000 --prepare-cache-world-size 1024")
+    assert asked == [4_000_000, 501 * 80, 80]
+    assert "last for 79,305 of 500,000 iterations. Give --train-samples" in warning
+    cured = plan("--train-samples 146484375 --prepare-cache-world-size 1024")
+    assert cured == ([146_484_375, 173 * 80, 80], [])
+
+
+@pytest.mark.parametrize("state", [".dprep/megatron", ".dprep"])
+def test_a_cache_verifies_after_any_runs_but_an_interrupted_one(dprep, blended, monkeypatch, state):
+    first = prepare(*blended)
+    for record in Path("ours/.dprep/megatron").iterdir():  # format version 1 has both places
+        record.rename(Path("ours", state, record.name))
+    assert not prepare(*blended).built
+    assert dprep("inspect", "ours", "--verify").code == 0
+    prepare(*blended, "--seed", 1)
+    report = inspect("ours", verify=True)
+    assert (report.kind, len(report.datasets), report.verify.ok) == ("megatron-cache", 6, True)
+
+    def interrupt(task, context):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(InterleaveTask, "run", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            prepare(*blended, "--seed", 2, workers=1)
+    stopped = dprep("inspect", "ours", "--verify", "--json")
+    assert (stopped.code, stopped.json["kind"], stopped.json["tasks"]) == (1, "unfinished", 3)
+    assert stopped.json["tasks_done"] == 3 - prepare(*blended, "--seed", 2).tasks_run
+    assert inspect("ours", verify=True).verify.ok
+
+    # Another order of the same draws breaks no rule, so only the first run's checksum shows it.
+    path = f"ours/{first.splits[0].name}-dataset_index.npy"
+    np.save(path, np.load(path)[[1, 0, *range(2, 10)]])
+    details = inspect("ours", verify=True).verify.details
+    assert [found.rule for found in details if found.file.endswith(path)] == ["checksum"]
+
+
+def test_a_cache_may_share_a_folder_with_shards_or_another_job(blended):
+    for built in (True, False):
+        assert prepare(*blended, "--data-cache-path", ".").built == built
+    report = inspect(".", verify=True)
+    assert {child.kind for child in report.children} == {"megatron", "megatron-cache"}
+    assert report.verify.ok
+
+    tokenize(write(Path("in.jsonl"), jsonl(["text"])), "ours", tokenizer="bytes")
+    Path("ours/manifest.json").unlink()
+    prepare(*blended)
+    with pytest.raises(DprepError, match="unfinished tokenize job"):
+        inspect("ours")
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"version": "0.16"}, "NullTokenizer needs `vocab_size`"),
+        ({"version": "0.11"}, "give it as `version`"),
+    ],
+)
+def test_a_sections_errors_name_its_keys(tmp_path, example, section, message):
+    section = section | {"tokenizer_type": "NullTokenizer"}
+    settings = {"steps": 2, "global_batch_size": 2, "sources": {"a": "a"}, "megatron": section}
+    with pytest.raises(DprepError, match=message):
+        build_blend(blend_config(tmp_path, **settings))
 
 
 def flag_values(flags):
