@@ -11,7 +11,7 @@ from dprep.formats import storage
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.formats.tokens.collection import Collection
+from dprep.formats.tokens.collection import Collection, expand_places, nested_warnings
 from dprep.formats.tokens.nanotron import loadable_name
 from dprep.preprocess.report import name_files
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -54,8 +54,8 @@ class TokenizerUses:
 
 def stray_warnings(places: Iterable[str]) -> list[str]:
     """A dprep folder is read by its manifest, whatever has been copied into it since."""
-    folders = (
-        place for place in places if storage.stat(os.path.join(place, Output(place).manifest))
-    )
+    whole, _ = expand_places(places := list(places))
+    folders = (place for place in whole if storage.stat(os.path.join(place, Output("").manifest)))
     strays = [prefix for folder in folders for prefix in Collection.at(folder).strays]
-    return [f"left out, as not in their folder's manifest: {name_files(strays)}"] if strays else []
+    unlisted = f"left out, as not in their folder's manifest: {name_files(strays)}"
+    return [unlisted] * bool(strays) + nested_warnings(places)

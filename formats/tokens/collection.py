@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.corpus.source import Numbering
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.inputs import InputFile, natural_key
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens import fengshen, nanotron, origins, registry
@@ -20,6 +21,8 @@ from dprep.formats.tokens.store import ENTRIES, Counts, TokenStore
 from dprep.formats.tokens.tensors import Groups, group_tensors, less_side_tensors, other_tensors
 
 _JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
+_NESTED_DEPTH = 4
+_NESTED_NAMED = 10
 
 
 class NoShardsError(InputError):
@@ -234,6 +237,46 @@ class Collection:
 
 def pairs_in(folder: str) -> list[str]:
     return registry.prefixes_of(os.path.join(folder, name) for name in storage.list_folder(folder))
+
+
+def expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
+    """The folders that these paths or globs name whole, and all that they take shards from."""
+    whole, used = [], set()
+    for place in places:
+        if os.path.basename(place) == Output("").manifest:
+            place = os.path.dirname(place)
+        for match in (not storage.stat(place) and storage.glob(place)) or [place]:
+            if storage.is_folder(match) and not storage.stat(f"{match}.idx"):
+                whole.append(match)
+            else:
+                used.add(os.path.dirname(match))
+    return list(dict.fromkeys(whole)), used.union(whole)
+
+
+def nested_warnings(places: Iterable[str]) -> list[str]:
+    """A folder is read without the folders inside it, unless those are among the places too."""
+    folders, used = expand_places(places)
+    found = list(dict.fromkeys(line for folder in folders for line in _nested(folder, used)))
+    if len(found) > _NESTED_NAMED + 1:
+        found[_NESTED_NAMED:] = [f"{len(found) - _NESTED_NAMED:,} more such folders were left out"]
+    return found
+
+
+def _nested(folder: str, used: set[str], depth: int = 0) -> Iterator[str]:
+    with suppress(DprepError):  # one that cannot be read, such as lost+found, stops nothing
+        if depth and (job := Output(folder).job()):
+            if depth == 1 or job in _JOBS:  # further down lie the blends of a cache
+                yield f"{folder} is another job's, and was left out"
+            return
+        entries = storage.folder_stats(folder)
+        shards = map(registry.files_of, registry.prefixes_of(entries) if depth else ())
+        if any(entries.keys() >= set(files) for files in shards):
+            yield f"{folder} holds other shards, and was left out"
+        elif depth < _NESTED_DEPTH:
+            for inner, found in sorted(entries.items()):
+                hidden = os.path.basename(inner).startswith(".")
+                if found and found.kind == "folder" and not hidden and inner not in used:
+                    yield from _nested(inner, used, depth + 1)
 
 
 def _read_provenance(output: Output) -> Provenance | None:
