@@ -118,6 +118,22 @@ def test_positions_and_label_masks(tmp_path, options, beside, mask):
     assert plain(last) == {key: {"group_rank": 0} for key in ("input_ids", *beside)} | labels
 
 
+@pytest.mark.parametrize(("masking", "positions"), [(False, [0, 1, 2, 3]), (True, [0, 1, 2, 0])])
+def test_the_documented_patch_follows_the_models_document_masking(tmp_path, masking, positions):
+    patch = (ROOT / "docs/nanotron.md").read_text().split("```python")[1].split("```")[0]
+    trainer = SimpleNamespace(
+        sequence_length=4,
+        micro_batch_size=1,
+        parallel_context=SimpleNamespace(pp_pg=group(0, 1), dp_pg=group(0, 1)),
+        model_config=SimpleNamespace(_use_doc_masking=masking),
+    )
+    names = dict.fromkeys(["input_pp_rank", "output_pp_rank", "consumed_train_samples_stage"], 0)
+    names |= {"trainer": trainer, "Qwen2Config": SimpleNamespace}
+    exec(patch.replace("nanoset.yaml", str(one_window(tmp_path).path)), names)
+    [batch] = map(plain, names["dataloader"])
+    assert (batch["position_ids"], batch["label_mask"]) == ([positions], [[1, 1, not masking, 1]])
+
+
 def test_a_context_rank_keeps_its_columns_and_all_positions(tmp_path):
     [batch] = loader(data := one_window(tmp_path), cp=(1, 2), use_position_ids=True)
     assert plain(batch) == {
