@@ -81,7 +81,7 @@ class StoredBlend:
         at_hand = {(source.name, source.fingerprint): source for source in known}
         for entry in self.catalog.sources:
             try:
-                source = at_hand.get((entry.name, entry.fingerprint)) or self._find(entry, finder)
+                source = at_hand.get((entry.name, entry.fingerprint)) or self.find(entry, finder)
             except DprepError:
                 if needed and not entry.retired:
                     raise
@@ -89,7 +89,7 @@ class StoredBlend:
             sources.append(source)
         return sources
 
-    def _find(self, entry: SourceEntry, finder: ShardFinder) -> Source:
+    def find(self, entry: SourceEntry, finder: ShardFinder) -> Source:
         moved = [storage.resolve(p, self.output.folder) for p in entry.relative_paths]
         if moved != entry.paths:
             with suppress(DprepError):

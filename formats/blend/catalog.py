@@ -29,6 +29,18 @@ def tally_stride(streams: int) -> int:
     return max(1 << 16, 64 * streams)
 
 
+class Part(Struct, frozen=True, array_like=True):
+    """The documents `start` to `end` of a source are those of a shard, or of an input file."""
+
+    path: str
+    content: str
+    """The same for the same documents. Empty if the file's lie anywhere among these."""
+    start: Count
+    end: Count
+    skipped: Count = 0
+    """The file's documents before the first of these."""
+
+
 class SourceEntry(Struct, frozen=True, kw_only=True):
     name: str
     paths: list[str]
@@ -42,6 +54,8 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
     """The documents that training no longer gets."""
     retired: bool = False
     """Whether it is listed only for the samples that it gave to a blend that this continues."""
+    parts: list[Part] = []
+    """By which a later blend knows its documents again. Not every blend has them."""
 
 
 class Packing(Struct, frozen=True, kw_only=True):
@@ -124,6 +138,10 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     """Of a steered run, from its first step."""
     lineage: list[Ancestor] = []
     """The blend that this continues, then the one that that continued, and so on."""
+    excluded_lines: dict[str, Ranges] | None = None
+    """What `exclude` names of each input file, unless that is all of it. None if not recorded."""
+    built_in: str = ""
+    """Its folder at the time, which tells where its parts' paths went if the tree has moved."""
 
     def contradictions(self, sizes: Mapping[str, int]) -> Iterator[str]:
         try:

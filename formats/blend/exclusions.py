@@ -38,6 +38,16 @@ def excluded_documents(config: BlendConfig, sources: list[Source]) -> dict[str, 
     return {name: ranges for name, ranges in found.items() if ranges}
 
 
+def excluded_lines(config: BlendConfig, sources: list[Source]) -> dict[str, Ranges]:
+    """By input file. A file that is excluded whole has no line that could shift."""
+    found: dict[str, Ranges] = defaultdict(list)
+    if entries := [e for e in config.steering.exclude if e.file and e.numbers is not EVERY_LINE]:
+        inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
+        for entry in entries:
+            found[inputs.file(entry.file or "", os.path.dirname(config.path))] += entry.numbers
+    return {file: merged(lines) for file, lines in found.items()}
+
+
 def _by_shard(entries: list[Exclusion], sources: list[Source], folder: str) -> dict[str, Ranges]:
     inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
     wanted: list[tuple[Exclusion, Lines]] = []

@@ -1,6 +1,8 @@
 """Sets of steps, lines or documents, as sorted ranges that leave out their ends."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,19 @@ def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def without(span: tuple[int, int], ranges: Ranges) -> Ranges:
     edges = [span[0], *(min(max(at, span[0]), span[1]) for pair in ranges for at in pair), span[1]]
     return merged(zip(edges[::2], edges[1::2], strict=True))
+
+
+def common(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
+    found = []
+    for start, end in spans:
+        first = bisect_right(ranges, start, key=itemgetter(1))
+        last = bisect_left(ranges, end, key=itemgetter(0))
+        found += [(max(a, start), min(b, end)) for a, b in ranges[first:last]]
+    return merged(found)
+
+
+def less(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
+    return common(spans, without((0, 2**62), ranges))
 
 
 def count(ranges: Ranges) -> int:

@@ -6,12 +6,15 @@ import os
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.built import BlendRequest, StoredBlend
+from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import KEY_VERSION, Split
+from dprep.formats.blend.exclusions import excluded_lines
+from dprep.formats.blend.parts import parts_of
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending import checks
+from dprep.preprocess.blending.drift import drift_warnings
 from dprep.preprocess.blending.inventory import Inventory
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
 from dprep.preprocess.blending.nanoset import plan_nanoset_order
@@ -54,7 +57,7 @@ def build_blend(
     request = BlendRequest.read(config)
     if not overwrite and (report := _outlived_its_origin(request)):
         return report
-    plan, catalog = _plan(request)
+    plan, catalog, warnings = _plan(request)
     output = Output(request.folder)
     stage = index_stage(plan.tasks, output, run)
     # Megatron hashes paths, so its files are built again when the tree has moved.
@@ -79,7 +82,7 @@ def build_blend(
     stages = [dataclasses.replace(stage, watch=watch)]
     job = Job(recipe, output, stages, summary, in_cache=True, is_current=leads_to_the_data)
     outcome = run_job(job, run)
-    report = _describe(request, outcome.contents, complete=True)
+    report = _describe(request, outcome.contents, warnings, complete=True)
     return replace(report, built=outcome.tasks_run > 0, reused=reused)
 
 
@@ -88,15 +91,17 @@ def plan_blend(config: str | os.PathLike[str]) -> BlendReport:
     request = BlendRequest.read(config)
     if report := _outlived_its_origin(request):
         return report
-    _, catalog = _plan(request)
-    return _describe(request, catalog, complete=bool(StoredBlend.read(request.folder)))
+    _, catalog, warnings = _plan(request)
+    return _describe(request, catalog, warnings, complete=bool(StoredBlend.read(request.folder)))
 
 
-def _describe(request: BlendRequest, catalog: BlendCatalog, *, complete: bool) -> BlendReport:
-    """Strays change no key, so a cached blend cannot know of them."""
+def _describe(
+    request: BlendRequest, catalog: BlendCatalog, warnings: list[str], *, complete: bool
+) -> BlendReport:
+    """Strays and other blends change no key, so a cached blend cannot know of them."""
     report = describe(catalog, request.folder, complete=complete)
     strays = stray_warnings(path for source in request.config.sources for path in source.paths)
-    return replace(report, warnings=[*report.warnings, *strays])
+    return replace(report, warnings=[*report.warnings, *warnings, *strays])
 
 
 def _outlived_its_origin(request: BlendRequest) -> BlendReport | None:
@@ -105,12 +110,14 @@ def _outlived_its_origin(request: BlendRequest) -> BlendReport | None:
         return None
     if not (blend := StoredBlend.read(request.folder)):
         return None
-    report = describe(blend.catalog, request.folder, complete=True)
+    others = cached_blends(request.config.cache_dir)
+    drift = drift_warnings(request, blend.catalog, request.sources, others)
     note = f"{request.origin} is gone, so this blend is left as it was built, with its old paths"
-    return replace(report, warnings=[*report.warnings, note])
+    return _describe(request, blend.catalog, [*drift, note], complete=True)
 
 
-def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
+def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
+    """With the warnings that depend on the other blends, and so are not stored."""
     inventory = Inventory.of(request)
     eod_ids = checks.check_tokenizers(inventory)
     checks.check_overlap(request)
@@ -138,9 +145,13 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog]:
         or bool(history and history.blend.catalog.masked),
         phases=past + future_phases(inventory) if request.config.steering else [],
         lineage=history.lineage if history else [],
+        excluded_lines=excluded_lines(request.config, request.sources),
+        built_in=request.folder,
     )
     checks.check_epochs(request, catalog)
-    return plan, replace(catalog, warnings=[*checks.doubts(inventory, catalog), *plan.warnings])
+    catalog = replace(catalog, warnings=[*checks.doubts(inventory, catalog), *plan.warnings])
+    others = [history.blend, *inventory.cached] if history else inventory.cached
+    return plan, catalog, drift_warnings(request, catalog, inventory.sources, others)
 
 
 def _entries(
@@ -151,6 +162,7 @@ def _entries(
     entries = []
     for number, source in enumerate(inventory.sources):
         if source.name in paths:
+            documents = [store.documents for store in inventory.stores[number]]
             entry = SourceEntry(
                 name=source.name,
                 paths=paths[source.name],
@@ -158,8 +170,9 @@ def _entries(
                 fingerprint=source.fingerprint,
                 weight=float(inventory.weights[number]),
                 eod_id=eod_ids[source.name] if plan.eod_id is None else plan.eod_id,
-                shard_documents=[store.documents for store in inventory.stores[number]],
+                shard_documents=documents,
                 excluded=inventory.excluded(number),
+                parts=parts_of(source, documents),
             )
         else:
             assert inventory.history

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
 
-from dprep.formats.blend.built import BlendRequest
+from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import SourceEntry
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split
 from dprep.formats.blend.ranges import Ranges, merged
@@ -43,6 +43,10 @@ class Inventory:
     def earlier_entry(self, number: int) -> SourceEntry | None:
         entries = self.history.blend.catalog.sources if self.history else []
         return entries[number] if number < len(entries) else None
+
+    @cached_property
+    def cached(self) -> list[StoredBlend]:
+        return list(cached_blends(self.request.config.cache_dir))
 
     @cached_property
     def phases(self) -> list[Phase]:

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.built import BlendRequest, cached_blends
 from dprep.formats.blend.catalog import STREAM_ARRAYS, Cut, SplitIndex, Stream
 from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.errors import ConfigError
@@ -38,7 +37,7 @@ class BlendPlan:
 
 
 def plan_own_order(inventory: Inventory) -> BlendPlan:
-    config, donors = inventory.request.config, _donors(inventory.request)
+    config, donors = inventory.request.config, _donors(inventory)
     plan = BlendPlan(cut="packed" if config.long_documents else "concat")
     for split, low, high in inventory.splits():
         supplies = [
@@ -124,10 +123,10 @@ def _identity(inventory: Inventory, supply: Supply) -> list[object]:
     return parts + [array.checksum for array in supply.base] + supply.ends
 
 
-def _donors(request: BlendRequest) -> _Donors:
+def _donors(inventory: Inventory) -> _Donors:
     """Other blends' streams, by the name of their first array."""
-    donors = {}
-    for blend in cached_blends(request.config.cache_dir):
+    donors, request = {}, inventory.request
+    for blend in inventory.cached:
         files = {file.name: file for file in blend.files}
         for split in blend.catalog.splits.values() if blend.output.folder != request.folder else ():
             for stream in split.streams:

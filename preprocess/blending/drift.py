@@ -1,0 +1,273 @@
+"""Held-out and excluded documents that are not those of an earlier blend."""
+
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from msgspec.structs import replace
+
+from dprep.formats import storage
+from dprep.formats.blend.built import BlendRequest, StoredBlend
+from dprep.formats.blend.catalog import BlendCatalog, Part, SourceEntry
+from dprep.formats.blend.config import normalized
+from dprep.formats.blend.parts import parts_of
+from dprep.formats.blend.ranges import Ranges, common, count, less, merged, spelt
+from dprep.formats.blend.sources import Source
+from dprep.formats.errors import DprepError
+from dprep.formats.manifest import Output
+from dprep.formats.tokens.collection import ShardFinder
+from dprep.formats.units import count_of
+
+
+def drift_warnings(
+    request: BlendRequest,
+    catalog: BlendCatalog,
+    sources: list[Source],
+    others: Iterable[StoredBlend],
+) -> list[str]:
+    """Each is given once, against the latest earlier blend that shows it."""
+    new, found = _NewBlend(request, catalog, sources), dict[tuple[str, str], str]()
+    for blend in _earlier(request.folder, others):
+        remove = f"dprep cache rm {shlex.quote(blend.output.folder)}"
+        forget = f"If no run needs that blend, `{remove}` ends this warning"
+        for pair in new.pairs(blend):
+            for subject, text in *pair.moves(), *new.shifts(blend, pair):
+                found.setdefault((pair.new.entry.name, subject), f"{text}. {forget}")
+    return list(dict.fromkeys(found.values()))
+
+
+def _earlier(folder: str, blends: Iterable[StoredBlend]) -> list[StoredBlend]:
+    """The latest first. Going back to an old blend is no change from those that came after it."""
+
+    def built_at(folder: str) -> float:
+        found = storage.stat(os.path.join(folder, Output("").manifest))
+        return found.mtime_ns if found else float("inf")
+
+    now, others = built_at(folder), {b.output.folder: b for b in blends}
+    times = {other: built_at(other) for other in others if other != folder}
+    return [others[f] for f in sorted(times, key=lambda f: -times[f]) if times[f] <= now]
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A source of a blend, and how that splits it."""
+
+    catalog: BlendCatalog
+    entry: SourceEntry
+    parts: list[Part]
+
+    @cached_property
+    def held_out(self) -> Ranges:
+        shares = list(map(int, self.catalog.config["split"].split(",")))
+        sizes = self.entry.shard_documents
+        if not self.catalog.config.get("megatron"):
+            return merged([(round(Fraction(shares[0], sum(shares)) * sum(sizes)), sum(sizes))])
+        share = normalized(shares)[0]  # Megatron splits each shard by itself
+        shards = pairwise(accumulate(sizes, initial=0))
+        return merged((start + round(share * (end - start)), end) for start, end in shards)
+
+    @cached_property
+    def training(self) -> Ranges:
+        whole = [(0, sum(self.entry.shard_documents))]
+        return less(whole, merged([*self.held_out, *self.entry.excluded]))
+
+    @cached_property
+    def by_path(self) -> dict[str, Ranges]:
+        found = defaultdict(list)
+        for part in self.parts:
+            found[part.path].append((part.start, part.end))
+        return found
+
+    @cached_property
+    def by_content(self) -> dict[str, list[Part]]:
+        found = defaultdict(list)
+        for part in self.parts:
+            if part.content:
+                found[part.content].append(part)
+        return found
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Two sources that share data, or a place."""
+
+    old: _Side
+    new: _Side
+
+    @cached_property
+    def matches(self) -> list[tuple[int, int, int]]:
+        """New documents from a start to an end that are old ones, and how far they have shifted."""
+        found = []
+        for old in self.old.parts:
+            for new in self.new.by_content.get(old.content, ()):
+                shift = (new.start - new.skipped) - (old.start - old.skipped)
+                found.append(
+                    (max(new.start, old.start + shift), min(new.end, old.end + shift), shift)
+                )
+        return [match for match in found if match[0] < match[1]]
+
+    @cached_property
+    def known(self) -> Ranges:
+        return merged((start, end) for start, end, _ in self.matches)
+
+    def renumbered(self, old: Ranges) -> Ranges:
+        return merged(
+            (a + shift, b + shift)
+            for start, end, shift in self.matches
+            for a, b in common([(start - shift, end - shift)], old)
+        )
+
+    def moves(self) -> Iterator[tuple[str, str]]:
+        old, new = self.old, self.new
+        about = f"source {new.entry.name}, since blend {old.catalog.key}"
+        harm = "so the two runs' validation and test losses do not compare"
+        cure = "Keep the sources and `split` as they were, and add data as a source of its own"
+        moved = [
+            f"{count(documents):,} of its {count(before):,} {what}"
+            for before, now, what in (
+                (old.held_out, new.training, "held-out documents moved into training"),
+                (old.training, new.held_out, "training documents became held out"),
+            )
+            if (documents := common(self.renumbered(before), now))
+        ]
+        if moved:
+            yield "moved", f"in {about}, {' and '.join(moved)}, {harm}. {cure}"
+        elif path := self._changed_across_the_split():
+            cause = f"the documents of {path} or their order may have changed"
+            effect = "held-out ones may have moved into training, or the reverse"
+            yield "moved", f"in {about}, {cause}, so {effect}. {cure}"
+
+    def _changed_across_the_split(self) -> str | None:
+        old, new = self.old, self.new
+        if not old.parts:  # its data is gone, and only its place was recorded
+            return ", ".join(old.entry.paths) if old.held_out or new.held_out else None
+        old_known = merged((start - shift, end - shift) for start, end, shift in self.matches)
+        held, trained = less(old.held_out, old_known), less(old.training, old_known)
+        holds, trains = less(new.held_out, self.known), less(new.training, self.known)
+        # A shard's name says less than an input file's: other files may fill it now.
+        named = old.parts[len(old.entry.shard_documents) :]
+        both_name_files = named and new.parts[len(new.entry.shard_documents) :]
+        for path in dict.fromkeys(part.path for part in (named if both_name_files else old.parts)):
+            was, now = old.by_path[path], new.by_path.get(path, ())
+            if (common(was, held) and common(now, trains)) or (
+                common(was, trained) and common(now, holds)
+            ):
+                return path
+        return None
+
+
+class _NewBlend:
+    def __init__(self, request: BlendRequest, catalog: BlendCatalog, sources: list[Source]) -> None:
+        self._request, self._catalog, self._finder = request, catalog, ShardFinder()
+        self._at_hand = {source.fingerprint: source for source in sources if source.shards}
+        self._compared: set[tuple[object, ...]] = set()
+
+    def pairs(self, blend: StoredBlend) -> Iterator[_Pair]:
+        alike = _splitting(blend.catalog) == _splitting(self._catalog)
+        kept = {entry.fingerprint: entry for entry in blend.catalog.sources if alike}
+        changed = frozenset(
+            entry.name
+            for entry in self._catalog.sources
+            if entry.weight and not _same(kept.get(entry.fingerprint), entry)
+        )
+        drawn = {s.source for s in blend.catalog.splits["train"].streams if s.drawn}
+        for number in sorted(drawn) if changed else ():
+            entry = blend.catalog.sources[number]
+            # The blends of a sweep differ in seed, weights or length, which move nothing.
+            case = entry.fingerprint, *entry.paths, blend.catalog.key if entry.excluded else None
+            if (key := (*case, _splitting(blend.catalog), changed)) in self._compared:
+                continue
+            self._compared.add(key)
+            moved = [storage.resolve(path, blend.output.folder) for path in entry.relative_paths]
+            places = self._sides_with([*entry.paths, *moved])
+            parts = self._old_parts(blend, entry, nearby=bool(places))
+            sides = places | self._sides_with(k for p in parts for k in (p.path, p.content))
+            for new in (side for name, side in sides.items() if name in changed):
+                yield _Pair(_Side(blend.catalog, entry, parts), new)
+
+    def shifts(self, blend: StoredBlend, pair: _Pair) -> Iterator[tuple[str, str]]:
+        """Where `exclude` may no longer mean the documents that it meant in the old blend."""
+        old, new = pair.old, pair.new
+        if not old.entry.excluded:
+            return
+        blend_name = f"blend {old.catalog.key}"
+        effect = "so other documents may be there now"
+        cure = "Check them with `dprep inspect --doc`, and correct `exclude`"
+        for file, lines in self._doubtful_lines(blend, pair):
+            cause = f"that may not be the file that {blend_name} excluded from"
+            yield file, f"`exclude` names {file}:{spelt(lines)}, but {cause}, {effect}. {cure}"
+        entries = self._request.config.steering.exclude
+        numbers = (span for e in entries if e.source == new.entry.name for span in e.numbers)
+        in_place = merged((start, end) for start, end, shift in pair.matches if not shift)
+        if shifted := less(common(numbers, old.entry.excluded), in_place):
+            named = f"documents {spelt(shifted)} of source {new.entry.name}"
+            cause = f"its data has changed since {blend_name} excluded those numbers"
+            yield "numbers", f"`exclude` names {named}, but {cause}, {effect}. {cure}"
+        continues = any(ancestor.key == old.catalog.key for ancestor in new.catalog.lineage)
+        if continues and (back := common(pair.renumbered(old.entry.excluded), new.training)):
+            named = f"{count_of(count(back), 'document')} that {blend_name} excluded"
+            yield "back", f"source {new.entry.name} brings back {named}. Name them in `exclude`"
+
+    def _doubtful_lines(self, blend: StoredBlend, pair: _Pair) -> Iterator[tuple[str, Ranges]]:
+        old, new = pair.old, pair.new
+        unknown = less(new.entry.excluded, pair.known)
+        others = less(new.entry.excluded, pair.renumbered(old.entry.excluded))
+        named = recorded = self._catalog.excluded_lines or {}
+        if old.catalog.excluded_lines is None:  # then only the documents' numbers tell
+            unknown = common(unknown, old.entry.excluded)
+        else:
+            recorded = {self._path_now(blend, f): r for f, r in old.catalog.excluded_lines.items()}
+        was, now = ({part.path: part.content for part in side.parts} for side in (old, new))
+        for file in filter(new.by_path.__contains__, named):
+            # A new blank line changes no shard, and still shifts the lines after it.
+            edited = was.get(file, now[file]) != now[file]
+            lines = common(named[file], recorded.get(file, []))
+            if lines and common(new.by_path[file], others if edited else unknown):
+                yield file, lines
+
+    def _old_parts(self, blend: StoredBlend, entry: SourceEntry, *, nearby: bool) -> list[Part]:
+        """Data elsewhere is not opened: it may lie in a bucket that is slow, or out of reach."""
+        if entry.parts:
+            return [replace(part, path=self._path_now(blend, part.path)) for part in entry.parts]
+        with suppress(DprepError):
+            source = self._at_hand.get(entry.fingerprint)
+            if source := source or (blend.find(entry, self._finder) if nearby else None):
+                self._at_hand[entry.fingerprint] = source
+                return parts_of(source, entry.shard_documents)
+        return []
+
+    def _path_now(self, blend: StoredBlend, path: str) -> str:
+        """The whole tree may have moved."""
+        if blend.catalog.built_in in ("", blend.output.folder) or path in self._sides:
+            return path
+        return storage.resolve(storage.relative(path, blend.catalog.built_in), blend.output.folder)
+
+    def _sides_with(self, keys: Iterable[str]) -> dict[str, _Side]:
+        return {name: side for key in keys for name, side in self._sides.get(key, {}).items()}
+
+    @cached_property
+    def _sides(self) -> dict[str, dict[str, _Side]]:
+        """By each path and content that a source has, and then by its name."""
+        found: dict[str, dict[str, _Side]] = defaultdict(dict)
+        for entry in self._catalog.sources:
+            if source := self._at_hand.get(entry.fingerprint):
+                side = _Side(self._catalog, entry, parts_of(source, entry.shard_documents))
+                folders = (os.path.dirname(shard.prefix) for shard in source.shards)
+                for key in *entry.paths, *folders, *side.by_path, *side.by_content:
+                    found[key][entry.name] = side
+        return found
+
+
+def _same(old: SourceEntry | None, new: SourceEntry) -> bool:
+    parts = zip(old.parts, new.parts, strict=False) if old else ()
+    return old is not None and all(was.content == now.content for was, now in parts)
+
+
+def _splitting(catalog: BlendCatalog) -> tuple[str, bool]:
+    return catalog.config["split"], bool(catalog.config.get("megatron"))
