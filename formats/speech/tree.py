@@ -5,13 +5,15 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from dprep.formats.config import SWITCHES, Value, doubt_of_count
 from dprep.formats.errors import ConfigError, excerpt, extra_needed
+from dprep.formats.speech.interpolation import Budget
 from dprep.formats.units import parse_count
 from dprep.formats.yaml_file import read_yaml
 
@@ -40,6 +42,7 @@ class Node:
     _key: Any
     _typed: Value | None = None
     """The same place in the file, for its line and for what YAML has guessed."""
+    _budget: Budget = field(default_factory=Budget)
 
     @classmethod
     def load(cls, path: str) -> "Node":
@@ -65,10 +68,8 @@ class Node:
 
     @cached_property
     def value(self) -> Any:
-        try:
+        with self._resolving():
             return self._parent[self._key]
-        except (OmegaConfBaseException, RecursionError) as error:
-            raise self._unresolved(error) from error
 
     @property
     def is_set(self) -> bool:
@@ -111,20 +112,21 @@ class Node:
 
     def neighbour(self, key: str) -> "Node | None":
         """The mapping under `key` beside this one, even if only this one was handed over."""
-        try:
-            found = OmegaConf.select(self.value, f"..{key}")
-        except OmegaConfBaseException:  # this one is the root
-            return None
-        return None if found is None else Node(self.file, key, [found], 0)
+        value = self.value
+        with self._resolving():
+            try:
+                found = OmegaConf.select(value, f"..{key}")
+            except OmegaConfBaseException:
+                if self._budget.excess:
+                    raise
+                return None  # this one is the root
+        return None if found is None else Node(self.file, key, [found], 0, None, self._budget)
 
     def plain(self) -> Any:
         """As JSON would hold it."""
         value = self.value
-        try:
-            if OmegaConf.is_config(value):
-                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        except (OmegaConfBaseException, RecursionError) as error:
-            raise self._unresolved(error) from error
+        with self._resolving():
+            value = self._written_out(value)
         try:
             return json.loads(json.dumps(value, default=str))
         except (TypeError, ValueError) as error:
@@ -169,7 +171,24 @@ class Node:
         return int(number)
 
     def _child(self, name: str, key: Any, typed: Value | None) -> "Node":
-        return Node(self.file, name, self.value, key, typed)
+        return Node(self.file, name, self.value, key, typed, self._budget)
+
+    def _written_out(self, value: Any) -> Any:
+        """Not `to_container`, which would copy a list for each mention without counting."""
+        self._budget.spend()
+        if isinstance(value, DictConfig):
+            return {key: self._written_out(value[key]) for key in value}
+        if OmegaConf.is_config(value):
+            return [self._written_out(value[at]) for at in range(len(value))]
+        return value
+
+    @contextmanager
+    def _resolving(self) -> Iterator[None]:
+        try:
+            with self._budget.for_one_value():
+                yield
+        except (OmegaConfBaseException, RecursionError) as error:
+            raise self._unresolved(error) from error
 
     def _scalar(self) -> str:
         if self.value is None or self.is_mapping or self.is_list:
@@ -184,6 +203,8 @@ class Node:
         return self.error(f"expected {what}, found {found}")
 
     def _unresolved(self, error: BaseException) -> ConfigError:
+        if excess := self._budget.excess:
+            return self.error(excess, "Look for values that repeat one another, level upon level.")
         if isinstance(error, MissingMandatoryValue):
             return self.error("a value is still ???", "Fill it in.")
         return self.error(str(error).partition("\n")[0], "Define it, or write the value out.")

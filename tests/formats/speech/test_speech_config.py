@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 from omegaconf import OmegaConf
@@ -203,6 +204,44 @@ def test_counts_are_written_as_in_a_blend(tmp_path, steps):
 def test_what_yaml_would_misread_is_named(tmp_path, old, new, message):
     with pytest.raises(ConfigError, match=message):
         load_config(write(tmp_path / "c.yaml", TYPED.replace(old, new)))
+
+
+def doubling(mention, first="x"):
+    """Each value mentions the one before twice."""
+    return {"v0": first} | {f"v{n + 1}": mention(f"v{n}") for n in range(24)}
+
+
+def tagged(tag):
+    return {"train_ds": TRAIN | entries(ENTRY | {"tags": {"a": tag}})}
+
+
+@pytest.mark.parametrize("form", ["file", "dict", "DictConfig"])
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (doubling(lambda v: f"${{{v}}}" * 2), "it takes more than 1,000 "),
+        (doubling(lambda v: [f"${{{v}}}"] * 2), "it takes more than 1,000 "),
+        (doubling(lambda v: f"${{oc.select:{v},0}}" * 2, ""), "it takes more than 1,000 "),
+        (doubling(lambda v: f"${{oc.decode:'\\${{{v}}}\\${{{v}}}'}}"), "it takes more than 1,000 "),
+        (doubling(lambda v: f"${{{v}}}" * 2, "x" * 10**5), ".* more than 1,000,000 values"),
+    ],
+)
+def test_interpolation_without_bound_is_refused(tmp_path, form, values, message):
+    config = values | tagged("${v24}")
+    if form == "file":
+        config = write(tmp_path / "c.yaml", json.dumps(config))
+    with pytest.raises(ConfigError, match=rf"input_cfg\[0\]\.tags\.a: {message}"):
+        load_config(OmegaConf.create(config) if form == "DictConfig" else config)
+
+
+def test_the_limit_covers_only_what_dprep_resolves():
+    values = doubling(lambda v: f"${{{v}}}" * 2)
+    (train,) = load_config(values | tagged({"b": ["${v3}"]})).sets
+    assert train.sources[0].tags == {"a": {"b": ["x" * 8]}}
+    whole = OmegaConf.create(values | {"data": tagged(1), "dprep": "${v24}"})
+    with pytest.raises(ConfigError, match="it takes more than 1,000 "):
+        load_config(whole.data)
+    assert whole.v10 == "x" * 1024
 
 
 def test_braces_within_braces_name_each_file_once():
