@@ -44,7 +44,7 @@ def recorded(folder, count, suffix="wav", rate=16000, seed=0):
 
 
 def stated(folder, durations, name="a.json"):
-    """A NeMo manifest that states its sampling rate, so that its one audio file is not opened."""
+    """A NeMo manifest that states its sampling rate, so that its one file need not be audio."""
     write(folder / "any.wav", "audio")
     line = {"audio_filepath": "any.wav", "sampling_rate": 16000}
     lines = [line | {"duration": float(d), "text": f"{name} {n}"} for n, d in enumerate(durations)]

@@ -29,6 +29,10 @@ class Header(NamedTuple):
     samples: int
     channels: int
 
+    @property
+    def duration(self) -> float:
+        return self.samples / self.sampling_rate
+
 
 def tar_members(path: str) -> Iterator[TarMember]:
     """The regular files, in order. Only their headers are read."""

@@ -77,6 +77,8 @@ class Part(Struct, frozen=True, kw_only=True):
     numbering: Literal["line", "item"] = "line"
     doubts: dict[str, tuple[Count, Count]] = {}
     """For each thing that is odd but allowed: how many lines have it, and the first."""
+    checked_for: str = ""
+    """What its audio was checked for. Another plan adopts it only if it would check the same."""
 
     @property
     def files(self) -> tuple[str, str, str]:

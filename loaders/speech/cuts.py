@@ -18,6 +18,8 @@ with extra_needed("speech"):
     from lhotse.cut.set import deserialize_cut
     from lhotse.shar.utils import fill_shar_placeholder
 
+    from dprep.formats.speech.audio import header_if_readable, in_file, is_stated
+
 
 class CutSets:
     """One set of a plan."""
@@ -50,6 +52,8 @@ class CutSets:
 
     def _from_nemo(self, located: Located, span: Span) -> Cut:
         record, source, shard, _ = located
+        if is_stated(record):
+            span = in_file(span, header_if_readable(*located.audio_files()))
         custom, channels = record.entry, list(range(span.channels))
         name, stated_duration = custom.pop("audio_filepath"), custom.pop("duration")
         if record.members:

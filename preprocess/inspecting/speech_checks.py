@@ -1,16 +1,18 @@
 """Verify a speech plan: its files, its schedule and the data that it points to, in flat memory."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from importlib.util import find_spec
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dprep.formats import storage
+from dprep.formats.errors import InputError
 from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.inputs import sample_checksum
 from dprep.formats.npy import Array
-from dprep.formats.speech.batches import Batches, durations_of
+from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
@@ -19,6 +21,9 @@ from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_files
 from dprep.preprocess.speech.batching import costs
+
+if TYPE_CHECKING:  # a plan's folder can be verified without soundfile
+    from dprep.formats.speech.audio import AudioCheck
 
 _CHECKS = "checksums", "batch limits", "ranks", "manifests", "tars", "audio files"
 _BATCHES = 1 << 16
@@ -36,11 +41,13 @@ _SHARED = Rule(
     "permutation", "entry", "entry {position} gives the cut {found} to a second rank in its epoch"
 )
 _NO_AUDIO = "{numbering} {{position}} has the audio file {{found}}, which is missing or empty"
+_NO_LOAD = "{numbering} {{position}} would not load as it is planned: {{found}}"
 
 
 def verify_plan(plan: StoredPlan, inspection: Inspection) -> Verdict:
     """The schedule is held to its rules, whatever the checksums say."""
     found = check_files({plan.output.path(file.name): file for file in plan.files}, inspection)
+    with_headers = find_spec("soundfile") is not None
     changed = {finding.file for finding in found}
     for each in plan.catalog.sets:
         with inspection.noting(found, plan.output.folder):
@@ -48,8 +55,8 @@ def verify_plan(plan: StoredPlan, inspection: Inspection) -> Verdict:
         with inspection.noting(found, plan.output.folder):
             found += _check_data(each)
             if changed.isdisjoint(plan.output.path(n) for part in each.parts for n in part.files):
-                found += _check_audio(Batches(plan, each.name, use_mmap=False))
-    return Verdict.of(_CHECKS, found)
+                found += _check_audio(Batches(plan, each.name, use_mmap=False), with_headers)
+    return Verdict.of((*_CHECKS, *["audio headers"] * with_headers), found)
 
 
 class Run(NamedTuple):
@@ -161,11 +168,30 @@ def _check_data(each: PlannedSet) -> Iterator[Finding]:
                 yield Finding(rule="stale-index", file=path, message=message)
 
 
-def _check_audio(batches: Batches) -> Iterator[Finding]:
-    missing: dict[str, Breaches] = {}
-    for located in batches.records():
-        for path in (path for path in located.audio_files() if not storage.file_size(path)):
-            manifest, unit = located.shard.manifest.path, located.part.numbering
-            rule = Rule("missing", unit, _NO_AUDIO.format(numbering=unit))
-            missing.setdefault(manifest, Breaches(rule, manifest)).add(located.record.line, path)
-    return (finding for breaches in missing.values() for finding in breaches)
+def _check_audio(batches: Batches, with_headers: bool) -> Iterator[Finding]:
+    found: dict[tuple[str, str], Breaches] = {}
+
+    def note(located: Located, name: str, wording: str, value: str) -> None:
+        manifest, unit = located.shard.manifest.path, located.part.numbering
+        rule = Rule(name, unit, wording.format(numbering=unit))
+        found.setdefault((name, manifest), Breaches(rule, manifest)).add(located.record.line, value)
+
+    for _, of_part in groupby(batches.records(), lambda located: located.part.name):
+        check = None
+        for located in of_part:
+            missing = [path for path in located.audio_files() if not storage.file_size(path)]
+            for path in missing:
+                note(located, "missing", _NO_AUDIO, path)
+            if with_headers and not missing:
+                check = check or _audio_check(batches.set, located)
+                try:
+                    check.doubts(located.record)
+                except InputError as error:
+                    note(located, "audio", _NO_LOAD, error.message)
+    return (finding for breaches in found.values() for finding in breaches)
+
+
+def _audio_check(each: PlannedSet, located: Located) -> "AudioCheck":
+    from dprep.formats.speech.audio import AudioCheck, Channel
+
+    return AudioCheck(located.shard.manifest.path, Channel.of(each.settings, located.source))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Unpack
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.cache import key_of
 from dprep.formats.manifest import Output, Recipe
+from dprep.formats.speech.audio import Channel
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import (
     JOB,
@@ -31,13 +33,14 @@ from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.parts import Remaining
 from dprep.preprocess.runner.run import run_share
 from dprep.preprocess.runner.threads import available_cores
-from dprep.preprocess.speech.index import IndexTask
+from dprep.preprocess.speech.index import IndexTask, checked_records, checker_for
 from dprep.preprocess.speech.report import SpeechReport, describe
 from dprep.preprocess.speech.schedule import ScheduleTask
 
 _INDEX_MEMORY = 256 * MIB
 # For less than this, starting more processes takes longer than the work.
 _WORTH_PROCESSES = 4 * MIB
+_FIRST_SHARDS, _FIRST_RECORDS = 16, 100
 
 
 class _CatalogTask(Task[SpeechCatalog], frozen=True):
@@ -70,11 +73,24 @@ def build_speech(
     catalog = SpeechCatalog(
         key=key, config=canonical, folder=folder, world_size=world_size, sets=[]
     )
+    plan = StoredPlan.read(folder) if dry_run else None
+    if run.overwrite or (dry_run and not plan):
+        _check_first_records(loaded)
     if dry_run:
-        return describe(plan.catalog if (plan := StoredPlan.read(folder)) else catalog, folder)
+        return describe(plan.catalog if plan else catalog, folder)
     if isinstance(outcome := run_share(_job(loaded, catalog, run), run), Remaining):
         return replace(describe(catalog, folder), remaining=outcome)
     return replace(describe(outcome.contents, folder), built=outcome.tasks_run > 0)
+
+
+def _check_first_records(config: SpeechConfig) -> None:
+    for each in config.sets:
+        for source in each.sources:
+            channel = Channel.of(each.settings, source)
+            for shard in source.shards[:_FIRST_SHARDS]:
+                checker = checker_for(source.type, shard, source.text_field, channel)
+                records = checked_records(Manifest(shard.manifest.path), checker)
+                list(islice(records, _FIRST_RECORDS))
 
 
 def _job(config: SpeechConfig, catalog: SpeechCatalog, run: RunOptions) -> Job[SpeechCatalog]:
@@ -140,6 +156,7 @@ def _stems(sets: list[SetConfig]) -> Iterator[tuple[str, SetConfig]]:
 
 def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[IndexTask]:
     for source_number, source in enumerate(each.sources):
+        channel = Channel.of(each.settings, source)
         for shard_number, shard in enumerate(source.shards):
             checksum, pieces = Manifest(shard.manifest.path).survey()
             if source.type == "lhotse_shar":  # its files are read side by side
@@ -151,6 +168,7 @@ def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[Inde
                     source=source_number,
                     shard=shard_number,
                     manifest_checksum=checksum,
+                    checked_for=f"channel {[*channel]}" if channel else "all channels",
                 )
                 decisive = source.type, source.text_field, shard.identity(), shard.first_audio
                 yield IndexTask(
@@ -161,6 +179,7 @@ def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[Inde
                     part=part,
                     type=source.type,
                     text_field=source.text_field,
+                    channel=channel,
                     shard=shard,
                     piece=piece,
                     donors=donors,

@@ -6,20 +6,20 @@ from typing import Any
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError, excerpt
+from dprep.formats.speech.audio import AudioCheck, Channel
 from dprep.formats.speech.catalog import Shard
 from dprep.formats.speech.manifests import Entry, beside
 from dprep.formats.speech.records import Record
 
 MAX_SECONDS = 1_000_000
-TOLERANCE = 0.5
-"""How many seconds Lhotse lets a manifest and its audio differ by."""
 
 
 class Checker:
     """Its errors name no place: whoever reads the manifest adds that."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, channel: Channel | None = None) -> None:
         self.shard = shard
+        self.audio = AudioCheck(shard.manifest.path, channel)
         self.doubts: Counter[str] = Counter()
         self.first_doubted: dict[str, int] = {}
         self.find_audio = lru_cache(1024)(self._find_audio)
@@ -66,12 +66,3 @@ def seconds(value: Any, key: str, *, may_be_zero: bool = False) -> float:
         f"{key}: expected a number of seconds {least} to {MAX_SECONDS:,}, found {found!s:.70}",
         "Mend or remove the line.",
     )
-
-
-def require_within(start: float, duration: float, audio: float) -> None:
-    if start + duration > audio + TOLERANCE:
-        raise InputError(
-            f"its duration takes it to {start + duration:,.2f} s, "
-            f"but the audio ends at {audio:,.2f} s",
-            "Durations and offsets are in seconds. Mend or remove the line.",
-        )

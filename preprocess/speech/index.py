@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from dprep.formats import npy
 from dprep.formats.errors import DprepError, InputError
 from dprep.formats.manifest import Output
+from dprep.formats.speech.audio import Channel
 from dprep.formats.speech.catalog import Part, Shard, SourceType
 from dprep.formats.speech.manifests import Manifest, Piece
 from dprep.formats.speech.records import encode_record
@@ -25,6 +26,7 @@ class IndexTask(Task[Part], frozen=True):
     part: Part
     type: SourceType
     text_field: str
+    channel: Channel | None
     shard: Shard
     piece: Piece
     donors: list[str]
@@ -35,8 +37,7 @@ class IndexTask(Task[Part], frozen=True):
             if part := self._adopt(context, Output(folder)):
                 context.advance(self.size)
                 return part
-        is_nemo = self.type.startswith("nemo")
-        checker = NemoChecker(self.shard, self.text_field) if is_nemo else LhotseChecker(self.shard)
+        checker = checker_for(self.type, self.shard, self.text_field, self.channel)
         return self._index(context, Manifest(self.shard.manifest.path), checker)
 
     def _adopt(self, context: TaskContext, donor: Output) -> Part | None:
@@ -44,9 +45,11 @@ class IndexTask(Task[Part], frozen=True):
             receipt = Site(donor, "").receipt(self.name, self.fingerprint)
         except DprepError:  # another folder's trouble is not this plan's
             return None
-        if receipt and context.adopt(donor, receipt.files):
-            return msgspec.json.decode(receipt.result, type=Part)
-        return None
+        if not receipt:
+            return None
+        part = msgspec.json.decode(receipt.result, type=Part)
+        fits = part.checked_for == self.part.checked_for
+        return part if fits and context.adopt(donor, receipt.files) else None
 
     def _index(self, context: TaskContext, manifest: Manifest, checker: Checker) -> Part:
         records, offsets_file, durations_file = map(context.create, self.part.files)
@@ -81,13 +84,23 @@ class IndexTask(Task[Part], frozen=True):
         )
 
 
+def checker_for(
+    kind: SourceType, shard: Shard, text_field: str, channel: Channel | None
+) -> Checker:
+    if kind.startswith("nemo"):
+        return NemoChecker(shard, text_field, channel)
+    return LhotseChecker(shard, channel)
+
+
 def checked_records(
     manifest: Manifest, checker: Checker, piece: Piece | None = None
 ) -> Iterator[tuple[bytes, float] | None]:
     """Each entry's record and duration, or None if it is marked to be left out."""
     for line, entry in manifest.entries(piece):
         try:
-            checked = checker.check(line, entry)
+            if checked := checker.check(line, entry):
+                for about in sorted(checker.audio.doubts(checked[0])):
+                    checker.doubt(line, about)
             yield checked and (encode_record(checked[0]), checked[1])
         except DprepError as error:
             raise type(error)(f"{manifest.place(line)}: {error.message}", error.cure) from error

@@ -11,10 +11,11 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.speech.archives import tar_members
+from dprep.formats.speech.audio import Channel, require_within
 from dprep.formats.speech.catalog import Shard
 from dprep.formats.speech.manifests import MAX_LINE, Entry, Manifest, audio_sources, data_cuts
 from dprep.formats.speech.records import Member, Record
-from dprep.preprocess.speech.checking import Checker, require_within, seconds
+from dprep.preprocess.speech.checking import Checker, seconds
 
 _CutType = Literal["MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut"]
 _Field = tuple[str, Any, Member | None]
@@ -69,8 +70,8 @@ class _Cut(Struct):
 
 
 class LhotseChecker(Checker):
-    def __init__(self, shard: Shard) -> None:
-        super().__init__(shard)
+    def __init__(self, shard: Shard, channel: Channel | None = None) -> None:
+        super().__init__(shard, channel)
         self._fields = {
             name: (_tar_field if ".tar" in os.path.basename(file.path) else _json_field)(
                 name, file.path

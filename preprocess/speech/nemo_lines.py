@@ -7,10 +7,11 @@ from typing import Any
 
 from dprep.formats.errors import InputError, excerpt, list_choices
 from dprep.formats.speech.archives import Header, TarMember, audio_header, tar_members
+from dprep.formats.speech.audio import TOLERANCE, Channel, require_within
 from dprep.formats.speech.catalog import Shard
 from dprep.formats.speech.manifests import Entry
 from dprep.formats.speech.records import Member, Record, Span
-from dprep.preprocess.speech.checking import TOLERANCE, Checker, require_within, seconds
+from dprep.preprocess.speech.checking import Checker, seconds
 
 _WHOLE_MEMBER = 0.2
 """NeMo takes a tar's member whole if the line's duration is this near to its own."""
@@ -19,10 +20,10 @@ _SEGMENT = re.compile(r"(.+)-sub\d+(\.\w+)?")
 
 
 class NemoChecker(Checker):
-    def __init__(self, shard: Shard, text_field: str) -> None:
-        super().__init__(shard)
+    def __init__(self, shard: Shard, text_field: str, channel: Channel | None = None) -> None:
+        super().__init__(shard, channel)
         self._text_field = text_field
-        self._header = lru_cache(1024)(audio_header)
+        self._member_header = lru_cache(1024)(audio_header)
         self._tars: dict[str, dict[str, TarMember]] = {}
 
     def check(self, line: int, entry: Entry) -> tuple[Record, float] | None:
@@ -50,8 +51,9 @@ class NemoChecker(Checker):
         if (rate := entry.get("sampling_rate")) is not None:
             span = _as_stated(rate, offset, duration)
         else:
-            span = _cut(header := self._header(path), offset, duration)
-            if offset is None and duration < header.samples / header.sampling_rate - TOLERANCE:
+            header = self.audio.header(path) or audio_header(path)  # which says why it cannot
+            span = _cut(header, offset, duration)
+            if offset is None and duration < header.duration - TOLERANCE:
                 self.doubt(line, "a duration shorter than the audio, which NeMo loads whole")
         return Record(line, entry, span, []), span.duration
 
@@ -73,8 +75,8 @@ class NemoChecker(Checker):
             member = self._tars[key].get(segment[1] + (segment[2] or ""))
         if member is None:
             raise InputError(f"the audio {name} is not in {path}", "Remove the line, or add it.")
-        header = self._header(path, member)
-        whole = abs(duration - header.samples / header.sampling_rate) < _WHOLE_MEMBER
+        header = self._member_header(path, member)
+        whole = abs(duration - header.duration) < _WHOLE_MEMBER
         span = _cut(header, None if whole else offset, duration)
         return Record(line, entry, span, [Member(key, *member)]), span.duration
 
@@ -87,7 +89,7 @@ def _misspelt(keys: tuple[str, ...]) -> list[tuple[str, str]]:
 
 
 def _as_stated(rate: Any, offset: float | None, duration: float) -> Span:
-    """A line that states its sampling rate is trusted, and its audio is not opened."""
+    """The cut as the line gives it. Loading puts it into its file, with `in_file`."""
     if type(rate) not in (int, float) or not 1 <= rate < 2**31 or rate % 1:
         raise InputError(f"sampling_rate: expected a whole number, found {excerpt(str(rate))}")
     rate = int(rate)

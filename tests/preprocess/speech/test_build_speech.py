@@ -104,7 +104,7 @@ def test_ranks_share_no_cut_of_a_blend_and_only_an_upsampled_one_repeats(tmp_pat
         draws = Counter(flat(steps[start:end]))
         assert sum(map(len, ranks)) == len(draws)
         assert {(text[0], n) for text, n in draws.items()} == {("a", 1), ("b", 3), ("b", 4)}
-    assert not report.warnings
+    assert all("taken on trust" in warning for warning in report.warnings)
     assert inspect(report.path, verify=True).verify.ok
 
 

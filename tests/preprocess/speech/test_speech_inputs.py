@@ -3,9 +3,13 @@
 import gzip
 import json
 import re
+from functools import cache
+from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
+from dprep.cli import speech
 from dprep.formats.errors import InputError
 from dprep.formats.speech.manifests import Manifest
 from dprep.preprocess import build_speech
@@ -20,15 +24,26 @@ from tests.speech_support import (
 )
 from tests.support import write
 
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
 
-def build(folder, **source):
+
+@cache
+def flags_of_build():
+    command = get_command(speech.app)
+    return {flag for parameter in command.params for flag in parameter.opts}
+
+
+def build(folder, *, dry_run=False, **source):
     train = {key: str(value) for key, value in source.items()} | {"batch_size": 2}
-    return build_speech(speech_config(folder, train_ds=train), 1)
+    return build_speech(speech_config(folder, train_ds=train), 1, dry_run=dry_run)
 
 
 def refused(folder, message, **source):
-    with pytest.raises(InputError, match=message):
-        build(folder, **source)
+    """By the run and its dry run alike, with a cure whose flags the command takes."""
+    for dry_run in (True, False):
+        with pytest.raises(InputError, match=message) as raised:
+            build(folder, dry_run=dry_run, **source)
+        assert {*FLAG.findall(raised.value.cure)} <= flags_of_build()
     assert not list(folder.glob("cache/*/manifest.json"))
 
 
@@ -76,6 +91,37 @@ def test_a_bad_line_is_named(tmp_path, change, message):
     bad = change if isinstance(change, bytes) else json.dumps(second | change).encode()
     path = write(tmp_path / "m.json", json.dumps(first).encode() + b"\n\n" + bad)
     refused(tmp_path, f"{re.escape(str(path))}, line 3: {message}", manifest_filepath=path)
+
+
+def test_the_command_takes_every_flag_that_speech_names():
+    root = Path(speech.__file__).parents[1]
+    files = [path for path in root.glob("*/speech/*.py") if path.name != "report.py"]
+    named = {flag for path in files for flag in FLAG.findall(path.read_text())}
+    assert {"--overwrite"} <= named <= flags_of_build()
+
+
+def test_a_dry_run_reads_every_source_and_writes_nothing(tmp_path, dprep):
+    first, second = recorded(tmp_path, 2)
+    (tmp_path / second["audio_filepath"]).unlink()
+    good, bad = (write_lines(tmp_path / f"{n}.json", [e]) for n, e in enumerate([first, second]))
+    config = speech_config(
+        tmp_path,
+        train_ds={"manifest_filepath": str(good), "batch_size": 1},
+        test_ds={"manifest_filepath": f"{tmp_path}/{{0,1}}.json", "batch_size": 1},
+    )
+    ran = dprep("speech", "build", config, "--world-size", 1, "--dry-run")
+    assert ran.code == 1
+    assert f"{bad}, line 1: the audio file" in ran.err
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_plan_survives_an_overwrite_that_fails_on_its_first_records(tmp_path):
+    lines = recorded(tmp_path, 2)
+    plan = build(tmp_path, manifest_filepath=write_lines(tmp_path / "m.json", lines)).path
+    (tmp_path / lines[1]["audio_filepath"]).unlink()
+    with pytest.raises(InputError, match="line 2: the audio file"):
+        build_speech(tmp_path / "speech.yaml", 1, overwrite=True)
+    assert flat(planned_texts(plan)) == [line["text"] for line in lines]
 
 
 def test_marked_lines_are_counted_and_odd_ones_are_told(tmp_path):
