@@ -6,7 +6,14 @@ from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_disk, describe_remaining, stage_rows, table
+from dprep.cli.output import (
+    Console,
+    describe_disk,
+    describe_remaining,
+    nanotron_row,
+    stage_rows,
+    table,
+)
 from dprep.cli.parsing import INPUT, OUTPUT, flag
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.choices import ConvertFormat, RunFlags
@@ -87,6 +94,7 @@ def describe(report: "ConversionReport") -> str:
     rows: list[tuple[str, object]] = [
         ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
         ("tokenizer", report.tokenizer),
+        nanotron_row(report.tokenizer_name_or_path),
         ("format", ", ".join(filter(None, (report.format, report.dtype)))),
         ("tensors", ", ".join(report.tensors) if report.tensors != ["input_ids"] else None),
     ]

@@ -95,7 +95,7 @@ def command(
     if html is not None:
         from dprep.preprocess.page.page import page_path
 
-        page_path(html)  # before hours of verifying
+        page_path(html, path)  # before hours of verifying
 
     shown: Shown
     sound = True

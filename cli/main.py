@@ -62,7 +62,7 @@ def run(arguments: list[str]) -> int:
             console.fail(DprepError("interrupted", "Run the same command to resume."))
         return stop.code if isinstance(stop.code, int) else 1
     except MemoryError:
-        console.fail(DprepError("out of memory", "Lower --workers, and run the command again."))
+        console.fail(DprepError("out of memory", "Use fewer workers, or a larger machine."))
         return 1
     except UsageError as error:
         console.fail(without_credentials(error))
@@ -77,7 +77,20 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
+def _open_closed_streams() -> None:
+    """Otherwise a shard could be given a closed stream's descriptor, and with it stray messages."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, nowhere := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(nowhere.fileno(), True)
+
+
 def main() -> NoReturn:
+    _open_closed_streams()
+    if sys.getfilesystemencoding() == "ascii" and not sys.flags.ignore_environment:
+        # Only a new interpreter can name the files that an ASCII locale cannot spell.
+        os.environ.setdefault("PYTHONIOENCODING", "ascii")
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     process.tune()
     code = run(sys.argv[1:])
     with suppress(OSError):

@@ -1,6 +1,7 @@
 """`dprep megatron`."""
 
 import shlex
+from typing import Any
 
 import typer
 
@@ -16,11 +17,19 @@ from dprep.preprocess.megatron.flags import MegatronTokenizer
 app = App("Stand in for Megatron's tools, with their flags and bytes.")
 
 
+def _console(parser: megatron_flags.Parser, flags: dict[str, Any]) -> Console:
+    """Takes the flags that concern printing."""
+    console = Console(flags.pop("json"), flags.pop("quiet"))
+    for warning in parser.repeats():
+        console.warn(warning)
+    return console
+
+
 @app.command(**parsed_by(megatron_flags.preprocess_data))
 def preprocess_data(context: typer.Context) -> None:
     """Stand in for Megatron's tools/preprocess_data.py."""
-    flags = vars(megatron_flags.preprocess_data().parse_args(context.args))
-    console = Console(flags.pop("json"), flags.pop("quiet"))
+    parser = megatron_flags.preprocess_data()
+    console = _console(parser, flags := vars(parser.parse_args(context.args)))
     tokenizer = MegatronTokenizer.taken_from(flags)
     report = preprocess.preprocess_data(**flags, tokenizer=tokenizer, progress=console.progress())
     outputs = report.outputs.values()
@@ -33,8 +42,8 @@ def preprocess_data(context: typer.Context) -> None:
 @app.command(**parsed_by(megatron_flags.merge_datasets))
 def merge_datasets(context: typer.Context) -> None:
     """Stand in for Megatron's tools/merge_datasets.py."""
-    flags = vars(megatron_flags.merge_datasets().parse_args(context.args))
-    console = Console(flags.pop("json"), flags.pop("quiet"))
+    parser = megatron_flags.merge_datasets()
+    console = _console(parser, flags := vars(parser.parse_args(context.args)))
     report = preprocess.merge_datasets(**flags, progress=console.progress())
     console.result(report, convert.describe(report), report.warnings)
 
@@ -42,9 +51,8 @@ def merge_datasets(context: typer.Context) -> None:
 @app.command(**parsed_by(megatron_flags.prepare_cache))
 def prepare_cache(context: typer.Context) -> None:
     """Build the index cache that pretrain_gpt.py would."""
-    own, theirs = megatron_flags.prepare_cache().parse_known_args(context.args)
-    flags = vars(own)
-    console = Console(flags.pop("json"), flags.pop("quiet"))
+    own, theirs = (parser := megatron_flags.prepare_cache()).parse_known_args(context.args)
+    console = _console(parser, flags := vars(own))
     report = preprocess.prepare_cache(theirs, **flags, progress=console.progress())
     title = "Would fill" if not report.complete else "Filled" if report.built else "Cached:"
     facts = [

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -37,7 +38,9 @@ def show_highlighted(text: str, spans: Iterable[tuple[int, int]]) -> None:
 
 def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    # A job must not die because nobody reads its progress any more.
+    with suppress(OSError) if stream is sys.stderr else nullcontext():
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def table(rows: Iterable[tuple[str, object]]) -> str:
@@ -73,6 +76,10 @@ def stage_rows(stages: Iterable["StagePreview"]) -> list[tuple[str, object]]:
         )
         for stage in stages
     ]
+
+
+def nanotron_row(tokenizer: str | None) -> tuple[str, object]:
+    return "nanotron", tokenizer and f"set tokenizer_name_or_path: {tokenizer}"
 
 
 def cache_title(path: str, *, built: bool, kept: bool) -> str:

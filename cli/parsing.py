@@ -9,7 +9,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from dprep.formats.errors import UsageError, excerpt
+from dprep.cli.output import Console
+from dprep.formats.errors import UsageError, excerpt, repeated_flag
 from dprep.formats.units import parse_count
 
 INPUT, OUTPUT, RUNNING, PRINTING = "Input", "Output", "Running", "Printing"
@@ -23,7 +24,23 @@ class Command(TyperCommand):
         for parameter in self.get_params(ctx):
             _pass_plain_values(parameter)
         with _own_errors(ctx):
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args[:])
+        if not ctx.resilient_parsing:
+            self._warn_of_repeats(ctx, args)
+        return rest
+
+    def _warn_of_repeats(self, ctx: Any, args: list[str]) -> None:
+        """The last value wins, since scripts rely on that. A second parse keeps them all."""
+        parser = self.make_parser(ctx)
+        single: list[Any] = [p for p in self.params if p.opts[0][0] == "-" and not p.multiple]
+        for option in single:
+            action = "append_const" if option.is_flag else "append"
+            for names in (option.opts, option.secondary_opts):
+                parser.add_option(option, names, option.name, action, const=names)
+        given = parser.parse_args(args[:])[0]
+        for option in single:
+            if len(set(map(str, given.get(option.name, ())))) > 1:
+                Console().warn(repeated_flag("/".join([option.opts[0], *option.secondary_opts])))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]

@@ -6,11 +6,19 @@ from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, describe_disk, describe_remaining, share_of, stage_rows, table
+from dprep.cli.output import (
+    Console,
+    describe_disk,
+    describe_remaining,
+    nanotron_row,
+    share_of,
+    stage_rows,
+    table,
+)
 from dprep.cli.parsing import INPUT, OUTPUT, count, flag
 from dprep.formats.corpus.records import InputFormat, TextUnit
 from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import RunFlags, SpecialTokens, TokenFormat
+from dprep.preprocess.choices import ChatTokenizer, RunFlags, SpecialTokens, TokenFormat
 
 if TYPE_CHECKING:
     from dprep.preprocess.tokenizing.report import Preview, TokenizeReport
@@ -70,6 +78,14 @@ def command(
         str | None,
         flag(CHAT, "For a template that asks the date.", takes="YYYY-MM-DD", default="today"),
     ] = None,
+    chat_tokenizer: Annotated[
+        ChatTokenizer | None,
+        flag(
+            CHAT,
+            "Whose ids to give, where transformers rebuilds a saved tokenizer.",
+            default="transformers, if it is installed",
+        ),
+    ] = None,
     format: Annotated[TokenFormat, flag(OUTPUT, "The format of the shards.")] = "megatron",
     dtype: options.DtypeFlag = None,
     shard_size: options.ShardSize = "4GB",
@@ -108,6 +124,7 @@ def command(
         chat=chat,
         chat_template=chat_template,
         chat_date=chat_date,
+        chat_tokenizer=chat_tokenizer,
         fast=fast,
         format=format,
         dtype=dtype,
@@ -129,6 +146,7 @@ def describe(report: "TokenizeReport") -> str:
     shared = [
         ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
         ("tokenizer", f"{report.tokenizer}, adding {' and '.join(added) or 'no BOS or EOS'}"),
+        nanotron_row(report.tokenizer_name_or_path),
         ("engine", report.engine + (f", since {report.engine_note}" if report.engine_note else "")),
     ]
     if report.plan:

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from types import ModuleType
@@ -76,6 +76,28 @@ def extra_needed(extra: str) -> Iterator[None]:
         ) from error
 
 
+def respell(text: str, flags: Mapping[str, str | None]) -> str:
+    """Advice from shared code in one command's flags. A sentence with one that is None goes."""
+    for flag, own in flags.items():
+        word = rf"(?<![\w'/-]){flag}(?![\w-])"
+        sentences = re.split(r"(?<=\.) (?=[A-Z])", text)
+        text = " ".join(s for s in sentences if own is not None or not re.search(word, s))
+        text = re.sub(word, own or "", text)
+    return text
+
+
+@contextmanager
+def respelt(flags: Mapping[str, str | None]) -> Iterator[None]:
+    """The same for the errors of a block or a function. Only a cure loses sentences."""
+    try:
+        yield
+    except DprepError as error:
+        error.message = respell(error.message, {flag: own for flag, own in flags.items() if own})
+        error.cure = respell(error.cure, flags)
+        error.args = error.message, error.cure
+        raise
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     with extra_needed(extra):
         return importlib.import_module(module)
@@ -89,6 +111,10 @@ def harmless(text: str) -> str:
 def excerpt(text: str, limit: int = 60) -> str:
     """Quote the start of a user's text for a message."""
     return repr(text) if len(text) <= limit else f"{text[:limit]!r}..."
+
+
+def repeated_flag(flag: str) -> str:
+    return f"{flag} is given more than once, and only the last counts"
 
 
 def list_choices(wanted: str, present: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ from dprep.formats.inputs import InputFile
 from dprep.formats.text import decode_text
 
 FORMAT_VERSION = 1
+MEGATRON_CACHE_JOB = "megatron prepare-cache"
 _HEAD_BYTES = 128
 _SMALL_BYTES = 1 << 20
 _REORDERED = re.compile(r'\W*"(contents|files|fingerprint|recipe|outputs|result|stamp|tasks)"')
@@ -61,14 +62,18 @@ class Plan(Struct, kw_only=True):
     recipe: Recipe
     tasks: int
     outputs: list[str]
-    """Every name that the job may write, so that files without a receipt are known as ours."""
+    """Every name that the job may write."""
 
 
 class Receipt(Struct, kw_only=True):
     format_version: int
     fingerprint: str
     files: list[OutputFile]
-    result: Raw
+    result: Raw = Raw(b"null")
+
+    @classmethod
+    def read(cls, path: str) -> "Receipt | None":
+        return _read(path, cls)
 
 
 class Manifest(Struct, Generic[Contents], kw_only=True):
@@ -106,6 +111,10 @@ class Output(Struct, frozen=True):
         return self.path(f"{self.state}/receipts")
 
     @property
+    def written_folder(self) -> str:
+        return self.path(f"{self.scratch}/written")
+
+    @property
     def staging_folder(self) -> str:
         return self.path(f"{self.state}/staging")
 
@@ -121,6 +130,12 @@ class Output(Struct, frozen=True):
     def is_scratch(self, name: str) -> bool:
         return name.startswith(f"{self.scratch}/")
 
+    def is_hidden(self, name: str) -> bool:
+        return name.startswith(f"{self.state}/")
+
+    def written_path(self, task: str) -> str:
+        return os.path.join(self.written_folder, f"{task}.json")
+
     def receipt_path(self, task: str) -> str:
         return os.path.join(self.receipts_folder, f"{task}.json")
 
@@ -132,7 +147,7 @@ class Output(Struct, frozen=True):
         return stamp.encode() in (storage.read_if_present(self.plan_path, _HEAD_BYTES) or b"")
 
     def read_receipt(self, task: str) -> Receipt | None:
-        return _read(self.receipt_path(task), Receipt)
+        return Receipt.read(self.receipt_path(task))
 
     def read_manifest(self) -> Manifest[Raw] | None:
         return _read(self.path(self.manifest), Manifest[Raw])
@@ -167,10 +182,13 @@ class Output(Struct, frozen=True):
             if plan is not None:
                 raise
             return None
-        if manifest is None and plan is not None:
+        # A Megatron cache may keep its plan here, but never its manifest.
+        elsewhere = plan and (plan.recipe.job, self) == (MEGATRON_CACHE_JOB, Output(self.folder))
+        if manifest is None and plan is not None and not elsewhere:
+            command = plan.recipe.job.partition(" --")[0]
             done = len(storage.list_folder(self.receipts_folder))
             raise OutputError(
-                f"{self.folder} holds an unfinished {plan.recipe.job} job: "
+                f"{self.folder} holds an unfinished {command} job: "
                 f"{done:,} of {plan.tasks:,} tasks are done, and there is no manifest",
                 "Run the same command again to finish it.",
             )

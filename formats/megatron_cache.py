@@ -18,11 +18,11 @@ from dprep.formats import npy, storage
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.findings import Finding
-from dprep.formats.manifest import Output
+from dprep.formats.manifest import MEGATRON_CACHE_JOB, Output
 from dprep.formats.units import MIB, format_size
 
 GPT, BLENDED = "GPTDataset", "BlendedDataset"
-JOB = "megatron prepare-cache"
+JOB = MEGATRON_CACHE_JOB
 DESCRIPTION = "description.txt"
 STEERED_MARK = "dprep-steered.txt"
 """Marks a cache whose training arrays hold another order than Megatron would build."""

@@ -10,6 +10,7 @@ from dprep.preprocess.progress import Progress
 
 PathLike = str | os.PathLike[str]
 
+ChatTokenizer = Literal["transformers", "saved"]
 ConvertFormat = Literal["megatron", "nanotron", "fengshen", "jsonl"]
 CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]

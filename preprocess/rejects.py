@@ -1,7 +1,7 @@
 """Records that were left out, and the limit on how many may be."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -34,9 +34,23 @@ class RejectPolicy(Struct, frozen=True):
             return rejected == 0
         return self.max_errors is None or rejected <= self.max_errors
 
-    def refuse(self, rejected: int, place: str, reject: Reject, noun: str = "record") -> NoReturn:
-        """For the reject that is one more than `allows` does."""
-        problem = _placed(place, reject.reason)
+    def admit(
+        self,
+        context: TaskContext,
+        rejected: int,
+        place: Callable[[], str],
+        reject: Reject,
+        noun: str = "record",
+    ) -> None:
+        """Raise if a task's latest reject is one too many. Finding its place may be slow."""
+        if not context.first_reject:
+            context.first_reject = lambda: InputError(
+                f"every {noun} read was rejected. The first:\n{_placed(place(), reject.reason)}",
+                reject.cure,
+            )
+        if self.allows(rejected):
+            return
+        problem = _placed(place(), reject.reason)
         if self.on_error == "skip":
             self.check_total(rejected, problem)
         skip = "the rest of the file" if reject.ends_file else f"such {noun}s"

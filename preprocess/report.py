@@ -1,13 +1,12 @@
 """What every job that turns inputs into an output says, before its work and after it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.inputs import repeated
 from dprep.formats.manifest import Output
 from dprep.formats.units import count_of, format_size
 from dprep.preprocess.rejects import RejectPolicy
@@ -102,15 +101,6 @@ class JobReport(Struct, frozen=True, kw_only=True):
         if losses.rejected:
             warnings.append(f"{count_of(losses.rejected, noun)} rejected: see {file}")
         return replace(self, rejected=losses.rejected, rejects_file=file).warned(*warnings)
-
-
-def input_warnings(read: Iterable[str], notes: Sequence[str] = ()) -> list[str]:
-    """Of the files that are read, and those that are passed over as notes."""
-    files = {
-        "left out, as notes on the data": notes,
-        "read more than once, so their data repeats": repeated(read),
-    }
-    return [f"{what}: {name_files(paths)}" for what, paths in files.items() if paths]
 
 
 def disk_warnings(needed: int, free: int) -> list[str]:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dprep.cli.main import run
+from tests.cures import check_output, cures_name_own_flags, wrong_cures  # noqa: F401
 from tests.support import prose, write
 
 settings.register_profile(
@@ -40,7 +41,9 @@ def dprep(capsys):
 
     def invoke(*arguments):
         capsys.readouterr()
-        return Ran(run([str(argument) for argument in arguments]), *capsys.readouterr())
+        ran = Ran(run(words := [str(argument) for argument in arguments]), *capsys.readouterr())
+        check_output(words, ran.err)
+        return ran
 
     return invoke
 

@@ -11,8 +11,8 @@ _AGREEING = {("json", "jsonl"), ("tsv", "tsv-raw")}
 """A claim, and a format that commonly goes under it: C4's JSON Lines are named `.json`."""
 
 
-def doubts(sources: Sequence[Source], options: ReadOptions) -> dict[str, list[str]]:
-    """Each doubt, and the files that raise it."""
+def doubts(sources: Sequence[Source], options: ReadOptions, cure: str = "") -> dict[str, list[str]]:
+    """Each doubt, and the files that raise it. `cure` follows a guessed format."""
     found: dict[str, list[str]] = {}
     mixed = any(source.format != "text" for source in sources)
     for source in sources:
@@ -20,7 +20,7 @@ def doubts(sources: Sequence[Source], options: ReadOptions) -> dict[str, list[st
             continue
         if not options.input_format and _is_surprising(source, mixed):
             name = "plain text" if source.format == "text" else source.format
-            doubt = f"--input-format was not given, so read as {name}, which may not be meant"
+            doubt = f"read as {name}, which may not be meant{cure}"
             found.setdefault(doubt, []).append(source.file.path)
         if source.open_ended:
             doubt = "an Arrow stream without an end marker may have lost its last batches"

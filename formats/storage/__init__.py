@@ -147,6 +147,15 @@ def make_folder(folder: str) -> None:
         local.make_folder(folder)
 
 
+def require_writable(folder: str) -> None:
+    """Raise if it could be neither written to nor made."""
+    if not is_url(folder):
+        while not os.path.lexists(folder):
+            folder = os.path.dirname(folder)
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+            raise StorageError(f"{folder} is not a folder that you can write to", "Choose another.")
+
+
 def link(existing: str, path: str) -> bool:
     """Give a file a second name, if the file system can."""
     return not (is_url(existing) or is_url(path)) and local.link(existing, path)

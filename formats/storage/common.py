@@ -16,7 +16,7 @@ _NO_SPACE = "Free some space, then run the same command: it resumes."
 _CURES = {
     errno.ENOSPC: _NO_SPACE,
     errno.EDQUOT: _NO_SPACE,
-    errno.EFBIG: "Raise the limit on file size (ulimit -f), or lower --shard-size.",
+    errno.EFBIG: "Raise the limit on file size (ulimit -f), or write smaller shards.",
     errno.EACCES: "Check its permissions.",
     errno.EROFS: "Choose a folder that can be written to.",
     errno.ENOENT: "Check the path.",

@@ -63,14 +63,16 @@ class StagedFile:
     a truncated object when a write to it fails.
     """
 
-    def __init__(self, path: str, staging_folder: str) -> None:
+    def __init__(self, path: str, staging_folder: str | None) -> None:
+        """Without a folder, it can only be discarded."""
         self.path = path
         self.size = 0
         self.checksum = Checksum()
         self._flushed = 0
         self._start_pending = False
         self._file: IO[bytes]
-        self._temporary = None if is_url(path) else os.path.join(staging_folder, uuid.uuid4().hex)
+        folder = None if is_url(path) else staging_folder
+        self._temporary = folder and os.path.join(folder, uuid.uuid4().hex)
         self._place = path if self._temporary else f"{path} by way of {tempfile.gettempdir()}"
         with explained("write", self._place):
             # A nameless file leaves nothing behind on a machine where its process is killed.

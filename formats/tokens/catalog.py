@@ -75,6 +75,8 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     special_tokens: dict[str, Count] = {}
     """How often the text of each special token was met inside documents."""
     special_tokens_parsed: bool = False
+    doubled: dict[str, Count] = {}
+    """How many texts already had the `BOS`, or the `EOS`, that was added to them."""
     cut_short: list[str]
     """The input files that could not be read to their end."""
     rejects_file: str | None

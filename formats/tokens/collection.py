@@ -47,7 +47,7 @@ class Provenance:
 
     def open(self, prefix: str) -> TokenStore:
         store, shard = registry.open_store(prefix, self.catalog.format), self.shards[prefix]
-        cure = "Run the command that wrote it again, with --overwrite."
+        cure = "Delete that shard's files, and run the command that wrote them again."
         expected = shard.documents, shard.tokens, self.catalog.dtype
         if (found := (store.documents, store.tokens, store.dtype.name)) != expected:
             raise DamagedError(

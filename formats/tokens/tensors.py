@@ -52,7 +52,7 @@ def other_tensors(place: str, prefixes: Iterable[str], wanted: str) -> InputErro
     found = [os.path.basename(prefix) + ".bin" for prefix in prefixes]
     return InputError(
         f"{place} has Fengshen files that are not of the tensor {wanted}: {', '.join(found[:6])}",
-        "Name the tensors: to `dprep convert` with --tensor, the tokens first. "
+        "Name the tensors: as in `dprep convert --tensor NAME`, the tokens first. "
         "Elsewhere, name one tensor's files, as in '*_NAME.bin'.",
     )
 

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
@@ -12,7 +13,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError, UsageError, extra_needed, list_choices
 from dprep.formats.random_access import RandomAccess
-from dprep.formats.tokens.collection import ShardFinder
+from dprep.formats.tokens.collection import ShardFinder, nested_warnings
 from dprep.formats.tokens.fengshen import MASK, TOKENS
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Lookup, TokenStore
@@ -44,6 +45,8 @@ class MMapIndexDataset(Dataset[Row]):
             raise UsageError("input_tensor_name is empty", "Name a tensor, such as input_ids.")
         finder = ShardFinder(*names)
         prefixes = [prefix for path in paths for prefix in finder.prefixes(storage.absolute(path))]
+        for warning in nested_warnings(map(storage.absolute, paths)):
+            warnings.warn(warning, stacklevel=2)
         self._shards = [_open_shard(prefix, names, finder) for prefix in prefixes]
         self._firsts = [0, *accumulate(s[names[0]].store.documents for s in self._shards)]
         self._files = RandomAccess()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Unpack
 
 from dprep.formats import storage
-from dprep.formats.errors import UsageError
+from dprep.formats.errors import UsageError, respelt
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.nanotron import doubt_name, refuse_other_shards
 from dprep.formats.units import parse_size
@@ -21,11 +21,12 @@ from dprep.preprocess.converting.job import build_job
 from dprep.preprocess.converting.plan import Request, plan_conversion
 from dprep.preprocess.converting.report import ConversionReport, carry_out
 from dprep.preprocess.rejects import RejectPolicy
-from dprep.preprocess.runner.claim import own_files
+from dprep.preprocess.runner.claim import written_in
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 
 
+@respelt({"--text-key": "--tensor", "--input-format": None})
 def convert(
     inputs: PathLike | Iterable[PathLike],
     output: PathLike,
@@ -67,7 +68,7 @@ def convert(
     job = build_job(request, work, (seed or 0) if shuffle else None, run)
     if format == "nanotron":
         work.warnings.extend(doubt_name(work.identity.name))
-        refuse_other_shards(request.output.folder, own_files(request.output))
+        refuse_other_shards(request.output.folder, written_in(request.output))
     report = ConversionReport.planned(
         request.output.folder, format, work.target, work.identity, work.files, work.warnings
     )

@@ -67,7 +67,8 @@ def build_job(request: Request, work: Conversion, seed: int | None, run: RunOpti
     ]
     stages.append(Stage("convert", writers, threads, memory, request.policy.watch(_rejected)))
     summary = _summary(request, work, names, [t.name for s in stages[:-1] for t in s.tasks])
-    return Job(_recipe(request, work, target, seed), request.output, stages, summary)
+    recipe, tokenizer = _recipe(request, work, target, seed), request.tokenizer
+    return Job(recipe, request.output, stages, summary, [tokenizer.name] if tokenizer else ())
 
 
 def _sorters(

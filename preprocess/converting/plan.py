@@ -13,7 +13,7 @@ from dprep.formats import storage
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
 from dprep.formats.errors import InputError, UsageError, excerpt, list_choices
-from dprep.formats.inputs import InputFile, identify
+from dprep.formats.inputs import Found, InputFile, identify
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import OriginFile
 from dprep.formats.tokens.choices import TokenFormat
@@ -26,10 +26,10 @@ from dprep.preprocess.converting.records import RecordFeed, find_tensors
 from dprep.preprocess.converting.rows import IdRange
 from dprep.preprocess.converting.shards import OriginFiles, ShardFeed, Slice
 from dprep.preprocess.converting.target import ShardTarget
+from dprep.preprocess.inputs import input_warnings
 from dprep.preprocess.mixing import stray_warnings
 from dprep.preprocess.rejects import RejectPolicy
-from dprep.preprocess.report import input_warnings, name_files
-from dprep.preprocess.runner.claim import own_files
+from dprep.preprocess.report import name_files
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizing.plan import find_sources, refuse_unreadable
 
@@ -130,7 +130,7 @@ def _from_records(request: Request) -> Conversion:
     reading = ReadOptions(
         max_record_size=request.max_record_size, record_keys=tuple(request.tensors) or (TOKENS,)
     )
-    sources, warnings = find_sources(request.places, reading, own_files(request.output))
+    sources, warnings = find_sources(request.places, reading, request.output, "convert")
     if request.policy.on_error == "fail":
         refuse_unreadable(sources)
     pieces = [Piece(source, number, 0, source.file.size) for number, source in enumerate(sources)]
@@ -170,7 +170,7 @@ def _doubts(request: Request, prefixes: list[str], shards: dict[str, Opened]) ->
     stores = [shard.store for shard in shards.values()]
     if floats := next((store for store in stores if store.dtype.kind == "f"), None):
         raise InputError(f"{floats.data_path} holds {floats.dtype.name} values, not token ids")
-    yield from input_warnings(shards[prefix].store.data_path for prefix in prefixes)
+    yield from input_warnings([Found(shards[p].store.data_path, False, None) for p in prefixes])
     split = [store.data_path for store in stores if store.sequences > store.documents]
     if split and request.format not in ("megatron", None):
         yield f"{request.format} has no sentences, so those of {name_files(split)} are joined"

@@ -51,6 +51,7 @@ class RecordFeed(Struct, frozen=True, tag=True):
                 )
                 for reject in sorted(records.rejects):
                     self._reject(piece, lines + reject.line, reject, context, tally)
+                context.records_kept += len(rows)
                 yield rows
                 lines += records.span
                 context.advance(reader.consumed - reported)
@@ -99,8 +100,8 @@ class RecordFeed(Struct, frozen=True, tag=True):
     ) -> None:
         path = piece.source.file.path
         tally.rejected += 1
-        if not self.policy.allows(tally.rejected):
-            self.policy.refuse(tally.rejected, f"{path}, {piece.source.numbering} {line}", reject)
+        place = f"{path}, {piece.source.numbering} {line}"
+        self.policy.admit(context, tally.rejected, lambda: place, reject)
         tally.cut_short += [path] * reject.ends_file
         save(context, self.rejects_file, SavedReject(path, line, reject.reason, reject.record))
 

@@ -12,6 +12,7 @@ from dprep.preprocess.converting.target import ShardTarget
 from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.report import JobPreview, JobReport
 from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.runner.trial import try_first_records
 
 
 class ConversionReport(JobReport, frozen=True, kw_only=True):
@@ -19,6 +20,8 @@ class ConversionReport(JobReport, frozen=True, kw_only=True):
     dtype: str | None
     tensors: list[str]
     tokenizer: str | None
+    tokenizer_name_or_path: str | None = None
+    """What nanotron's config must say, since it is compared with the shards' metadata."""
     documents: int = 0
     tokens: int = 0
     shards: int = 0
@@ -40,6 +43,7 @@ class ConversionReport(JobReport, frozen=True, kw_only=True):
             dtype=None if format == "jsonl" else target.layout.dtype,
             tensors=target.names,
             tokenizer=identity.name,
+            tokenizer_name_or_path=identity.name if format == "nanotron" else None,
             files=len(files),
             input_bytes=sum(file.size for file in files),
             warnings=warnings,
@@ -55,6 +59,8 @@ def carry_out(
     dry_run: bool,
     policy: RejectPolicy | None = None,
 ) -> ConversionReport:
+    if dry_run:
+        try_first_records(job)
     if dry_run or output_bytes * len(job.stages) > storage.free_bytes(job.output.folder):
         plan = JobPreview.of(job, run, output_bytes)
         report = report.warned(*plan.warnings())

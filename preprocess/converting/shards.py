@@ -129,5 +129,5 @@ class _Checksums:
             ):
                 raise DamagedError(
                     f"{path}: its checksum is not the one in its manifest",
-                    "Copy it again, or run the command that wrote it with --overwrite.",
+                    "Copy it again, or delete it and run the command that wrote it again.",
                 )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.criteo.catalog import CriteoCatalog
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
-from dprep.formats.errors import UsageError
+from dprep.formats.errors import UsageError, respelt
 from dprep.formats.manifest import Output
 from dprep.formats.units import format_size
 from dprep.preprocess.choices import (
@@ -25,12 +25,13 @@ from dprep.preprocess.criteo.plan import find_days
 from dprep.preprocess.criteo.report import ConvertReport
 from dprep.preprocess.criteo.settings import Request, resolve
 from dprep.preprocess.rejects import RejectPolicy
-from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import RunOptions
+from dprep.preprocess.runner.trial import try_first_records
 
 _MEMORY_WORTH_A_NOTE = 100_000_000
 
 
+@respelt(dict.fromkeys(["--input-format", "--text-key", "--max-record-size"]))
 def convert_criteo(
     inputs: PathLike | Iterable[PathLike],
     output: PathLike,
@@ -75,7 +76,7 @@ def convert_criteo(
     ):
         raise UsageError("--vocab-from names the output itself", "Choose another output.")
 
-    days, warnings = find_days(as_paths(inputs), own_files(target))
+    days, warnings = find_days(as_paths(inputs), target)
     work = Conversion(days, settings, policy, run)
     if settings.seed is not None and not work.shuffled:
         warnings.append("no input has labels, so --shuffle leaves every row in place")
@@ -93,6 +94,7 @@ def convert_criteo(
     )
     needed = needs.estimate(work, job)
     if dry_run:
+        try_first_records(job)
         return replace(report, plan=needed).warned(*map(str, needed.shortfalls(run)))
     if not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
         raise shortfall

@@ -90,6 +90,7 @@ class ParseTask(Task[Parsed], frozen=True):
                 file.write(array)
             lines += block.rows.span
             result.rows += len(block.rows)
+            context.records_kept += len(block.rows)
             result.padded += block.rows.padded
             result.minimum = min(result.minimum, block.minimum)
             return block.consumed
@@ -107,12 +108,13 @@ class ParseTask(Task[Parsed], frozen=True):
         return _Block(rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed)
 
     def _reject(self, context: TaskContext, result: Parsed, piece: Piece, reject: Reject) -> None:
-        result.rejected += 1
-        if not self.policy.allows(result.rejected):
+        def place() -> str:
             path = piece.source.file.path
             before = piece.rows_before if piece.row_groups else count_lines(path, 0, piece.start)
-            place = f"{path}, {piece.source.numbering} {before + reject.line}"
-            self.policy.refuse(result.rejected, place, reject, "row")
+            return f"{path}, {piece.source.numbering} {before + reject.line}"
+
+        result.rejected += 1
+        self.policy.admit(context, result.rejected, place, reject, "row")
         if reject.ends_file:
             result.cut_short.append(piece.input)
         line = result.lines.get(piece.input, 0) + reject.line

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Container, Iterable, Set
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -13,10 +13,12 @@ from msgspec.structs import replace
 from dprep.formats.corpus.reader import cut
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
+from dprep.formats.criteo.catalog import JOB
 from dprep.formats.criteo.sniff import Table, sniff
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import examine, expand, natural_key
-from dprep.preprocess.report import input_warnings
+from dprep.formats.inputs import examine, natural_key
+from dprep.formats.manifest import Output
+from dprep.preprocess.inputs import find_inputs, input_warnings
 
 PART_BYTES = 1_000_000_000
 """The input of one parsing task, and so the most that an interruption loses."""
@@ -58,15 +60,15 @@ class InputDay:
 
 
 def find_days(
-    inputs: Iterable[str | os.PathLike[str]], leave_out: Set[str]
+    inputs: Iterable[str | os.PathLike[str]], output: Output
 ) -> tuple[list[InputDay], list[str]]:
     """The days in order, and a warning for anything about them that may surprise."""
-    found = expand(inputs, leave_out)
+    found, warnings = find_inputs(inputs, output, JOB)
     data = [file for file in found if not file.is_paperwork]
     paths = [file.path for file in data]
     if not paths:
         raise InputError(f"the only inputs are notes, such as {found[0].path}", "Check the path.")
-    warnings = input_warnings(paths, [file.path for file in found if file.is_paperwork])
+    warnings += input_warnings(data, [file.path for file in found if file.is_paperwork])
     if paths == sorted(paths) != (natural := sorted(paths, key=natural_key)):
         # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
         paths = natural

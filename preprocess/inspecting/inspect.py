@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.errors import respelt
 from dprep.formats.units import parse_size
 from dprep.preprocess.choices import PathLike
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
@@ -16,6 +17,7 @@ from dprep.preprocess.progress import Progress
 from dprep.preprocess.tokenizer import load
 
 
+@respelt(dict.fromkeys(["--input-format", "--text-key", "--max-record-size"]))
 def inspect(
     path: PathLike,
     *,

@@ -16,7 +16,13 @@ from dprep.formats.findings import Finding
 from dprep.formats.inputs import natural_key
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import registry
-from dprep.formats.tokens.collection import Collection, NoShardsError, ShardFinder, pairs_in
+from dprep.formats.tokens.collection import (
+    Collection,
+    NoShardsError,
+    ShardFinder,
+    nested_warnings,
+    pairs_in,
+)
 from dprep.preprocess.blending.report import BlendReport as BlendReport
 from dprep.preprocess.inspecting import speech
 from dprep.preprocess.inspecting.blend import inspect_blend
@@ -140,7 +146,7 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
         return inspect_criteo(path, place, inspection)
     if manifest and ShardFinder().of_job(output):
         shards = inspect_tokens(path, Collection.at(place), inspection)
-        return replace(shards, warnings=[*shards.warnings, *_nested_jobs(place)])
+        return replace(shards, warnings=[*shards.warnings, *nested_warnings([place])])
 
     own, folders, loose = _sort_out(path, place, inspection)
     above = (*above, storage.real_path(place))
@@ -174,13 +180,6 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
     return _gathered(path, children, inspection, found, len(loose) - len(looked_at))
 
 
-def _nested_jobs(place: str) -> Iterator[str]:
-    """A job's folder is reported by its manifest alone."""
-    for name in storage.list_folder(place):
-        if "." not in name and storage.stat(Output(inner := os.path.join(place, name)).plan_path):
-            yield f"{inner} is another job's, and was left out"
-
-
 def _sort_out(
     path: str, place: str, inspection: Inspection
 ) -> tuple[list[Callable[[], Report]], list[str], list[str]]:
@@ -191,7 +190,7 @@ def _sort_out(
         own.append(partial(_shards_in, path, place, inspection))
     if datasets := megatron_cache.cached_datasets(place):
         own.append(partial(inspect_megatron_cache, path, datasets, inspection))
-    if has_days := Output(place).job() != megatron_cache.JOB and holds_days(place):
+    if has_days := holds_days(place):
         own.append(partial(inspect_criteo, path, place, inspection))
     folders, loose = [], []
     for name in names:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
-from dprep.formats.errors import UsageError
+from dprep.formats.errors import UsageError, repeated_flag
 
 SENTENCEPIECE_TYPES = "SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer"
 
@@ -65,6 +65,20 @@ class MegatronTokenizer:
 class FlagParser(argparse.ArgumentParser):
     """Megatron's flags take lists and abbreviations as argparse does."""
 
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.given: dict[str, list[tuple[str, object]]] = {}
+        for action in (None, "store_const"):
+            self.register("action", action, _Store)
+
+    def repeats(self) -> list[str]:
+        """A warning for each flag that was parsed with several values."""
+        return [
+            repeated_flag("/".join(dict(given)))
+            for given in self.given.values()
+            if any(value != given[-1][1] for _, value in given)
+        ]
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
@@ -108,6 +122,20 @@ class FlagParser(argparse.ArgumentParser):
         self.refuse({"--tokenizer-metadata": 1})
 
 
+class _Store(argparse.Action):
+    """The last value wins, as in Megatron, and the parser keeps the others."""
+
+    def __init__(self, **settings: Any) -> None:
+        if "const" in settings:
+            settings["nargs"] = 0
+        super().__init__(**settings)
+
+    def __call__(self, parser: Any, flags: object, value: object, spelling: object = None) -> None:
+        value = self.const if self.nargs == 0 else value
+        parser.given.setdefault(self.dest, []).append((self.option_strings[0], value))
+        setattr(flags, self.dest, value)
+
+
 class _Ignore(argparse.Action):
     def __call__(self, *arguments: object, **keywords: object) -> None:
         pass
@@ -115,4 +143,6 @@ class _Ignore(argparse.Action):
 
 class _Refuse(argparse.Action):
     def __call__(self, *arguments: object, **keywords: object) -> None:
-        raise UsageError(f"dprep cannot honour {self.option_strings[0]}", "Leave it out.")
+        raise UsageError(
+            f"dprep cannot honour {self.option_strings[0]}", "Use Megatron's own tool for it."
+        )

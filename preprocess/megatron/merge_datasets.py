@@ -6,10 +6,10 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.errors import InputError, UsageError
+from dprep.formats.errors import InputError, UsageError, respelt
 from dprep.formats.inputs import identify
 from dprep.formats.manifest import Output, Recipe
-from dprep.formats.tokens.collection import ShardFinder, pairs_in
+from dprep.formats.tokens.collection import ShardFinder, nested_warnings, pairs_in
 from dprep.formats.tokens.fengshen import TOKENS
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import Layout, format_of
@@ -21,8 +21,11 @@ from dprep.preprocess.converting.report import ConversionReport, carry_out
 from dprep.preprocess.converting.shards import OriginFiles, ShardFeed, Slice
 from dprep.preprocess.converting.target import ShardTarget
 from dprep.preprocess.converting.tasks import SummaryTask, WriteTask, Written
+from dprep.preprocess.runner.claim import Earlier
 from dprep.preprocess.runner.context import TaskContext
 from dprep.preprocess.runner.job import Job, RunOptions, Stage
+
+JOB = "megatron merge-datasets"
 
 
 class MergeTask(WriteTask, frozen=True):
@@ -36,6 +39,7 @@ class MergeTask(WriteTask, frozen=True):
         return written
 
 
+@respelt({"name it with --tokenizer": "merge them with `dprep convert`", "--tokenizer": None})
 def merge_datasets(
     input: str | os.PathLike[str],
     output_prefix: str | os.PathLike[str],
@@ -50,7 +54,7 @@ def merge_datasets(
         raise UsageError(f"--output-prefix {output_prefix} is a folder", "Add a name to it.")
     shards = _find_shards(folder, prefix)
     stores = [shard.store for shard in shards.values()]
-    warnings = _check(stores, multimodal)
+    warnings = _check(stores, multimodal) + nested_warnings([folder])
     identity = identify_tokenizer(shards, None, warnings)
     output, stem = Output.at_prefix(prefix), os.path.basename(prefix)
     kept: tuple[str, ...] = ()
@@ -85,10 +89,8 @@ def merge_datasets(
     )
     files = [identify(path) for store in stores for path in store.paths]
     options = {"multimodal": multimodal}
-    recipe = Recipe(
-        job="megatron merge-datasets", algorithm=ALGORITHM, options=options, inputs=files
-    )
-    job = Job(recipe, output, [Stage("merge", [merge], 2)], summary, may_replace_foreign=True)
+    recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=files)
+    job = Job(recipe, output, [Stage("merge", [merge], 2)], summary)
     report = ConversionReport.planned(prefix, "megatron", target, identity, files, warnings)
     return carry_out(job, RunOptions.of(run_flags), report, report.input_bytes, dry_run=dry_run)
 
@@ -98,11 +100,30 @@ def _find_shards(folder: str, output_prefix: str) -> dict[str, Opened]:
         raise InputError(f"{folder} is not a folder", "Give --input the folder of the pairs.")
     finder = ShardFinder()
     finder.of_job(Output(folder))
-    prefixes = sorted(prefix for prefix in pairs_in(folder) if prefix != output_prefix)
+    prefixes = sorted(pairs_in(folder))
+    output = storage.real_path(os.path.dirname(output_prefix)), os.path.basename(output_prefix)
+    for prefix in prefixes[:]:
+        if (storage.real_path(folder), os.path.basename(prefix)) == output:
+            _require_earlier_merge(prefix)
+            prefixes.remove(prefix)
     if not prefixes or any(format_of(prefix) != "megatron" for prefix in prefixes):
         problem = "shards that are not Megatron's" if prefixes else "no .bin/.idx pairs"
         raise InputError(f"{folder} holds {problem}", "For other inputs, use `dprep convert`.")
     return {p: Opened(finder.open(p), finder.provenance(p)) for p in prefixes}
+
+
+def _require_earlier_merge(prefix: str) -> None:
+    """The output may lie among its inputs, as long as all that it holds is still there too."""
+    plan, folder = Earlier.at(Output.at_prefix(prefix)).plan, os.path.dirname(prefix)
+    problem = f"{prefix} is one of the shards to merge, and the output would replace it"
+    if not plan or plan.recipe.job != JOB:
+        raise InputError(problem, "Choose another --output-prefix.")
+    names = set(storage.list_folder(folder))
+    if gone := [f.path for f in plan.recipe.inputs if os.path.basename(f.path) not in names]:
+        raise InputError(
+            f"{problem}. It was merged from {gone[0]}, which is not in that folder",
+            "Choose another --output-prefix. If you no longer need it, delete it first.",
+        )
 
 
 def _check(stores: list[TokenStore], multimodal: bool) -> list[str]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.blend.config import Split
-from dprep.formats.errors import OutputError, StorageError
+from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Recipe
 from dprep.formats.megatron_cache import JOB, STEERED_MARK, cache_output
 from dprep.formats.tokens.megatron import MegatronStore
@@ -117,14 +117,6 @@ def _rehearse(job: Job[Any], run: RunOptions, planned: list[PlannedSplit]) -> No
     """Raise what the run would raise before it writes its first array."""
     if all(stage.done == stage.tasks for stage in preview_job(job, run)):
         return
-    if not storage.is_url(folder := job.output.folder):
-        while not os.path.lexists(folder):
-            folder = os.path.dirname(folder)
-        if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
-            raise StorageError(
-                f"{folder} is not a folder that you can write to",
-                "Choose another --data-cache-path, and train with the same.",
-            )
     for prefix in dict.fromkeys(task.prefix for split in planned for task in split.datasets):
         require_sound_index(MegatronStore(prefix))
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
-from dprep.formats.units import count_of, format_size
+from dprep.formats.units import KIB, count_of, format_size
 from dprep.preprocess.inspecting import recognise as kinds
 from dprep.preprocess.inspecting.figures import path_within
 from dprep.preprocess.inspecting.find import FindReport
@@ -26,6 +26,7 @@ _HEAD = Html(
     '<meta name="generator" content="dprep page 1"><meta http-equiv="Content-Security-Policy" '
     """content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
+_GENERATOR = b'<meta name="generator" content="dprep page '
 _FINDINGS_SHOWN = 200
 _CHARTED = 50
 """Of the things in a folder."""
@@ -39,8 +40,8 @@ def write_page(
     global_batch_size: int | None = None,
 ) -> None:
     """Chart what any of inspect's functions returned. Its files must still be there."""
-    place = page_path(file)
-    title = title or (report.shard if isinstance(report, DocumentReport) else report.path)
+    inspected = report.shard if isinstance(report, DocumentReport) else report.path
+    place, title = page_path(file, inspected), title or inspected
     sections = [_section(report, title, global_batch_size, _findings(report))]
     if isinstance(report, kinds.FolderReport):
         charted = [each for each in _leaves(report) if _has_charts(each)][:_CHARTED]
@@ -56,18 +57,15 @@ def write_page(
         staged.discard()
 
 
-def page_path(file: str | os.PathLike[str]) -> str:
-    """A slip of the shell must not put a page over a shard."""
+def page_path(file: str | os.PathLike[str], inspected: str) -> str:
+    """A page replaces only an empty file or another of dprep's pages, and never what it shows."""
     found = storage.stat(place := storage.absolute(file))
-    if found and not (
-        found.kind == "file"
-        and (
-            place.lower().endswith((".html", ".htm"))
-            or _DOCTYPE.encode().startswith(storage.read(place, 0, len(_DOCTYPE)))
-        )
-    ):
+    if found and storage.real_path(place) == storage.real_path(storage.absolute(inspected)):
+        raise UsageError(f"--html {file} is the file that is inspected", "Name a new file.")
+    is_file = found and found.kind == "file"
+    if found and not (is_file and (not found.size or _GENERATOR in storage.read(place, 0, KIB))):
         raise UsageError(
-            f"--html {file} exists, and is not a page", "Name a file, as in page.html."
+            f"--html {file} exists, and is not a page that dprep wrote", "Name a new file."
         )
     return place
 

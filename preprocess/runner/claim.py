@@ -9,7 +9,8 @@ from msgspec import Raw
 
 from dprep.formats import storage
 from dprep.formats.errors import OutputError
-from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, Plan, Recipe
+from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Plan, Recipe
+from dprep.preprocess.runner import ownership
 from dprep.preprocess.runner.context import Site
 from dprep.preprocess.runner.job import Job, RunOptions
 
@@ -54,31 +55,23 @@ class Standing:
     site: Site
 
 
-def own_files(output: Output) -> set[str]:
-    """The paths that an earlier job here may have written, which are never inputs."""
-    plan = Earlier.at(output).plan
-    return set(map(output.path, [output.manifest, *plan.outputs])) if plan else set()
+def written_in(output: Output) -> set[str]:
+    """The paths of the files that dprep wrote there."""
+    if not (earlier := Earlier.at(output)).plan:
+        return set()
+    present = ownership.present_files(output, earlier.outputs)
+    own = ownership.own_files(output, present, ownership.recorded(output))
+    return {output.path(output.manifest), *own}
 
 
 def assess(job: Job[Any], options: RunOptions) -> Standing:
     """Raises if the job may neither resume nor start afresh. Writes nothing."""
     output, fingerprint = job.output, job.recipe.fingerprint()
+    earlier = Earlier.at(output)
     if job.in_cache:
         resuming = bool(options.part) or not options.overwrite
-        return Standing(Earlier.at(output), resuming, fingerprint, Site(output, fingerprint))
-    # Before the plan is read, or another part's new files might seem to have none.
-    visible = (name for name in job.outputs if not name.startswith(f"{output.state}/"))
-    present = storage.stats(map(output.path, visible))
-    earlier = Earlier.at(output)
-    ours = set(map(output.path, earlier.outputs))
-    _spare_inputs(job, ours.union(map(output.path, job.outputs)))
-    foreign = [path for path in present if path not in ours]
-    if foreign and not (job.may_replace_foreign and options.overwrite):
-        cure = "Move it, or choose another output"
-        cure += ", or pass --overwrite to replace it." if job.may_replace_foreign else "."
-        raise OutputError(
-            f"{foreign[0]} is in the way, and dprep has no record of writing it", cure
-        )
+        return Standing(earlier, resuming, fingerprint, Site(output, fingerprint, in_cache=True))
+    _spare_inputs(job, {*map(output.path, [*earlier.outputs, *job.outputs])})
     resuming, stamp = _can_resume(job, earlier, options), fingerprint
     if earlier.plan:
         stamp = earlier.plan.stamp or earlier.plan.recipe.fingerprint()
@@ -87,11 +80,26 @@ def assess(job: Job[Any], options: RunOptions) -> Standing:
     return Standing(earlier, resuming, fingerprint, Site(output, stamp))
 
 
+def replaceable(job: Job[Any], standing: Standing, options: RunOptions) -> dict[str, OutputFile]:
+    """dprep's own files in the folder, by path. Raises if another has a name that the job needs."""
+    if job.in_cache or (standing.resuming and not standing.earlier.manifest):
+        return {}  # nothing is removed, and each task checks its own names
+    output = job.output
+    # Before the records are read, or another part's new files might seem to have none.
+    present = ownership.present_files(output, [*job.outputs, *standing.earlier.outputs])
+    read = not (standing.resuming or options.part)
+    own = ownership.own_files(output, present, ownership.recorded(output), read=read)
+    needed = set(map(output.path, job.outputs)).difference(own)
+    ownership.refuse_strangers({path: found for path, found in present.items() if path in needed})
+    return own
+
+
 def _spare_inputs(job: Job[Any], doomed: set[str]) -> None:
     """A link may give an input, or the output folder, a second name."""
     inputs, real = [file.path for file in job.recipe.inputs], set(storage.real_paths(doomed))
+    scratch = storage.real_path(job.output.path(job.output.scratch))
     for path, real_path in zip(inputs, storage.real_paths(inputs), strict=True):
-        if real_path in real:
+        if real_path in real or real_path.startswith(f"{scratch}/"):
             raise OutputError(
                 f"{path} is an input, and the job would replace it", "Choose another output."
             )
@@ -101,7 +109,7 @@ def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:
     if earlier.plan is None:
         return False
     output, recipe = job.output, earlier.plan.recipe
-    changes = list(_differences(recipe, job.recipe, options.ignore_mtime))
+    changes = list(_differences(recipe, job, options.ignore_mtime))
     if not changes:
         # An interrupted `--overwrite` resumes like any other command, and a late part must not
         # undo what the others have finished.
@@ -113,6 +121,9 @@ def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:
         if (more := len(changes) - _DIFFERENCES_SHOWN) > 0:
             changes[_DIFFERENCES_SHOWN:] = [f"and {more:,} more"]
         cure = "Choose another output, or pass --overwrite to replace dprep's files there."
+        if gone := _lost_input(recipe, job.recipe):
+            cure = f"Choose another output: this one cannot be made again, since {gone} is gone. "
+            cure += "If you no longer need it, delete it first."
         if recipe.fingerprint() == job.recipe.fingerprint():
             cure += " If the inputs were only copied or touched, pass --ignore-mtime."
         raise OutputError(
@@ -121,7 +132,17 @@ def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:
     return False
 
 
-def claim(job: Job[Any], standing: Standing, options: RunOptions) -> None:
+def _lost_input(old: Recipe, new: Recipe) -> str | None:
+    """One that is neither in its place nor among the new inputs."""
+    kept = {(file.size, file.sample_checksum) for file in new.inputs}
+    others = [file.path for file in old.inputs if (file.size, file.sample_checksum) not in kept]
+    present = storage.stats(others)
+    return next((path for path in others if path not in present), None)
+
+
+def claim(
+    job: Job[Any], standing: Standing, own: dict[str, OutputFile], options: RunOptions
+) -> None:
     """Make the folder this job's, and unfinished. A crash at any point leaves it resumable.
 
     A part removes nothing that another part may have written: it leaves the old job's receipts,
@@ -131,13 +152,15 @@ def claim(job: Job[Any], standing: Standing, options: RunOptions) -> None:
     if not options.part:
         output.clear_staging()
     storage.make_folder(output.staging_folder)
+    if earlier.manifest or not standing.resuming:
+        ownership.record(output, ownership.EARLIER, list(own.values()))
     if earlier.plan and earlier.manifest:
         if not earlier.has_plan_file:
             output.write(output.plan_path, earlier.plan)
         storage.remove(output.path(output.manifest))
         storage.sync_folder(output.folder)
     if not standing.resuming:
-        _clear(job, earlier, options)
+        _clear(job, earlier, own, options)
     plan = Plan(
         format_version=FORMAT_VERSION,
         stamp=standing.site.stamp,
@@ -149,30 +172,39 @@ def claim(job: Job[Any], standing: Standing, options: RunOptions) -> None:
         output.write(output.plan_path, plan)
 
 
-def _clear(job: Job[Any], earlier: Earlier, options: RunOptions) -> None:
+def _clear(
+    job: Job[Any], earlier: Earlier, own: dict[str, OutputFile], options: RunOptions
+) -> None:
     output = job.output
     if job.in_cache:
         storage.remove_all(output.receipt_path(task.name) for task in job.tasks)
-    elif options.part:
-        storage.remove_all(map(output.path, set(earlier.outputs).difference(job.outputs)))
-    else:
-        storage.remove_folder(output.receipts_folder)
-        storage.sync_folder(output.path(output.state))
-        storage.remove_folder(output.path(output.scratch))
-        names = [*earlier.outputs, *(job.outputs if job.may_replace_foreign else ())]
-        storage.remove_all(output.path(name) for name in names if not output.is_scratch(name))
+        return
+    doomed = {*own, *(output.path(name) for name in earlier.outputs if output.is_hidden(name))}
+    also_read = set(storage.real_paths(job.also_reads))
+    kept = {
+        p for p, real in zip(doomed, storage.real_paths(doomed), strict=True) if real in also_read
+    }
+    if options.part:
+        storage.remove_all(doomed.difference(kept, map(output.path, job.outputs)))
+        return
+    storage.remove_all(doomed - kept)
+    for folder in (output.receipts_folder, output.path(output.scratch)):
+        storage.remove_folder(folder)
+    storage.sync_folder(output.path(output.state))
+    ownership.record(output, ownership.EARLIER, [own[path] for path in kept & own.keys()])
 
 
-def _differences(old: Recipe, new: Recipe, ignore_mtime: bool) -> Iterator[str]:
+def _differences(old: Recipe, job: Job[Any], ignore_mtime: bool) -> Iterator[str]:
+    new = job.recipe
     if old.job != new.job:
-        yield f"it was written by `{old.job}`, not `{new.job}`"
+        yield f"it was written by `dprep {old.job}`, not `dprep {new.job}`"
         return
     if old.algorithm != new.algorithm:
         yield f"it was written by algorithm {old.algorithm}, and this dprep uses {new.algorithm}"
     for name in old.options | new.options:
         was, now = (msgspec.json.encode(r.options.get(name)).decode() for r in (old, new))
         if was != now:
-            yield f"--{name.replace('_', '-')} {_change(name, was, now)}"
+            yield f"--{name.replace('_', '-')} {_change(name, was, now)}{job.hints.get(name, '')}"
     if len(old.inputs) != len(new.inputs):
         yield f"the number of input files was {len(old.inputs):,}, and is now {len(new.inputs):,}"
         before, after = ({file.path for file in recipe.inputs} for recipe in (old, new))

@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, OutputError
+from dprep.formats.errors import DamagedError, InputError, OutputError
 from dprep.formats.manifest import FORMAT_VERSION, Output, OutputFile, Receipt
+from dprep.preprocess.runner import ownership
 from dprep.preprocess.runner.job import Task
 from dprep.preprocess.runner.threads import Threads
 
@@ -21,6 +22,8 @@ class Site(Struct, frozen=True):
 
     output: Output
     stamp: str
+    in_cache: bool = False
+    """There a file is named for its content, so one of that name is replaced whoever wrote it."""
 
     def receipt(self, task: str, fingerprint: str | None = None) -> Receipt | None:
         """The task's receipt, if it is this job's and its files are still whole."""
@@ -86,12 +89,17 @@ class TaskContext:
         advance: Callable[[int], None],
         cleanup: ExitStack,
         known: Mapping[str, Receipt],
+        staging: str | None,
     ) -> None:
         self.output = site.output
         self.threads = threads
         self.advance = advance
         self.files: dict[str, storage.StagedFile] = {}
         self.adopted: list[OutputFile] = []
+        self.records_kept = 0
+        self.first_reject: Callable[[], InputError] | None = None
+        """With `records_kept`, it tells a trial whether the input is of any use."""
+        self._staging = staging
         self._task = task
         self._site = site
         self._cleanup = cleanup
@@ -100,7 +108,7 @@ class TaskContext:
     def create(self, name: str) -> storage.StagedFile:
         declared = name in self._task.outputs or self.output.is_scratch(name)
         assert declared, f"{self._task.name} did not declare {name}"
-        file = storage.StagedFile(self.output.path(name), self.output.staging_folder)
+        file = storage.StagedFile(self.output.path(name), self._staging)
         self._cleanup.callback(file.discard)
         self.files[name] = file
         return file
@@ -108,6 +116,8 @@ class TaskContext:
     def adopt(self, donor: Output, files: list[OutputFile]) -> bool:
         """Share another output's files of the same names, if they are sound and can be linked."""
         assert {file.name for file in files} <= set(self._task.outputs)
+        if self._staging is None:
+            return False
         for file in files:
             path = self.output.path(file.name)
             linked = storage.link(donor.path(file.name), path)
@@ -117,7 +127,7 @@ class TaskContext:
         return True
 
     def spill(self) -> storage.Spill:
-        spill = storage.Spill(self.output.staging_folder)
+        spill = storage.Spill(self._staging)
         self._cleanup.callback(spill.close)
         return spill
 
@@ -146,16 +156,20 @@ def perform(
     known: Mapping[str, Receipt],
 ) -> Receipt:
     """`known` holds receipts that the caller has already read and checked."""
+    output = site.output
     with ExitStack() as cleanup:
-        context = TaskContext(task, site, threads, advance, cleanup, known)
+        context = TaskContext(task, site, threads, advance, cleanup, known, output.staging_folder)
         result = Raw(msgspec.json.encode(task.run(context)))
         site.require_open()
+        files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
+        kept = {output.path(file.name) for file in (*files, *context.adopted)}
+        if not site.in_cache:
+            kept |= ownership.make_way(output, task.name, task.outputs, files)
         # What this run did not write may be left from a job that this one replaces.
-        unwritten = set(task.outputs).difference(context.files, (f.name for f in context.adopted))
-        storage.remove_all(site.output.path(n) for n in unwritten if not site.output.is_scratch(n))
+        declared = {output.path(name) for name in task.outputs if not output.is_scratch(name)}
+        storage.remove_all(declared - kept)
         for file in context.files.values():
             file.commit()
-    files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
     return Receipt(
         format_version=FORMAT_VERSION,
         fingerprint=task.fingerprint or site.stamp,

@@ -1,7 +1,7 @@
 """A job is a list of stages, each a list of serialisable tasks."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -74,8 +74,10 @@ class Job(Generic[Result]):
     stages: Sequence[Stage[Any]]
     summary: Task[Result]
     """Runs last. Its result becomes the manifest's contents."""
-    may_replace_foreign: bool = False
-    """Whether `overwrite` also covers another program's files, as the user chose their names."""
+    also_reads: Sequence[str] = ()
+    """Files besides its inputs, such as a tokenizer, which `overwrite` must leave."""
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """By option, what to add when it differs from an earlier job's."""
     in_cache: bool = False
     """Whether its folder is a cache: other jobs' files stay, and stale ones are replaced."""
     is_current: Callable[[Result], bool] = lambda contents: True

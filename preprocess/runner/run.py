@@ -12,13 +12,14 @@ from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, StorageError
 from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
-from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim
+from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim, replaceable
 from dprep.preprocess.runner.context import perform
 from dprep.preprocess.runner.engine import Engine, start_engine
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
 from dprep.preprocess.runner.local import share_cores
 from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
 from dprep.preprocess.runner.threads import Threads
+from dprep.preprocess.runner.trial import try_first_records
 
 Result = TypeVar("Result")
 
@@ -50,11 +51,13 @@ def run_job(job: Job[Result], options: RunOptions) -> Outcome[Result]:
 def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaining:
     """Run `options.part` of a job, or all of it, and publish it if no task is left."""
     output = job.output
-    if outcome := _finished(job, assess(job, options)):
+    if outcome := _finished(job, standing := assess(job, options)):
         # Its publisher may have been killed while it removed terabytes of these.
         if storage.is_folder(output.path(output.scratch)):
             _tidy(output)
         return outcome
+    if not standing.earlier.plan:  # a refusal then leaves nothing in a stranger's folder
+        replaceable(job, standing, options)
     storage.make_folder(output.path(output.state))
     waiting = f"waiting for another dprep that is writing to {output.folder}"
     # Parts need no lock among themselves. It keeps them from a whole run, which tidies up.
@@ -65,15 +68,20 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
     ):
         if outcome := _finished(job, standing := assess(job, options)):
             return outcome
-        # Before the folder is claimed, so that a cluster that is not there costs no earlier output.
+        own = replaceable(job, standing, options)
+        # All that can fail at once is tried before the claim, so that it costs no earlier output.
+        if own and not standing.resuming:
+            try_first_records(job)
         with closing(start_engine(options)) as engine:
-            return _Run(job, standing, options, engine).carry_out()
+            return _Run(job, standing, options, engine).carry_out(own)
 
 
 def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
     """What `run_job` would do. It refuses what that would refuse, and writes nothing."""
     standing = assess(job, options)
-    finished = _finished(job, standing)
+    if not (finished := _finished(job, standing)):
+        storage.require_writable(job.output.folder)
+        replaceable(job, standing, options)
     previews = []
     for stage in job.stages:
         total = len(stage.tasks)
@@ -115,10 +123,10 @@ class _Run(Generic[Result]):
         self._tasks_run = 0
         self._engine = engine
 
-    def carry_out(self) -> Outcome[Result] | Remaining:
+    def carry_out(self, own: dict[str, OutputFile]) -> Outcome[Result] | Remaining:
         output = self._job.output
         try:
-            outcome = self._work()
+            outcome = self._work(own)
             if isinstance(outcome, Outcome):
                 _tidy(output)
             return outcome
@@ -128,10 +136,10 @@ class _Run(Generic[Result]):
                     output.clear_staging()
             raise
 
-    def _work(self) -> Outcome[Result] | Remaining:
+    def _work(self, own: dict[str, OutputFile]) -> Outcome[Result] | Remaining:
         """Whoever publishes removes the scratch files, from under any other run of the job."""
         try:
-            claim(self._job, self._standing, self._options)
+            claim(self._job, self._standing, own, self._options)
             if remaining := self._run_stages():
                 return self._published_by_another() or remaining
             return self._publish()

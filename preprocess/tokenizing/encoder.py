@@ -76,6 +76,8 @@ class Batch(NamedTuple):
     special_tokens: Counter[str]
     left_out: Mapping[str, int] = {}
     """For each thing that a chat template has no place for, how many conversations held it."""
+    doubled: Mapping[str, int] = {}
+    """How many texts already had the BOS, or the EOS, that was added."""
 
 
 class Encoder:
@@ -110,7 +112,10 @@ class Encoder:
             lines = records.lines if framing.keep_empty else with_tokens
             empty = len(records.lines) - len(with_tokens)
             accounts.append(Account(lines, records.span, len(records), empty, records.rejects))
-        return Batch(documents, accounts, self._count_special(texts, encoded))
+        special = self._count_special(texts, encoded)
+        return Batch(
+            documents, accounts, special, {}, _doubled(encoded, framing) if special else {}
+        )
 
     def _in_sentences(self, records: Records) -> Records:
         assert self._split
@@ -145,6 +150,13 @@ class Encoder:
             suspects = (texts[number] for number in set(numbers.tolist()))
         find = self._options.tokenizer.special_pattern.findall
         return Counter(token for text in suspects for token in find(text))
+
+
+def _doubled(encoded: Encoded, framing: Framing) -> Counter[str]:
+    offsets, filled = offsets_of(encoded.lengths), encoded.lengths > 0
+    firsts, lasts = encoded.ids[offsets[:-1][filled]], encoded.ids[offsets[1:][filled] - 1]
+    bos, eos = np.isin(firsts, framing.before), np.isin(lasts, framing.after + framing.end)
+    return +Counter(BOS=int(bos.sum()), EOS=int(eos.sum()))
 
 
 def _load(options: EncodeOptions) -> Encoder:

@@ -10,7 +10,6 @@ from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.units import MIB
 from dprep.preprocess import rejects
-from dprep.preprocess.runner.claim import own_files
 from dprep.preprocess.runner.job import Stage
 from dprep.preprocess.tokenizer.model import FILE_NAMES
 from dprep.preprocess.tokenizing.encoder import EncodeOptions
@@ -28,6 +27,7 @@ _MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 940 MB
 
 @dataclass(frozen=True)
 class Tokenization:
+    command: str
     sources: list[Source]
     shards: list[list[Piece]]
     reading: ReadOptions
@@ -38,6 +38,7 @@ class Tokenization:
     @classmethod
     def plan(
         cls,
+        command: str,
         inputs: Iterable[str | os.PathLike[str]],
         output: Output,
         reading: ReadOptions,
@@ -46,12 +47,12 @@ class Tokenization:
         shard_size: int,
         limit: int | None = None,
     ) -> "Tokenization":
-        sources, warnings = find_sources(inputs, reading, own_files(output))
+        sources, warnings = find_sources(inputs, reading, output, command)
         shards = plan_shards(sources, reading, shard_size, limit)
         sources = sources[: shards[-1][-1].input + 1]
         if policy.on_error == "fail":
             refuse_unreadable(sources)
-        return cls(sources, shards, reading, encoding, policy, warnings)
+        return cls(command, sources, shards, reading, encoding, policy, warnings)
 
     @property
     def pieces(self) -> list[Piece]:
@@ -61,9 +62,9 @@ class Tokenization:
     def size(self) -> int:
         return sum(piece.size for piece in self.pieces)
 
-    def recipe(self, job: str, **own_options: object) -> Recipe:
+    def recipe(self, **own_options: object) -> Recipe:
         """Options are named as their flags, which is how a refusal will name them."""
-        options = {
+        options: dict[str, object] = {
             "tokenizer": self.encoding.tokenizer.checksum,
             "special_tokens": "parse" if self.encoding.parse_special else "text",
             "fast": self.encoding.fast,
@@ -71,7 +72,8 @@ class Tokenization:
             "max_record_size": self.reading.max_record_size,
         }
         inputs = [source.file for source in self.sources]
-        return Recipe(job=job, algorithm=ALGORITHM, options=options | own_options, inputs=inputs)
+        options |= own_options
+        return Recipe(job=self.command, algorithm=ALGORITHM, options=options, inputs=inputs)
 
     def summary_fields(self, named: dict[str, ShardFiles], folder: str = "") -> dict[str, Any]:
         """The arguments of a `SummaryTask` that keeps its own files in `folder`."""

@@ -1,49 +1,39 @@
 """Which files are read, and which part of which goes to which shard."""
 
 import os
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from dprep.formats.corpus.doubts import doubts
 from dprep.formats.corpus.reader import PieceReader, cut
 from dprep.formats.corpus.records import ReadOptions
-from dprep.formats.corpus.sniff import claimed_format, sniff
+from dprep.formats.corpus.sniff import sniff
 from dprep.formats.corpus.source import Piece, Source
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import Found, examine, expand
+from dprep.formats.inputs import examine
 from dprep.formats.manifest import Output
-from dprep.formats.tokens.catalog import TEXT_JOB
-from dprep.preprocess.report import input_warnings, name_files
+from dprep.preprocess.inputs import find_inputs, input_warnings
+from dprep.preprocess.report import name_files
 
 
 def find_sources(
-    inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, leave_out: Set[str]
+    inputs: Iterable[str | os.PathLike[str]], options: ReadOptions, output: Output, command: str
 ) -> tuple[list[Source], list[str]]:
     """The files to read, and a warning for anything about them that may surprise."""
-    found = _less_own_manifests(expand(inputs, leave_out))
+    found, warnings = find_inputs(inputs, output, command)
     sources = examine(found, lambda file: sniff(file, options))
     paperwork = {file.path for file in found if file.is_paperwork}
     if not any(s.format != "text" and s.file.path not in paperwork for s in sources):
         paperwork.clear()  # among plain texts, they may be meant
     sources = [source for source in sources if source.file.path not in paperwork]
-    warnings = input_warnings((source.file.path for source in sources), sorted(paperwork))
-    texts = [s.file.path for s in sources if s.format == "text" and s.file.size and not s.problem]
-    mixed = any(source.format != "text" for source in sources)
-    odd = [path for path in texts if mixed or claimed_format(path)]
-    if odd and not options.input_format:
-        warnings.append(f"read as plain text, which may not be meant: {name_files(odd)}")
+    warnings += input_warnings([f for f in found if f.path not in paperwork], sorted(paperwork))
+    cure = " (--input-format decides)" if command == "tokenize" else ""
+    for doubt, paths in doubts(sources, options, cure).items():
+        warnings.append(f"{doubt}: {name_files(paths)}")
     if titled := [source.file.path for source in sources if source.dialect.title_lines]:
         warnings.append(f"lines above the header were passed over in {name_files(titled)}")
     return sources, warnings
-
-
-def _less_own_manifests(found: list[Found]) -> list[Found]:
-    """A folder of text that dprep decoded is a corpus, once it is finished."""
-    outputs = map(Output, {os.path.dirname(file.path) for file in found if file.in_folder})
-    manifests = {
-        o.path(o.manifest) for o in outputs if o.job() == TEXT_JOB and o.finished_manifest()
-    }
-    return [file for file in found if file.path not in manifests]
 
 
 def plan_shards(

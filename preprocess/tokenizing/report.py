@@ -10,6 +10,7 @@ from dprep.formats.tokens.catalog import TokenCatalog
 from dprep.formats.units import count_of
 from dprep.preprocess.report import JobPreview, JobReport
 from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.runner.trial import try_first_records
 from dprep.preprocess.tokenizing.encoder import encoder_for
 from dprep.preprocess.tokenizing.estimate import estimate_output
 from dprep.preprocess.tokenizing.job import Tokenization
@@ -36,6 +37,8 @@ class TokenizeReport(JobReport, frozen=True, kw_only=True):
     shards: int = 0
     dtype: str
     tokenizer: str
+    tokenizer_name_or_path: str | None = None
+    """What nanotron's config must say, since it is compared with the shards' metadata."""
     bos_id: int | None
     eos_id: int | None
     engine: str = ""
@@ -54,10 +57,13 @@ def carry_out(
         input_bytes=work.size,
         dtype=encoding.dtype,
         tokenizer=encoding.tokenizer.name,
+        tokenizer_name_or_path=encoding.layout.tokenizer if encoding.format == "nanotron" else None,
         bos_id=encoding.framing.bos_id,
         eos_id=encoding.framing.eos_id,
         warnings=work.warnings,
     )
+    if dry_run:
+        try_first_records(job)
     if dry_run or work.size * _SURELY_FITS > storage.free_bytes(job.output.folder):
         plan = _preview(work, job, options)
         report = report.warned(*plan.warnings())
@@ -114,5 +120,10 @@ def _warnings(catalog: TokenCatalog) -> list[str]:
             f"special-token text inside documents {fate}: "
             + ", ".join(f"{token} ({count:,})" for token, count in commonest)
             + (", ..." if len(catalog.special_tokens) > len(commonest) else "")
+        )
+    for token, count in catalog.doubled.items():
+        warnings.append(
+            f"{token} is doubled in {count_of(count, 'document')}, since the text already has it. "
+            f"To keep only that one, pass --no-{token.lower()}."
         )
     return warnings

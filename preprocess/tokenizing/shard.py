@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from msgspec import Struct
@@ -55,6 +56,7 @@ class ShardResult(Struct, kw_only=True):
     cut_short: list[int] = []
     trained_tokens: int = 0
     left_out: dict[str, int] = {}
+    doubled: dict[str, int] = {}
 
 
 class ShardFiles(Struct, frozen=True):
@@ -126,7 +128,11 @@ class ShardTask(Task[ShardResult], frozen=True):
             block.consumed += piece.size - reported
         yield block
 
-    def lines_before(self, piece: Piece, context: TaskContext) -> int:
+    def place(self, piece: Piece, line: int, context: TaskContext) -> str:
+        line += self._lines_before(piece, context)
+        return f"{piece.source.file.path}, {piece.source.numbering} {line}"
+
+    def _lines_before(self, piece: Piece, context: TaskContext) -> int:
         """Earlier shards' receipts know most of it, and the rest is counted."""
         if piece.row_groups:
             return piece.rows_before
@@ -150,6 +156,7 @@ class _Sink:
         self._result = result
         self._special_tokens: Counter[str] = Counter()
         self._left_out: Counter[str] = Counter()
+        self._doubled: Counter[str] = Counter()
         self._writers: tuple[TokenWriter, OriginsWriter] | None = None
 
     def add(self, pieces: list[int], batch: Batch) -> None:
@@ -163,12 +170,14 @@ class _Sink:
             position.documents += len(account.document_lines)
             result.read += account.read
             result.empty += account.empty
+            self._context.records_kept += account.read - len(account.rejects)
         if len(batch.documents):
             tokens, origins = self._writers or self._open()
             tokens.append(batch.documents)
             origins.append(np.concatenate(lines))
         self._special_tokens.update(batch.special_tokens)
         self._left_out.update(batch.left_out)
+        self._doubled.update(batch.doubled)
         if (mask := batch.documents.loss_mask) is not None:
             result.trained_tokens += int(np.count_nonzero(mask))
 
@@ -176,6 +185,7 @@ class _Sink:
         result = self._result
         result.special_tokens = dict(sorted(self._special_tokens.items()))
         result.left_out = dict(sorted(self._left_out.items()))
+        result.doubled = dict(sorted(self._doubled.items()))
         if self._writers:
             tokens, origins = self._writers
             tokens.finish()
@@ -195,10 +205,8 @@ class _Sink:
     def _reject(self, piece: Piece, line: int, reject: Reject) -> None:
         task, result = self._task, self._result
         result.rejected += 1
-        if not task.policy.allows(result.rejected):
-            line += task.lines_before(piece, self._context)
-            place = f"{piece.source.file.path}, {piece.source.numbering} {line}"
-            task.policy.refuse(result.rejected, place, reject)
+        place = partial(task.place, piece, line, self._context)
+        task.policy.admit(self._context, result.rejected, place, reject)
         if reject.ends_file:
             result.cut_short.append(piece.input)
         pending = PendingReject(piece.input, line, reject.reason, reject.record)

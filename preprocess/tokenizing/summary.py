@@ -42,6 +42,7 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             engine="+".join(sorted({result.engine for result in results})),
             engine_note=max(result.engine_note for result in results),
             special_tokens=dict(special_tokens.most_common()),
+            doubled=dict(sum((Counter(r.doubled) for r in results), Counter[str]())),
             special_tokens_parsed=self.encoding.parse_special,
             cut_short=[self.input_paths[n] for result in results for n in result.cut_short],
             rejects_file=self.rejects_file if rejected else None,
@@ -79,7 +80,7 @@ class SummaryTask(Task[TokenCatalog], frozen=True):
             for number, reject in rejects.read_pending(path, self.input_paths, before):
                 if nothing_else:
                     numbering = next(s.numbering for s in own if s.input == number)
-                    cure = "" if self.encoding.chat else "Check --text-key and --input-format."
+                    cure = "" if self.encoding.chat else "Check --text-key. Or pass --input-format."
                     raise reject.nothing_left("record", numbering, cure)
                 rejects.save(context, self.rejects_file, reject)
 

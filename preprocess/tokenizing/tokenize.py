@@ -7,7 +7,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
-from dprep.formats.errors import TokenizerError, UsageError
+from dprep.formats.errors import TokenizerError, UsageError, respelt
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import origins
 from dprep.formats.tokens.nanotron import doubt_name, refuse_other_shards
@@ -16,6 +16,7 @@ from dprep.formats.units import parse_size
 from dprep.preprocess import rejects
 from dprep.preprocess.chat.conversation import record_keys
 from dprep.preprocess.choices import (
+    ChatTokenizer,
     Dtype,
     OnError,
     PathLike,
@@ -25,7 +26,7 @@ from dprep.preprocess.choices import (
     as_paths,
     check_choices,
 )
-from dprep.preprocess.runner.claim import own_files
+from dprep.preprocess.runner.claim import written_in
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -36,6 +37,7 @@ from dprep.preprocess.tokenizing.shard import ShardFiles
 from dprep.preprocess.tokenizing.summary import SummaryTask
 
 
+@respelt({"--tokenizer-name": "the tokenizer's name"})
 def tokenize(
     inputs: PathLike | Iterable[PathLike],
     output: PathLike,
@@ -53,6 +55,7 @@ def tokenize(
     chat: bool = False,
     chat_template: PathLike | None = None,
     chat_date: str | None = None,
+    chat_tokenizer: ChatTokenizer | None = None,
     fast: bool = True,
     format: TokenFormat = "megatron",
     dtype: Dtype | None = None,
@@ -75,6 +78,8 @@ def tokenize(
     record_bytes = parse_size(max_record_size, "--max-record-size")
     chat = chat or chat_template is not None
     _check_chat_flags(chat, bos, eos, special_tokens, chat_date)
+    if chat_tokenizer and not chat:
+        raise UsageError("--chat-tokenizer needs --chat")
     key = None if text_key == "text" else text_key
     keys = record_keys(key) if chat else ()
     reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
@@ -82,15 +87,20 @@ def tokenize(
 
     model = load_tokenizer(tokenizer, to_encode=fast and run.engine == "local")
     if chat:
-        from dprep.preprocess.chat.prepare import prepare_chat  # Jinja is slow to import
+        from dprep.preprocess.chat.prepare import prepare_chat, why_ids_differ  # Jinja is slow
 
-        framing = Framing()
+        framing, hints = Framing(), {"tokenizer": why_ids_differ(model)}
         model, settings, warnings = prepare_chat(
-            model, chat_template, eos_token=eos_token, date=chat_date, key=key
+            model,
+            chat_template,
+            eos_token=eos_token,
+            date=chat_date,
+            key=key,
+            ids_of=chat_tokenizer,
         )
     else:
         framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
-        settings, warnings = None, []
+        settings, warnings, hints = None, [], {}
     # sentencepiece itself never parses special tokens, and its ids are the ones promised.
     special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
     id_type, parse_special = _dtype(model, format, dtype), special_tokens == "parse"
@@ -101,10 +111,9 @@ def tokenize(
     if run.engine == "local":
         loading_encoder(encoding)  # while the inputs are looked over
     work = Tokenization.plan(
-        as_paths(inputs), target, reading, encoding, policy, shard_bytes, limit
+        "tokenize", as_paths(inputs), target, reading, encoding, policy, shard_bytes, limit
     )
     recipe = work.recipe(
-        "tokenize",
         text_key=text_key,
         input_format=input_format,
         text_unit=text_unit,
@@ -125,13 +134,14 @@ def tokenize(
                 "documents start with the tokenizer's BOS, which datatrove leaves out when it "
                 "adds EOS: pass --no-bos for its bytes, or --bos to keep it"
             )
-        refuse_other_shards(target.folder, own_files(target))
+        refuse_other_shards(target.folder, written_in(target))
     named = work.name_shards(
         lambda name: ShardFiles(
             encoding.layout.prefix(name), name + origins.SUFFIX, f"{target.scratch}/{name}.rejects"
         )
     )
-    job = Job(recipe, target, [work.stage(named)], SummaryTask(**work.summary_fields(named)))
+    summary = SummaryTask(**work.summary_fields(named))
+    job = Job(recipe, target, [work.stage(named)], summary, [model.name], hints)
     return carry_out(work, job, run, path=target.folder, dry_run=dry_run)
 
 

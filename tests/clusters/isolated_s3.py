@@ -302,6 +302,7 @@ def test_inspect_reads_a_bucket(s3, dprep, corpus, tokens):
         tokens + "2",
         "--tokenizer=bytes",
         "--dry-run",
+        "--on-error=skip",
     )
     assert "needed in the bucket" in ran.out
     assert not s3.objects("tokens2")

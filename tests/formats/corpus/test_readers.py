@@ -82,7 +82,7 @@ def doubts_of(*paths, **options):
 )
 def test_no_format_is_guessed_against_the_extension_in_silence(tmp_path, name, found, quiet):
     contents = FORMATS | {"unquoted": b'id\ttext\n1\t"a" b\n', "prose": b"One of us.\nTwo.\n"}
-    said = f"--input-format was not given, so read as {found}, which may not be meant"
+    said = f"read as {found}, which may not be meant"
     extensions = "|.dat|.txt|.md|.jsonl|.ndjson|.json|.csv|.tsv|.parquet|.arrow|.feather"
     for extension in extensions.split("|"):
         plain = write(tmp_path / f"a{extension}", contents[name])

@@ -74,6 +74,21 @@ def test_a_published_tokenizer_gives_what_auto_tokenizer_does(run, tmp_path):
     assert [last.text[start:end] for start, end in last.trained_spans] == ["a\n\n5<|im_end|>"]
 
 
+def test_installing_transformers_is_named_and_a_flag_pins_the_ids(run, tmp_path, monkeypatch):
+    source = write(tmp_path / "in.jsonl", as_lines([{"messages": [assistant("a\n\n5")]}]))
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "transformers", None)
+        run(source, SMOL)
+        with pytest.raises(TokenizerError, match="pip install transformers"):
+            run(source, SMOL, chat_tokenizer="transformers")
+    saved = read_ids(tmp_path / "out")
+    with pytest.raises(OutputError, match=r"transformers is installed.*--chat-tokenizer saved"):
+        run(source, SMOL, overwrite=False)
+    assert not run(source, SMOL, overwrite=False, chat_tokenizer="saved").built
+    assert not run(source, SMOL, chat_tokenizer="transformers").warnings
+    assert read_ids(tmp_path / "out") != saved
+
+
 def test_workers_give_the_same_bytes(run, tmp_path, chatml):
     records = list(chat.conversations(12, tools=True))
     run(records, shard_size="2KB", workers=1)

@@ -230,9 +230,12 @@ def test_refusals(run, tmp_path, flags, code, message):
     assert not list(tmp_path.glob("out/[!.]*"))
 
 
-def test_megatrons_own_files_are_replaced_only_on_request(run, tmp_path):
+def test_megatrons_own_files_are_never_replaced(run, tmp_path):
     theirs = write(tmp_path / "out/ours_text_document.bin", "theirs")
-    assert "--overwrite" in run(["1"], *NULL).err
+    for flags in ((), ("--overwrite",)):
+        refusal = run(["1"], *NULL, *flags).err
+        assert ("is in the way" in refusal, "--overwrite" in refusal) == (True, False)
     assert theirs.read_text() == "theirs"
+    theirs.unlink()
     assert json.loads(run(["1"], *NULL, "--overwrite", "--json").out)["outputs"]["text"]["complete"]
     assert_same_bytes(tmp_path, [[[1]]])
