@@ -99,7 +99,7 @@ def megatrons_order(folder, datasets, samples):
 
 def our_order(folder, datasets, samples):
     from dprep.formats.manifest import Output, Recipe
-    from dprep.preprocess.blending.tasks import InterleaveTask, TextTask
+    from dprep.preprocess.indexing.tasks import InterleaveTask, TextTask
     from dprep.preprocess.runner.job import Job, RunOptions, Stage
     from dprep.preprocess.runner.run import run_job
 

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.harness import Bench, open_bench, options, print_figures, print_tenfold
 from benchmarks.measure import DPREP, Case, measure, print_table, run_in_turns
 from benchmarks.shards import write_config
-from dprep.formats import npy
+from dprep.formats.storage import npy
 
 VOCABULARY = 50_257
 BLOCK_TOKENS = 1 << 23

@@ -10,7 +10,7 @@ from dprep.cli import options
 from dprep.cli.drawing import branches
 from dprep.cli.output import Console, cache_title, columns, table
 from dprep.cli.parsing import App
-from dprep.formats.units import format_size
+from dprep.formats.base.units import format_size
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.report import BlendReport

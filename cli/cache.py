@@ -9,7 +9,7 @@ from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, columns
 from dprep.cli.parsing import INPUT, App, flag
-from dprep.formats.units import format_size
+from dprep.formats.base.units import format_size
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.cache import CacheEntry

@@ -15,11 +15,11 @@ from dprep.cli.output import (
     table,
 )
 from dprep.cli.parsing import INPUT, OUTPUT, flag
-from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import ConvertFormat, RunFlags
+from dprep.formats.base.units import count_of, format_size
+from dprep.preprocess.runner.choices import ConvertFormat, RunFlags
 
 if TYPE_CHECKING:
-    from dprep.preprocess.converting.report import ConversionReport
+    from dprep.preprocess.shards.report import ConversionReport
 
 
 @options.with_run_flags

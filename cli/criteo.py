@@ -8,13 +8,13 @@ from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, columns, describe_disk, describe_remaining, stage_rows, table
 from dprep.cli.parsing import OUTPUT, RUNNING, App, count, flag
+from dprep.formats.base.units import count_of, format_size
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
-from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import CriteoPreset, RunFlags
+from dprep.preprocess.runner.choices import CriteoPreset, RunFlags
 
 if TYPE_CHECKING:
     from dprep.preprocess.criteo.needs import Needs
-    from dprep.preprocess.criteo.report import ConvertReport
+    from dprep.preprocess.criteo.report import CriteoConversionReport
     from dprep.preprocess.inspecting.criteo import CriteoReport
 
 app = App("Convert Criteo's click logs for torchrec and dlrm.")
@@ -103,7 +103,7 @@ def convert(
     console.result(report, _describe(report), report.warnings)
 
 
-def _describe(report: "ConvertReport") -> str:
+def _describe(report: "CriteoConversionReport") -> str:
     if report.remaining:
         return describe_remaining(report.path, report.remaining)
     days = report.days

@@ -10,15 +10,15 @@ from dprep import preprocess
 from dprep.cli import inspect_trace, options, speech
 from dprep.cli.output import Console, share_of, show_highlighted, table
 from dprep.cli.parsing import INPUT, PRINTING, count, flag
+from dprep.formats.base.units import parse_count
 from dprep.formats.errors import UsageError, excerpt
-from dprep.formats.units import parse_count
 
 if TYPE_CHECKING:
+    from dprep.preprocess.inspecting.html.page import Shown
     from dprep.preprocess.inspecting.recognise import Report
     from dprep.preprocess.inspecting.reports import DocumentReport
     from dprep.preprocess.inspecting.speech import SpeechStepsReport
     from dprep.preprocess.inspecting.trace import StepsReport
-    from dprep.preprocess.page.page import Shown
 
 VERIFYING, TRACING = "Verifying", "Tracing"
 _IDS_SHOWN = 32
@@ -93,7 +93,7 @@ def command(
         for name in (n for n, value in (ranks if html else batching).items() if value is not None):
             raise UsageError(f"--{name.replace('_', '-')} goes with --step or --find")
     if html is not None:
-        from dprep.preprocess.page.page import page_path
+        from dprep.preprocess.inspecting.html.page import page_path
 
         page_path(html, path)  # before hours of verifying
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dprep.cli import blend, criteo, speech
 from dprep.cli.drawing import branches, histogram, sparkline
 from dprep.cli.output import columns, table
-from dprep.formats.units import count_of, format_size
+from dprep.formats.base.units import count_of, format_size
 from dprep.preprocess.inspecting import figures
 from dprep.preprocess.inspecting import recognise as kinds
 from dprep.preprocess.inspecting.reports import CachedDatasetReport

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dprep.cli.output import columns
-from dprep.formats.units import count_of
+from dprep.formats.base.units import count_of
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.find import FindReport, FoundDocument

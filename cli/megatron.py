@@ -11,7 +11,7 @@ from dprep.cli.megatron_flags import parsed_by
 from dprep.cli.output import Console, table
 from dprep.cli.parsing import App
 from dprep.cli.tokenize import describe
-from dprep.formats.units import count_of, format_size
+from dprep.formats.base.units import count_of, format_size
 from dprep.preprocess.megatron.flags import MegatronTokenizer
 
 app = App("Stand in for Megatron's tools, with their flags and bytes.")

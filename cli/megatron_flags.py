@@ -7,8 +7,8 @@ from typing import Any, NoReturn, get_args
 
 from dprep.cli import options
 from dprep.cli.parsing import Command, usage_error, whole_number
-from dprep.preprocess.choices import OnError
 from dprep.preprocess.megatron.flags import FlagParser
+from dprep.preprocess.runner.choices import OnError
 
 _PREPROCESS_DATA = """\
 Write the files of Megatron's tools/preprocess_data.py, byte for byte.

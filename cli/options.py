@@ -6,7 +6,7 @@ from inspect import Parameter, signature
 from typing import Annotated, Any
 
 from dprep.cli.parsing import INPUT, OUTPUT, PRINTING, RUNNING, count, flag
-from dprep.preprocess.choices import Dtype, EngineName, OnError
+from dprep.preprocess.runner.choices import Dtype, EngineName, OnError
 
 MaxRecordSize = Annotated[str, flag(INPUT, "Refuse larger records.", takes="SIZE")]
 OnErrorFlag = Annotated[

@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
+from dprep.formats.base.units import UNLIMITED, count_of, format_size
 from dprep.formats.errors import DprepError, harmless
-from dprep.formats.units import UNLIMITED, count_of, format_size
-from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.progress import Progress
 
 if TYPE_CHECKING:
     from dprep.preprocess.runner.parts import Remaining

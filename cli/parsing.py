@@ -10,8 +10,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from dprep.cli.output import Console
+from dprep.formats.base.units import parse_count
 from dprep.formats.errors import UsageError, excerpt, repeated_flag
-from dprep.formats.units import parse_count
 
 INPUT, OUTPUT, RUNNING, PRINTING = "Input", "Output", "Running", "Printing"
 # Unlike a host's name, a secret key may hold a slash.

@@ -9,11 +9,11 @@ from dprep import preprocess
 from dprep.cli import options
 from dprep.cli.output import Console, cache_title, columns, describe_remaining, table
 from dprep.cli.parsing import OUTPUT, App, count
-from dprep.formats.units import count_of
-from dprep.preprocess.choices import RunFlags
+from dprep.formats.base.units import count_of
+from dprep.preprocess.runner.choices import RunFlags
 
 if TYPE_CHECKING:
-    from dprep.formats.speech.catalog import Schedule
+    from dprep.formats.speech.catalog import BatchSchedule
     from dprep.preprocess.inspecting.speech import SpeechStepsReport
     from dprep.preprocess.speech.report import SpeechReport
 
@@ -59,7 +59,7 @@ def describe(title: str, report: "SpeechReport") -> str:
     return "\n\n".join([f"{title}\n{table(facts)}", *sets])
 
 
-def _describe_set(name: str, schedule: "Schedule") -> str:
+def _describe_set(name: str, schedule: "BatchSchedule") -> str:
     facts = [
         count_of(schedule.steps, "step"),
         count_of(len(schedule.epoch_ends), "epoch"),

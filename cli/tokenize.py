@@ -16,12 +16,12 @@ from dprep.cli.output import (
     table,
 )
 from dprep.cli.parsing import INPUT, OUTPUT, count, flag
+from dprep.formats.base.units import count_of, format_size
 from dprep.formats.corpus.records import InputFormat, TextUnit
-from dprep.formats.units import count_of, format_size
-from dprep.preprocess.choices import ChatTokenizer, RunFlags, SpecialTokens, TokenFormat
+from dprep.preprocess.runner.choices import ChatTokenizer, FormatName, RunFlags, SpecialTokens
 
 if TYPE_CHECKING:
-    from dprep.preprocess.tokenizing.report import Preview, TokenizeReport
+    from dprep.preprocess.shards.report import TokenizePreview, TokenizeReport
 
 TOKENS, CHAT = "Tokens", "Conversations"
 
@@ -86,7 +86,7 @@ def command(
             default="transformers, if it is installed",
         ),
     ] = None,
-    format: Annotated[TokenFormat, flag(OUTPUT, "The format of the shards.")] = "megatron",
+    format: Annotated[FormatName, flag(OUTPUT, "The format of the shards.")] = "megatron",
     dtype: options.DtypeFlag = None,
     shard_size: options.ShardSize = "4GB",
     on_error: options.OnErrorFlag = "fail",
@@ -163,7 +163,7 @@ def describe(report: "TokenizeReport") -> str:
     return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"
 
 
-def _plan_rows(report: "TokenizeReport", plan: "Preview") -> list[tuple[str, object]]:
+def _plan_rows(report: "TokenizeReport", plan: "TokenizePreview") -> list[tuple[str, object]]:
     largest = format_size(max(plan.shard_input_bytes))
     return [
         ("formats", "; ".join(f"{name} ({files:,})" for name, files in plan.formats.items())),

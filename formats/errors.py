@@ -6,10 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dprep.formats.findings import Finding
+from typing import Any
 
 _NAMES_SHOWN = 30
 # Control characters but tab and newline, and those that reorder a line.
@@ -53,7 +50,8 @@ class TokenizerError(DprepError):
 class DamagedError(DprepError):
     """A prepared file that breaks a rule of its format."""
 
-    findings: Sequence["Finding"] = ()
+    findings: Sequence[Any] = ()
+    """What `Finding.error` made it from."""
 
 
 class OutputError(DprepError):

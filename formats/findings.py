@@ -1,6 +1,6 @@
 """What is wrong with a file, or doubtful: the rule, the places, and the values there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from dprep.formats.errors import DamagedError, DprepError
 
 PLACES_KEPT = 20
 """For each rule that a file breaks. The rest are counted."""
+
+_FILES_SHOWN = 5
 
 Severity = Literal["error", "warning"]
 Value = int | str | None
@@ -112,6 +114,34 @@ class Breaches:
             problem += f", and {self.count - len(self.places):,} more"
         facts |= {"severity": rule.severity, "unit": rule.unit, "places": self.places}
         yield Finding.of(rule.name, self._file, problem, count=self.count, **facts)
+
+
+class Verdict(Struct, frozen=True):
+    ok: bool
+    checked: list[str]
+    findings: list[str]
+    """The message of each error."""
+    details: list[Finding] = []
+    """The errors and then the warnings, each with its file, places and values."""
+
+    @classmethod
+    def of(cls, checked: Iterable[str], found: Iterable[Finding]) -> "Verdict":
+        unique = {finding.message: finding for finding in found}.values()
+        details = sorted(unique, key=lambda finding: finding.severity)
+        errors = [finding.message for finding in details if finding.severity == "error"]
+        return cls(not errors, list(dict.fromkeys(checked)), errors, details)
+
+    @property
+    def warnings(self) -> list[str]:
+        """For the report's `warnings`: the first few files' messages for each rule."""
+        by_rule: dict[str, list[str]] = {}
+        for finding in self.details:
+            if finding.severity == "warning":
+                by_rule.setdefault(finding.rule, []).append(finding.message)
+        for rule, messages in by_rule.items():
+            if (more := len(messages) - _FILES_SHOWN) > 1:
+                messages[_FILES_SHOWN:] = [f"{rule} in {more:,} more files, which --json lists"]
+        return [message for messages in by_rule.values() for message in messages]
 
 
 def _plain(value: object) -> Value:

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from dprep.formats import storage
+from dprep.formats.base.text import decode_text
 from dprep.formats.errors import DamagedError, OutputError
-from dprep.formats.inputs import InputFile
-from dprep.formats.text import decode_text
+from dprep.formats.storage.inputs import InputFile
 
 FORMAT_VERSION = 1
 MEGATRON_CACHE_JOB = "megatron prepare-cache"

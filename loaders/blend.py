@@ -14,7 +14,7 @@ from dprep.formats import storage
 from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.samples import SampleIndex
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import DamagedError, DprepError, UsageError, extra_needed
 from dprep.loaders.sampler import RankSampler
 
@@ -153,7 +153,7 @@ class BlendDataset(Dataset[Item]):
             )
         return self._opened
 
-    def _find(self) -> tuple[StoredBlend, list[Source]]:
+    def _find(self) -> tuple[StoredBlend, list[BlendSource]]:
         """Always the blend that was found first, whatever has become of the config since."""
         if self._folder:
             with suppress(DprepError):  # only the config knows where moved sources are

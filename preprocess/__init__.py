@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dprep.preprocess.blending.build import build_blend, plan_blend
     from dprep.preprocess.blending.diff import diff_blends
-    from dprep.preprocess.converting.convert import convert
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
     from dprep.preprocess.inspecting.document import inspect_document
+    from dprep.preprocess.inspecting.html.page import write_page
     from dprep.preprocess.inspecting.inspect import inspect
     from dprep.preprocess.inspecting.steps import find_steps, inspect_steps
     from dprep.preprocess.megatron.flags import MegatronTokenizer
-    from dprep.preprocess.megatron.merge_datasets import merge_datasets
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
-    from dprep.preprocess.page.page import write_page
-    from dprep.preprocess.progress import Progress
+    from dprep.preprocess.runner.progress import Progress
+    from dprep.preprocess.shards.convert import convert
+    from dprep.preprocess.shards.merge import merge_datasets
+    from dprep.preprocess.shards.tokenize import tokenize
     from dprep.preprocess.speech.build import build_speech
-    from dprep.preprocess.tokenizing.tokenize import tokenize
 
 __all__ = [
     "MegatronTokenizer",
@@ -46,14 +46,14 @@ __all__ = [
 # Imported on first use, so that a command pays only for its own libraries.
 _MODULES = {
     "MegatronTokenizer": "megatron.flags",
-    "Progress": "progress",
+    "Progress": "runner.progress",
     "build_blend": "blending.build",
     "diff_blends": "blending.diff",
     "plan_blend": "blending.build",
     "build_speech": "speech.build",
-    "merge_datasets": "megatron.merge_datasets",
+    "merge_datasets": "shards.merge",
     "prepare_cache": "megatron.prepare_cache",
-    "convert": "converting.convert",
+    "convert": "shards.convert",
     "convert_criteo": "criteo.convert",
     "list_cache": "inspecting.cache",
     "remove_cached": "inspecting.cache",
@@ -62,8 +62,8 @@ _MODULES = {
     "inspect_steps": "inspecting.steps",
     "find_steps": "inspecting.steps",
     "preprocess_data": "megatron.preprocess_data",
-    "tokenize": "tokenizing.tokenize",
-    "write_page": "page.page",
+    "tokenize": "shards.tokenize",
+    "write_page": "inspecting.html.page",
 }
 
 if not TYPE_CHECKING:

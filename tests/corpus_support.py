@@ -10,7 +10,7 @@ from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
 from dprep.formats.corpus.source import Piece
-from dprep.formats.inputs import identify
+from dprep.formats.storage.inputs import identify
 
 
 def read(path, block_size=1 << 20, **options):

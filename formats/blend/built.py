@@ -13,9 +13,9 @@ from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, load_config
 from dprep.formats.blend.exclusions import excluded_documents
 from dprep.formats.blend.ranges import Ranges, spelt
-from dprep.formats.blend.sources import Source, find_source, listing_order
-from dprep.formats.cache import cached, key_of, since_nearest
-from dprep.formats.config import Value
+from dprep.formats.blend.sources import BlendSource, find_source, listing_order
+from dprep.formats.config.cache import cached, key_of, since_nearest
+from dprep.formats.config.values import Value
 from dprep.formats.errors import DamagedError, DprepError, InputError, NotBuiltError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.tokens.collection import ShardFinder
@@ -29,7 +29,7 @@ class BlendRequest:
     """A config, with its sources as they are now."""
 
     config: BlendConfig
-    sources: list[Source]
+    sources: list[BlendSource]
     canonical: dict[str, Any]
     key: str
     excluded: dict[str, Ranges]
@@ -72,7 +72,9 @@ class StoredBlend:
         found = output.published_by(JOB, BlendCatalog)
         return cls(output, *found) if found else None
 
-    def current_sources(self, known: Iterable[Source] = (), *, needed: bool = True) -> list[Source]:
+    def current_sources(
+        self, known: Iterable[BlendSource] = (), *, needed: bool = True
+    ) -> list[BlendSource]:
         """The sources, among `known` or where the blend left them, which must hold the same data.
 
         One that is gone has no shards, if it is retired or not `needed`.
@@ -85,11 +87,11 @@ class StoredBlend:
             except DprepError:
                 if needed and not entry.retired:
                     raise
-                source = Source(entry.name, [], entry.fingerprint)
+                source = BlendSource(entry.name, [], entry.fingerprint)
             sources.append(source)
         return sources
 
-    def find(self, entry: SourceEntry, finder: ShardFinder) -> Source:
+    def find(self, entry: SourceEntry, finder: ShardFinder) -> BlendSource:
         moved = [storage.resolve(p, self.output.folder) for p in entry.relative_paths]
         if moved != entry.paths:
             with suppress(DprepError):
@@ -137,7 +139,7 @@ def is_blend(place: str) -> bool:
     return Output(place).job() == JOB
 
 
-def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[Source] | None]:
+def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[BlendSource] | None]:
     """The blend, and its sources if it was found by its config."""
     place = storage.absolute(path)
     if storage.is_folder(place):

@@ -29,7 +29,7 @@ def tally_stride(streams: int) -> int:
     return max(1 << 16, 64 * streams)
 
 
-class Part(Struct, frozen=True, array_like=True):
+class ShardRange(Struct, frozen=True, array_like=True):
     """The documents `start` to `end` of a source are those of a shard, or of an input file."""
 
     path: str
@@ -54,7 +54,7 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
     """The documents that training no longer gets."""
     retired: bool = False
     """Whether it is listed only for the samples that it gave to a blend that this continues."""
-    parts: list[Part] = []
+    parts: list[ShardRange] = []
     """By which a later blend knows its documents again. Not every blend has them."""
 
 

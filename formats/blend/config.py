@@ -13,7 +13,7 @@ from dprep.formats import storage
 from dprep.formats.blend import steering
 from dprep.formats.blend.ranges import spelt
 from dprep.formats.blend.steering import Steering, read_steering, refuse_mixed_percent
-from dprep.formats.config import Section, Value, read_config
+from dprep.formats.config.values import Section, Value, read_config
 from dprep.formats.errors import excerpt
 
 KEY_VERSION = 1

@@ -6,12 +6,12 @@ from collections import defaultdict
 from dprep.formats.blend.config import BlendConfig
 from dprep.formats.blend.places import InputLines, Lines
 from dprep.formats.blend.ranges import Ranges, merged, spelt
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import EVERY_LINE, Exclusion
 from dprep.formats.errors import InputError
 
 
-def excluded_documents(config: BlendConfig, sources: list[Source]) -> dict[str, Ranges]:
+def excluded_documents(config: BlendConfig, sources: list[BlendSource]) -> dict[str, Ranges]:
     """By source, counted through its shards. An entry that names no document is refused."""
     if not (entries := config.steering.exclude):
         return {}
@@ -38,7 +38,7 @@ def excluded_documents(config: BlendConfig, sources: list[Source]) -> dict[str, 
     return {name: ranges for name, ranges in found.items() if ranges}
 
 
-def excluded_lines(config: BlendConfig, sources: list[Source]) -> dict[str, Ranges]:
+def excluded_lines(config: BlendConfig, sources: list[BlendSource]) -> dict[str, Ranges]:
     """By input file. A file that is excluded whole has no line that could shift."""
     found: dict[str, Ranges] = defaultdict(list)
     if entries := [e for e in config.steering.exclude if e.file and e.numbers is not EVERY_LINE]:
@@ -48,7 +48,9 @@ def excluded_lines(config: BlendConfig, sources: list[Source]) -> dict[str, Rang
     return {file: merged(lines) for file, lines in found.items()}
 
 
-def _by_shard(entries: list[Exclusion], sources: list[Source], folder: str) -> dict[str, Ranges]:
+def _by_shard(
+    entries: list[Exclusion], sources: list[BlendSource], folder: str
+) -> dict[str, Ranges]:
     inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
     wanted: list[tuple[Exclusion, Lines]] = []
     for entry in entries:

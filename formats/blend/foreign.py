@@ -2,19 +2,20 @@
 
 import os
 
-from dprep.formats import megatron_cache, storage
+from dprep.formats import storage
+from dprep.formats.blend import megatron_cache
 from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BlendCatalog, SourceEntry, SplitIndex, Stream
-from dprep.formats.blend.sources import Source, identify_shard
+from dprep.formats.blend.megatron_cache import BLENDED, DESCRIPTION, GPT, CachedDataset
+from dprep.formats.blend.sources import BlendSource, identify_shard
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
-from dprep.formats.megatron_cache import BLENDED, DESCRIPTION, GPT, CachedDataset
 from dprep.formats.tokens.collection import ShardFinder
 
 _RUNS_SHOWN = 10
 
 
-def read_megatron_cache(place: str) -> tuple[StoredBlend, list[Source]]:
+def read_megatron_cache(place: str) -> tuple[StoredBlend, list[BlendSource]]:
     """`place` is a folder with one run's training data, or any file of that data."""
     run, finder = _training_run(place), ShardFinder()
     blended = run.kind == BLENDED
@@ -34,7 +35,7 @@ def read_megatron_cache(place: str) -> tuple[StoredBlend, list[Source]]:
                 f"epochs of {own:,} sequences: {shard.prefix} may have changed since"
             )
         name = description.dataset_path
-        sources.append(Source(name, [shard], shard.fingerprint))
+        sources.append(BlendSource(name, [shard], shard.fingerprint))
         entries.append(
             SourceEntry(
                 name=name,

@@ -5,16 +5,16 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from dprep.formats.blend.catalog import Part
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.catalog import ShardRange
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import Provenance
 
 
-def parts_of(source: Source, shard_documents: list[int]) -> list[Part]:
+def parts_of(source: BlendSource, shard_documents: list[int]) -> list[ShardRange]:
     """Its shards, and then its input files, which outlast a change of tokenizer or sharding."""
-    shards: list[Part] = []
-    files: list[Part] = []
+    shards: list[ShardRange] = []
+    files: list[ShardRange] = []
     jobs = {
         shard.provenance.output: shard.provenance for shard in source.shards if shard.provenance
     }
@@ -22,7 +22,7 @@ def parts_of(source: Source, shard_documents: list[int]) -> list[Part]:
     converted: dict[Output, tuple[int, int]] = {}
     start = 0
     for shard, documents in zip(source.shards, shard_documents, strict=False):
-        shards.append(Part(shard.prefix, shard.fingerprint, start, end := start + documents))
+        shards.append(ShardRange(shard.prefix, shard.fingerprint, start, end := start + documents))
         if (job := shard.provenance) and job.catalog.origin_files:
             converted[job.output] = converted.get(job.output, (start,))[0], end
         for own in stretches(job.output)[shard.prefix] if job else ():
@@ -32,11 +32,11 @@ def parts_of(source: Source, shard_documents: list[int]) -> list[Part]:
             files.append(part)
         start = end
     for output, span in converted.items():
-        files += (Part(file.path, "", *span) for file in jobs[output].origin_files)
+        files += (ShardRange(file.path, "", *span) for file in jobs[output].origin_files)
     return shards + files
 
 
-def _stretches(job: Provenance) -> dict[str, list[Part]]:
+def _stretches(job: Provenance) -> dict[str, list[ShardRange]]:
     """By shard, and counted from its start."""
     totals, seen = Counter[int](), Counter[int]()
     for shard in job.shards.values():
@@ -51,12 +51,12 @@ def _stretches(job: Provenance) -> dict[str, list[Part]]:
                 # Other options may keep other records of the same file.
                 content = f"{file.size} {file.sample_checksum} {totals[number]}"
                 end = start + stretch.documents
-                found[prefix].append(Part(file.path, content, start, end, seen[number]))
+                found[prefix].append(ShardRange(file.path, content, start, end, seen[number]))
             start += stretch.documents
             seen[number] += stretch.documents
     return found
 
 
-def _follows(first: Part, second: Part) -> bool:
+def _follows(first: ShardRange, second: ShardRange) -> bool:
     after = first.content, first.end, first.skipped + first.end - first.start
     return after == (second.content, second.start, second.skipped)

@@ -13,8 +13,8 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.blend.ranges import Ranges, merged, runs, within
 from dprep.formats.errors import InputError, list_choices
-from dprep.formats.inputs import identify
 from dprep.formats.manifest import Output
+from dprep.formats.storage.inputs import identify
 from dprep.formats.tokens.collection import Provenance
 from dprep.formats.tokens.origins import LINE_BITS
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dprep.formats import npy
 from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, tally_name, tally_stride
 from dprep.formats.blend.config import SPLITS, Split
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.streams import READERS, Piece, Shards, StreamReader
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.random_access import RandomAccess, Values
+from dprep.formats.storage import npy
+from dprep.formats.storage.random_access import RandomAccess, Values
 from dprep.formats.tokens.store import Counts, Mask, Tokens
 
 _BLOCK = 1 << 20
@@ -30,7 +30,7 @@ class Span(NamedTuple):
     length: int
 
 
-class Batch(NamedTuple):
+class SampleBatch(NamedTuple):
     """Each array has a row of `sequence_length + 1` for each sample."""
 
     tokens: Tokens
@@ -56,7 +56,7 @@ class SampleIndex:
     """One split. Files are opened when a sample first needs them."""
 
     def __init__(
-        self, blend: StoredBlend, sources: list[Source], split: Split, *, use_mmap: bool = True
+        self, blend: StoredBlend, sources: list[BlendSource], split: Split, *, use_mmap: bool = True
     ) -> None:
         catalog = blend.catalog
         if split not in catalog.splits:
@@ -120,14 +120,14 @@ class SampleIndex:
         streams, rows = self._resolve(samples)
         return self._tokens(rows), streams, self._positions(rows)
 
-    def read_with_masks(self, samples: Sequence[int]) -> Batch:
+    def read_with_masks(self, samples: Sequence[int]) -> SampleBatch:
         """As `read_with_positions`, with what the loss masks and the packing leave to train on."""
         streams, rows = self._resolve(samples)
         tokens, positions = self._tokens(rows), self._positions(rows)
         trained = None if self.all_trained else self._trained(rows)
         if self.packed and trained is not None:
             trained &= positions > 0
-        return Batch(tokens, streams, positions, trained)
+        return SampleBatch(tokens, streams, positions, trained)
 
     def drawn_before(self, sample: int) -> list[int]:
         """How many samples each stream gives among the first `sample`."""

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from dprep.formats import npy
 from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRAYS, Stream
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.ranges import Ranges, within
 from dprep.formats.blend.samples import SampleIndex, Span
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
+from dprep.formats.storage import npy
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.store import Counts
 
@@ -54,7 +54,7 @@ def _places_of(values: Counts, blocks: Blocks) -> Counts:
 
 
 class DocumentSearch:
-    def __init__(self, blend: StoredBlend, sources: list[Source], split: Split) -> None:
+    def __init__(self, blend: StoredBlend, sources: list[BlendSource], split: Split) -> None:
         self._index = SampleIndex(blend, sources, split)
         self._blend, self._sources, self._split = blend, sources, blend.catalog.splits[split]
 

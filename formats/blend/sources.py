@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, InputError
-from dprep.formats.inputs import sample_checksum
+from dprep.formats.storage.inputs import sample_checksum
 from dprep.formats.tokens import registry
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.formats.tokens.choices import TokenFormat
 from dprep.formats.tokens.collection import Provenance, ShardFinder
+from dprep.formats.tokens.format import TokenFormat
 from dprep.formats.tokens.store import TokenStore
 
 
@@ -31,7 +31,7 @@ class SourceShard(NamedTuple):
         """nanotron's files name their tokenizer, but say nothing of its content."""
         if self.provenance:
             return None if self.tokenizer else self.provenance.catalog.tokenizer_name
-        return self.open().tokenizer_name if self.format == "nanotron" else None
+        return self.open().tokenizer_name if self.format.names_tokenizer else None
 
     def open(self) -> TokenStore:
         """Refuses a shard that was replaced since it was fingerprinted."""
@@ -41,17 +41,17 @@ class SourceShard(NamedTuple):
             )
         if self.provenance:
             return self.provenance.open(self.prefix)
-        return registry.open_store(self.prefix, self.format)
+        return self.format.open(self.prefix)
 
 
 @dataclass(frozen=True)
-class Source:
+class BlendSource:
     name: str
     shards: list[SourceShard]
     fingerprint: str
 
 
-def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> Source:
+def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> BlendSource:
     try:
         prefixes = [prefix for path in paths for prefix in finder.prefixes(path)]
         shards = [identify_shard(prefix, finder) for prefix in prefixes]
@@ -60,10 +60,10 @@ def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> Source:
     except DprepError as error:
         raise type(error)(f"source {name}: {error.message}", error.cure) from error
     fingerprint = storage.checksum_of(*(shard.fingerprint.encode() for shard in shards))
-    return Source(name, shards, fingerprint)
+    return BlendSource(name, shards, fingerprint)
 
 
-def listing_order(source: Source) -> list[int]:
+def listing_order(source: BlendSource) -> list[int]:
     """Its shards' numbers as Nanoset lists a folder's `.ds` files: `part10` before `part9`."""
     folders: dict[str, int] = {}
     keys = [
@@ -79,7 +79,7 @@ def listing_order(source: Source) -> list[int]:
 def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
     """dprep's shards are known by their manifest's checksums, and others by samples."""
     provenance = finder.provenance(prefix)
-    format = provenance.catalog.format if provenance else registry.format_of(prefix)
+    format = provenance.format if provenance else registry.format_of(prefix)
     stats, parts = _stats(prefix, format), []
     for path, found in stats.items():
         recorded = provenance.files.get(path) if provenance else None
@@ -95,7 +95,7 @@ def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
 
 def _stats(prefix: str, format: TokenFormat) -> dict[str, storage.Stat]:
     stats = {}
-    for path in registry.files_of(prefix, format):
+    for path in format.files(prefix):
         if not (found := storage.stat(path)):
             raise DamagedError(f"{path} is missing", "Restore it, or tokenize again.")
         stats[path] = found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from dprep.formats.blend.ranges import Ranges, merged
-from dprep.formats.config import Section, Value
+from dprep.formats.config.values import Section, Value
 from dprep.formats.errors import excerpt
 
 KEYS = "phases", "continue", "skip_steps", "exclude"

@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import ClassVar
 
 from dprep.formats.blend.catalog import STREAM_ARRAYS, WINDOW_ARRAYS, Cut, SourceEntry
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import DamagedError
-from dprep.formats.random_access import RandomAccess, Values
+from dprep.formats.storage.random_access import RandomAccess, Values
 from dprep.formats.tokens.store import Lookup
 
 Piece = tuple[int, Lookup, int, int, int]
@@ -23,7 +23,7 @@ class Shards(dict[int, Lookup]):
     """A source's lookups by shard, each opened when it is first needed."""
 
     def __init__(
-        self, source: Source, entry: SourceEntry, files: RandomAccess, *, by_sequence: bool
+        self, source: BlendSource, entry: SourceEntry, files: RandomAccess, *, by_sequence: bool
     ) -> None:
         self.firsts = [0, *accumulate(entry.shard_documents)]
         self._source, self._files, self._by_sequence = source, files, by_sequence

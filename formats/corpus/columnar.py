@@ -11,18 +11,18 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base.units import format_size
 from dprep.formats.corpus.batches import selection
 from dprep.formats.corpus.packing import (
     MAX_RATIO,
     arrow_batch_sizes,
+    check_expansion,
     check_pages,
     dictionary_bytes,
-    require_modest,
 )
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
-from dprep.formats.units import format_size
 
 # Repeated values are stored once, so a row may be far larger than its share of the file.
 _MAX_BATCH_ROWS = 128
@@ -112,7 +112,7 @@ def _modest(
     batches: Iterator[pa.RecordBatch], sizes: Iterator[tuple[int, int]], options: ReadOptions
 ) -> Iterator[pa.RecordBatch]:
     while True:
-        require_modest("batch", *next(sizes, (0, 0)), options)
+        check_expansion("batch", *next(sizes, (0, 0)), options)
         if (batch := next(batches, None)) is None:
             return
         yield batch

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from dprep.formats.base.text import LongLine, whole_lines
+from dprep.formats.base.units import count_of
 from dprep.formats.corpus.keys import as_text, find_column, missing_key, record_columns
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Dialect, PieceStream
 from dprep.formats.errors import InputError
-from dprep.formats.text import LongLine, whole_lines
-from dprep.formats.units import count_of
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, extension_of
-from dprep.formats.corpus.source import Source
+from dprep.formats.corpus.source import CorpusFile
 
 _PROSE = {".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".log", ".html", ".htm"}
 _AGREEING = {("json", "jsonl"), ("tsv", "tsv-raw")}
 """A claim, and a format that commonly goes under it: C4's JSON Lines are named `.json`."""
 
 
-def doubts(sources: Sequence[Source], options: ReadOptions, cure: str = "") -> dict[str, list[str]]:
+def doubts(
+    sources: Sequence[CorpusFile], options: ReadOptions, cure: str = ""
+) -> dict[str, list[str]]:
     """Each doubt, and the files that raise it. `cure` follows a guessed format."""
     found: dict[str, list[str]] = {}
     mixed = any(source.format != "text" for source in sources)
@@ -28,7 +30,7 @@ def doubts(sources: Sequence[Source], options: ReadOptions, cure: str = "") -> d
     return found
 
 
-def _is_surprising(source: Source, mixed: bool) -> bool:
+def _is_surprising(source: CorpusFile, mixed: bool) -> bool:
     if claimed := claimed_format(source.file.path):
         return source.format != claimed and (claimed, source.format) not in _AGREEING
     if source.format == "text":

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.base.jit import compiled
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.records import Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import PieceStream
 from dprep.formats.errors import InputError
-from dprep.formats.kernels import compiled
 
 # The scanner's state between blocks. Positions count from the start of the file.
 _IN_ARRAY, _DEPTH, _IN_STRING, _ESCAPED, _LINE, _START, _START_LINE, _POSITION = range(8)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from dprep.formats.base.text import NOT_UTF8_CURE
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError, excerpt, list_choices
-from dprep.formats.text import NOT_UTF8_CURE
 
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", type(None): "null"}
 

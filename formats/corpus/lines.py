@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from dprep.formats.base.text import LongLine, whole_lines
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.keys import not_utf8
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import PieceStream
-from dprep.formats.text import LongLine, whole_lines
 
 
 def read_json_lines(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
+from dprep.formats.base.units import MIB, format_size
 from dprep.formats.corpus.pages import pages_of
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError
-from dprep.formats.units import MIB, format_size
 
 ALWAYS_ALLOWED = ReadOptions().max_record_size
 MAX_RATIO = 200
@@ -25,7 +25,7 @@ _VERSIONS = 3, 4  # Arrow's V4 and V5, which are all that pyarrow reads
 _MAX_HEADER = 16 * MIB
 
 
-def require_modest(what: str, stored: int, unpacked: int, options: ReadOptions | None) -> None:
+def check_expansion(what: str, stored: int, unpacked: int, options: ReadOptions | None) -> None:
     """`options` is None for a command that has no limit on a record to raise."""
     if unpacked > max(allowed := _allowed(options), MAX_RATIO * stored):
         cure = "raise --max-record-size to that size" if options else "save it in smaller pages"
@@ -53,10 +53,10 @@ def check_pages(file: IO[bytes], columns: Iterable[Any], options: ReadOptions | 
         widest = 0
         try:
             for page in pages_of(file, column):
-                require_modest("page", page.stored, page.unpacked, options)
+                check_expansion("page", page.stored, page.unpacked, options)
                 widest = max(widest, page.unpacked // max(1, page.values))
         except ValueError:
-            require_modest("row group", stored, unpacked, options)
+            check_expansion("row group", stored, unpacked, options)
         row_bytes += widest
     return row_bytes
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from dprep.formats.corpus.delimited import read_delimited
 from dprep.formats.corpus.lines import read_json_lines, read_text
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records, Reject
-from dprep.formats.corpus.source import Piece, PieceStream, Source
+from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.errors import InputError
-from dprep.formats.text import next_line_start
+from dprep.formats.storage.lines import next_line_start
 
 
 class PieceReader:
@@ -45,7 +45,7 @@ class PieceReader:
             yield Chunk.parsed(0, Records(rejects=[reject]))
 
 
-def _reader_of(source: Source) -> Callable[[PieceStream, ReadOptions], Iterator[Chunk]]:
+def _reader_of(source: CorpusFile) -> Callable[[PieceStream, ReadOptions], Iterator[Chunk]]:
     # numba and pyarrow each take longer to import than a small job takes to run.
     match source.format:
         case "jsonl":

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from dprep.formats.base.units import MIB, format_size
 from dprep.formats.errors import InputError
-from dprep.formats.units import MIB, format_size
 
 InputFormat = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-raw", "text"]
 TextUnit = Literal["line", "file"]

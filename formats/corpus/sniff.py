@@ -8,16 +8,16 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.compression import decompress, detect_compression
+from dprep.formats.base.compression import decompress, detect_compression
+from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.units import KIB
 from dprep.formats.corpus.dialect import find_dialect
 from dprep.formats.corpus.packing import CONTINUATION, starts_legacy_stream
 from dprep.formats.corpus.records import InputFormat, ReadOptions
-from dprep.formats.corpus.source import Source
+from dprep.formats.corpus.source import CorpusFile
 from dprep.formats.errors import InputError, excerpt
-from dprep.formats.inputs import InputFile
-from dprep.formats.signatures import binary_kind
-from dprep.formats.text import detect_encoding
-from dprep.formats.units import KIB
+from dprep.formats.storage.inputs import InputFile
+from dprep.formats.storage.signatures import binary_kind
 
 _HEAD_BYTES = 32 * KIB
 _HEAD_ROWS = 30
@@ -49,9 +49,9 @@ def claimed_format(path: str) -> InputFormat | None:
     return _EXTENSIONS.get(extension_of(path))
 
 
-def sniff(file: InputFile, options: ReadOptions) -> Source:
+def sniff(file: InputFile, options: ReadOptions) -> CorpusFile:
     """Recognise a file. One that cannot be read comes back with its `problem`."""
-    source = Source(file, options.input_format or "text")
+    source = CorpusFile(file, options.input_format or "text")
     try:
         head = storage.read(file.path, 0, _HEAD_BYTES)
         if compression := detect_compression(head):
@@ -63,7 +63,7 @@ def sniff(file: InputFile, options: ReadOptions) -> Source:
     return replace(source, file=replace(file, read_as=str(source)))
 
 
-def _decompressed_head(source: Source) -> bytes:
+def _decompressed_head(source: CorpusFile) -> bytes:
     assert source.compression
     head = b""
     blocks = storage.read_blocks(source.file.path, _HEAD_BYTES)
@@ -77,7 +77,7 @@ def _decompressed_head(source: Source) -> bytes:
     return head
 
 
-def _recognise(source: Source, head: bytes, options: ReadOptions) -> Source:
+def _recognise(source: CorpusFile, head: bytes, options: ReadOptions) -> CorpusFile:
     forced, claimed = options.input_format, claimed_format(source.file.path)
     if columnar := _columnar_format(head, forced, claimed):
         open_ended = columnar == "arrow" and _is_open_ended(source, head)
@@ -139,7 +139,7 @@ def _columnar_format(
     return claimed if not head and claimed in ("parquet", "arrow") else None
 
 
-def _is_open_ended(source: Source, head: bytes) -> bool:
+def _is_open_ended(source: CorpusFile, head: bytes) -> bool:
     """An archive marks its own end. Messages fill eights of bytes, and the legacy marker four."""
     size = source.file.size
     if source.compression or head.startswith(b"ARROW1") or not size or size % 8:

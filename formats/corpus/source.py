@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from dprep.formats import storage
-from dprep.formats.compression import Compression, decompress
+from dprep.formats.base.compression import Compression, decompress
+from dprep.formats.base.text import to_utf8
+from dprep.formats.base.units import KIB
 from dprep.formats.corpus.records import CHUNK_BYTES, InputFormat
-from dprep.formats.inputs import InputFile
-from dprep.formats.text import to_utf8
-from dprep.formats.units import KIB
+from dprep.formats.storage.inputs import InputFile
 
 Numbering = Literal["line", "row", "item"]
 
@@ -24,7 +24,7 @@ class Dialect(Struct, frozen=True):
     """Whether spaces follow the header's delimiters. Then they are no part of any row's cells."""
 
 
-class Source(Struct, frozen=True):
+class CorpusFile(Struct, frozen=True):
     file: InputFile
     format: InputFormat
     compression: Compression | None = None
@@ -46,7 +46,7 @@ class Source(Struct, frozen=True):
 class Piece(Struct, frozen=True):
     """Bytes `start` to `end` of a file: whole lines, whole row groups, or all of it."""
 
-    source: Source
+    source: CorpusFile
     input: int
     """The file's number among the job's inputs."""
     start: int

@@ -6,6 +6,9 @@ A value's slot is its place in the original logs: the label, 13 integers, then 2
 import re
 from collections.abc import Sequence
 
+from msgspec import Struct
+
+from dprep.formats.corpus.source import CorpusFile, Piece
 from dprep.formats.errors import InputError, excerpt
 
 DENSE, SPARSE = 13, 26
@@ -73,3 +76,26 @@ def slots_of(names: Sequence[str]) -> tuple[int, ...]:
 
 def _folded(name: str) -> str:
     return re.sub(r"[\s_#\ufeff-]", "", name.casefold())
+
+
+class Table(Struct, frozen=True):
+    source: CorpusFile
+    slots: tuple[int, ...]
+    """What each of the file's columns holds."""
+    rows: int
+    """Exact for Parquet, and estimated for text."""
+    lines_above: int = 0
+    """The header, and any title above it."""
+    least_fields: int = 0
+    """Fewer than the columns where trailing delimiters may have been stripped."""
+    usual_fields: int = 0
+    """More than the columns where every row ends in further delimiters."""
+    numbered_header: str = ""
+    """The line `0,1,2,...` or its like, which would pass for a row if it came again."""
+
+    @property
+    def labelled(self) -> bool:
+        return LABEL in self.slots
+
+    def whole(self, number: int) -> Piece:
+        return Piece(self.source, number, 0, self.source.file.size)

@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.criteo import multi_hot
 from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Finding
-from dprep.formats.inputs import natural_key
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.npy import Array as Array
+from dprep.formats.storage import npy
+from dprep.formats.storage.inputs import natural_key
+from dprep.formats.storage.npy import Array as Array
 
 _DENSE_SUFFIX = DayFiles("").dense
 _DAY_FILE = re.compile(r"([^.].*)_(?:(?:dense|sparse|labels)\.npy|sparse_multi_hot\.npz)")

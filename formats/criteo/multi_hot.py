@@ -7,11 +7,12 @@ from typing import IO, NamedTuple, cast
 
 import numpy as np
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.rows import Int32s
 from dprep.formats.errors import DamagedError
 from dprep.formats.findings import Finding
+from dprep.formats.storage import npy
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _CURE = "Delete it, and run the command that wrote it again."
@@ -45,7 +46,7 @@ def write_members(
                     member.write(block.data.cast("B"))
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     layout: npy.NpyLayout
     start: int
     """Of its `.npy` header, which the checksum covers too."""
@@ -57,7 +58,7 @@ def read_layouts(path: str) -> list[npy.NpyLayout]:
     return [member.layout for member in read_members(path)]
 
 
-def read_members(path: str) -> list[Member]:
+def read_members(path: str) -> list[ArchiveMember]:
     try:
         with storage.open_read(path) as file, zipfile.ZipFile(file) as archive:
             members = [archive.getinfo(f"{feature}.npy") for feature in range(SPARSE)]
@@ -74,7 +75,7 @@ def read_members(path: str) -> list[Member]:
         raise Finding(rule="header", file=path, message=message).error(_CURE) from error
 
 
-def _located(path: str, member: zipfile.ZipInfo) -> Member:
+def _located(path: str, member: zipfile.ZipInfo) -> ArchiveMember:
     if member.compress_type != zipfile.ZIP_STORED:
         raise DamagedError(
             f"{path} is compressed, so it cannot be mapped", "Write it with numpy.savez."
@@ -83,4 +84,4 @@ def _located(path: str, member: zipfile.ZipInfo) -> Member:
     if len(header) < _LOCAL_HEADER.size:
         raise ValueError(f"{member.filename} starts past the end")
     start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
-    return Member(npy.read_layout(path, start, start + member.file_size), start, member.CRC)
+    return ArchiveMember(npy.read_layout(path, start, start + member.file_size), start, member.CRC)

@@ -10,17 +10,16 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dprep.formats.base.jit import inlined, kernel
+from dprep.formats.base.units import KIB, MIB
 from dprep.formats.corpus.columnar import opened
 from dprep.formats.corpus.packing import check_pages
-from dprep.formats.corpus.source import Piece, PieceStream, Source
+from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.criteo import scanner
-from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, slots_of
-from dprep.formats.criteo.rows import Chunk, Hashes, Int32s, Rows
+from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, Table, slots_of
+from dprep.formats.criteo.rows import ClickChunk, ClickRows, Hashes, Int32s
 from dprep.formats.criteo.scanner import Marks
-from dprep.formats.criteo.sniff import Table
 from dprep.formats.errors import InputError
-from dprep.formats.kernels import inlined, kernel
-from dprep.formats.units import KIB, MIB
 
 Bits = npt.NDArray[np.uint8]
 
@@ -30,7 +29,7 @@ _SMALL_DICTIONARY = 160 * KIB
 _BYTES_OF_AN_INDEX = 3
 
 
-def describe(source: Source) -> Table:
+def describe(source: CorpusFile) -> Table:
     with opened(PieceStream(Piece(source, 0, 0, source.file.size))) as file:
         table = pq.ParquetFile(file)
         schema, rows = table.schema_arrow, table.metadata.num_rows
@@ -47,7 +46,7 @@ def describe(source: Source) -> Table:
     return Table(source, slots, rows)
 
 
-def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
+def read_parquet(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
     piece = stream.piece
     with opened(stream) as file:
         metadata = pq.ParquetFile(file).metadata
@@ -69,7 +68,7 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[Chunk]:
                 _check_indices(batch)
                 done += batch.num_rows
                 stream.consumed = piece.size * done // max(total, done, 1)
-                yield Chunk(batch.nbytes, partial(_parse, table, batch))
+                yield ClickChunk(batch.nbytes, partial(_parse, table, batch))
 
 
 def _with_few_values(group: pq.RowGroupMetaData) -> list[int]:
@@ -100,8 +99,8 @@ def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
-def _parse(table: Table, batch: pa.RecordBatch) -> Rows:
-    rows = Rows.allocate(batch.num_rows)
+def _parse(table: Table, batch: pa.RecordBatch) -> ClickRows:
+    rows = ClickRows.allocate(batch.num_rows)
     unknown = np.zeros(len(rows), np.bool_)
     for column, slot in zip(batch.columns, table.slots, strict=True):
         if slot >= FIRST_ID:

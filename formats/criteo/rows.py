@@ -28,7 +28,7 @@ _ID_AS_NUMBER = "A spreadsheet or pandas may have taken the id for a number: rea
 
 
 @dataclass
-class Rows:
+class ClickRows:
     """A stretch of a file. Lines count from 1 at its start."""
 
     numbers: Int32s
@@ -42,13 +42,15 @@ class Rows:
     rejects: list[Reject] = field(default_factory=list)
 
     @classmethod
-    def allocate(cls, count: int) -> "Rows":
+    def allocate(cls, count: int) -> "ClickRows":
         numbers = np.empty((count, FIRST_ID), np.int32)
         numbers[:, LABEL] = NO_LABEL
         return cls(numbers, np.empty((SPARSE, count), np.uint32), count)
 
     @classmethod
-    def rejected(cls, error: InputError, record: str = "", *, ends_file: bool = False) -> "Rows":
+    def rejected(
+        cls, error: InputError, record: str = "", *, ends_file: bool = False
+    ) -> "ClickRows":
         rows = cls.allocate(0)
         rows.span = 1
         rows.rejects.append(Reject(1, error.message, error.cure, record, ends_file))
@@ -98,11 +100,11 @@ class Rows:
         self.padded += len(fields) < len(slots)
 
 
-class Chunk(NamedTuple):
+class ClickChunk(NamedTuple):
     """Rows that any thread may parse."""
 
     size: int
-    parse: Callable[[], Rows]
+    parse: Callable[[], ClickRows]
 
 
 def parse_field(text: str, slot: int) -> int:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.criteo import words
+from dprep.formats.base import simd
+from dprep.formats.base.jit import kernel
+from dprep.formats.base.simd import NOT_PLAIN, WINDOW, Text, Word
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL
-from dprep.formats.criteo.rows import Hashes, Int32s, Rows
-from dprep.formats.criteo.words import NOT_PLAIN, WINDOW, Text, Word
-from dprep.formats.kernels import kernel
+from dprep.formats.criteo.rows import ClickRows, Hashes, Int32s
 
 Int64s = npt.NDArray[np.int64]
 Marks = npt.NDArray[np.bool_]
@@ -33,10 +33,10 @@ class Lines(NamedTuple):
 
 def scan_lines(
     block: bytes, delimiter: str, slots: tuple[int, ...], least_fields: int
-) -> tuple[Rows, Lines]:
+) -> tuple[ClickRows, Lines]:
     """One row for each line. Those that are marked unknown hold nothing of use."""
     text = np.frombuffer(block, np.uint8)
-    rows = Rows.allocate(count := _count_lines(text))
+    rows = ClickRows.allocate(count := _count_lines(text))
     lines = Lines(np.full(count + 1, -1), *np.zeros((2, count), np.bool_))
     bounds = np.empty((_TILE, len(slots) + WINDOW + 1), np.int32)
     column = np.empty(_TILE, np.uint64), np.empty(_TILE, np.int64), np.empty(_TILE, np.int64)
@@ -49,8 +49,8 @@ def scan_lines(
 def scan_ids(text: Text, offsets: Int32s, ids: Hashes, unknown: Marks) -> None:
     """Parse a column of Arrow strings, and mark the rows that are not plain ids."""
     for row in range(len(ids)):
-        word = words.word_at(text, offsets[row])
-        ids[row] = value = words.hexadecimal(word, offsets[row + 1] - offsets[row])
+        word = simd.word_at(text, offsets[row])
+        ids[row] = value = simd.hexadecimal(word, offsets[row + 1] - offsets[row])
         unknown[row] |= value == NOT_PLAIN
 
 
@@ -58,7 +58,7 @@ def scan_ids(text: Text, offsets: Int32s, ids: Hashes, unknown: Marks) -> None:
 def _count_lines(text: Text) -> int:
     count = 0
     for at in range(0, len(text), WINDOW):
-        count += words.count_bits(words.places_of(_LF, text, at))
+        count += simd.count_bits(simd.places_of(_LF, text, at))
     return count
 
 
@@ -94,7 +94,7 @@ def _scan(
                 continue
             for line in range(count):
                 start = bounds[line, Word(column)] + 1
-                heads[line] = words.word_at(text, start)
+                heads[line] = simd.word_at(text, start)
                 widths[line] = bounds[line, Word(column + 1)] - start
             marks = unknown[first:]
             if slot >= FIRST_ID:
@@ -102,7 +102,7 @@ def _scan(
                     _other_ids(text, bounds[:count, column:], ids[slot - FIRST_ID][first:], marks)
                 continue
             for line in range(count):
-                values[line] = words.decimal(heads[line], widths[line])
+                values[line] = simd.decimal(heads[line], widths[line])
             for line in range(count):
                 value = values[line]
                 if value == NOT_PLAIN or (slot == LABEL and (value > 1 or not widths[line])):
@@ -117,17 +117,17 @@ def _split(text: Text, at: int, delimiter: int, columns: int, bounds: Int32s) ->
     """Field n of the line lies between bounds n and n + 1. Returns its newline and its fields."""
     bounds[0], fields = at - 1, 1
     while True:
-        newlines, places = words.places_of(_LF, text, at), words.places_of(delimiter, text, at)
+        newlines, places = simd.places_of(_LF, text, at), simd.places_of(delimiter, text, at)
         places &= ~newlines & (newlines - Word(1))  # those before the first newline
         while places:
-            bounds[Word(fields)] = at + words.trailing_zeros(places)
+            bounds[Word(fields)] = at + simd.trailing_zeros(places)
             places &= places - Word(1)
             fields += 1
         fields = min(fields, columns + 1)
         if newlines:
             break
         at += WINDOW
-    newline = at + words.trailing_zeros(newlines)
+    newline = at + simd.trailing_zeros(newlines)
     end = newline - (newline > 0 and text[newline - 1] == _CR)
     for field in range(fields, columns + 1):  # any that are absent become empty
         bounds[field] = end + field - fields
@@ -143,7 +143,7 @@ def _ends_in_whole_id(text: Text, bounds: Int32s, fields: int) -> bool:
 def _plain_ids(heads: npt.NDArray[np.uint64], widths: Int64s, ids: Hashes) -> bool:
     all_bits = 0
     for line in range(len(ids)):
-        ids[line] = value = words.hexadecimal(heads[line], widths[line])
+        ids[line] = value = simd.hexadecimal(heads[line], widths[line])
         all_bits |= value
     return all_bits != NOT_PLAIN
 
@@ -152,7 +152,7 @@ def _plain_ids(heads: npt.NDArray[np.uint64], widths: Int64s, ids: Hashes) -> bo
 def _other_ids(text: Text, bounds: Int32s, ids: Hashes, unknown: Marks) -> None:
     for line in range(len(bounds)):
         start, end = _unquoted(text, bounds[line, 0] + 1, bounds[line, 1])
-        ids[line] = value = words.hexadecimal(words.word_at(text, start), end - start)
+        ids[line] = value = simd.hexadecimal(simd.word_at(text, start), end - start)
         unknown[line] |= value == NOT_PLAIN
 
 

@@ -4,28 +4,28 @@ import csv
 import re
 from collections.abc import Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.compression import detect_compression
-from dprep.formats.corpus.source import Dialect, Piece, PieceStream, Source
+from dprep.formats.base.compression import detect_compression
+from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.units import KIB
+from dprep.formats.corpus.source import CorpusFile, Dialect, Piece, PieceStream
 from dprep.formats.criteo.columns import (
     DENSE,
     FIRST_ID,
     IGNORED,
     LABEL,
     SLOTS,
+    Table,
     are_placeholders,
     is_header,
     slots_of,
 )
 from dprep.formats.criteo.rows import parse_field
 from dprep.formats.errors import InputError, excerpt
-from dprep.formats.inputs import InputFile
-from dprep.formats.signatures import binary_kind
-from dprep.formats.text import detect_encoding
-from dprep.formats.units import KIB
+from dprep.formats.storage.inputs import InputFile
+from dprep.formats.storage.signatures import binary_kind
 
 _HEAD_BYTES = 256 * KIB
 _SAMPLE_LINES = 1000
@@ -40,33 +40,10 @@ _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
 
 
-class Table(Struct, frozen=True):
-    source: Source
-    slots: tuple[int, ...]
-    """What each of the file's columns holds."""
-    rows: int
-    """Exact for Parquet, and estimated for text."""
-    lines_above: int = 0
-    """The header, and any title above it."""
-    least_fields: int = 0
-    """Fewer than the columns where trailing delimiters may have been stripped."""
-    usual_fields: int = 0
-    """More than the columns where every row ends in further delimiters."""
-    numbered_header: str = ""
-    """The line `0,1,2,...` or its like, which would pass for a row if it came again."""
-
-    @property
-    def labelled(self) -> bool:
-        return LABEL in self.slots
-
-    def whole(self, number: int) -> Piece:
-        return Piece(self.source, number, 0, self.source.file.size)
-
-
 def sniff(file: InputFile) -> Table:
     try:
         compression = detect_compression(storage.read(file.path, 0, KIB))
-        source = Source(file, "text", compression)
+        source = CorpusFile(file, "text", compression)
         head, share = _head(source)
         if head.startswith(b"PAR1"):
             from dprep.formats.criteo.parquet import describe
@@ -89,7 +66,7 @@ def split_fields(line: str, delimiter: str) -> list[str]:
     return fields if any(fields) else []
 
 
-def _head(source: Source) -> tuple[bytes, float]:
+def _head(source: CorpusFile) -> tuple[bytes, float]:
     """The first bytes, and what share of the file they are."""
     stream = PieceStream(Piece(source, 0, 0, source.file.size), 8 * KIB)
     head = bytearray()
@@ -104,7 +81,7 @@ def _head(source: Source) -> tuple[bytes, float]:
     return bytes(head), 1.0
 
 
-def _text_table(source: Source, head: bytes, share: float) -> Table:
+def _text_table(source: CorpusFile, head: bytes, share: float) -> Table:
     source = replace(source, encoding=detect_encoding(head))
     text = head.decode(source.encoding, "replace")
     if kind := binary_kind(head, text):

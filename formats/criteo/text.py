@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from dprep.formats.base.text import LongLine, whole_lines
+from dprep.formats.base.units import MIB
 from dprep.formats.corpus.source import PieceStream
 from dprep.formats.criteo import scanner
-from dprep.formats.criteo.columns import FIRST_ID, is_header, slots_of
-from dprep.formats.criteo.rows import Chunk, Rows
-from dprep.formats.criteo.sniff import Table, split_fields
+from dprep.formats.criteo.columns import FIRST_ID, Table, is_header, slots_of
+from dprep.formats.criteo.rows import ClickChunk, ClickRows
+from dprep.formats.criteo.sniff import split_fields
 from dprep.formats.errors import InputError, excerpt
-from dprep.formats.text import LongLine, whole_lines
-from dprep.formats.units import MIB
 
 BLOCK_BYTES = 4 * MIB
 """Also the longest line. Each block costs a write for every column, so they are large."""
@@ -22,7 +22,7 @@ _PART_OF_ID = re.compile(r"[0-9a-fA-F]{1,7}")
 _COPY_AGAIN = "If the file was cut short, download or copy it again."
 
 
-def read_text(table: Table, stream: PieceStream) -> Iterator[Chunk]:
+def read_text(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
     above = 0 if stream.piece.start else table.lines_above
     unterminated = False
 
@@ -36,15 +36,19 @@ def read_text(table: Table, stream: PieceStream) -> Iterator[Chunk]:
     for block in whole_lines(watched(stream.text()), BLOCK_BYTES):
         if isinstance(block, LongLine):
             error = InputError("the line is longer than 4 MiB", "Check the file's line ends.")
-            yield Chunk(0, partial(Rows.rejected, error, block.head.decode(errors="replace")))
+            yield ClickChunk(
+                0, partial(ClickRows.rejected, error, block.head.decode(errors="replace"))
+            )
             continue
         if above:
             *blanked, rest = block.split(b"\n", above)
             block, above = b"\n" * len(blanked) + rest, above - len(blanked)
-        yield Chunk(len(block), partial(_parse_last if unterminated else parse_lines, table, block))
+        yield ClickChunk(
+            len(block), partial(_parse_last if unterminated else parse_lines, table, block)
+        )
 
 
-def parse_lines(table: Table, block: bytes) -> Rows:
+def parse_lines(table: Table, block: bytes) -> ClickRows:
     delimiter = table.source.dialect.delimiter
     if (header := table.numbered_header.encode()) and header in block:
         block = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b\r?$" % re.escape(header), b"", block)
@@ -98,7 +102,7 @@ def _is_cut_id(fields: list[str]) -> bool:
     return bool(_PART_OF_ID.fullmatch(fields[-1])) and any(len(field) == 8 for field in fields)
 
 
-def _parse_last(table: Table, block: bytes) -> Rows:
+def _parse_last(table: Table, block: bytes) -> ClickRows:
     """A last line without its newline may be where a download stopped."""
     line = block[:-1].decode(errors="replace")
     fields = split_fields(line, table.source.dialect.delimiter)
@@ -107,5 +111,5 @@ def _parse_last(table: Table, block: bytes) -> Rows:
             f"column {len(fields)}: the file ends in the middle of the id {excerpt(fields[-1])}",
             f"{_COPY_AGAIN} If the id is whole, end the line with a newline.",
         )
-        return Rows.rejected(error, line)
+        return ClickRows.rejected(error, line)
     return parse_lines(table, block)

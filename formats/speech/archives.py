@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from dprep.formats import storage
-from dprep.formats.compression import detect_compression
+from dprep.formats.base.compression import detect_compression
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError, excerpt, extra_needed
-from dprep.formats.units import MIB
 
 with extra_needed("speech-build"):
     import soundfile

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from dprep.formats.base.units import count_of
 from dprep.formats.errors import DprepError, InputError
 from dprep.formats.speech.archives import Header, audio_header
-from dprep.formats.speech.catalog import Settings, Source
+from dprep.formats.speech.catalog import SetSettings, SpeechSource
 from dprep.formats.speech.manifests import Entry, beside, data_cuts
-from dprep.formats.speech.records import Record, Span
-from dprep.formats.units import count_of
+from dprep.formats.speech.records import AudioSpan, Record
 
 TOLERANCE = 0.5
 """How many seconds Lhotse lets a manifest and its audio differ by."""
@@ -28,7 +28,7 @@ class Channel(NamedTuple):
     """The source's tag of that name, which beats a cut's own field."""
 
     @classmethod
-    def of(cls, settings: Settings, source: Source) -> "Channel | None":
+    def of(cls, settings: SetSettings, source: SpeechSource) -> "Channel | None":
         if (selector := settings.channel_selector) is None:
             return None
         return cls(selector, source.tags.get(selector) if isinstance(selector, str) else None)
@@ -57,7 +57,7 @@ def is_stated(record: Record) -> bool:
     return not record.members and record.entry.get("sampling_rate") is not None
 
 
-def in_file(span: Span, header: Header | None) -> Span:
+def in_file(span: AudioSpan, header: Header | None) -> AudioSpan:
     """A stated cut, in a recording that describes its whole file."""
     end = span.start + span.duration
     if header:
@@ -65,7 +65,7 @@ def in_file(span: Span, header: Header | None) -> Span:
         length = max(header.duration, end)
     else:  # the file may go on, so the cut must not look like all of it
         rate, channels, length = span.sampling_rate, span.channels, end + 10 * _WHOLE
-    return Span(rate, round(length * rate), channels, length, span.start, span.duration)
+    return AudioSpan(rate, round(length * rate), channels, length, span.start, span.duration)
 
 
 def require_within(start: float, duration: float, audio: float) -> None:
@@ -95,7 +95,7 @@ class AudioCheck:
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(f"this is not a Lhotse cut: {error!r}", _MEND) from error
 
-    def _line(self, record: Record, span: Span) -> Iterator[str]:
+    def _line(self, record: Record, span: AudioSpan) -> Iterator[str]:
         if not record.members:
             header = self.header(path := beside(self._manifest, record.entry["audio_filepath"]))
             if not is_stated(record):

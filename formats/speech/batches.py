@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.errors import DamagedError, UsageError, list_choices
-from dprep.formats.inputs import identify
 from dprep.formats.manifest import Output
-from dprep.formats.random_access import RandomAccess, Values
 from dprep.formats.speech.built import StoredPlan
-from dprep.formats.speech.catalog import Part, Shard, Source, schedule_files
+from dprep.formats.speech.catalog import ManifestIndex, SpeechShard, SpeechSource, schedule_files
 from dprep.formats.speech.manifests import audio_sources, beside
-from dprep.formats.speech.records import Member, Record, decode_record
+from dprep.formats.speech.records import AudioMember, Record, decode_record
+from dprep.formats.storage import npy
+from dprep.formats.storage.inputs import identify
+from dprep.formats.storage.random_access import RandomAccess, Values
 
 _REBUILD = "Run `dprep speech build` again, with --overwrite."
 _DURATIONS_AT_ONCE = 1 << 16
@@ -25,9 +26,9 @@ _DURATIONS_AT_ONCE = 1 << 16
 
 class Located(NamedTuple):
     record: Record
-    source: Source
-    shard: Shard
-    part: Part
+    source: SpeechSource
+    shard: SpeechShard
+    part: ManifestIndex
 
     @property
     def place(self) -> str:
@@ -109,7 +110,7 @@ class Batches:
     def records(self) -> Iterator[Located]:
         return map(self.record, range(self._firsts[-1]))
 
-    def member(self, shard: Shard, member: Member) -> bytes:
+    def member(self, shard: SpeechShard, member: AudioMember) -> bytes:
         archive = shard.companions[member.companion]
         if archive.path not in self._checked:
             now = identify(archive.path)
@@ -137,13 +138,13 @@ def read_array(output: Output, name: str) -> npt.NDArray[Any]:
     return array
 
 
-def read_durations(output: Output, parts: list[Part]) -> npt.NDArray[np.float64]:
+def read_durations(output: Output, parts: list[ManifestIndex]) -> npt.NDArray[np.float64]:
     """Every record's, in seconds."""
     return np.concatenate([read_array(output, part.files[2]) for part in parts])
 
 
 def durations_of(
-    output: Output, parts: list[Part], numbers: npt.NDArray[np.int64]
+    output: Output, parts: list[ManifestIndex], numbers: npt.NDArray[np.int64]
 ) -> npt.NDArray[np.float64]:
     """Of some records. Only the stretches that hold any of them are read."""
     order = np.argsort(numbers)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.cache import cached, since_nearest
+from dprep.formats.config.cache import cached, since_nearest
 from dprep.formats.errors import InputError, NotBuiltError
-from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.speech.catalog import JOB, PlannedSet, Shard, SpeechCatalog
+from dprep.formats.speech.catalog import JOB, PlannedSet, SpeechCatalog, SpeechShard
+from dprep.formats.storage.inputs import InputFile
 
 if TYPE_CHECKING:  # opening a folder needs no OmegaConf
     from dprep.formats.speech.config import SpeechConfig
@@ -53,7 +53,7 @@ def open_folder(path: str | os.PathLike[str]) -> StoredPlan:
         place = os.path.normpath(os.path.join(folder, os.path.relpath(file.path, built_in)))
         return replace(file, path=place) if storage.file_size(place) == file.size else file
 
-    def follow(shard: Shard) -> Shard:
+    def follow(shard: SpeechShard) -> SpeechShard:
         companions = {key: moved(file) for key, file in shard.companions.items()}
         return replace(shard, manifest=moved(shard.manifest), companions=companions)
 
@@ -84,7 +84,7 @@ def find_plan(config: "SpeechConfig", world_size: int) -> StoredPlan:
     return plan.with_sets(sets)
 
 
-def _change(now: Shard, then: Shard, checksum: str) -> str | None:
+def _change(now: SpeechShard, then: SpeechShard, checksum: str) -> str | None:
     """What the key cannot see, since it holds only samples of the manifest."""
     manifest = now.manifest
     if manifest.path != then.manifest.path and now.first_audio != then.first_audio:

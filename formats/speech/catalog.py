@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import Count
+from dprep.formats.storage.inputs import InputFile
 
 JOB = "speech build"
 KEY_VERSION = 2
@@ -18,7 +18,7 @@ SECTIONS = (TRAIN, "validation_ds", "test_ds", "predict_ds")
 SourceType = Literal["nemo", "nemo_tarred", "lhotse", "lhotse_shar"]
 
 
-class Shard(Struct, frozen=True):
+class SpeechShard(Struct, frozen=True):
     manifest: InputFile
     companions: dict[str, InputFile]
     """NeMo's tars by shard number, or the files of Shar's fields by field."""
@@ -32,10 +32,10 @@ class Shard(Struct, frozen=True):
         }
 
 
-class Source(Struct, frozen=True, kw_only=True):
+class SpeechSource(Struct, frozen=True, kw_only=True):
     name: str
     type: SourceType
-    shards: list[Shard]
+    shards: list[SpeechShard]
     weight: str
     """The share of its pool, as a fraction."""
     pool: Count
@@ -45,7 +45,7 @@ class Source(Struct, frozen=True, kw_only=True):
     lang_field: str
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class SetSettings(Struct, frozen=True, kw_only=True):
     """The keys of a section that decide its batches, under NeMo's names."""
 
     batch_size: Count | None
@@ -64,7 +64,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     channel_selector: int | str | None
 
 
-class Part(Struct, frozen=True, kw_only=True):
+class ManifestIndex(Struct, frozen=True, kw_only=True):
     """The index of a manifest, or of a stretch of a long one."""
 
     name: str
@@ -85,7 +85,7 @@ class Part(Struct, frozen=True, kw_only=True):
         return f"{self.name}.records", f"{self.name}-offsets.npy", f"{self.name}-durations.npy"
 
 
-class SourceUse(Struct, frozen=True, kw_only=True):
+class SpeechSourceUse(Struct, frozen=True, kw_only=True):
     name: str
     type: SourceType
     cuts: Count
@@ -102,7 +102,7 @@ class SourceUse(Struct, frozen=True, kw_only=True):
     """Cuts drawn over cuts kept."""
 
 
-class Schedule(Struct, frozen=True, kw_only=True):
+class BatchSchedule(Struct, frozen=True, kw_only=True):
     steps: Count
     batches: Count
     epoch_ends: list[Count]
@@ -116,18 +116,18 @@ class Schedule(Struct, frozen=True, kw_only=True):
     """Cuts that sat out an epoch, because no split could even out the ranks."""
     shared: Count = 0
     """Cuts that went to several ranks in an epoch, because they repeat too often for one."""
-    sources: list[SourceUse]
+    sources: list[SpeechSourceUse]
 
 
 class PlannedSet(Struct, frozen=True, kw_only=True):
     name: str
     """The section, followed by a dot and the name if it is one of several `datasets`."""
-    settings: Settings
-    sources: list[Source]
-    parts: list[Part]
+    settings: SetSettings
+    sources: list[SpeechSource]
+    parts: list[ManifestIndex]
     """Records are numbered through these in order."""
     stem: str
-    schedule: Schedule
+    schedule: BatchSchedule
 
     def manifest_checksums(self) -> dict[tuple[int, int], str]:
         """By source and shard."""

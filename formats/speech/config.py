@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from dprep.formats import storage
-from dprep.formats.cache import key_of
+from dprep.formats.config.cache import key_of
 from dprep.formats.errors import UsageError, list_choices
 from dprep.formats.manifest import Output
 from dprep.formats.speech.catalog import (
@@ -19,8 +19,8 @@ from dprep.formats.speech.catalog import (
     MAX_WORLD_SIZE,
     SECTIONS,
     TRAIN,
-    Settings,
-    Source,
+    SetSettings,
+    SpeechSource,
 )
 from dprep.formats.speech.keys import refuse_others
 from dprep.formats.speech.paths import local_path, places_of
@@ -35,7 +35,7 @@ MAX_BUCKETS = 10_000
 
 _OWN_KEYS = ("epochs", "steps", "cache_dir", "ignore")
 _LOADER_KEYS = ("num_workers", "pin_memory", "pretokenize")
-_SECTION_KEYS = (*SOURCE_KEYS, *Settings.__struct_fields__, "use_bucketing", *_LOADER_KEYS)
+_SECTION_KEYS = (*SOURCE_KEYS, *SetSettings.__struct_fields__, "use_bucketing", *_LOADER_KEYS)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class SetConfig:
     """One loader's worth: a section, or one of its `datasets`."""
 
     name: str
-    settings: Settings
-    sources: list[Source]
+    settings: SetSettings
+    sources: list[SpeechSource]
     num_workers: int
     pin_memory: bool
     pretokenize: bool
@@ -181,7 +181,7 @@ def _read_set(
     )
 
 
-def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> Settings:
+def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> SetSettings:
     """Whatever has no effect is given one value, so that it cannot change the key."""
     bins = _get(entries, "bucket_duration_bins", _bins)
     sizes = _get(entries, "bucket_batch_size", lambda node: [n.count() for n in node.items()])
@@ -198,7 +198,7 @@ def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> Setti
         buckets = _get(entries, "num_buckets", lambda node: node.count(1, MAX_BUCKETS)) or 30
     shortest, longest = (_get(entries, f"{end}_duration", Node.number) for end in ("min", "max"))
     shuffle = bool(_get(entries, "shuffle", Node.switch))
-    return Settings(
+    return SetSettings(
         batch_size=size,
         batch_duration=seconds,
         quadratic_duration=seconds and _get(entries, "quadratic_duration", Node.positive),

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from dprep.formats import storage
-from dprep.formats.compression import decompress, detect_compression
+from dprep.formats.base.compression import decompress, detect_compression
+from dprep.formats.base.text import NOT_UTF8_CURE, LongLine, detect_encoding, to_utf8, whole_lines
+from dprep.formats.base.units import KIB, MIB
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.speech.json_items import JsonItems, LongItemError
-from dprep.formats.text import NOT_UTF8_CURE, LongLine, detect_encoding, to_utf8, whole_lines
-from dprep.formats.units import KIB, MIB
 
 Entry = dict[str, Any]
 
@@ -25,7 +25,7 @@ PIECE_SIZE = 16 * MIB
 _BLOCK = 64 * KIB
 
 
-class Piece(Struct, frozen=True):
+class ManifestPiece(Struct, frozen=True):
     """Whole lines of a plain file. By default, all of any file."""
 
     start: int = 0
@@ -35,15 +35,15 @@ class Piece(Struct, frozen=True):
 
 class Survey(NamedTuple):
     checksum: str
-    pieces: list[Piece]
+    pieces: list[ManifestPiece]
 
 
-class Manifest:
+class SpeechManifest:
     def __init__(self, path: str) -> None:
         self.path = path
         self._compression = detect_compression(storage.read(path, 0, 16))
         with self._named():
-            head = next(self._bytes(Piece()), b"")
+            head = next(self._bytes(ManifestPiece()), b"")
         self._encoding = detect_encoding(head)
         text = head.decode(self._encoding, "replace").removeprefix("\ufeff")
         self._cr_ends_lines = "\r" in text and "\n" not in text
@@ -63,12 +63,14 @@ class Manifest:
                 starts.append((position + block.index(b"\n") + 1, lines + 1))
             position, lines = position + len(block), lines + block.count(b"\n")
         ends = [*(start for start, _ in starts[1:]), None]
-        pieces = [Piece(at, end, before) for (at, before), end in zip(starts, ends, strict=True)]
+        pieces = [
+            ManifestPiece(at, end, before) for (at, before), end in zip(starts, ends, strict=True)
+        ]
         return Survey(str(checksum), pieces)
 
-    def entries(self, piece: Piece | None = None) -> Iterator[tuple[int, Entry]]:
+    def entries(self, piece: ManifestPiece | None = None) -> Iterator[tuple[int, Entry]]:
         """Each JSON object, after its line's or item's number."""
-        piece = piece or Piece()
+        piece = piece or ManifestPiece()
         for number, entry in self._items() if self.is_array else self._lines(piece):
             if not isinstance(entry, dict):
                 raise InputError(
@@ -76,17 +78,17 @@ class Manifest:
                 )
             yield number, entry
 
-    def _bytes(self, piece: Piece) -> Iterator[bytes]:
+    def _bytes(self, piece: ManifestPiece) -> Iterator[bytes]:
         blocks = storage.read_blocks(self.path, _BLOCK, piece.start, piece.end)
         return decompress(blocks, self._compression, _BLOCK) if self._compression else blocks
 
-    def _text(self, piece: Piece) -> Iterator[bytes]:
+    def _text(self, piece: ManifestPiece) -> Iterator[bytes]:
         with self._named():
             yield from to_utf8(
                 self._bytes(piece), self._encoding, cr_ends_lines=self._cr_ends_lines
             )
 
-    def _lines(self, piece: Piece) -> Iterator[tuple[int, Any]]:
+    def _lines(self, piece: ManifestPiece) -> Iterator[tuple[int, Any]]:
         number = piece.lines_before
         for block in whole_lines(self._text(piece), MAX_LINE):
             if isinstance(block, LongLine):
@@ -100,7 +102,7 @@ class Manifest:
                     yield number, self._parse(line, number)
 
     def _items(self) -> Iterator[tuple[int, Any]]:
-        items, number = JsonItems(self._text(Piece()), MAX_LINE), 0
+        items, number = JsonItems(self._text(ManifestPiece()), MAX_LINE), 0
         try:
             for number, item in enumerate(items, 1):
                 yield number, item

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 
-class Span(Struct, array_like=True, gc=False):
+class AudioSpan(Struct, array_like=True, gc=False):
     """The recording and the cut that Lhotse would make of a line of NeMo's."""
 
     sampling_rate: int
@@ -17,7 +17,7 @@ class Span(Struct, array_like=True, gc=False):
     duration: float
 
 
-class Member(Struct, array_like=True, gc=False):
+class AudioMember(Struct, array_like=True, gc=False):
     """Bytes in one of the shard's tars."""
 
     companion: str
@@ -29,8 +29,8 @@ class Member(Struct, array_like=True, gc=False):
 class Record(Struct, array_like=True, gc=False):
     line: int
     entry: dict[str, Any]
-    span: Span | None
-    members: list[Member]
+    span: AudioSpan | None
+    members: list[AudioMember]
 
 
 encode_record = msgspec.msgpack.Encoder().encode

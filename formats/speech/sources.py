@@ -12,12 +12,12 @@ from typing import Any, get_args
 
 from dprep.formats import storage
 from dprep.formats.errors import DprepError, list_choices
-from dprep.formats.inputs import InputFile, identify, natural_key
-from dprep.formats.speech.catalog import Shard, Source, SourceType
+from dprep.formats.speech.catalog import SourceType, SpeechShard, SpeechSource
 from dprep.formats.speech.keys import refuse_others
-from dprep.formats.speech.manifests import Manifest, audio_sources, beside
+from dprep.formats.speech.manifests import SpeechManifest, audio_sources, beside
 from dprep.formats.speech.paths import locate, locate_shards
 from dprep.formats.speech.tree import Node
+from dprep.formats.storage.inputs import InputFile, identify, natural_key
 
 MAX_SOURCES = 32_767
 MAX_GROUP_DEPTH = 16
@@ -41,7 +41,7 @@ class _Inherited:
 
 def read_sources(
     place: Node, entries: Mapping[str, Node], ignore: Collection[str], *, finite: bool
-) -> list[Source]:
+) -> list[SpeechSource]:
     walk = _Walk(ignore, finite)
     walk.count(entries, 0)
     walk.visit(place, entries, _Inherited())
@@ -60,7 +60,7 @@ def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]
 
 class _Walk:
     def __init__(self, ignore: Collection[str], finite: bool) -> None:
-        self.sources: list[Source] = []
+        self.sources: list[SpeechSource] = []
         self._ignore, self._finite = ignore, finite
         self._load = cache(Node.load)
         self._counts: dict[tuple[int, int], tuple[Node, int]] = {}
@@ -139,7 +139,7 @@ class _Walk:
         pool = len(self.sources)
         for number, ((path, *_), archive) in enumerate(zip(rows, archives, strict=True)):
             kind, shards = _shards(key, path, archive)
-            source = Source(
+            source = SpeechSource(
                 name=shards[0].manifest.path if path.is_mapping else path.text(),
                 type=kind,
                 shards=shards,
@@ -184,12 +184,14 @@ def _shares(items: list[Node], weights: list[Node | None]) -> list[Fraction] | N
     return [weight / total for weight in exact]
 
 
-def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[Shard]]:
+def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[SpeechShard]]:
     if key == "shar_path":
         return "lhotse_shar", list(_shar_shards(path))
     if tars:
         return "nemo_tarred", list(_tarred_shards(path, tars))
-    shards = [Shard(_identify(path, name), {}, _first_audio(name)) for name in locate_shards(path)]
+    shards = [
+        SpeechShard(_identify(path, name), {}, _first_audio(name)) for name in locate_shards(path)
+    ]
     return "lhotse" if key == "cuts_path" else "nemo", shards
 
 
@@ -202,28 +204,28 @@ def _identify(node: Node, path: str) -> InputFile:
 def _first_audio(manifest: str) -> str:
     # Whatever is wrong here, the build names with its line.
     with suppress(DprepError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
-        _, entry = next(Manifest(manifest).entries())
+        _, entry = next(SpeechManifest(manifest).entries())
         name = entry.get("audio_filepath") or next(audio_sources(entry))["source"]
         if storage.file_size(path := beside(manifest, name)):
             return identify(path).sample_checksum
     return ""
 
 
-def _tarred_shards(path: Node, tars: Node) -> Iterator[Shard]:
+def _tarred_shards(path: Node, tars: Node) -> Iterator[SpeechShard]:
     manifests, archives = locate_shards(path), locate_shards(tars)
     if len(manifests) == len(archives) == 1:
-        yield Shard(_identify(path, manifests[0]), {"": _identify(tars, archives[0])}, "")
+        yield SpeechShard(_identify(path, manifests[0]), {"": _identify(tars, archives[0])}, "")
         return
     numbered = {key: _identify(tars, name) for key, name in _numbered(tars, archives).items()}
     if len(manifests) == 1:
-        yield Shard(_identify(path, manifests[0]), numbered, "")
+        yield SpeechShard(_identify(path, manifests[0]), numbered, "")
         return
     own = _numbered(path, manifests)
     if lone := sorted(own.keys() ^ numbered.keys(), key=int):
         lacks = "tar" if lone[0] in own else "manifest"
         raise path.error(f"shard {lone[0]} has no {lacks}", "Give both the same range.")
     for key, name in own.items():
-        yield Shard(_identify(path, name), {"": numbered[key]}, "")
+        yield SpeechShard(_identify(path, name), {"": numbered[key]}, "")
 
 
 def _numbered(node: Node, paths: list[str]) -> dict[str, str]:
@@ -236,7 +238,7 @@ def _numbered(node: Node, paths: list[str]) -> dict[str, str]:
     return numbered
 
 
-def _shar_shards(node: Node) -> Iterator[Shard]:
+def _shar_shards(node: Node) -> Iterator[SpeechShard]:
     fields: dict[str, list[str]] = defaultdict(list)
     if node.is_mapping:
         fields |= {name: locate_shards(files) for name, files in node.entries().items()}
@@ -252,4 +254,4 @@ def _shar_shards(node: Node) -> Iterator[Shard]:
             raise node.error(f"{len(cuts):,} shards of cuts, but {len(files):,} of {name}")
     for number, manifest in enumerate(cuts):
         companions = {name: _identify(node, files[number]) for name, files in fields.items()}
-        yield Shard(_identify(node, manifest), companions, "")
+        yield SpeechShard(_identify(node, manifest), companions, "")

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dprep.formats.config import SWITCHES, Value, doubt_of_count
+from dprep.formats.base.units import parse_count
+from dprep.formats.config.values import SWITCHES, Value, doubt_of_count
+from dprep.formats.config.yaml_file import read_yaml
 from dprep.formats.errors import ConfigError, excerpt, extra_needed
 from dprep.formats.speech.interpolation import Budget
-from dprep.formats.units import parse_count
-from dprep.formats.yaml_file import read_yaml
 
 with extra_needed("speech-build"):
     from omegaconf import DictConfig, ListConfig, OmegaConf

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.base.units import MIB, UNLIMITED
 from dprep.formats.errors import StorageError
 from dprep.formats.storage import local, remote
 from dprep.formats.storage.common import Bytes as Bytes
@@ -16,7 +17,7 @@ from dprep.formats.storage.common import Checksum as Checksum
 from dprep.formats.storage.common import Stat as Stat
 from dprep.formats.storage.common import checksum_of as checksum_of
 from dprep.formats.storage.common import explained as explained
-from dprep.formats.storage.recall import recalling as recalling
+from dprep.formats.storage.read_cache import cached_reads as cached_reads
 from dprep.formats.storage.requests import at_once
 from dprep.formats.storage.staged import Spill as Spill
 from dprep.formats.storage.staged import StagedFile as StagedFile
@@ -25,7 +26,6 @@ from dprep.formats.storage.urls import is_url as is_url
 from dprep.formats.storage.urls import redact as redact
 from dprep.formats.storage.urls import relative as relative
 from dprep.formats.storage.urls import resolve as resolve
-from dprep.formats.units import MIB, UNLIMITED
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")

@@ -14,11 +14,11 @@ from typing import IO, Any, BinaryIO
 
 import numpy.typing as npt
 
+from dprep.formats.base.units import KIB, MIB
 from dprep.formats.errors import StorageError
 from dprep.formats.storage.common import Stat
-from dprep.formats.storage.recall import is_recalling, recalled
+from dprep.formats.storage.read_cache import is_recalling, recalled
 from dprep.formats.storage.requests import S3_SCHEMES, at_once, request
-from dprep.formats.units import KIB, MIB
 
 _FOLDER = Stat("folder", 0, 0)
 _WILDCARD = re.compile(r"[*?[]")

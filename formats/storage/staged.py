@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import numpy.typing as npt
 
+from dprep.formats.base.units import MIB
 from dprep.formats.storage import local, remote
 from dprep.formats.storage.common import Bytes, Checksum, explained
 from dprep.formats.storage.urls import is_url
-from dprep.formats.units import MIB
 
 _WRITEBACK_STEP = 16 * MIB
 # Small enough to be in the processor's cache between reading and checksumming.

@@ -1,12 +1,14 @@
 """What a manifest says about tokenized data."""
 
-from typing import Literal
+import os
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
 from dprep.formats.corpus.source import Numbering
 from dprep.formats.manifest import Count
-from dprep.formats.tokens.choices import TokenFormat
+from dprep.formats.tokens.choices import FormatName
+from dprep.formats.tokens.format import ShardLayout
 
 TEXT_JOB = "convert --format jsonl"
 
@@ -30,6 +32,13 @@ class TokenizerInfo(Struct, frozen=True):
     """The copy kept with the shards, so that they can be decoded anywhere."""
 
 
+def loadable_name(tokenizer: str) -> str:
+    """`AutoTokenizer` takes a tokenizer's folder, but not its file."""
+    folder, file = os.path.split(tokenizer)
+    usual = file in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    return folder if usual and os.path.isabs(folder) else tokenizer
+
+
 class Stretch(Struct, frozen=True):
     """Consecutive documents of a shard that came from one input file."""
 
@@ -45,7 +54,7 @@ class OriginFile(Struct, frozen=True):
     numbering: Numbering
 
 
-class Shard(Struct, frozen=True):
+class ShardEntry(Struct, frozen=True):
     prefix: str
     documents: Count
     sequences: Count
@@ -61,13 +70,14 @@ class ChatInfo(Struct, frozen=True):
 
 
 class TokenCatalog(Struct, frozen=True, kw_only=True):
-    format: TokenFormat
+    format: FormatName
     dtype: str
     read: Count
-    """Records read: `documents` + `empty` + `rejected`, less any empty ones kept as documents."""
+    """Records read: `documents` + `empty` + `rejected` + `filtered`, less empty documents."""
     documents: Count
     empty: Count = 0
     rejected: Count
+    filtered: Count = 0
     tokens: Count
     engine: str = ""
     engine_note: str = ""
@@ -82,7 +92,7 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     rejects_file: str | None
     tokenizer: TokenizerInfo | None
     """None for converted shards that came without one."""
-    shards: list[Shard]
+    shards: list[ShardEntry]
     masked: bool = False
     chat: ChatInfo | None = None
     tensors: tuple[str, ...] = ("input_ids",)
@@ -93,6 +103,13 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     """Of converted shards: all that nanotron's files say of their tokenizer."""
     keys_left_out: list[str] = []
     """Of imported records."""
+
+    @classmethod
+    def planned(cls, layout: ShardLayout, **known: Any) -> Self:
+        """Before any shard is written."""
+        known |= dict.fromkeys(["read", "documents", "rejected", "tokens"], 0)
+        known |= {"format": layout.format, "dtype": layout.dtype, "masked": layout.masked}
+        return cls(cut_short=[], rejects_file=None, shards=[], **known)
 
 
 class TextCatalog(Struct, frozen=True):

@@ -1,5 +1,6 @@
-"""Light to import, so that `--help` stays quick."""
+"""The token formats. Light to import, so that `--help` stays quick."""
 
 from typing import Literal
 
-TokenFormat = Literal["megatron", "nanotron", "fengshen"]
+FormatName = Literal["megatron", "nanotron", "fengshen"]
+"""Each is a module here that has a `FORMAT`. The first is the default."""

@@ -12,12 +12,19 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.corpus.source import Numbering
 from dprep.formats.errors import DamagedError, DprepError, InputError
-from dprep.formats.inputs import InputFile, natural_key
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.tokens import fengshen, nanotron, origins, registry
-from dprep.formats.tokens.catalog import OriginFile, Shard, TokenCatalog
+from dprep.formats.storage.inputs import InputFile, natural_key
+from dprep.formats.tokens import origins, registry
+from dprep.formats.tokens.catalog import (
+    OriginFile,
+    ShardEntry,
+    TokenCatalog,
+    TokenizerInfo,
+    loadable_name,
+)
+from dprep.formats.tokens.format import TokenFormat
 from dprep.formats.tokens.origins import LINE_BITS
-from dprep.formats.tokens.store import ENTRIES, Counts, TokenStore
+from dprep.formats.tokens.store import ENTRIES, TOKENS, Counts, TokenStore
 from dprep.formats.tokens.tensors import Groups, group_tensors, less_side_tensors, other_tensors
 
 _JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
@@ -41,12 +48,16 @@ class Provenance:
 
     output: Output
     catalog: TokenCatalog
-    shards: dict[str, Shard]
+    shards: dict[str, ShardEntry]
     files: dict[str, OutputFile]
     inputs: list[InputFile]
 
+    @property
+    def format(self) -> TokenFormat:
+        return registry.FORMATS[self.catalog.format]
+
     def open(self, prefix: str) -> TokenStore:
-        store, shard = registry.open_store(prefix, self.catalog.format), self.shards[prefix]
+        store, shard = self.format.open(prefix), self.shards[prefix]
         cure = "Delete that shard's files, and run the command that wrote them again."
         expected = shard.documents, shard.tokens, self.catalog.dtype
         if (found := (store.documents, store.tokens, store.dtype.name)) != expected:
@@ -113,7 +124,7 @@ class Provenance:
         return Origin(file.path, line, file.numbering)
 
 
-def _placed(shard: Shard, documents: Counts, lines: Counts) -> Counts:
+def _placed(shard: ShardEntry, documents: Counts, lines: Counts) -> Counts:
     if not shard.stretches:
         return lines
     ends = np.cumsum([stretch.documents for stretch in shard.stretches])
@@ -122,10 +133,39 @@ def _placed(shard: Shard, documents: Counts, lines: Counts) -> Counts:
     return places
 
 
+@dataclass(frozen=True)
+class StoredShard:
+    """A shard that was found, and what its manifest says if it has one. It opens on first use."""
+
+    prefix: str
+    provenance: Provenance | None
+
+    @cached_property
+    def format(self) -> TokenFormat:
+        return self.provenance.format if self.provenance else registry.format_of(self.prefix)
+
+    @cached_property
+    def store(self) -> TokenStore:
+        return (self.provenance or self.format).open(self.prefix)
+
+    @property
+    def tokenizer(self) -> TokenizerInfo | None:
+        return self.provenance.catalog.tokenizer if self.provenance else None
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        """Some formats name their tokenizer, but say nothing of its content."""
+        if self.tokenizer:
+            return loadable_name(self.tokenizer.name)
+        if self.provenance:
+            return self.provenance.catalog.tokenizer_name
+        return self.store.tokenizer_name if self.format.names_tokenizer else None
+
+
 class ShardFinder:
     """Reads each manifest once, however many paths lead to it. An unfinished job is refused."""
 
-    def __init__(self, tensor: str = fengshen.TOKENS, *beside: str) -> None:
+    def __init__(self, tensor: str = TOKENS, *beside: str) -> None:
         self._tensor, self._names = tensor, (tensor, *beside)
         self._known: dict[Output, Provenance | None] = {}
         self._groups: dict[str, Groups] = {}
@@ -135,7 +175,8 @@ class ShardFinder:
         if os.path.basename(place) == Output("").manifest:
             place = os.path.dirname(place)
         # Megatron keeps its own cache in a folder that has the prefix's name.
-        for prefix in (place, f"{place}_{self._tensor}", place + nanotron.EXTENSION):
+        named = (format.prefix(place, self._tensor) for format in registry.FORMATS.values())
+        for prefix in dict.fromkeys(named):
             if registry.is_shard(prefix) and (prefix == place or not Output(place).job()):
                 return [prefix]
         if own := self.of_job(Output(place)) or self.of_job(Output.at_prefix(place)):
@@ -146,8 +187,8 @@ class ShardFinder:
             matches = [place] if storage.stat(place) else storage.glob(place)
             folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
             inside = [prefix for folder in folders for prefix in self.prefixes(folder)]
-            named = less_side_tensors(registry.prefixes_of(matches), self._names)
-            found = sorted({*named, *inside}, key=natural_key)
+            files = less_side_tensors(registry.prefixes_of(matches), self._names)
+            found = sorted({*files, *inside}, key=natural_key)
         if not found and not storage.stat(place):
             stems = registry.prefixes_of(storage.glob(f"{place}_*.npy"))
             if stems := [stem for stem in stems if stem.startswith(f"{place}_")]:
@@ -161,7 +202,7 @@ class ShardFinder:
 
     def in_folder(self, folder: str) -> list[str]:
         found = less_side_tensors(pairs_in(folder), self._names)
-        tensors = [prefix for prefix in found if registry.format_of(prefix) == "fengshen"]
+        tensors = [prefix for prefix in found if registry.format_of(prefix).has_tensors]
         others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
         if others and len(tensors) > 1:
             raise other_tensors(folder, others, self._tensor)
@@ -170,8 +211,8 @@ class ShardFinder:
     def tensors(self, prefix: str) -> dict[str, str]:
         """The prefix of each of a shard's tensors by name, its own first."""
         own = self.provenance(prefix)
-        if (own.catalog.format if own else registry.format_of(prefix)) != "fengshen":
-            return {fengshen.TOKENS: prefix}
+        if not (own.format if own else registry.format_of(prefix)).has_tensors:
+            return {TOKENS: prefix}
         if own:
             stem = prefix.removesuffix(own.catalog.tensors[0])
             return {name: stem + name for name in own.catalog.tensors}
@@ -186,7 +227,10 @@ class ShardFinder:
         return {self._tensor: prefix} | beside
 
     def open(self, prefix: str) -> TokenStore:
-        return own.open(prefix) if (own := self.provenance(prefix)) else registry.open_store(prefix)
+        return self.shard(prefix).store
+
+    def shard(self, prefix: str) -> StoredShard:
+        return StoredShard(prefix, self.provenance(prefix))
 
     def provenance(self, prefix: str) -> Provenance | None:
         own = self.of_job(Output.at_prefix(prefix)) or self.of_job(Output(os.path.dirname(prefix)))
@@ -199,7 +243,7 @@ class ShardFinder:
 
 
 @dataclass(frozen=True)
-class Collection:
+class ShardCollection:
     shards: dict[str, Provenance | None]
     """By prefix, in order."""
     jobs: list[Provenance]
@@ -207,7 +251,7 @@ class Collection:
     """Shards in a dprep folder that its manifest does not list."""
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "Collection":
+    def at(cls, path: str | os.PathLike[str]) -> "ShardCollection":
         place, finder = storage.absolute(path), ShardFinder()
         shards = {prefix: finder.provenance(prefix) for prefix in finder.prefixes(place)}
         folder = finder.of_job(Output(place))
@@ -218,7 +262,7 @@ class Collection:
         return cls(shards, list(jobs.values()), strays)
 
     @classmethod
-    def of(cls, shards: dict[str, Provenance | None]) -> "Collection":
+    def of(cls, shards: dict[str, Provenance | None]) -> "ShardCollection":
         return cls(shards, list({job.output: job for job in shards.values() if job}.values()), [])
 
     def recorded_files(self) -> dict[str, OutputFile]:

@@ -9,7 +9,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.random_access import RandomAccess
+from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens import megatron
 from dprep.formats.tokens.offsets import OffsetCheck
 from dprep.formats.tokens.store import COPY_AGAIN, ENTRIES, Counts, Lookup, TokenStore, offsets_of

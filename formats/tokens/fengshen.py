@@ -5,14 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.random_access import RandomAccess
+from dprep.formats.storage import npy
+from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
     ENTRIES,
+    MASK,
+    TOKENS,
     Counts,
     Documents,
     FileMaker,
@@ -21,11 +26,8 @@ from dprep.formats.tokens.store import (
     TokenStore,
     mask_of,
 )
-from dprep.formats.units import MIB
 
 SUFFIXES = ".bin", ".npy"
-TOKENS, MASK = "input_ids", "loss_mask"
-"""The names of the tensors that other formats have too."""
 
 _LONG = np.dtype("<i8")
 _APART = Rule("offsets", "row", "row {position} must run on from {expected}, but starts at {found}")
@@ -39,9 +41,10 @@ def mask_prefix(prefix: str) -> str:
 class FengshenWriter:
     """The index waits on disk, since its header needs the number of rows."""
 
-    def __init__(self, files: FileMaker, prefix: str, *, masked: bool = False) -> None:
+    def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
         self.documents = self.sequences = self.tokens = 0
-        self._mask = FengshenWriter(files, mask_prefix(prefix)) if masked else None
+        plain = ShardLayout(layout.format, layout.dtype)
+        self._mask = FengshenWriter(files, mask_prefix(prefix), plain) if layout.masked else None
         self._data, self._index = (files.create(prefix + suffix) for suffix in SUFFIXES)
         self._rows = files.spill()
 
@@ -126,3 +129,31 @@ class FengshenStore(TokenStore):
         rows = np.empty((last - first, 2), self._layout.dtype)
         storage.read_into(self.index_path, self._layout.offset + first * 2 * rows.itemsize, rows)
         return rows.astype(np.int64, copy=False)
+
+
+class FengshenFormat(TokenFormat):
+    name, open, writer = "fengshen", FengshenStore, FengshenWriter
+    suffixes, dtypes = SUFFIXES, ("int64",)
+    has_tensors = True
+
+    def owns(self, prefix: str) -> bool:
+        return prefix.endswith(f"_{TOKENS}") or all(
+            storage.stat(prefix + s) for s in SUFFIXES[::-1]
+        )
+
+    def prefix_of(self, path: str) -> str | None:
+        stem = path.removesuffix(".npy")
+        return stem if stem != path and self.owns(stem) else None
+
+    def prefix(self, name: str, tensor: str) -> str:
+        return f"{name}_{tensor}"
+
+    def mask_file(self, prefix: str) -> str:
+        return f"{mask_prefix(prefix)}.bin"
+
+    def outputs(self, prefix: str, *, masked: bool) -> list[str]:
+        tensors = [prefix, *[mask_prefix(prefix)] * masked]
+        return [tensor + suffix for tensor in tensors for suffix in SUFFIXES]
+
+
+FORMAT = FengshenFormat()

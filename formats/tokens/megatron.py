@@ -1,5 +1,6 @@
 """Megatron's `.bin` and `.idx`. docs/formats.md gives the layout."""
 
+import os
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.random_access import RandomAccess
+from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OffsetCheck
 from dprep.formats.tokens.store import (
     BLOCK_BYTES,
@@ -27,7 +30,6 @@ from dprep.formats.tokens.store import (
     mask_of,
     offsets_of,
 )
-from dprep.formats.units import MIB
 
 SUFFIXES = ".bin", ".idx"
 
@@ -63,12 +65,10 @@ def is_fairseqs(index: str) -> bool:
 class MegatronWriter:
     """Streams tokens to the `.bin`. The index waits on disk, since its header needs the totals."""
 
-    def __init__(
-        self, files: FileMaker, prefix: str, dtype: npt.DTypeLike, *, masked: bool = False
-    ) -> None:
+    def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
         self.documents = self.sequences = self.tokens = 0
-        self._dtype = np.dtype(dtype).newbyteorder("<")
-        self._mask = files.create(prefix + MASK_SUFFIX) if masked else None
+        self._dtype = np.dtype(layout.dtype).newbyteorder("<")
+        self._mask = files.create(prefix + MASK_SUFFIX) if layout.masked else None
         self._data = files.create(f"{prefix}.bin")
         self._index = files.create(f"{prefix}.idx")
         self._lengths = files.spill()
@@ -248,3 +248,19 @@ class MegatronStore(TokenStore):
         width = dtype.itemsize
         data = storage.read(self.index_path, table_at + first * width, (last - first) * width)
         return np.frombuffer(data, dtype).astype(np.int64, copy=False)
+
+
+class MegatronFormat(TokenFormat):
+    name, open, writer = "megatron", MegatronStore, MegatronWriter
+    suffixes, dtypes = SUFFIXES, ("uint16", "int32", "int64", "int16", "uint8", "int8")
+    has_sentences = read_by_megatron = True
+
+    def owns(self, prefix: str) -> bool:
+        return storage.stat(f"{prefix}.idx") is not None
+
+    def prefix_of(self, path: str) -> str | None:
+        stem, suffix = os.path.splitext(path)
+        return stem if suffix in SUFFIXES else None
+
+
+FORMAT = MegatronFormat()

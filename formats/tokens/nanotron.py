@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 
 import numpy as np
-import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.base.text import decode_text
 from dprep.formats.errors import OutputError
 from dprep.formats.findings import Finding, Rule
-from dprep.formats.random_access import RandomAccess
-from dprep.formats.text import decode_text
+from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
@@ -42,20 +42,12 @@ _FALLING = Rule(
 
 
 class NanotronWriter:
-    def __init__(
-        self,
-        files: FileMaker,
-        prefix: str,
-        dtype: npt.DTypeLike,
-        *,
-        masked: bool = False,
-        tokenizer: str | None = None,
-    ) -> None:
+    def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
         self.documents = self.sequences = self.tokens = 0
-        self._dtype = np.dtype(dtype).newbyteorder("<")
-        self._tokenizer = tokenizer or f"{_UNKNOWN}|{self._dtype.itemsize}"  # as datatrove has it
+        self._dtype = np.dtype(layout.dtype).newbyteorder("<")
+        self._tokenizer = layout.tokenizer or f"{_UNKNOWN}|{self._dtype.itemsize}"  # as datatrove
         # nanotron looks only for the `.ds`, so that is published last.
-        self._mask = files.create(prefix + MASK_SUFFIX) if masked else None
+        self._mask = files.create(prefix + MASK_SUFFIX) if layout.masked else None
         self._metadata = files.create(prefix + METADATA_SUFFIX)
         self._index = files.create(f"{prefix}.index")
         self._data = files.create(prefix)
@@ -71,36 +63,6 @@ class NanotronWriter:
     def finish(self) -> None:
         lines = f"{self._tokenizer}|{self._dtype.itemsize}", self.tokens, _readable(self.tokens)
         self._metadata.write("\n".join(map(str, lines)).encode())
-
-
-def loadable_name(tokenizer: str) -> str:
-    """`AutoTokenizer` takes a tokenizer's folder, but not its file."""
-    folder, file = os.path.split(tokenizer)
-    usual = file in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    return folder if usual and os.path.isabs(folder) else tokenizer
-
-
-def refuse_other_shards(folder: str, own_files: Set[str]) -> None:
-    """nanotron trains on every `.ds` in a folder, whatever a manifest says."""
-    for name in storage.list_folder(folder):
-        if name.endswith(EXTENSION) and (path := os.path.join(folder, name)) not in own_files:
-            raise OutputError(
-                f"{path} is not dprep's, and nanotron would read it along with the new shards",
-                "Move it, or choose another output.",
-            )
-
-
-def doubt_name(tokenizer: str | None) -> Iterator[str]:
-    """nanotron passes the name in the metadata to `AutoTokenizer`."""
-    if (
-        not tokenizer
-        or tokenizer == "bytes"
-        or (os.path.isabs(tokenizer) and not storage.is_folder(tokenizer))
-    ):
-        yield (
-            f"nanotron will not be able to load the tokenizer that .ds.metadata names "
-            f"({tokenizer or _UNKNOWN}): give --tokenizer a hub name or a folder"
-        )
 
 
 def _readable(tokens: int) -> str:
@@ -178,3 +140,43 @@ class NanotronStore(TokenStore):
             raise Finding.of("metadata", self._metadata_path, problem).error(COPY_AGAIN)
         named = None if found["name"] == _UNKNOWN else found["name"]
         return named, int(found["width"]), int(found["tokens"]) if found["tokens"] else None
+
+
+class NanotronFormat(TokenFormat):
+    name, open, writer = "nanotron", NanotronStore, NanotronWriter
+    suffixes, dtypes, extension = SUFFIXES, ("uint16", "uint32"), EXTENSION
+    names_tokenizer = may_be_empty = True
+    bos_warning = (
+        "documents start with the tokenizer's BOS, which datatrove leaves out when it adds EOS: "
+        "pass --no-bos for its bytes, or --bos to keep it"
+    )
+
+    def owns(self, prefix: str) -> bool:
+        return prefix.endswith(EXTENSION)
+
+    def prefix_of(self, path: str) -> str | None:
+        return prefix if self.owns(prefix := path.removesuffix(".index")) else None
+
+    def outputs(self, prefix: str, *, masked: bool) -> list[str]:
+        return [*super().outputs(prefix, masked=masked), prefix + METADATA_SUFFIX]
+
+    def check_output(
+        self, folder: str, tokenizer: str | None, own_files: Callable[[], Set[str]]
+    ) -> Iterator[str]:
+        # nanotron trains on every `.ds` in a folder, whatever a manifest says.
+        paths = {os.path.join(folder, name) for name in storage.list_folder(folder)}
+        if others := sorted(filter(self.owns, paths - own_files())):
+            raise OutputError(
+                f"{others[0]} is not dprep's, and nanotron would read it along with the new shards",
+                "Move it, or choose another output.",
+            )
+        # It passes the name in the metadata to `AutoTokenizer`.
+        is_file = tokenizer and os.path.isabs(tokenizer) and not storage.is_folder(tokenizer)
+        if is_file or tokenizer in (None, "bytes"):
+            yield (
+                f"nanotron will not be able to load the tokenizer that .ds.metadata names "
+                f"({tokenizer or _UNKNOWN}): give --tokenizer a hub name or a folder"
+            )
+
+
+FORMAT = NanotronFormat()

@@ -10,15 +10,17 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import DamagedError
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.random_access import RandomAccess, Values
-from dprep.formats.units import MIB
+from dprep.formats.storage.random_access import RandomAccess, Values
 
 Tokens: TypeAlias = npt.NDArray[Any]
 Counts: TypeAlias = npt.NDArray[np.int64]
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
+TOKENS, MASK = "input_ids", "loss_mask"
+"""The names of the tensors that every format has."""
 MASK_SUFFIX = ".loss"
 ENTRIES = 1 << 16
 """How much of an index is read at a time. More would fall out of the processor's cache."""

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from dprep.formats import npy
 from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.storage import npy
 from dprep.formats.tokens.registry import format_of
 
 Groups = dict[str, dict[str, str]]
@@ -20,7 +20,7 @@ def group_tensors(prefixes: Iterable[str], names: Sequence[str]) -> Groups:
     """
     ending = f"_{names[0]}"
     groups: Groups = {}
-    pairs = [prefix for prefix in prefixes if format_of(prefix) == "fengshen"]
+    pairs = [prefix for prefix in prefixes if format_of(prefix).has_tensors]
     for prefix in sorted(pairs, key=lambda prefix: (not prefix.endswith(ending), len(prefix))):
         owner = next((stem for stem in _stems(prefix) if stem + ending in groups), None)
         name = prefix.removeprefix(f"{owner}_")

@@ -12,11 +12,10 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError, UsageError, extra_needed, list_choices
-from dprep.formats.random_access import RandomAccess
+from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.collection import ShardFinder, nested_warnings
-from dprep.formats.tokens.fengshen import MASK, TOKENS
-from dprep.formats.tokens.registry import open_store
-from dprep.formats.tokens.store import Lookup, TokenStore
+from dprep.formats.tokens.fengshen import FengshenStore
+from dprep.formats.tokens.store import MASK, TOKENS, Lookup, TokenStore
 
 with extra_needed("torch"):
     import torch
@@ -87,7 +86,7 @@ def _open_shard(prefix: str, names: list[str], finder: ShardFinder) -> dict[str,
     tensors = {}
     for name in names:
         if name in present:
-            store = main if present[name] == prefix else open_store(present[name], "fengshen")
+            store = main if present[name] == prefix else FengshenStore(present[name])
             tensors[name] = _Tensor(store, is_mask=False)
         elif name == MASK and main.has_mask:
             tensors[name] = _Tensor(main, is_mask=True)

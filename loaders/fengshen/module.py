@@ -9,7 +9,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError, extra_needed
-from dprep.formats.tokens.fengshen import TOKENS
+from dprep.formats.tokens.store import TOKENS
 
 with extra_needed("fengshen"):
     from pytorch_lightning import LightningDataModule

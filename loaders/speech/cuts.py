@@ -10,7 +10,7 @@ from dprep.formats import storage
 from dprep.formats.errors import InputError, TokenizerError, extra_needed
 from dprep.formats.speech.batches import Batches, Located
 from dprep.formats.speech.manifests import audio_sources, beside, data_cuts
-from dprep.formats.speech.records import Span
+from dprep.formats.speech.records import AudioSpan
 
 with extra_needed("speech"):
     from lhotse import AudioSource, CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
@@ -50,7 +50,7 @@ class CutSets:
                     supervision.tokens = self._tokens(supervision.text, supervision.language)
         return cut
 
-    def _from_nemo(self, located: Located, span: Span) -> Cut:
+    def _from_nemo(self, located: Located, span: AudioSpan) -> Cut:
         record, source, shard, _ = located
         if is_stated(record):
             span = in_file(span, header_if_readable(*located.audio_files()))

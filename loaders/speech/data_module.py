@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dprep.formats.cache import key_of
+from dprep.formats.config.cache import key_of
 from dprep.formats.errors import ConfigError, UsageError, extra_needed
 from dprep.formats.speech.batches import Batches
 from dprep.formats.speech.built import StoredPlan, find_plan

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dprep.formats.kernels import compiled, inlined
+from dprep.formats.base.jit import compiled, inlined
 from dprep.formats.tokens.store import Counts, Mask
 
 

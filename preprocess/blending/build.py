@@ -15,18 +15,18 @@ from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.blending import checks
 from dprep.preprocess.blending.drift import drift_warnings
-from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
 from dprep.preprocess.blending.nanoset import plan_nanoset_order
 from dprep.preprocess.blending.plan import BlendPlan, plan_own_order
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.blending.schedule import future_phases
-from dprep.preprocess.blending.stage import index_stage
-from dprep.preprocess.mixing import stray_warnings
-from dprep.preprocess.progress import Progress
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Job, RunOptions, Task
+from dprep.preprocess.indexing.stage import index_stage
+from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.runner.run import run_job
+from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.tokenizer.mixing import stray_warnings
 
 
 class _CatalogTask(Task[BlendCatalog], frozen=True):
@@ -118,7 +118,7 @@ def _outlived_its_origin(request: BlendRequest) -> BlendReport | None:
 
 def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
     """With the warnings that depend on the other blends, and so are not stored."""
-    inventory = Inventory.of(request)
+    inventory = OpenedSources.of(request)
     eod_ids = checks.check_tokenizers(inventory)
     checks.check_overlap(request)
     checks.check_new_sources(inventory)
@@ -155,7 +155,7 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
 
 
 def _entries(
-    inventory: Inventory, eod_ids: dict[str, int | None], plan: BlendPlan
+    inventory: OpenedSources, eod_ids: dict[str, int | None], plan: BlendPlan
 ) -> list[SourceEntry]:
     folder = inventory.request.folder
     paths = {source.name: source.paths for source in inventory.request.config.sources}

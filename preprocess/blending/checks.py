@@ -3,21 +3,21 @@
 import os
 from collections.abc import Iterator
 
+from dprep.formats.base.units import name_files
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.blend.ranges import spelt
 from dprep.formats.errors import ConfigError
-from dprep.formats.inputs import repeated
+from dprep.formats.storage.inputs import repeated
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.report import usage
-from dprep.preprocess.mixing import TokenizerUses
-from dprep.preprocess.report import name_files
 from dprep.preprocess.tokenizer.load import load_tokenizer
+from dprep.preprocess.tokenizer.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
-def check_tokenizers(inventory: Inventory) -> dict[str, int | None]:
+def check_tokenizers(inventory: OpenedSources) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
     config, uses, eod_ids = inventory.request.config, TokenizerUses(), {}
     configs = {source.name: source for source in config.sources}
@@ -59,7 +59,7 @@ def check_overlap(request: BlendRequest) -> None:
             own.add(shard.fingerprint)
 
 
-def check_new_sources(inventory: Inventory) -> None:
+def check_new_sources(inventory: OpenedSources) -> None:
     """Data that a continued run meets under a new name would start again from its beginning."""
     earlier = len(inventory.history.blend.catalog.sources) if inventory.history else 0
     owners: dict[str, str] = {}
@@ -87,7 +87,7 @@ def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
             )
 
 
-def doubts(inventory: Inventory, catalog: BlendCatalog) -> Iterator[str]:
+def doubts(inventory: OpenedSources, catalog: BlendCatalog) -> Iterator[str]:
     request = inventory.request
     for use, stores in zip(usage(catalog, "train"), inventory.stores, strict=True):
         if use.packing and use.packing.split_documents and any(s.has_mask for s in stores):

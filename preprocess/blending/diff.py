@@ -9,13 +9,14 @@ import numpy as np
 import numpy.typing as npt
 from msgspec import Struct
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.blend.built import find_blend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRAYS
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.streams import SourceGoneError
-from dprep.formats.cache import differences
-from dprep.preprocess.progress import Progress
+from dprep.formats.config.cache import differences
+from dprep.formats.storage import npy
+from dprep.preprocess.runner.progress import Progress
 
 Array = npt.NDArray[Any]
 

@@ -13,22 +13,22 @@ from itertools import accumulate, pairwise
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base.units import count_of
 from dprep.formats.blend.built import BlendRequest, StoredBlend
-from dprep.formats.blend.catalog import BlendCatalog, Part, SourceEntry
+from dprep.formats.blend.catalog import BlendCatalog, ShardRange, SourceEntry
 from dprep.formats.blend.config import normalized
 from dprep.formats.blend.parts import parts_of
 from dprep.formats.blend.ranges import Ranges, common, count, less, merged, spelt
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import ShardFinder
-from dprep.formats.units import count_of
 
 
 def drift_warnings(
     request: BlendRequest,
     catalog: BlendCatalog,
-    sources: list[Source],
+    sources: list[BlendSource],
     others: Iterable[StoredBlend],
 ) -> list[str]:
     """Each is given once, against the latest earlier blend that shows it."""
@@ -60,7 +60,7 @@ class _Side:
 
     catalog: BlendCatalog
     entry: SourceEntry
-    parts: list[Part]
+    parts: list[ShardRange]
 
     @cached_property
     def held_out(self) -> Ranges:
@@ -85,7 +85,7 @@ class _Side:
         return found
 
     @cached_property
-    def by_content(self) -> dict[str, list[Part]]:
+    def by_content(self) -> dict[str, list[ShardRange]]:
         found = defaultdict(list)
         for part in self.parts:
             if part.content:
@@ -163,7 +163,9 @@ class _Pair:
 
 
 class _NewBlend:
-    def __init__(self, request: BlendRequest, catalog: BlendCatalog, sources: list[Source]) -> None:
+    def __init__(
+        self, request: BlendRequest, catalog: BlendCatalog, sources: list[BlendSource]
+    ) -> None:
         self._request, self._catalog, self._finder = request, catalog, ShardFinder()
         self._at_hand = {source.fingerprint: source for source in sources if source.shards}
         self._compared: set[tuple[object, ...]] = set()
@@ -231,7 +233,9 @@ class _NewBlend:
             if lines and common(new.by_path[file], others if edited else unknown):
                 yield file, lines
 
-    def _old_parts(self, blend: StoredBlend, entry: SourceEntry, *, nearby: bool) -> list[Part]:
+    def _old_parts(
+        self, blend: StoredBlend, entry: SourceEntry, *, nearby: bool
+    ) -> list[ShardRange]:
         """Data elsewhere is not opened: it may lie in a bucket that is slow, or out of reach."""
         if entry.parts:
             return [replace(part, path=self._path_now(blend, part.path)) for part in entry.parts]

@@ -13,17 +13,17 @@ from dprep.formats.errors import InputError
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Counts
-from dprep.preprocess.blending.order_writer import Arrays, create_arrays
-from dprep.preprocess.blending.spilled_shuffle import shuffled
-from dprep.preprocess.blending.tasks import Slice, require_sound_index
-from dprep.preprocess.blending.windows import Windows
-from dprep.preprocess.runner.context import TaskContext
+from dprep.preprocess.indexing.order_writer import Arrays, create_arrays
+from dprep.preprocess.indexing.spilled_shuffle import shuffled
+from dprep.preprocess.indexing.tasks import DatasetSlice, require_sound_index
+from dprep.preprocess.indexing.windows import Windows
+from dprep.preprocess.runner.task import TaskContext
 
 
 class Documents(Struct, frozen=True):
     """Those of one stream: consecutive ones, numbered from `first`, less the excluded."""
 
-    slices: list[Slice]
+    slices: list[DatasetSlice]
     first: int
     excluded: Ranges
     by_sequence: bool = False
@@ -55,7 +55,7 @@ class Documents(Struct, frozen=True):
         for part in self.slices:
             require_sound_index(open_store(part.prefix))
 
-    def _lengths(self, part: Slice) -> Iterator[npt.NDArray[Any]]:
+    def _lengths(self, part: DatasetSlice) -> Iterator[npt.NDArray[Any]]:
         if self.by_sequence:
             return MegatronStore(part.prefix).sequence_lengths(part.first, part.last)
         return open_store(part.prefix).document_lengths(part.first, part.last)

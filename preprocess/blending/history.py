@@ -11,7 +11,7 @@ from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, Ancestor, P
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.search import samples_holding
-from dprep.formats.cache import differences
+from dprep.formats.config.cache import differences
 from dprep.formats.errors import ConfigError, NotBuiltError
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.store import Counts

@@ -12,24 +12,24 @@ from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import SourceEntry
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split
 from dprep.formats.blend.ranges import Ranges, merged
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import Phase
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.blending.history import History
-from dprep.preprocess.blending.tasks import Slice
+from dprep.preprocess.indexing.tasks import DatasetSlice
 
 
 @dataclass(frozen=True)
-class Inventory:
+class OpenedSources:
     request: BlendRequest
     history: History | None
-    sources: list[Source]
+    sources: list[BlendSource]
     """Those of the continued blend keep their numbers, even if the config no longer has them."""
     stores: list[list[TokenStore]]
 
     @classmethod
-    def of(cls, request: BlendRequest) -> "Inventory":
+    def of(cls, request: BlendRequest) -> "OpenedSources":
         sources = request.sources
         if history := History.of(request):
             history.require_same_data(request)
@@ -98,7 +98,7 @@ class Inventory:
             if high > low:
                 yield split, low, high
 
-    def slices(self, number: int, low: Fraction, high: Fraction) -> list[Slice]:
+    def slices(self, number: int, low: Fraction, high: Fraction) -> list[DatasetSlice]:
         """The part of a source's documents from share `low` to share `high`."""
         stores, shards = self.stores[number], self.sources[number].shards
         documents = sum(store.documents for store in stores)
@@ -108,12 +108,12 @@ class Inventory:
             start, end = max(0, first - before), min(store.documents, last - before)
             if start < end:
                 tokens = store.tokens_before(end) - store.tokens_before(start)
-                slices.append(Slice(shards[shard].prefix, shard, start, end, tokens))
+                slices.append(DatasetSlice(shards[shard].prefix, shard, start, end, tokens))
             before += store.documents
         return slices
 
 
-def _open(source: Source) -> list[TokenStore]:
+def _open(source: BlendSource) -> list[TokenStore]:
     try:
         stores = [shard.open() for shard in source.shards]
     except DamagedError as error:

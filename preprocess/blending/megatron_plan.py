@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
 from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
-from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.megatron_steering import (
     ShardWeights,
     steer,
     steering_flags,
     with_earlier_shards,
 )
-from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
 from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.blending.shares import apportion
-from dprep.preprocess.blending.tasks import TextTask
+from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
+from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
@@ -30,7 +30,7 @@ _LIST_FILE = f"{FOLDER}/data-args.txt"
 _SHARDS_ON_A_COMMAND_LINE = 32
 
 
-def plan_megatron_order(inventory: Inventory) -> BlendPlan:
+def plan_megatron_order(inventory: OpenedSources) -> BlendPlan:
     request = inventory.request
     steered = bool(request.config.steering)
     shards = _shard_weights(inventory)
@@ -75,7 +75,7 @@ def _in_keys(text: str) -> str:
     return re.sub(r"--([a-z-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", text)
 
 
-def _shard_weights(inventory: Inventory) -> ShardWeights:
+def _shard_weights(inventory: OpenedSources) -> ShardWeights:
     shards = {}
     for number, (weight, stores) in enumerate(
         zip(inventory.weights, inventory.stores, strict=True)
@@ -130,7 +130,7 @@ def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
     return f"{worst + 0.006:.3f}" if overdrawn else None
 
 
-def _flags(inventory: Inventory) -> list[str]:
+def _flags(inventory: OpenedSources) -> list[str]:
     config = inventory.request.config
     settings, batch = dict(config.megatron or {}), config.global_batch_size or 1
     del settings["version"]
@@ -155,7 +155,7 @@ def _flags(inventory: Inventory) -> list[str]:
     ]
 
 
-def _eval_iters(inventory: Inventory, batch: int) -> int:
+def _eval_iters(inventory: OpenedSources, batch: int) -> int:
     config = inventory.request.config
     if config.eval_samples:
         return -(-config.eval_samples // batch)

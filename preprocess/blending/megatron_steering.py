@@ -10,16 +10,16 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
+from dprep.formats.blend.megatron_cache import STEERED_MARK
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.errors import ConfigError
-from dprep.formats.megatron_cache import STEERED_MARK
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
-from dprep.preprocess.blending.inventory import Inventory
-from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.blending.schedule import Supply, schedule_training
-from dprep.preprocess.blending.tasks import Slice, TextTask
+from dprep.preprocess.blending.schedule import StreamPlan, schedule_training
+from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
+from dprep.preprocess.indexing.tasks import DatasetSlice, TextTask
 from dprep.preprocess.megatron.cache_plan import PlannedSplit
 
 ShardWeights = dict[tuple[int, int], Fraction]
@@ -29,7 +29,7 @@ _LEAST_WEIGHT = Fraction(1, 10**9)  # Megatron refuses 0
 _DEFERS_FROM = 16
 
 
-def with_earlier_shards(inventory: Inventory, shards: ShardWeights) -> ShardWeights:
+def with_earlier_shards(inventory: OpenedSources, shards: ShardWeights) -> ShardWeights:
     """Those of the continued blend keep their numbers, whether or not they are still drawn."""
     earlier = inventory.history.streams if inventory.history else []
     listed = {(stream.source, stream.shard or 0): _LEAST_WEIGHT for stream in earlier} | shards
@@ -53,18 +53,22 @@ def steering_flags(version: int) -> list[str]:
 
 
 def steer(
-    plan: BlendPlan, inventory: Inventory, shards: ShardWeights, train: PlannedSplit, version: int
+    plan: BlendPlan,
+    inventory: OpenedSources,
+    shards: ShardWeights,
+    train: PlannedSplit,
+    version: int,
 ) -> None:
     """Add the tasks of the training split."""
     assert train.blend
-    supplies: list[Supply] = []
+    supplies: list[StreamPlan] = []
     for (source, shard), dataset in zip(shards, train.datasets, strict=True):
         excluded = _excluded_sequences(inventory, source, shard)
-        part = Slice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
+        part = DatasetSlice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
         documents = Documents([part], dataset.first, excluded, by_sequence=True)
         seed = inventory.seed(source, "train", shard)
         fresh = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)
-        supply = Supply(Stream(files="", source=source, shard=shard), fresh)
+        supply = StreamPlan(Stream(files="", source=source, shard=shard), fresh)
         if inventory.history:
             supply.inherit(inventory.history, len(supplies), excluded)
         if not (fresh.samples or excluded):
@@ -102,7 +106,7 @@ def _warning(version: int) -> str:
     return f"{warning}, unless --dataloader-defer-npy-index-mmap is kept, which makes it fail"
 
 
-def _excluded_sequences(inventory: Inventory, source: int, shard: int) -> Ranges:
+def _excluded_sequences(inventory: OpenedSources, source: int, shard: int) -> Ranges:
     if not (excluded := inventory.excluded(source)):
         return []
     stores = inventory.stores[source]

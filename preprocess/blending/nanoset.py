@@ -10,9 +10,10 @@ from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.blending.interleave import interleave
-from dprep.preprocess.blending.inventory import Inventory
-from dprep.preprocess.blending.order_writer import (
+from dprep.preprocess.blending.inventory import OpenedSources
+from dprep.preprocess.blending.plan import BlendPlan
+from dprep.preprocess.indexing.interleave import interleave
+from dprep.preprocess.indexing.order_writer import (
     Arrays,
     OrderWriter,
     array_bytes,
@@ -20,12 +21,10 @@ from dprep.preprocess.blending.order_writer import (
     order_arrays,
     order_names,
 )
-from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.blending.shares import apportion
-from dprep.preprocess.blending.tasks import Slice, require_sound_index
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
-from dprep.preprocess.shuffle import shuffle
+from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.shuffle import shuffle
+from dprep.preprocess.indexing.tasks import DatasetSlice, require_sound_index
+from dprep.preprocess.runner.task import Task, TaskContext
 
 _FILE_SEED = 42  # whatever the run's own seed
 _BLOCK = 1 << 19
@@ -34,7 +33,7 @@ _BLOCK = 1 << 19
 class WindowsTask(Task[None], frozen=True):
     """A row for each of a source's windows: its shard, and its first document and token there."""
 
-    slices: list[Slice]
+    slices: list[DatasetSlice]
     width: int
 
     @property
@@ -104,7 +103,7 @@ class NanosetTask(Task[list[int]], frozen=True):
         return [int(count) for count in epochs * writer.drawn + in_last_epoch]
 
 
-def plan_nanoset_order(inventory: Inventory) -> BlendPlan:
+def plan_nanoset_order(inventory: OpenedSources) -> BlendPlan:
     config, plan = inventory.request.config, BlendPlan(cut="windows")
     for split, low, high in inventory.splits():
         tasks = [_windows(inventory, n, split, low, high) for n in range(len(config.sources))]
@@ -150,7 +149,7 @@ def plan_nanoset_order(inventory: Inventory) -> BlendPlan:
 
 
 def _windows(
-    inventory: Inventory, number: int, split: Split, low: Fraction, high: Fraction
+    inventory: OpenedSources, number: int, split: Split, low: Fraction, high: Fraction
 ) -> WindowsTask:
     source, width = inventory.request.sources[number], inventory.request.config.sequence_length + 1
     slices = {part.shard: part for part in inventory.slices(number, low, high)}

@@ -11,9 +11,9 @@ from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.blending.best_fit import pack
 from dprep.preprocess.blending.epochs import ArrayWriter, Documents
-from dprep.preprocess.blending.spilled_shuffle import shuffled
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.shuffle import shuffle
+from dprep.preprocess.indexing.shuffle import shuffle
+from dprep.preprocess.indexing.spilled_shuffle import shuffled
+from dprep.preprocess.runner.task import TaskContext
 
 _CHUNK = 1 << 19
 """The documents that are packed together. It bounds memory, and is part of the order."""

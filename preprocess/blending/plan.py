@@ -13,12 +13,12 @@ from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.errors import ConfigError
 from dprep.formats.manifest import OutputFile
 from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
-from dprep.preprocess.blending.inventory import Inventory
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.packing import PackedEpochs
-from dprep.preprocess.blending.schedule import Supply, schedule, schedule_training
-from dprep.preprocess.blending.shares import apportion
+from dprep.preprocess.blending.schedule import StreamPlan, schedule, schedule_training
 from dprep.preprocess.blending.stream_task import Epochs, StreamTask
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.runner.task import Task
 
 _Donors = dict[str, tuple[str, list[OutputFile]]]
 
@@ -36,12 +36,12 @@ class BlendPlan:
     warnings: list[str] = field(default_factory=list)
 
 
-def plan_own_order(inventory: Inventory) -> BlendPlan:
+def plan_own_order(inventory: OpenedSources) -> BlendPlan:
     config, donors = inventory.request.config, _donors(inventory)
     plan = BlendPlan(cut="packed" if config.long_documents else "concat")
     for split, low, high in inventory.splits():
         supplies = [
-            Supply(
+            StreamPlan(
                 Stream(files="", source=number),
                 _epochs(inventory, number, split, low, high) if weight else None,
             )
@@ -69,7 +69,7 @@ def plan_own_order(inventory: Inventory) -> BlendPlan:
 
 
 def _epochs(
-    inventory: Inventory, number: int, split: Split, low: Fraction, high: Fraction
+    inventory: OpenedSources, number: int, split: Split, low: Fraction, high: Fraction
 ) -> Epochs:
     config, name = inventory.request.config, inventory.sources[number].name
     first = round(low * sum(store.documents for store in inventory.stores[number]))
@@ -95,7 +95,9 @@ def _epochs(
     return epochs
 
 
-def _stream(inventory: Inventory, split: Split, supply: Supply) -> tuple[Stream, StreamTask | None]:
+def _stream(
+    inventory: OpenedSources, split: Split, supply: StreamPlan
+) -> tuple[Stream, StreamTask | None]:
     """The stream and its task, named by all that decides its bytes."""
     fresh, grown = supply.fresh, supply.epochs > len(supply.ends)
     regular = supply.stream.epoch_ends is None and not len(supply.left_out)
@@ -113,7 +115,7 @@ def _stream(inventory: Inventory, split: Split, supply: Supply) -> tuple[Stream,
     return supply.planned(f"{name}-", regular=regular), task
 
 
-def _identity(inventory: Inventory, supply: Supply) -> list[object]:
+def _identity(inventory: OpenedSources, supply: StreamPlan) -> list[object]:
     parts: list[object] = [KEY_VERSION, inventory.sources[supply.stream.source].fingerprint]
     if fresh := supply.fresh:
         documents = fresh.documents
@@ -123,7 +125,7 @@ def _identity(inventory: Inventory, supply: Supply) -> list[object]:
     return parts + [array.checksum for array in supply.base] + supply.ends
 
 
-def _donors(inventory: Inventory) -> _Donors:
+def _donors(inventory: OpenedSources) -> _Donors:
     """Other blends' streams, by the name of their first array."""
     donors, request = {}, inventory.request
     for blend in inventory.cached:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from dprep.formats.blend.catalog import BlendCatalog, Packing, Stream
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.ranges import count, spelt
-from dprep.preprocess.inspecting.reports import Verdict
+from dprep.formats.findings import Verdict
 
 
 class SourceUse(Struct, frozen=True, kw_only=True):

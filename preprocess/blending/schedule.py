@@ -13,18 +13,18 @@ from dprep.formats.blend.ranges import Ranges, count
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.history import History
-from dprep.preprocess.blending.inventory import Inventory
-from dprep.preprocess.blending.order_writer import array_bytes, order_arrays, order_names
+from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.packing import PackedEpochs
-from dprep.preprocess.blending.schedule_task import Deal, ScheduleTask
-from dprep.preprocess.blending.shares import apportion
+from dprep.preprocess.blending.schedule_task import ScheduleTask, ShardQuotas
 from dprep.preprocess.blending.stream_task import Epochs, StoredArray, StreamTask
+from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays, order_names
+from dprep.preprocess.indexing.shares import apportion
 
 MAX_EPOCHS = 100_000
 
 
 @dataclass
-class Supply:
+class StreamPlan:
     """A stream that is being planned."""
 
     stream: Stream
@@ -93,14 +93,14 @@ class Supply:
         )
 
 
-def future_phases(inventory: Inventory) -> list[PhaseEntry]:
+def future_phases(inventory: OpenedSources) -> list[PhaseEntry]:
     return [
         PhaseEntry(phase.end, {name: float(weight) for name, weight in phase.weights.items()})
         for phase in inventory.phases
     ]
 
 
-def schedule_training(inventory: Inventory, supplies: list[Supply]) -> ScheduleTask:
+def schedule_training(inventory: OpenedSources, supplies: list[StreamPlan]) -> ScheduleTask:
     history, kept = inventory.history, []
     if history:
         # Shards that have lost samples must be dealt anew, to end their epochs together.
@@ -118,7 +118,7 @@ def schedule_training(inventory: Inventory, supplies: list[Supply]) -> ScheduleT
 
 
 def schedule(
-    inventory: Inventory, split: Split, supplies: list[Supply], quotas: list[list[int]]
+    inventory: OpenedSources, split: Split, supplies: list[StreamPlan], quotas: list[list[int]]
 ) -> ScheduleTask:
     """Draws the quotas of each phase from the supplies, after what they have given already."""
     owned: list[list[int]] = [[] for _ in inventory.sources]
@@ -130,7 +130,7 @@ def schedule(
         epochs = _epochs_needed(inventory.sources[source].name, split, own, wanted)
         for supply in own:
             supply.epochs = epochs
-        deals.append(Deal(streams, _draw(own, wanted)))
+        deals.append(ShardQuotas(streams, _draw(own, wanted)))
     samples = sum(supply.drawn for supply in supplies)
     return ScheduleTask(
         name=split,
@@ -145,7 +145,7 @@ def schedule(
     )
 
 
-def _epochs_needed(name: str, split: Split, supplies: Sequence[Supply], wanted: int) -> int:
+def _epochs_needed(name: str, split: Split, supplies: Sequence[StreamPlan], wanted: int) -> int:
     epochs = max((len(supply.ends) for supply in supplies), default=0)
     if (short := wanted + sum(s.drawn - s.end_of(epochs) for s in supplies)) <= 0:
         return epochs
@@ -163,7 +163,7 @@ def _epochs_needed(name: str, split: Split, supplies: Sequence[Supply], wanted: 
     return epochs
 
 
-def _draw(supplies: Sequence[Supply], wanted: int) -> list[list[int]]:
+def _draw(supplies: Sequence[StreamPlan], wanted: int) -> list[list[int]]:
     """What each of a source's streams gives in each epoch, until they have given `wanted`."""
     rounds, epoch = [], 0
     while wanted:

@@ -6,14 +6,13 @@ import numpy as np
 import numpy.typing as npt
 from msgspec import Struct
 
+from dprep.formats.base.jit import compiled
 from dprep.formats.blend.ranges import Ranges
-from dprep.formats.kernels import compiled
 from dprep.formats.tokens.store import Counts
-from dprep.preprocess.blending.interleave import interleave
-from dprep.preprocess.blending.order_writer import OrderWriter
 from dprep.preprocess.blending.stream_task import StoredArray
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.indexing.interleave import interleave
+from dprep.preprocess.indexing.order_writer import OrderWriter
+from dprep.preprocess.runner.task import Task, TaskContext
 
 Streams = npt.NDArray[np.int16]
 
@@ -21,7 +20,7 @@ _HELD = 1 << 19
 """The turns that all the dealers together work out ahead."""
 
 
-class Deal(Struct, frozen=True):
+class ShardQuotas(Struct, frozen=True):
     """How a source's samples are drawn from its streams. One round is used up before the next."""
 
     streams: list[int]
@@ -37,7 +36,7 @@ class ScheduleTask(Task[list[int]], frozen=True):
     """The samples of `earlier` whose streams come first."""
     quotas: list[list[int]]
     """For each phase after those, the samples of each source."""
-    deals: list[Deal] | None
+    deals: list[ShardQuotas] | None
     """For each source, unless it is its own stream."""
     stored: int
     """Megatron wants a few more entries than training reads."""
@@ -71,7 +70,7 @@ class ScheduleTask(Task[list[int]], frozen=True):
 
 
 class _Dealer:
-    def __init__(self, deal: Deal, block: int) -> None:
+    def __init__(self, deal: ShardQuotas, block: int) -> None:
         self._streams = np.array(deal.streams, np.int16)
         self._blocks = _in_turns(deal.rounds, block)
         self._held = np.empty(0, np.int16)

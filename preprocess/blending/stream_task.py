@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.errors import DamagedError
 from dprep.formats.manifest import Output, OutputFile
+from dprep.formats.storage import npy
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.epochs import ArrayWriter, ConcatEpochs
-from dprep.preprocess.blending.order_writer import Arrays
 from dprep.preprocess.blending.packing import PackedEpochs
-from dprep.preprocess.blending.tasks import index_type
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.indexing.order_writer import Arrays
+from dprep.preprocess.indexing.tasks import index_type
+from dprep.preprocess.runner.task import Task, TaskContext
 
 Epochs = ConcatEpochs | PackedEpochs
 

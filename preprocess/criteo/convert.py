@@ -3,15 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Unpack
 
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from dprep.formats import storage
-from dprep.formats.criteo.catalog import CriteoCatalog
+from dprep.formats.base.units import format_size
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.errors import UsageError, respelt
 from dprep.formats.manifest import Output
-from dprep.formats.units import format_size
-from dprep.preprocess.choices import (
+from dprep.preprocess.criteo import needs
+from dprep.preprocess.criteo.job import CriteoConversion
+from dprep.preprocess.criteo.plan import find_days
+from dprep.preprocess.criteo.report import CriteoConversionReport, with_counts
+from dprep.preprocess.criteo.settings import Request, resolve
+from dprep.preprocess.runner.choices import (
     CriteoPreset,
     OnError,
     PathLike,
@@ -19,14 +23,9 @@ from dprep.preprocess.choices import (
     as_paths,
     check_choices,
 )
-from dprep.preprocess.criteo import needs
-from dprep.preprocess.criteo.job import Conversion
-from dprep.preprocess.criteo.plan import find_days
-from dprep.preprocess.criteo.report import ConvertReport
-from dprep.preprocess.criteo.settings import Request, resolve
-from dprep.preprocess.rejects import RejectPolicy
 from dprep.preprocess.runner.job import RunOptions
-from dprep.preprocess.runner.trial import try_first_records
+from dprep.preprocess.runner.rejects import RejectPolicy
+from dprep.preprocess.runner.report import JobPlan, run_plan
 
 _MEMORY_WORTH_A_NOTE = 100_000_000
 
@@ -51,7 +50,7 @@ def convert_criteo(
     ignore_space: bool = False,
     dry_run: bool = False,
     **run_flags: Unpack[RunFlags],
-) -> ConvertReport:
+) -> CriteoConversionReport:
     """Convert click logs into torchrec's arrays in `output`, or resume doing so.
 
     The arguments are the flags of `dprep criteo convert`; see docs/criteo.md. One that is None
@@ -77,38 +76,35 @@ def convert_criteo(
         raise UsageError("--vocab-from names the output itself", "Choose another output.")
 
     days, warnings = find_days(as_paths(inputs), target)
-    work = Conversion(days, settings, policy, run)
+    work = CriteoConversion(days, settings, policy, run)
     if settings.seed is not None and not work.shuffled:
         warnings.append("no input has labels, so --shuffle leaves every row in place")
     job = work.job(target)
-    report = ConvertReport(
+    needed = needs.estimate(work, job)
+    if dry_run:
+        warnings += map(str, needed.shortfalls(run))
+    elif not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
+        raise shortfall
+    elif needed.permutation_bytes >= _MEMORY_WORTH_A_NOTE:
+        size = format_size(needed.permutation_bytes)
+        run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
+    plan = JobPlan(
+        job=job,
         path=target.folder,
-        files=len(job.recipe.inputs),
         input_bytes=sum(file.size for file in job.recipe.inputs),
+        warnings=warnings,
+        policy=policy,
+        noun="row",
+    )
+
+    result = run_plan(plan, run, dry_run=dry_run)
+    report = CriteoConversionReport(
+        **asdict(result.report),
         days=work.estimated_days,
         ids=settings.ids,
         dense=settings.dense,
         table_sizes=settings.table_sizes,
         multi_hot=settings.multi_hot,
-        warnings=warnings,
+        plan=needed if dry_run else None,
     )
-    needed = needs.estimate(work, job)
-    if dry_run:
-        try_first_records(job)
-        return replace(report, plan=needed).warned(*map(str, needed.shortfalls(run)))
-    if not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
-        raise shortfall
-    if needed.permutation_bytes >= _MEMORY_WORTH_A_NOTE:
-        size = format_size(needed.permutation_bytes)
-        run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
-
-    def counted(report: ConvertReport, catalog: CriteoCatalog) -> ConvertReport:
-        report = report.with_losses(catalog, policy, target, "row").counted(catalog)
-        if preset and report.dense == "log" and report.dense_minimum != -1:
-            return report.warned(
-                f"the lowest integer is {report.dense_minimum}, so the dense values are not "
-                "MLPerf's ln(x + 3): these are not the Terabyte logs"
-            )
-        return report
-
-    return report.after_running(job, run, counted)
+    return with_counts(report, result.contents, preset=bool(preset)) if result.contents else report

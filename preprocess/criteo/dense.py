@@ -11,10 +11,10 @@ import numpy as np
 import numpy.typing as npt
 from numba import types
 
+from dprep.formats.base.jit import instruction, kernel
 from dprep.formats.criteo.choices import Dense
 from dprep.formats.criteo.columns import DENSE
 from dprep.formats.criteo.rows import Int32s
-from dprep.formats.kernels import instruction, kernel
 
 Floats = npt.NDArray[np.float32]
 

@@ -3,8 +3,8 @@
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.base.jit import inlined, kernel
 from dprep.formats.criteo.rows import Hashes
-from dprep.formats.kernels import inlined, kernel
 
 ABSENT = 0xFFFFFFFF
 BYTES_PER_HASH = 36

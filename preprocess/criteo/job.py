@@ -8,16 +8,17 @@ from typing import Any
 from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles, vocabulary_file
 from dprep.formats.criteo.columns import FIRST_ID, SPARSE
 from dprep.formats.manifest import Output, Recipe
-from dprep.preprocess import rejects
 from dprep.preprocess.criteo import multi_hot, shuffle, vocabulary, write
 from dprep.preprocess.criteo.budget import working_memory
 from dprep.preprocess.criteo.parse import Parsed, ParseTask
-from dprep.preprocess.criteo.plan import InputDay, Part, plan_parts, shuffled_days
+from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts, shuffled_days
 from dprep.preprocess.criteo.scratch import ids_file
 from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.summary import SummaryTask
 from dprep.preprocess.criteo.tally import TALLY, TallyTask
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner import rejects
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.task import Task
 
 ALGORITHM = 2
 """Raise it with any change that alters the output or the scratch files of the same job."""
@@ -36,14 +37,14 @@ _SHUFFLE_MEMORY = _EXPAND_MEMORY = 2_000_000_000
 
 
 @dataclass(frozen=True)
-class Conversion:
+class CriteoConversion:
     days: list[InputDay]
     settings: Settings
     policy: rejects.RejectPolicy
     run: RunOptions
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[DayPart]:
         return plan_parts(self.days, whole=self.direct)
 
     @cached_property

@@ -14,9 +14,8 @@ from dprep.formats.criteo.multi_hot import write_members
 from dprep.formats.criteo.rows import INT32, Hashes, Int32s
 from dprep.preprocess.criteo import vocabulary
 from dprep.preprocess.criteo.scratch import SCRATCH, Clip, Tape, spans
-from dprep.preprocess.progress import Share
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import Task, TaskContext
 
 DRAW = "draw"
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from dprep.formats import storage
+from dprep.formats.base.units import format_size
 from dprep.formats.criteo.catalog import CriteoCatalog
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.errors import DprepError, StorageError
-from dprep.formats.units import format_size
 from dprep.preprocess.criteo import shuffle
-from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, Conversion
-from dprep.preprocess.report import JobPreview
+from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, CriteoConversion
 from dprep.preprocess.runner.job import Job, RunOptions, Stage, machine_memory
 from dprep.preprocess.runner.parts import rounds_needed
+from dprep.preprocess.runner.report import JobPreview
 from dprep.preprocess.runner.run import preview_job
 
 # Vocabularies, and what the running tasks spill.
@@ -48,7 +48,7 @@ class Needs(JobPreview, frozen=True, kw_only=True):
             yield shuffle.too_many(self.permutation_bytes // 4)
 
 
-def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
+def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> Needs:
     stages = preview_job(job, work.run)
     sizes = {stage.name: _bytes_written(work, stage) for stage in job.stages}
     peak = sum(sizes.values()) + _SPARE_BYTES_PER_ROW * work.estimated_rows
@@ -71,7 +71,7 @@ def estimate(work: Conversion, job: Job[CriteoCatalog]) -> Needs:
     )
 
 
-def _bytes_written(work: Conversion, stage: Stage[Any]) -> int:
+def _bytes_written(work: CriteoConversion, stage: Stage[Any]) -> int:
     sizes, wanted = work.settings.table_sizes, work.settings.multi_hot
     if stage.name == "parse":
         direct = sum(work.days[day].estimated_rows for day in work.direct)

@@ -3,19 +3,18 @@
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
 from dprep.formats.corpus.records import Reject
 from dprep.formats.corpus.source import Piece
-from dprep.formats.criteo.columns import SPARSE
+from dprep.formats.criteo.columns import SPARSE, Table
 from dprep.formats.criteo.reader import read_piece
-from dprep.formats.criteo.rows import Chunk, Rows
-from dprep.formats.criteo.sniff import Table
-from dprep.formats.text import count_lines
-from dprep.preprocess.criteo.plan import Part
+from dprep.formats.criteo.rows import ClickChunk, ClickRows
+from dprep.formats.storage import npy
+from dprep.formats.storage.lines import count_lines
+from dprep.preprocess.criteo.plan import DayPart
 from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
-from dprep.preprocess.rejects import PendingReject, RejectPolicy, save
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.rejects import PendingReject, RejectPolicy, save
+from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.threads import reuse_freed_memory
 
 
@@ -31,7 +30,7 @@ class Parsed(Struct):
 
 
 class _Block(Struct):
-    rows: Rows
+    rows: ClickRows
     arrays: list[storage.Bytes]
     """One for each of the task's files."""
     minimum: int
@@ -43,13 +42,13 @@ def rejects_file(part: str) -> str:
 
 
 class ParseTask(Task[Parsed], frozen=True):
-    part: Part
+    part: DayPart
     policy: RejectPolicy
     sparse: str | None
     """The day's file of raw ids, if this task writes it instead of a file for each column."""
 
     @classmethod
-    def of(cls, part: Part, policy: RejectPolicy, sparse: str | None) -> "ParseTask":
+    def of(cls, part: DayPart, policy: RejectPolicy, sparse: str | None) -> "ParseTask":
         ids = [sparse] if sparse else [hashes_file(part.name, column) for column in range(SPARSE)]
         return cls(
             name=part.name,
@@ -100,7 +99,7 @@ class ParseTask(Task[Parsed], frozen=True):
         result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
         piece.source.file.require_unchanged()
 
-    def _parse(self, item: tuple[Chunk, int]) -> _Block:
+    def _parse(self, item: tuple[ClickChunk, int]) -> _Block:
         chunk, consumed = item
         rows = chunk.parse()
         ids = [by_row(rows.ids, np.int64)] if self.sparse else list(rows.ids)

@@ -14,11 +14,12 @@ from dprep.formats.corpus.reader import cut
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.catalog import JOB
-from dprep.formats.criteo.sniff import Table, sniff
+from dprep.formats.criteo.columns import Table
+from dprep.formats.criteo.sniff import sniff
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import examine, natural_key
 from dprep.formats.manifest import Output
-from dprep.preprocess.inputs import find_inputs, input_warnings
+from dprep.formats.storage.inputs import examine, natural_key
+from dprep.preprocess.runner.inputs import find_inputs, input_warnings
 
 PART_BYTES = 1_000_000_000
 """The input of one parsing task, and so the most that an interruption loses."""
@@ -27,7 +28,7 @@ _EXTENSIONS = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9]*)+$")
 _NUMBERED_DAY = re.compile(r"day_[0-9]+")
 
 
-class Part(Struct, frozen=True):
+class DayPart(Struct, frozen=True):
     """Pieces of one day's files."""
 
     name: str
@@ -89,7 +90,7 @@ def find_days(
     return days, warnings
 
 
-def plan_parts(days: list[InputDay], whole: Container[int]) -> list[Part]:
+def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
     """The days numbered in `whole` are one part each."""
     groups: list[tuple[int, list[tuple[Table, Piece]]]] = []
     number = 0
@@ -103,7 +104,7 @@ def plan_parts(days: list[InputDay], whole: Container[int]) -> list[Part]:
                 groups[-1][1].append((table, piece))
                 room -= piece.size
             number += 1
-    return [Part(f"part-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
+    return [DayPart(f"part-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
 
 
 def shuffled_days(days: list[InputDay]) -> list[int]:

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
+from dprep.formats.base.units import count_of
 from dprep.formats.criteo.catalog import CriteoCatalog, Day, MultiHot
 from dprep.formats.criteo.choices import Dense, Ids
-from dprep.formats.units import count_of
 from dprep.preprocess.criteo.needs import Needs
-from dprep.preprocess.report import JobReport
+from dprep.preprocess.runner.report import JobReport
 
 
-class ConvertReport(JobReport, frozen=True, kw_only=True):
+class CriteoConversionReport(JobReport, frozen=True, kw_only=True):
     rows: int = 0
     padded: int = 0
     """Rows that lacked their last fields, which were taken as missing."""
@@ -26,17 +26,19 @@ class ConvertReport(JobReport, frozen=True, kw_only=True):
     multi_hot: MultiHot | None
     plan: Needs | None = None
 
-    def counted(self, catalog: CriteoCatalog) -> "ConvertReport":
-        return replace(
-            self.warned(*_warnings(catalog)),
-            rows=sum(day.rows for day in catalog.days),
-            padded=catalog.padded,
-            clamped=catalog.clamped,
-            unseen=catalog.unseen,
-            days=catalog.days,
-            dense_minimum=catalog.dense_minimum,
-            table_sizes=catalog.table_sizes,
+
+def with_counts(
+    report: CriteoConversionReport, catalog: CriteoCatalog, *, preset: bool
+) -> CriteoConversionReport:
+    same = "padded", "clamped", "unseen", "days", "dense_minimum", "table_sizes"
+    warnings = report.warnings + _warnings(catalog)
+    if preset and report.dense == "log" and catalog.dense_minimum != -1:
+        warnings.append(
+            f"the lowest integer is {catalog.dense_minimum}, so the dense values are not "
+            "MLPerf's ln(x + 3): these are not the Terabyte logs"
         )
+    counts = {name: getattr(catalog, name) for name in same}
+    return replace(report, **counts, rows=sum(day.rows for day in catalog.days), warnings=warnings)
 
 
 def _warnings(catalog: CriteoCatalog) -> list[str]:

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.base.jit import kernel
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.rows import Hashes
-from dprep.formats.kernels import kernel
 from dprep.formats.manifest import Output
 
 SCRATCH = Output("").scratch

@@ -9,14 +9,14 @@ from typing import Any
 from msgspec import Struct
 
 from dprep.formats import storage
+from dprep.formats.base.units import parse_count
 from dprep.formats.criteo.catalog import MultiHot, vocabulary_file
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.folder import open_folder
 from dprep.formats.errors import InputError, UsageError
 from dprep.formats.manifest import OutputFile
-from dprep.formats.units import parse_count
-from dprep.preprocess.choices import CriteoPreset
+from dprep.preprocess.runner.choices import CriteoPreset
 
 Sizes = str | Sequence[int]
 

@@ -14,17 +14,16 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.base.jit import compiled
+from dprep.formats.base.units import KIB
 from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
-from dprep.formats.kernels import compiled
-from dprep.formats.units import KIB
 from dprep.preprocess.criteo.scratch import SCRATCH, Tape, spans
 from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
-from dprep.preprocess.progress import Share
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
-from dprep.preprocess.shuffle import shuffle
+from dprep.preprocess.indexing.shuffle import shuffle
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import Task, TaskContext
 
 DESTINATIONS = f"{SCRATCH}/destinations"
 MAX_ROWS = 1 << 32

@@ -2,12 +2,11 @@
 
 from dprep.formats.criteo.catalog import CriteoCatalog
 from dprep.formats.criteo.columns import SPARSE
-from dprep.preprocess import rejects
 from dprep.preprocess.criteo import vocabulary, write
 from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.tally import TALLY, Tally
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner import rejects
+from dprep.preprocess.runner.task import Task, TaskContext
 
 
 class SummaryTask(Task[CriteoCatalog], frozen=True):

@@ -12,11 +12,10 @@ from dprep.formats.criteo.columns import FIRST_ID, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
-from dprep.preprocess import rejects
 from dprep.preprocess.criteo.parse import Parsed, rejects_file
 from dprep.preprocess.criteo.scratch import Chain, hashes_file, ids_file, numbers_file
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner import rejects
+from dprep.preprocess.runner.task import Task, TaskContext
 
 TALLY = "tally"
 

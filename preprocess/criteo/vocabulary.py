@@ -13,18 +13,18 @@ import numpy as np
 import numpy.typing as npt
 from msgspec import Struct
 
-from dprep.formats import npy, storage
+from dprep.formats import storage
+from dprep.formats.base.jit import kernel
 from dprep.formats.criteo.catalog import FIRST_KEPT_ID, RARE_ID, vocabulary_file
 from dprep.formats.criteo.rows import Hashes
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.kernels import kernel
+from dprep.formats.storage import npy
 from dprep.preprocess.criteo.hash_table import ABSENT, BYTES_PER_HASH, HashTable, count_into
 from dprep.preprocess.criteo.scratch import Chain, Clip, Tape, ids_file, spans
 from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, Saved
 from dprep.preprocess.criteo.tally import TALLY, Tally
-from dprep.preprocess.progress import Share
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import Task, TaskContext
 
 _BLOCK = 1 << 17
 _CAPACITIES = range(256, 1 << 30)

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats import npy
 from dprep.formats.criteo.catalog import DayFiles
 from dprep.formats.criteo.columns import DENSE, LABEL, SPARSE
+from dprep.formats.storage import npy
 from dprep.preprocess.criteo.dense import scale
 from dprep.preprocess.criteo.scratch import by_row, spans
 from dprep.preprocess.criteo.settings import Settings
 from dprep.preprocess.criteo.shuffle import ShuffledDay
 from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
-from dprep.preprocess.progress import Share
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import Task, TaskContext
 
 _BLOCK_ROWS = 16_000
 

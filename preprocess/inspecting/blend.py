@@ -10,21 +10,20 @@ from msgspec.structs import replace
 from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRAYS, Stream
 from dprep.formats.blend.config import SPLITS, Split
+from dprep.formats.blend.megatron_cache import DESCRIPTION, cached_datasets
 from dprep.formats.blend.ranges import Ranges, without
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import DprepError
-from dprep.formats.findings import Finding
-from dprep.formats.megatron_cache import DESCRIPTION, cached_datasets
-from dprep.formats.npy import Array
-from dprep.formats.tokens.collection import Collection
+from dprep.formats.findings import Finding, Verdict
+from dprep.formats.storage.npy import Array
+from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.inspecting import orders
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
-from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
+from dprep.preprocess.inspecting.inspection import Inspection, Shard, SplitDocuments
 from dprep.preprocess.inspecting.megatron_cache import check_gpt, documents_of
 from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
-from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_files, verify_shards
 
 _CHECKS = "sizes", "checksums", "permutations", "sample spans", "source fingerprints", "sources"
@@ -56,14 +55,16 @@ def inspect_blend(path: str, inspection: Inspection) -> BlendReport:
 class _BlendCheck:
     """The arrays are held to their rules and their data, whatever the checksums say."""
 
-    def __init__(self, blend: StoredBlend, sources: list[Source], inspection: Inspection) -> None:
+    def __init__(
+        self, blend: StoredBlend, sources: list[BlendSource], inspection: Inspection
+    ) -> None:
         self._output, self._catalog, self._inspection = blend.output, blend.catalog, inspection
         self._found: list[Finding] = []
         self._shards: list[list[Shard]] = []
         """Of each source, or none unless all are there and sound."""
         for source in sources:
             jobs = {shard.prefix: shard.provenance for shard in source.shards}
-            found, sound = verify_shards(Collection.of(jobs), inspection)
+            found, sound = verify_shards(ShardCollection.of(jobs), inspection)
             by_prefix = {shard.prefix: shard for shard in sound}
             whole = len(by_prefix) == len(jobs)
             self._shards.append([by_prefix[shard.prefix] for shard in source.shards if whole])
@@ -71,7 +72,7 @@ class _BlendCheck:
 
     def findings(self) -> list[Finding]:
         found, inspection = self._found, self._inspection
-        parts: list[Part] = []
+        parts: list[SplitDocuments] = []
         streams = [(s, stream) for s, i in self._catalog.splits.items() for stream in i.streams]
         with inspection.stage("indices", self._catalog.index_bytes):
             for split in self._catalog.splits:
@@ -140,7 +141,7 @@ class _BlendCheck:
         low, high = edges[SPLITS.index(split) :][:2]
         return range(*(round(Fraction(edge * documents, edges[-1])) for edge in (low, high)))
 
-    def _parts(self, split: Split, stream: Stream) -> Iterator[Part]:
+    def _parts(self, split: Split, stream: Stream) -> Iterator[SplitDocuments]:
         shards, own = self._shards[stream.source], self._documents(split, stream)
         firsts = [0, *accumulate(shard.store.documents for shard in shards)]
         if shards and stream.shard is not None:
@@ -149,7 +150,9 @@ class _BlendCheck:
                 own = range(firsts[stream.shard] + within.start, firsts[stream.shard] + within.stop)
         excluded: Ranges = self._catalog.sources[stream.source].excluded
         for low, high in without((own.start, own.stop), excluded if split == "train" else []):
-            yield from (Part(shard, span, split) for shard, span in _spans(shards, low, high))
+            yield from (
+                SplitDocuments(shard, span, split) for shard, span in _spans(shards, low, high)
+            )
 
     def _array(self, name: str, width: tuple[int, ...] | None = ()) -> Array:
         return Array.of_integers(self._output.path(name), width)

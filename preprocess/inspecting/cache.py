@@ -18,9 +18,9 @@ from dprep.formats.errors import DprepError, InputError, UsageError, list_choice
 from dprep.formats.manifest import Output
 from dprep.formats.speech import catalog as speech
 from dprep.formats.speech.built import StoredPlan
-from dprep.preprocess.choices import PathLike, as_paths
 from dprep.preprocess.inspecting.files import is_speech
-from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.choices import PathLike, as_paths
+from dprep.preprocess.runner.progress import Progress
 
 _KINDS: dict[str | None, Literal["blend", "speech"]] = {blends.JOB: "blend", speech.JOB: "speech"}
 _KEY = re.compile("[0-9a-f]{32}")

@@ -9,18 +9,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dprep.formats.base.units import KIB
 from dprep.formats.corpus.delimited import split_rows
 from dprep.formats.corpus.json_records import decode_json
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
-from dprep.formats.corpus.source import Piece, PieceStream, Source
+from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.inputs import identify
-from dprep.formats.units import KIB
+from dprep.formats.findings import Breaches, Finding, Rule, Verdict
+from dprep.formats.storage.inputs import identify
 from dprep.preprocess.inspecting.inspection import Inspection, UnknownFileError
-from dprep.preprocess.inspecting.reports import CorpusReport, Verdict
+from dprep.preprocess.inspecting.reports import CorpusReport
 
 _MAX_KEYS, _MAX_DEPTH, _MAX_ITEMS, _MAX_CHARACTERS = 200, 4, 6, 400
 _RECORDS_TRIED = 100
@@ -104,7 +104,7 @@ def _first_record(piece: Piece, columns: tuple[str, ...] | None) -> tuple[Any, l
 
 
 def _records(
-    reader: PieceReader, source: Source, *, decoded: bool
+    reader: PieceReader, source: CorpusFile, *, decoded: bool
 ) -> Iterator[tuple[int, Any, str | None]]:
     """Each record's line, and its value or else its problem."""
     before = 0

@@ -9,12 +9,11 @@ from dprep.formats.criteo.catalog import FIRST_KEPT_ID, CriteoCatalog
 from dprep.formats.criteo.choices import Dense, Ids
 from dprep.formats.criteo.columns import DENSE_NAMES, NO_LABEL, SPARSE_NAMES
 from dprep.formats.criteo.folder import Role, StoredDay, open_folder
-from dprep.formats.findings import Finding
+from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import OutputFile
-from dprep.formats.npy import Array
-from dprep.preprocess.inspecting.criteo_survey import DayArrays, Survey
+from dprep.formats.storage.npy import Array
+from dprep.preprocess.inspecting.criteo_survey import CriteoSurvey, DayArrays
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_files, file_findings
 
 _BLOCK_ROWS = 1 << 13
@@ -122,7 +121,7 @@ def _report(
 ) -> CriteoReport:
     verify, rows = inspection.verify, sum(day.rows for day in days)
     every = 1 if verify else max(1, -(-rows // _SAMPLE_ROWS))
-    survey = Survey(catalog, inspection, _BLOCK_ROWS, every)
+    survey = CriteoSurvey(catalog, inspection, _BLOCK_ROWS, every)
     with inspection.stage("verify" if verify else "inspect", sum(d.size(verify) for d in days)):
         counted = [(day, survey.add(day)) for day in days]
     verdict = None
@@ -156,7 +155,7 @@ def _report(
     )
 
 
-def _dense_columns(survey: Survey) -> Iterator[DenseColumn]:
+def _dense_columns(survey: CriteoSurvey) -> Iterator[DenseColumn]:
     for at, name in enumerate(DENSE_NAMES):
         if count := float(survey.finite[at]):
             mean = float(survey.sums[at]) / count
@@ -167,7 +166,7 @@ def _dense_columns(survey: Survey) -> Iterator[DenseColumn]:
             yield DenseColumn(name, None, None, None, None)
 
 
-def _sparse_columns(survey: Survey, catalog: CriteoCatalog | None) -> Iterator[SparseColumn]:
+def _sparse_columns(survey: CriteoSurvey, catalog: CriteoCatalog | None) -> Iterator[SparseColumn]:
     sizes = catalog and catalog.vocabulary_sizes
     for at, name in enumerate(SPARSE_NAMES if survey.sparse.rows else ()):
         distinct = sizes[at] - FIRST_KEPT_ID if sizes else None

@@ -12,7 +12,7 @@ from dprep.formats.criteo import multi_hot
 from dprep.formats.criteo.catalog import RARE_ID, CriteoCatalog
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE, SPARSE_NAMES
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.npy import Array
+from dprep.formats.storage.npy import Array
 from dprep.preprocess.inspecting.inspection import Inspection
 
 _BLOCK_VALUES = 1 << 18
@@ -51,7 +51,7 @@ class Extremes:
         return float(self._lows[column]), float(self._highs[column])
 
 
-class Survey:
+class CriteoSurvey:
     """The columns' statistics cover one block of `block_rows` in `every`."""
 
     def __init__(

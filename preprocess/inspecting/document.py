@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import natural_key
 from dprep.formats.manifest import Output
+from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
-from dprep.formats.tokens.collection import Collection, ShardFinder
-from dprep.preprocess.choices import PathLike
+from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.preprocess.inspecting.decoding import own_tokenizer, trained_spans
 from dprep.preprocess.inspecting.files import is_shard
 from dprep.preprocess.inspecting.reports import DocumentReport
 from dprep.preprocess.inspecting.verify import open_shard
+from dprep.preprocess.runner.choices import PathLike
 from dprep.preprocess.tokenizer import load
 
 
@@ -45,7 +45,7 @@ def inspect_document(
     )
 
 
-def _locate(place: str, number: int) -> tuple[Collection, str, int]:
+def _locate(place: str, number: int) -> tuple[ShardCollection, str, int]:
     first = 0
     for collection in _collections(place):
         for prefix, job in collection.shards.items():
@@ -56,22 +56,22 @@ def _locate(place: str, number: int) -> tuple[Collection, str, int]:
     raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
 
 
-def _collections(place: str) -> Iterator[Collection]:
+def _collections(place: str) -> Iterator[ShardCollection]:
     """In the order in which the report on the same path lists them."""
     plain_folder = storage.is_folder(place) and not registry.is_shard(place)
     under = _under(place, ShardFinder(), ()) if plain_folder else iter(())
-    yield next(under, None) or Collection.at(place)
+    yield next(under, None) or ShardCollection.at(place)
     yield from under
 
 
-def _under(folder: str, finder: ShardFinder, above: tuple[str, ...]) -> Iterator[Collection]:
+def _under(folder: str, finder: ShardFinder, above: tuple[str, ...]) -> Iterator[ShardCollection]:
     if (real := storage.real_path(folder)) in above:  # a link may lead back up
         return
     if job := finder.of_job(Output(folder)):
-        yield Collection.of(dict.fromkeys(job.shards, job))
+        yield ShardCollection.of(dict.fromkeys(job.shards, job))
         return
     if prefixes := list(filter(is_shard, finder.in_folder(folder))):
-        yield Collection.of({prefix: finder.provenance(prefix) for prefix in prefixes})
+        yield ShardCollection.of({prefix: finder.provenance(prefix) for prefix in prefixes})
     for name in sorted(storage.list_folder(folder), key=natural_key):
         if not name.startswith(".") and storage.is_folder(inner := os.path.join(folder, name)):
             yield from _under(inner, finder, (*above, real))

@@ -19,7 +19,7 @@ from dprep.formats import storage
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.findings import PLACES_KEPT, Finding, Place
 from dprep.formats.tokens.store import ENTRIES, TokenStore, runs_of
-from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
+from dprep.preprocess.inspecting.inspection import Inspection, Shard, SplitDocuments
 
 DEEP_CHECKS = "duplicates", "held-out documents"
 
@@ -39,7 +39,7 @@ _SPLIT_NAMES: dict[str, Split] = {
 }
 
 
-def parts_by_name(shards: list[Shard]) -> list[Part]:
+def parts_by_name(shards: list[Shard]) -> list[SplitDocuments]:
     """Outside a blend, shards are held out if their paths say so, where those differ."""
     folders = [shard.prefix.split("/")[:-1] for shard in shards]
     common = len([*takewhile(lambda names: len({*names}) == 1, zip(*folders, strict=False))])
@@ -47,11 +47,11 @@ def parts_by_name(shards: list[Shard]) -> list[Part]:
     for shard in {shard.prefix: shard for shard in shards}.values():
         words = re.findall("[a-z]+", shard.prefix.split("/", common)[-1].lower())
         split = next((_SPLIT_NAMES[w] for w in reversed(words) if w in _SPLIT_NAMES), SPLITS[0])
-        parts.append(Part(shard, range(shard.store.documents), split))
+        parts.append(SplitDocuments(shard, range(shard.store.documents), split))
     return parts
 
 
-def find_duplicates(parts: list[Part], inspection: Inspection) -> list[Finding]:
+def find_duplicates(parts: list[SplitDocuments], inspection: Inspection) -> list[Finding]:
     parts = [part for part in parts if part.documents and part.shard.store.dtype.kind != "f"]
     firsts = [0, *accumulate(len(part.documents) for part in parts)]
     batch = max(_LEAST_BATCH, inspection.memory // _BYTES_A_RECORD)
@@ -107,14 +107,14 @@ class _Earliest:
         self.kept = pairs[np.argsort(pairs[:, 0])[:PLACES_KEPT]]
 
 
-def _named(parts: list[Part], firsts: list[int], number: int) -> tuple[str, int, str]:
+def _named(parts: list[SplitDocuments], firsts: list[int], number: int) -> tuple[str, int, str]:
     at = bisect_right(firsts, number) - 1
     shard, document = parts[at].shard, parts[at].documents[number - firsts[at]]
     file = shard.store.data_path
     return file, document, f"document {document} of {file}{shard.source_of(document)}"
 
 
-def _hashed(parts: list[Part], size: int, inspection: Inspection) -> Iterator[Records]:
+def _hashed(parts: list[SplitDocuments], size: int, inspection: Inspection) -> Iterator[Records]:
     """Up to `size` records at a time, in the documents' order. Empty documents have none."""
     dtypes = {part.shard.store.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)

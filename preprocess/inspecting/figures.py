@@ -12,15 +12,15 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError
-from dprep.formats.npy import Array
 from dprep.formats.speech import built
 from dprep.formats.speech.batches import durations_of
 from dprep.formats.speech.catalog import schedule_files
-from dprep.formats.tokens.collection import Collection
+from dprep.formats.storage.npy import Array
+from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.store import Counts, TokenStore, offsets_of
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY
 from dprep.preprocess.inspecting.reports import LengthBin
-from dprep.preprocess.inspecting.run import Run
+from dprep.preprocess.inspecting.run import TrainingRun
 from dprep.preprocess.inspecting.speech_checks import read_runs
 
 Figure = TypeVar("Figure")
@@ -89,17 +89,17 @@ def path_within(folder: str, path: str) -> str:
 
 
 def shard_tokens(place: str) -> dict[str, int]:
-    found = Collection.at(place)
+    found = ShardCollection.at(place)
     return {p: (job.shards[p] if job else found.open(p)).tokens for p, job in found.shards.items()}
 
 
 def run_figures(place: str, global_batch_size: int | None = None) -> RunFigures:
     """Of a blend or a Megatron cache."""
-    run = Run.at(place)
+    run = TrainingRun.at(place)
     return RunFigures(_mix(run, global_batch_size or run.global_batch_size), _lengths(run))
 
 
-def _mix(run: Run, batch: int | None) -> Mix:
+def _mix(run: TrainingRun, batch: int | None) -> Mix:
     size, catalog = batch or 1, run.blend.catalog
     ends = [phase.end for phase in catalog.phases if phase.end < run.samples]
     edges = [0]
@@ -125,7 +125,7 @@ def _edges(start: int, end: int, count: int) -> list[int]:
     return sorted({start + (end - start) * at // count for at in range(count + 1)})
 
 
-def _lengths(run: Run) -> SourceLengths:
+def _lengths(run: TrainingRun) -> SourceLengths:
     total = sum(sum(entry.shard_documents) for entry in run.blend.catalog.sources)
     every = max(1, -(-total // _DOCUMENTS_READ))
     by_bits = {source.name: np.zeros(65) for source in run.sources}

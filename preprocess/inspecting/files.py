@@ -3,16 +3,18 @@
 import os
 import re
 
-from dprep.formats import config, signatures, storage, yaml_file
+from dprep.formats import storage
+from dprep.formats.base.text import detect_encoding
 from dprep.formats.blend import built
+from dprep.formats.config import values, yaml_file
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import claimed_format, sniff
-from dprep.formats.corpus.source import Source
+from dprep.formats.corpus.source import CorpusFile
 from dprep.formats.errors import ConfigError
-from dprep.formats.inputs import Found, identify
 from dprep.formats.manifest import Output
 from dprep.formats.speech.catalog import JOB, SECTIONS
-from dprep.formats.text import detect_encoding
+from dprep.formats.storage import signatures
+from dprep.formats.storage.inputs import FoundFile, identify
 from dprep.formats.tokens import registry
 
 FOREIGN_YAML = "YAML that is not recognised as a blend or speech config"
@@ -49,7 +51,7 @@ def _outline(place: str) -> tuple[set[str], str]:
     head = storage.read(place, 0, yaml_file.MAX_SIZE)
     text = head.decode(detect_encoding(head), "replace").lower()
     try:
-        return {key.lower() for key in config.read_config(place).mapping().entries}, text
+        return {key.lower() for key in values.read_config(place).mapping().entries}, text
     except ConfigError:
         return set(_TOP_KEY.findall(text)), text
 
@@ -75,7 +77,7 @@ def bystander(place: str) -> str | None:
         return None
     if is_yaml(place):  # what a config built is found in its cache folder
         return "a config" if is_speech(place) or is_blend(place) else FOREIGN_YAML
-    if Found(place, in_folder=True, stat=None).is_paperwork:
+    if FoundFile(place, in_folder=True, stat=None).is_paperwork:
         return "notes on the data"
     suffix = os.path.splitext(place)[1]
     if claimed_format(place) or _TEXT_SUFFIX.fullmatch(suffix):
@@ -84,5 +86,5 @@ def bystander(place: str) -> str | None:
     return None if source.problem or _is_structured(source) else f"text, named as {suffix}"
 
 
-def _is_structured(source: Source) -> bool:
+def _is_structured(source: CorpusFile) -> bool:
     return source.format in ("jsonl", "json", "parquet", "arrow") or bool(source.compression)

@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.blend.places import InputLines, Lines
 from dprep.formats.blend.search import DocumentSearch
 from dprep.formats.errors import InputError, UsageError, excerpt
-from dprep.preprocess.inspecting.run import Batching, Run
+from dprep.preprocess.inspecting.run import Batching, TrainingRun
 from dprep.preprocess.inspecting.trace import NamedDocument, name_documents
 
 _LINES_BACK = 1000
@@ -92,13 +92,13 @@ def _describe(batching: Batching, located: Located) -> FoundDocument:
     return FoundDocument(**asdict(named), tokens=int(end - start), samples=samples, note=note)
 
 
-def _held_out(run: Run, located: Located) -> Iterator[str]:
+def _held_out(run: TrainingRun, located: Located) -> Iterator[str]:
     for split in run.blend.catalog.splits:
         if split != "train" and any(DocumentSearch(run.blend, run.sources, split).spans(*located)):
             yield f"it is in the {split} split"
 
 
-def _locate(run: Run, name: str, number: int) -> list[Located]:
+def _locate(run: TrainingRun, name: str, number: int) -> list[Located]:
     """The name is of an input file, or else of a shard, or else of a source."""
     inputs = InputLines((s.prefix, s.provenance) for source in run.sources for s in source.shards)
     try:
@@ -134,7 +134,7 @@ def _no_document(inputs: InputLines, file: str, line: int) -> InputError:
     return InputError(f"no document of these sources starts at line {line} of {file}", cure)
 
 
-def _in_shard(run: Run, name: str, document: int) -> list[Located]:
+def _in_shard(run: TrainingRun, name: str, document: int) -> list[Located]:
     typed = re.sub(r"\.(bin|idx)$", "", name)
     whole, tail = storage.absolute(typed), os.sep + os.path.normpath(typed)
     found = [each for each in _shards(run) if each[2] == whole]
@@ -146,7 +146,7 @@ def _in_shard(run: Run, name: str, document: int) -> list[Located]:
     return [(source, shard, document) for source, shard, _ in found]
 
 
-def _in_source(run: Run, name: str, document: int) -> list[Located]:
+def _in_source(run: TrainingRun, name: str, document: int) -> list[Located]:
     for source, entry in enumerate(run.blend.catalog.sources):
         if entry.name == name and run.sources[source].shards:
             firsts = [0, *accumulate(entry.shard_documents)]
@@ -156,7 +156,7 @@ def _in_source(run: Run, name: str, document: int) -> list[Located]:
     return []
 
 
-def _shards(run: Run) -> Iterator[tuple[int, int, str]]:
+def _shards(run: TrainingRun) -> Iterator[tuple[int, int, str]]:
     for number, source in enumerate(run.sources):
         yield from ((number, at, shard.prefix) for at, shard in enumerate(source.shards))
 

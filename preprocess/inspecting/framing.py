@@ -30,20 +30,20 @@ _RULES = (
 )
 
 
-class Framing(NamedTuple):
+class Separators(NamedTuple):
     bos_id: int | None = None
     eos_id: int | None = None
     doubt: str | None = None
     """About the EOS, if it was inferred."""
 
 
-def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None) -> Framing:
+def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None) -> Separators:
     """From a sample: a separator is at the edge of most documents, and seldom inside them."""
     stores = [store for store in stores if store.tokens and store.dtype.kind != "f"]
     chosen = stores[:: max(1, -(-len(stores) // _SHARDS))]
     edges = [pair for store in chosen for pair in _sample(store, _DOCUMENTS // len(chosen))]
     if not edges:
-        return Framing()
+        return Separators()
     special = None
     if tokenizer and (tokenizer.special_tokens or tokenizer.eos_id is not None):
         special = {*dict(tokenizer.special_tokens).values(), tokenizer.eos_id, tokenizer.bos_id}
@@ -56,7 +56,7 @@ def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None
         doubt = f"the documents end in {eos_id}, which is common inside them too"
     elif eos_id is not None and tokenizer and tokenizer.eos_id not in (None, eos_id):
         doubt = f"the documents end in {eos_id}, but the tokenizer's EOS is {tokenizer.eos_id}"
-    return Framing(None if bos_is_usual else bos_id, eos_id, doubt)
+    return Separators(None if bos_is_usual else bos_id, eos_id, doubt)
 
 
 def _sample(store: TokenStore, wanted: int) -> Iterator[tuple[Tokens, Tokens]]:
@@ -93,10 +93,10 @@ def _separator(edges: list[Tokens], special: set[int | None] | None) -> tuple[in
     return (token, bool(inside)) if count >= 5 and share >= 0.95 else (None, False)
 
 
-class FramingCheck:
+class SeparatorCheck:
     """Each window must begin with at least the last two tokens of the one before."""
 
-    def __init__(self, store: TokenStore, framing: Framing) -> None:
+    def __init__(self, store: TokenStore, framing: Separators) -> None:
         self._store, self._framing = store, framing
         self._breaches = [Breaches(rule, store.data_path) for rule in _RULES]
         self._next = 0

@@ -6,14 +6,14 @@ from contextlib import nullcontext
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base.units import parse_size
 from dprep.formats.errors import respelt
-from dprep.formats.units import parse_size
-from dprep.preprocess.choices import PathLike
+from dprep.formats.findings import Verdict
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY, Inspection
 from dprep.preprocess.inspecting.recognise import Report, examine
-from dprep.preprocess.inspecting.reports import Verdict
-from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.choices import PathLike
+from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.tokenizer import load
 
 
@@ -41,7 +41,7 @@ def inspect(
         progress=progress or Progress(),
     )
     # Fetching ahead suits a pass over every byte, and not the scattered reads of --deep.
-    with storage.recalling() if verify and not deep else nullcontext():
+    with storage.cached_reads() if verify and not deep else nullcontext():
         report = examine(os.fspath(path), inspection)
     if not (deep and report.verify):
         return report

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dprep.formats.base.units import MIB
 from dprep.formats.blend.config import Split
 from dprep.formats.errors import DamagedError, DprepError, InputError, StorageError
 from dprep.formats.findings import Finding
 from dprep.formats.tokens.collection import Provenance
 from dprep.formats.tokens.store import TokenStore
-from dprep.formats.units import MIB
-from dprep.preprocess.progress import Progress
+from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 DEFAULT_MEMORY = 256 * MIB
@@ -45,7 +45,7 @@ class Shard(NamedTuple):
         return f" ({origin.file}, {origin.numbering} {origin.line})" if origin else ""
 
 
-class Part(NamedTuple):
+class SplitDocuments(NamedTuple):
     """Documents of a shard that serve one purpose."""
 
     shard: Shard

@@ -6,10 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dprep.formats.blend.config import Split
-from dprep.formats.errors import DprepError
-from dprep.formats.findings import Finding
-from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.megatron_cache import (
+from dprep.formats.blend.megatron_cache import (
     BLENDED,
     DESCRIPTION,
     GPT,
@@ -17,15 +14,18 @@ from dprep.formats.megatron_cache import (
     cache_output,
     key_of,
 )
-from dprep.formats.npy import Array
-from dprep.formats.random_access import RandomAccess
-from dprep.formats.tokens.collection import Collection, ShardFinder
+from dprep.formats.errors import DprepError
+from dprep.formats.findings import Finding, Verdict
+from dprep.formats.manifest import Output, OutputFile
+from dprep.formats.storage.npy import Array
+from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.inspecting import orders
 from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
-from dprep.preprocess.inspecting.inspection import Inspection, Part, Shard
+from dprep.preprocess.inspecting.inspection import Inspection, Shard, SplitDocuments
 from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
-from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport, Verdict
+from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport
 from dprep.preprocess.inspecting.verify import SHARD_CHECKS, check_files, verify_shards
 
 _BLOCK = 1 << 18
@@ -89,7 +89,7 @@ def _verdict(
 ) -> Verdict:
     finder = ShardFinder()
     jobs = {r.shard: finder.provenance(r.shard) for r in described.values() if r.shard}
-    of_shards, sound = verify_shards(Collection.of(jobs), inspection)
+    of_shards, sound = verify_shards(ShardCollection.of(jobs), inspection)
     shards = {shard.prefix: shard for shard in sound}
     with inspection.stage("indices", sum(report.samples for report in described.values()) * 16):
         for dataset, report in described.items():
@@ -215,11 +215,11 @@ def _check_epochs(documents: Array, sequences: range) -> Iterator[Finding]:
 
 def _parts_by_run(
     described: dict[CachedDataset, CachedDatasetReport], shards: dict[str, Shard]
-) -> Iterator[list[Part]]:
+) -> Iterator[list[SplitDocuments]]:
     """Runs that split the data differently may share a folder, and are not held to each other."""
-    runs: dict[str | None, dict[tuple[Split, str], Part]] = {}
+    runs: dict[str | None, dict[tuple[Split, str], SplitDocuments]] = {}
     for dataset, report in described.items():
         if shard := shards.get(report.shard or ""):
-            part = Part(shard, documents_of(dataset, shard), dataset.split)
+            part = SplitDocuments(shard, documents_of(dataset, shard), dataset.split)
             runs.setdefault(dataset.gpt().split, {})[dataset.split, shard.prefix] = part
     return (list(parts.values()) for parts in runs.values())

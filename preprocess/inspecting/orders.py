@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.npy import Array
+from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 
 _ROWS = 1 << 16

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from dprep.formats.blend.ranges import Ranges, count, within
 from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.npy import Array
+from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, Mask
 
 _BLOCK = 1 << 15

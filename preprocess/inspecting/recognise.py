@@ -9,16 +9,18 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dprep.formats import megatron_cache, signatures, storage
+from dprep.formats import storage
+from dprep.formats.blend import megatron_cache
 from dprep.formats.criteo.folder import day_of_file, holds_days, lone_array
 from dprep.formats.errors import DamagedError, DprepError, InputError
-from dprep.formats.findings import Finding
-from dprep.formats.inputs import natural_key
+from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import Output
+from dprep.formats.storage import signatures
+from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
 from dprep.formats.tokens.collection import (
-    Collection,
     NoShardsError,
+    ShardCollection,
     ShardFinder,
     nested_warnings,
     pairs_in,
@@ -44,7 +46,6 @@ from dprep.preprocess.inspecting.reports import MegatronCacheReport as MegatronC
 from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
 from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
 from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
-from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.tokens import inspect_tokens
 from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
 from dprep.preprocess.inspecting.verify import check_files
@@ -103,7 +104,7 @@ def _examine(path: str, place: str, inspection: Inspection) -> Report:
     if found and (Output(place).job() or not registry.is_shard(place)):
         return _folder(path, place, inspection)
     try:
-        return inspect_tokens(path, Collection.at(place), inspection)
+        return inspect_tokens(path, ShardCollection.at(place), inspection)
     except NoShardsError:
         if found or not (matches := sorted(storage.glob(place), key=natural_key)):
             raise
@@ -122,7 +123,7 @@ def _file(path: str, place: str, inspection: Inspection) -> Report:
     if datasets := megatron_cache.cached_datasets(place):
         return inspect_megatron_cache(path, datasets, inspection)
     if any(map(is_shard, registry.prefixes_of([place]))):
-        return inspect_tokens(path, Collection.at(place), inspection)
+        return inspect_tokens(path, ShardCollection.at(place), inspection)
     if array := lone_array(place):
         return inspect_criteo_array(path, *array, inspection)
     if what is None:
@@ -145,7 +146,7 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
     if manifest and holds_days(place):
         return inspect_criteo(path, place, inspection)
     if manifest and ShardFinder().of_job(output):
-        shards = inspect_tokens(path, Collection.at(place), inspection)
+        shards = inspect_tokens(path, ShardCollection.at(place), inspection)
         return replace(shards, warnings=[*shards.warnings, *nested_warnings([place])])
 
     own, folders, loose = _sort_out(path, place, inspection)
@@ -231,7 +232,7 @@ def _shards_in(path: str, place: str, inspection: Inspection) -> Report:
     for prefix in prefixes:
         refuse_unfinished(path, Output.at_prefix(prefix), inspection)
     shards = {prefix: finder.provenance(prefix) for prefix in prefixes}
-    return inspect_tokens(path, Collection.of(shards), inspection)
+    return inspect_tokens(path, ShardCollection.of(shards), inspection)
 
 
 def _loose(path: str, inspection: Inspection) -> Report:

@@ -1,14 +1,11 @@
 """What inspecting returns. The fields are the keys of `--json`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
 from dprep.formats.corpus.source import Numbering
-from dprep.formats.findings import Finding
-
-_FILES_SHOWN = 5
+from dprep.formats.findings import Verdict
 
 
 class LengthBin(Struct, frozen=True):
@@ -24,34 +21,6 @@ class Lengths(Struct, frozen=True):
     mean: float
     max: int
     histogram: list[LengthBin]
-
-
-class Verdict(Struct, frozen=True):
-    ok: bool
-    checked: list[str]
-    findings: list[str]
-    """The message of each error."""
-    details: list[Finding] = []
-    """The errors and then the warnings, each with its file, places and values."""
-
-    @classmethod
-    def of(cls, checked: Iterable[str], found: Iterable[Finding]) -> "Verdict":
-        unique = {finding.message: finding for finding in found}.values()
-        details = sorted(unique, key=lambda finding: finding.severity)
-        errors = [finding.message for finding in details if finding.severity == "error"]
-        return cls(not errors, list(dict.fromkeys(checked)), errors, details)
-
-    @property
-    def warnings(self) -> list[str]:
-        """For the report's `warnings`: the first few files' messages for each rule."""
-        by_rule: dict[str, list[str]] = {}
-        for finding in self.details:
-            if finding.severity == "warning":
-                by_rule.setdefault(finding.rule, []).append(finding.message)
-        for rule, messages in by_rule.items():
-            if (more := len(messages) - _FILES_SHOWN) > 1:
-                messages[_FILES_SHOWN:] = [f"{rule} in {more:,} more files, which --json lists"]
-        return [message for messages in by_rule.values() for message in messages]
 
 
 class TokensReport(Struct, frozen=True, kw_only=True):

@@ -4,24 +4,25 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from dprep.formats import megatron_cache, storage
+from dprep.formats import storage
+from dprep.formats.blend import megatron_cache
 from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.foreign import read_megatron_cache
 from dprep.formats.blend.samples import SampleIndex
-from dprep.formats.blend.sources import Source
+from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import InputError, UsageError
 from dprep.preprocess.inspecting.files import is_blend
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     kind: str
     blend: StoredBlend
-    sources: list[Source]
+    sources: list[BlendSource]
     place: str
 
     @classmethod
-    def at(cls, place: str) -> "Run":
+    def at(cls, place: str) -> "TrainingRun":
         """From a blend's config or folder, or a Megatron cache."""
         if is_blend(place):
             blend, sources = find_blend(place)
@@ -64,7 +65,7 @@ class Run:
 class Batching:
     """Contiguous micro-batches, dealt to the ranks in turn, as by Megatron and `RankSampler`."""
 
-    run: Run
+    run: TrainingRun
     size: int
     rank: int | None
     world_size: int | None
@@ -72,7 +73,12 @@ class Batching:
 
     @classmethod
     def of(
-        cls, run: Run, size: int | None, rank: int | None, ranks: int | None, micro: int | None
+        cls,
+        run: TrainingRun,
+        size: int | None,
+        rank: int | None,
+        ranks: int | None,
+        micro: int | None,
     ) -> "Batching":
         flags = {"--global-batch-size": size, "--world-size": ranks, "--micro-batch-size": micro}
         for flag, value in flags.items():

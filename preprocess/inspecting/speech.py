@@ -15,7 +15,7 @@ from dprep.preprocess.inspecting.speech_checks import verify_plan
 from dprep.preprocess.speech.report import SpeechReport, describe
 
 
-class Origin(Struct, frozen=True):
+class CutOrigin(Struct, frozen=True):
     file: str
     line: int
 
@@ -27,7 +27,7 @@ class StepCut(Struct, frozen=True, kw_only=True):
     audio: list[str]
     duration: float
     text: str | None
-    documents: list[Origin]
+    documents: list[CutOrigin]
     """The one line of a manifest that it comes from."""
 
 
@@ -107,5 +107,5 @@ def _describe_cut(step: int, rank: int, located: Located, duration: float) -> St
         audio=[*members, *located.audio_files()],
         duration=duration,
         text=text,
-        documents=[Origin(shard.manifest.path, record.line)],
+        documents=[CutOrigin(shard.manifest.path, record.line)],
     )

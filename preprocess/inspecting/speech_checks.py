@@ -9,16 +9,15 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError
-from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.inputs import sample_checksum
-from dprep.formats.npy import Array
+from dprep.formats.findings import Breaches, Finding, Rule, Verdict
 from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
+from dprep.formats.storage.inputs import sample_checksum
+from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 from dprep.preprocess.inspecting import orders
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.reports import Verdict
 from dprep.preprocess.inspecting.verify import check_files
 from dprep.preprocess.speech.batching import costs
 

@@ -2,12 +2,12 @@
 
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
-from dprep.preprocess.choices import PathLike
 from dprep.preprocess.inspecting.files import is_speech
 from dprep.preprocess.inspecting.find import FindReport, find_document
-from dprep.preprocess.inspecting.run import Batching, Run
+from dprep.preprocess.inspecting.run import Batching, TrainingRun
 from dprep.preprocess.inspecting.speech import SpeechStepsReport, inspect_speech_steps
 from dprep.preprocess.inspecting.trace import StepsReport, trace_steps
+from dprep.preprocess.runner.choices import PathLike
 
 
 def inspect_steps(
@@ -28,7 +28,9 @@ def inspect_steps(
         if micro_batch_size or global_batch_size:
             raise UsageError("a speech plan fixes its own batches", "Leave out the batch size.")
         return inspect_speech_steps(place, first, last, rank, world_size)
-    batching = Batching.of(Run.at(place), global_batch_size, rank, world_size, micro_batch_size)
+    batching = Batching.of(
+        TrainingRun.at(place), global_batch_size, rank, world_size, micro_batch_size
+    )
     return trace_steps(batching, first, last, tokenizer)
 
 
@@ -44,5 +46,7 @@ def find_steps(
     """The steps that train on a document: `FILE:LINE`, `SHARD:NUMBER` or `SOURCE:NUMBER`."""
     if is_speech(place := storage.absolute(path)):
         raise UsageError("--find searches blends of tokens, and this is a speech plan")
-    batching = Batching.of(Run.at(place), global_batch_size, rank, world_size, micro_batch_size)
+    batching = Batching.of(
+        TrainingRun.at(place), global_batch_size, rank, world_size, micro_batch_size
+    )
     return find_document(batching, document)

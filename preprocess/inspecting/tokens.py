@@ -4,15 +4,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dprep.formats.tokens.collection import Collection
+from dprep.formats.findings import Verdict
+from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.registry import format_of
 from dprep.formats.tokens.store import Counts, TokenStore
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.reports import LengthBin, Lengths, TokensReport, Verdict
+from dprep.preprocess.inspecting.reports import LengthBin, Lengths, TokensReport
 from dprep.preprocess.inspecting.verify import SHARD_CHECKS, framing_of, open_shard, verify_shards
 
 
-def inspect_tokens(path: str, collection: Collection, inspection: Inspection) -> TokensReport:
+def inspect_tokens(path: str, collection: ShardCollection, inspection: Inspection) -> TokensReport:
     infos = [job.catalog.tokenizer for job in collection.jobs]
     agreed = all(collection.shards.values()) and len({i and i.vocabulary for i in infos}) == 1
     known = inspection.tokenizer or (infos[0] if agreed else None)
@@ -32,7 +33,7 @@ def inspect_tokens(path: str, collection: Collection, inspection: Inspection) ->
     lengths = _lengths(block for store in stores for block in store.document_lengths())
     framing, inferred = framing_of(shards, inspection)
     return TokensReport(
-        kind="+".join(sorted(kinds or set(map(format_of, collection.shards)))),
+        kind="+".join(sorted(kinds or {format_of(prefix).name for prefix in collection.shards})),
         path=path,
         shards=len(collection.shards),
         documents=sum(store.documents for store in stores),
@@ -71,11 +72,11 @@ def _lengths(blocks: Iterable[Counts]) -> Lengths:
     return Lengths(shortest, tokens / int(by_bits.sum()), longest, histogram)
 
 
-def _warnings(collection: Collection, stores: list[TokenStore]) -> list[str]:
+def _warnings(collection: ShardCollection, stores: list[TokenStore]) -> list[str]:
     warnings = [
         f"{s.data_path} is empty, so {s.kind.title()} cannot open it"
         for s in stores
-        if not s.tokens and s.kind != "nanotron"
+        if not s.tokens and not format_of(s.data_path).may_be_empty
     ]
     infos = [job.catalog.tokenizer for job in collection.jobs]
     if len(names := {info.vocabulary: info.name for info in infos if info}) > 1:

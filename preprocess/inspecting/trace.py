@@ -18,7 +18,7 @@ from dprep.formats.errors import InputError, TokenizerError, UsageError
 from dprep.formats.tokens.collection import Origin
 from dprep.formats.tokens.store import Tokens
 from dprep.preprocess.inspecting.decoding import marked_runs, own_tokenizer, trained_spans
-from dprep.preprocess.inspecting.run import Batching, Run
+from dprep.preprocess.inspecting.run import Batching, TrainingRun
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -145,7 +145,7 @@ def repetition(tokens: Tokens) -> float:
 
 
 def name_documents(
-    run: Run, documents: set[tuple[int, int]]
+    run: TrainingRun, documents: set[tuple[int, int]]
 ) -> dict[tuple[int, int], NamedDocument]:
     """Each is a source, and a document counted through its shards."""
     entries, by_shard = run.blend.catalog.sources, defaultdict(list)

@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from dprep.formats import storage
+from dprep.formats.base.units import format_size
 from dprep.formats.errors import DprepError, OutputError
-from dprep.formats.findings import Finding
+from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import Output, OutputFile
-from dprep.formats.units import format_size
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.reports import UnfinishedReport, Verdict
+from dprep.preprocess.inspecting.reports import UnfinishedReport
 from dprep.preprocess.inspecting.verify import check_files
 
 

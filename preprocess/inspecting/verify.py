@@ -7,14 +7,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.manifest import OutputFile
-from dprep.formats.tokens import fairseq, fengshen, registry
-from dprep.formats.tokens.collection import Collection, ShardFinder
-from dprep.formats.tokens.store import Tokens
-from dprep.formats.units import MIB
-from dprep.preprocess.inspecting.framing import Framing, FramingCheck, infer_framing
+from dprep.formats.tokens import fairseq, registry
+from dprep.formats.tokens.collection import ShardCollection, ShardFinder
+from dprep.formats.tokens.store import TOKENS, Tokens
+from dprep.preprocess.inspecting.framing import SeparatorCheck, Separators, infer_framing
 from dprep.preprocess.inspecting.inspection import Inspection, Shard
 from dprep.preprocess.inspecting.runs import SHORTEST_RUN, RunCheck
 
@@ -24,13 +24,13 @@ _BLOCK_BYTES = 2 * MIB
 _IGNORED_LABEL = -100
 
 
-def open_shard(collection: Collection, prefix: str) -> Shard:
+def open_shard(collection: ShardCollection, prefix: str) -> Shard:
     job = collection.shards[prefix]
     return Shard(prefix, (not job and fairseq.open_index(prefix)) or collection.open(prefix), job)
 
 
 def verify_shards(
-    collection: Collection, inspection: Inspection
+    collection: ShardCollection, inspection: Inspection
 ) -> tuple[list[Finding], list[Shard]]:
     """The findings, and the shards whose index is sound."""
     found: list[Finding] = []
@@ -61,12 +61,12 @@ def verify_shards(
     return [*found, *check_files(files, inspection)], sound
 
 
-def framing_of(shards: list[Shard], inspection: Inspection) -> tuple[Framing, bool]:
+def framing_of(shards: list[Shard], inspection: Inspection) -> tuple[Separators, bool]:
     """What they agree on, and whether it had to be inferred."""
     recorded = {_recorded(shard) for shard in shards}
     if None in recorded:
         return infer_framing([shard.store for shard in shards], inspection.tokenizer), True
-    return (recorded.pop() if len(recorded) == 1 else None) or Framing(), False
+    return (recorded.pop() if len(recorded) == 1 else None) or Separators(), False
 
 
 def check_files(files: Mapping[str, OutputFile], inspection: Inspection) -> list[Finding]:
@@ -92,18 +92,20 @@ def file_findings(
         yield Finding.of("checksum", path, problem, found=checksum, expected=recorded.xxh3_128)
 
 
-def _recorded(shard: Shard) -> Framing | None:
+def _recorded(shard: Shard) -> Separators | None:
     """A conversion's manifest only knows what its tokenizer usually adds."""
     catalog = shard.job and shard.job.catalog
     if not (catalog and catalog.tokenizer and catalog.origin_files is None):
         return None
     return (
-        Framing() if catalog.chat else Framing(catalog.tokenizer.bos_id, catalog.tokenizer.eos_id)
+        Separators()
+        if catalog.chat
+        else Separators(catalog.tokenizer.bos_id, catalog.tokenizer.eos_id)
     )
 
 
 def _doubt_framing(
-    shards: list[Shard], inferred: Framing, inspection: Inspection
+    shards: list[Shard], inferred: Separators, inspection: Inspection
 ) -> Iterator[Finding]:
     """Conversations, sentences and other tensors than ids need no separator."""
     needed = inspection.tokenizer.added_before if inspection.tokenizer else ()
@@ -126,29 +128,29 @@ def _doubt_framing(
 
 def _holds_ids(shard: Shard) -> bool:
     """Of Fengshen's other tensors, nothing is known."""
-    if shard.store.kind == "fengshen":
-        return bool(shard.job) or shard.prefix.endswith(f"_{fengshen.TOKENS}")
+    if registry.format_of(shard.prefix).has_tensors:
+        return bool(shard.job) or shard.prefix.endswith(f"_{TOKENS}")
     return shard.store.dtype.kind != "f"
 
 
 def _check_other_tensors(shard: Shard, finder: ShardFinder) -> Iterator[Finding]:
-    if shard.store.kind == "fengshen":
+    if (format := registry.format_of(shard.prefix)).has_tensors:
         with suppress(InputError):  # it is itself one of the others
             for prefix in list(finder.tensors(shard.prefix).values())[1:]:
-                other = registry.open_store(prefix, "fengshen")
+                other = format.open(prefix)
                 shard.store.require_as_long(other)
                 yield from other.index_findings()
 
 
 def _scan(
-    shard: Shard, framing: Framing | None, recorded: OutputFile | None, inspection: Inspection
+    shard: Shard, framing: Separators | None, recorded: OutputFile | None, inspection: Inspection
 ) -> Iterator[Finding]:
     """One pass over the data. Without `framing` the index is not to be trusted."""
     store, checksum = shard.store, storage.Checksum()
     values = _ValueCheck(shard, inspection)
-    checks: list[FramingCheck | RunCheck] = []
+    checks: list[SeparatorCheck | RunCheck] = []
     if framing and _holds_ids(shard):
-        checks = [FramingCheck(store, framing), RunCheck(store)]
+        checks = [SeparatorCheck(store, framing), RunCheck(store)]
     end = 0
     for block, window in store.token_windows(_BLOCK_BYTES, SHORTEST_RUN):
         if recorded:

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
+from dprep.formats.blend.megatron_cache import DESCRIPTION, key_of
 from dprep.formats.blend.sources import identify_shard
 from dprep.formats.errors import ConfigError, UsageError
-from dprep.formats.megatron_cache import DESCRIPTION, key_of
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import format_of
-from dprep.preprocess.blending.order_writer import array_bytes, order_arrays
-from dprep.preprocess.blending.tasks import InterleaveTask
+from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
+from dprep.preprocess.indexing.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import DataList
 from dprep.preprocess.megatron.gpt_index import GptIndexTask
 from dprep.preprocess.megatron.identifiers import identifiers
@@ -169,7 +169,7 @@ class CachePlanner:
             place = storage.absolute(prefix)
             if (
                 storage.stat(place)
-                and format_of(place) == "megatron"
+                and format_of(place).read_by_megatron
                 and not storage.stat(f"{place}.idx")
             ):
                 raise ConfigError(
@@ -177,9 +177,9 @@ class CachePlanner:
                     "Name the shards less their .bin, or use `dprep blend build` with `megatron:`.",
                 )
             shard = identify_shard(place, self._finder)
-            if shard.format != "megatron":
+            if not shard.format.read_by_megatron:
                 raise ConfigError(
-                    f"{prefix} is in {shard.format}'s format, which Megatron cannot read",
+                    f"{prefix} is in {shard.format.name}'s format, which Megatron cannot read",
                     "Write a copy with `dprep convert --format megatron`.",
                 )
             store = MegatronStore(shard.prefix)

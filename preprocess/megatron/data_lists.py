@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dprep.formats import storage
+from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.units import MIB, format_size
 from dprep.formats.blend.config import SPLITS
 from dprep.formats.errors import ConfigError
-from dprep.formats.text import detect_encoding
-from dprep.formats.units import MIB, format_size
 
 MAX_SIZE = 64 * MIB
 

@@ -3,16 +3,15 @@
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.base.units import MIB
 from dprep.formats.blend.catalog import STREAM_ARRAYS
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.formats.units import MIB
-from dprep.preprocess.blending.order_writer import Arrays, create_arrays
-from dprep.preprocess.blending.tasks import index_type, require_sound_index
-from dprep.preprocess.blending.windows import Windows
-from dprep.preprocess.progress import Share
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
-from dprep.preprocess.shuffle import shuffle
+from dprep.preprocess.indexing.order_writer import Arrays, create_arrays
+from dprep.preprocess.indexing.shuffle import shuffle
+from dprep.preprocess.indexing.tasks import index_type, require_sound_index
+from dprep.preprocess.indexing.windows import Windows
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import Task, TaskContext
 
 _BLOCK = MIB
 _SEPARATE_BELOW = 0.8

@@ -8,19 +8,19 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.blend.config import Split
+from dprep.formats.blend.megatron_cache import JOB, STEERED_MARK, cache_output
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Recipe
-from dprep.formats.megatron_cache import JOB, STEERED_MARK, cache_output
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.blending.stage import index_stage
-from dprep.preprocess.blending.tasks import TextTask, require_sound_index
+from dprep.preprocess.indexing.stage import index_stage
+from dprep.preprocess.indexing.tasks import TextTask, require_sound_index
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
-from dprep.preprocess.progress import Progress
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Job, RunOptions, Task
+from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.runner.run import preview_job, run_job
+from dprep.preprocess.runner.task import Task, TaskContext
 
 ALGORITHM = 1
 

@@ -9,28 +9,33 @@ from typing import Any
 from msgspec import Struct, structs
 
 from dprep.formats import storage
+from dprep.formats.base.units import GIB, MIB, parse_size
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import Chunk, ReadOptions, Records
 from dprep.formats.errors import TokenizerError, UsageError, respell, respelt
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import megatron, origins
 from dprep.formats.tokens.catalog import TokenCatalog
-from dprep.formats.units import GIB, MIB, parse_size
-from dprep.preprocess.choices import OnError, check_choices
+from dprep.formats.tokens.format import ShardLayout
 from dprep.preprocess.megatron.flags import MegatronTokenizer
-from dprep.preprocess.megatron.join import JoinedSummaryTask, JoinTask
 from dprep.preprocess.megatron.tokenizer import resolve
 from dprep.preprocess.megatron.versions import minor_version
-from dprep.preprocess.progress import Progress
-from dprep.preprocess.rejects import RejectPolicy
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner.choices import OnError, check_choices
+from dprep.preprocess.runner.job import RunOptions, Stage
+from dprep.preprocess.runner.progress import Progress
+from dprep.preprocess.runner.rejects import RejectPolicy
+from dprep.preprocess.runner.report import JobPlan, run_plan
 from dprep.preprocess.runner.run import preview_job
-from dprep.preprocess.tokenizing.encoder import EncodeOptions, Framing, loading_encoder
-from dprep.preprocess.tokenizing.job import Tokenization
-from dprep.preprocess.tokenizing.report import TokenizeReport, carry_out
-from dprep.preprocess.tokenizing.sentences import find_punkt
-from dprep.preprocess.tokenizing.shard import ShardFiles, ShardTask
+from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.shards.encoders import loading_encoder
+from dprep.preprocess.shards.join_feed import JoinFeed
+from dprep.preprocess.shards.record_feed import RecordFeed
+from dprep.preprocess.shards.report import TokenizeReport
+from dprep.preprocess.shards.sentences import find_punkt
+from dprep.preprocess.shards.targets import ShardTarget
+from dprep.preprocess.shards.tasks import ShardTask
+from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
+from dprep.preprocess.shards.tokenize_plan import Tokenization
 
 JOB = "megatron preprocess-data"
 PART_SIZE = GIB
@@ -97,107 +102,92 @@ def preprocess_data(
     if append_eod and model.eos_id is None:
         raise TokenizerError(f"the tokenizer {model.name} has no EOD", "Leave out --append-eod.")
     end = (model.eos_id,) if append_eod and model.eos_id is not None else ()
-    encoding = EncodeOptions(
-        model,
-        Framing(model.added_before, model.added_after, end, keep_empty=True),
-        "uint16" if model.vocab_size < _UINT16_BELOW else "int32",
-        parse_special,
-        fast,
-        find_punkt(lang, keep_newlines=keep_newlines) if split_sentences else None,
-    )
-    level = "sentence" if split_sentences else "document"
-    part_size = SENTENCE_PART_SIZE if split_sentences else PART_SIZE
+    framing = Framing(model.added_before, model.added_after, end, keep_empty=True)
+    dtype = "uint16" if model.vocab_size < _UINT16_BELOW else "int32"
+    encoding = EncodeOptions(model, framing, dtype, parse_special, fast)
+    target = ShardTarget(ShardLayout(megatron.FORMAT.name, dtype))
+    steps = (find_punkt(lang, keep_newlines=keep_newlines),) if split_sentences else ()
+    level, size = ("sentence", SENTENCE_PART_SIZE) if split_sentences else ("document", PART_SIZE)
     loading_encoder(encoding)  # while the input is looked over
-    keys = list(dict.fromkeys(json_keys))
-    jobs: dict[str, tuple[Tokenization, Job[TokenCatalog], str]] = {}
+
+    keys, partitions = list(dict.fromkeys(json_keys)), 1 if keep_sequential_samples else partitions
+    works, plans, outputs = {}, dict[str, JobPlan[TokenCatalog]](), {}
     # Leaving out a record for one key would misalign the others.
-    flags = _OWN_FLAGS | ({"--on-error": None} if keys[1:] else {})
-    with respelt(flags):
+    with respelt(_OWN_FLAGS | ({"--on-error": None} if keys[1:] else {})):
         for key in keys:
             prefix = storage.absolute(f"{os.fspath(output_prefix)}_{key}_{level}")
             reading = ReadOptions(key, max_record_size=record_bytes, lists=True)
-            work = Tokenization.plan(
-                JOB, [input], Output.at_prefix(prefix), reading, encoding, policy, part_size
+            work = works[key] = Tokenization(
+                JOB,
+                Output.at_prefix(prefix),
+                reading,
+                steps,
+                encoding,
+                target,
+                policy,
+                [input],
+                size,
             )
-            work.warnings.extend(doubts)
-            hands = 1 if keep_sequential_samples else partitions
-            job = _job(work, prefix, hands, check_keys=keys if keys[1:] and not jobs else [])
-            jobs[key] = work, job, prefix
+            work.warnings += doubts
+            plans[key] = _plan(work, prefix, partitions, keys if keys[1:] and not plans else [])
         for key in keys[1:]:
-            preview_job(jobs[key][1], run)  # what stops one key must stop the first too
-        outputs = {}
-        for key, (work, job, prefix) in jobs.items():
-            report = carry_out(work, job, run, path=prefix, dry_run=dry_run)
-            warnings = [respell(warning, _OWN_FRAMING) for warning in report.warnings]
-            outputs[key] = structs.replace(report, warnings=warnings)
+            preview_job(plans[key].job, run)  # what stops one key must stop the first too
+        for key in keys:
+            outputs[key] = report = works[key].report(run_plan(plans[key], run, dry_run=dry_run))
+            report.warnings[:] = [respell(warning, _OWN_FRAMING) for warning in report.warnings]
     return PreprocessDataReport(f"0.{version}", outputs)
 
 
 class KeyCheckTask(Task[int], frozen=True):
     """Reads every key before the first is published, so that their files always line up."""
 
-    shard: ShardTask
+    feed: RecordFeed
     keys: list[str]
 
     def run(self, context: TaskContext) -> int:
-        for piece in self.shard.pieces:
-            readings = (structs.replace(self.shard.reading, text_key=key) for key in self.keys)
+        for piece in self.feed.pieces:
+            readings = (structs.replace(self.feed.reading, text_key=key) for key in self.keys)
             readers = [PieceReader(piece, reading) for reading in readings]
             lines, reported = [0] * len(readers), 0
             for chunks in zip_longest(*readers, fillvalue=Chunk.parsed(0, Records())):
                 for number, records in enumerate(chunk.parse() for chunk in chunks):
                     for reject in records.rejects:
                         line = lines[number] + reject.line
-                        place = partial(self.shard.place, piece, line, context)
-                        self.shard.policy.admit(context, 1, place, reject)
+                        place = partial(self.feed.place, piece, line, context)
+                        self.feed.policy.admit(context, 1, place, reject)
                     lines[number] += records.span
                 context.advance(readers[0].consumed - reported)
                 reported = readers[0].consumed
         return 0
 
 
-def _job(work: Tokenization, prefix: str, hands: int, check_keys: list[str]) -> Job[TokenCatalog]:
-    output, name = Output.at_prefix(prefix), os.path.basename(prefix)
-    lines = f"{output.state}/documents{origins.SUFFIX}"
-    direct = len(work.shards) == 1 and hands == 1
-
-    def files_of(part: str) -> ShardFiles:
-        base = f"{output.scratch}/{part}"
-        pair = (name, lines) if direct else (base, base + origins.SUFFIX)
-        return ShardFiles(*pair, rejects=f"{base}.rejects")
-
-    parts = work.name_shards(files_of)
-    stages: list[Stage[Any]] = [work.stage(parts)]
+def _plan(
+    work: Tokenization, prefix: str, partitions: int, check_keys: list[str]
+) -> JobPlan[TokenCatalog]:
+    """Megatron writes one pair of files, so parts that were tokenized side by side are joined."""
+    stem, lines = os.path.basename(prefix), f"{work.output.state}/documents{origins.SUFFIX}"
+    stages: list[Stage[Any]] = []
     if check_keys:
         checks = [
-            KeyCheckTask(name=f"check-{t.name}", outputs=(), size=t.size, shard=t, keys=check_keys)
-            for t in stages[0].tasks
-            if isinstance(t, ShardTask)
+            KeyCheckTask(feed, check_keys, name=f"check-{name}", outputs=(), size=feed.size)
+            for name, feed in work.feeds.items()
         ]
-        stages.insert(0, Stage("check keys", checks))
-    kept_lines = lines if hands == 1 else None
-    if not direct:
-        join = JoinTask(
-            name="join",
-            outputs=(*(name + suffix for suffix in megatron.SUFFIXES), lines),
-            size=work.size,
-            parts=parts,
-            prefix=name,
-            origins=kept_lines,
-            dtype=work.encoding.dtype,
-            hands=hands,
-        )
-        stages.append(Stage("join", [join]))
-    summary = JoinedSummaryTask(
-        **work.summary_fields(parts, folder=f"{output.state}/"), prefix=name, origins=kept_lines
-    )
-    framing, punkt = work.encoding.framing, work.encoding.punkt
-    recipe = work.recipe(
-        json_keys=work.reading.text_key,
-        tokenizer_hf_include_special_tokens=(framing.before, framing.after),
-        append_eod=framing.end,
-        split_sentences=punkt and punkt.checksum,
-        keep_newlines=punkt and punkt.keep_newlines,
-        partitions=hands,
-    )
-    return Job(recipe, output, stages, summary, [work.encoding.tokenizer.name])
+        stages.append(Stage("check keys", checks))
+    if len(work.feeds) == 1 and partitions == 1:
+        [(name, feed)] = work.feeds.items()
+        stages.append(work.stage([ShardTask.of(name, feed, work.target, stem, lines)]))
+    else:
+        parts = work.tasks(f"{work.output.scratch}/")
+        joined = JoinFeed({task.name: task.stem for task in parts}, partitions, work.size)
+        join = ShardTask.of("join", joined, work.target, stem, lines if partitions == 1 else None)
+        stages += [work.stage(parts), Stage("join", [join])]
+    framing = work.encoding.framing
+    options = {
+        "json_keys": work.reading.text_key,
+        "tokenizer_hf_include_special_tokens": (framing.before, framing.after),
+        "append_eod": framing.end,
+        "split_sentences": None,
+        "keep_newlines": None,
+        "partitions": partitions,
+    }
+    return work.plan(prefix, stages, options, hidden=True)

@@ -11,7 +11,7 @@ from dprep.formats import storage
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Plan, Recipe
 from dprep.preprocess.runner import ownership
-from dprep.preprocess.runner.context import Site
+from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import Job, RunOptions
 
 _DIFFERENCES_SHOWN = 5
@@ -20,7 +20,7 @@ _KNOWN_BY_CONTENT = {"tokenizer", "chat_template", "split_sentences", "vocab_fro
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierJob:
     """What the job that last worked in a folder left there."""
 
     plan: Plan | None
@@ -29,7 +29,7 @@ class Earlier:
     has_plan_file: bool
 
     @classmethod
-    def at(cls, output: Output) -> "Earlier":
+    def at(cls, output: Output) -> "EarlierJob":
         # A job that replaces another removes the manifest first, so this order never pairs
         # a new plan with an old manifest.
         plan, manifest = output.read_plan(), output.read_manifest()
@@ -45,49 +45,53 @@ class Earlier:
 
 
 @dataclass(frozen=True)
-class Standing:
+class ResumeDecision:
     """A job's right to its folder."""
 
-    earlier: Earlier
+    earlier: EarlierJob
     resuming: bool
     """Whether the earlier work counts."""
     fingerprint: str
-    site: Site
+    folder: JobFolder
 
 
 def written_in(output: Output) -> set[str]:
     """The paths of the files that dprep wrote there."""
-    if not (earlier := Earlier.at(output)).plan:
+    if not (earlier := EarlierJob.at(output)).plan:
         return set()
     present = ownership.present_files(output, earlier.outputs)
     own = ownership.own_files(output, present, ownership.recorded(output))
     return {output.path(output.manifest), *own}
 
 
-def assess(job: Job[Any], options: RunOptions) -> Standing:
+def assess(job: Job[Any], options: RunOptions) -> ResumeDecision:
     """Raises if the job may neither resume nor start afresh. Writes nothing."""
     output, fingerprint = job.output, job.recipe.fingerprint()
-    earlier = Earlier.at(output)
+    earlier = EarlierJob.at(output)
     if job.in_cache:
         resuming = bool(options.part) or not options.overwrite
-        return Standing(earlier, resuming, fingerprint, Site(output, fingerprint, in_cache=True))
+        return ResumeDecision(
+            earlier, resuming, fingerprint, JobFolder(output, fingerprint, in_cache=True)
+        )
     _spare_inputs(job, {*map(output.path, [*earlier.outputs, *job.outputs])})
     resuming, stamp = _can_resume(job, earlier, options), fingerprint
     if earlier.plan:
         stamp = earlier.plan.stamp or earlier.plan.recipe.fingerprint()
         if not resuming:  # every part comes to the same new stamp
             stamp = storage.checksum_of(f"{stamp} {fingerprint}".encode())
-    return Standing(earlier, resuming, fingerprint, Site(output, stamp))
+    return ResumeDecision(earlier, resuming, fingerprint, JobFolder(output, stamp))
 
 
-def replaceable(job: Job[Any], standing: Standing, options: RunOptions) -> dict[str, OutputFile]:
+def replaceable(
+    job: Job[Any], decision: ResumeDecision, options: RunOptions
+) -> dict[str, OutputFile]:
     """dprep's own files in the folder, by path. Raises if another has a name that the job needs."""
-    if job.in_cache or (standing.resuming and not standing.earlier.manifest):
+    if job.in_cache or (decision.resuming and not decision.earlier.manifest):
         return {}  # nothing is removed, and each task checks its own names
     output = job.output
     # Before the records are read, or another part's new files might seem to have none.
-    present = ownership.present_files(output, [*job.outputs, *standing.earlier.outputs])
-    read = not (standing.resuming or options.part)
+    present = ownership.present_files(output, [*job.outputs, *decision.earlier.outputs])
+    read = not (decision.resuming or options.part)
     own = ownership.own_files(output, present, ownership.recorded(output), read=read)
     needed = set(map(output.path, job.outputs)).difference(own)
     ownership.refuse_strangers({path: found for path, found in present.items() if path in needed})
@@ -105,7 +109,7 @@ def _spare_inputs(job: Job[Any], doomed: set[str]) -> None:
             )
 
 
-def _can_resume(job: Job[Any], earlier: Earlier, options: RunOptions) -> bool:
+def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool:
     if earlier.plan is None:
         return False
     output, recipe = job.output, earlier.plan.recipe
@@ -141,29 +145,29 @@ def _lost_input(old: Recipe, new: Recipe) -> str | None:
 
 
 def claim(
-    job: Job[Any], standing: Standing, own: dict[str, OutputFile], options: RunOptions
+    job: Job[Any], decision: ResumeDecision, own: dict[str, OutputFile], options: RunOptions
 ) -> None:
     """Make the folder this job's, and unfinished. A crash at any point leaves it resumable.
 
     A part removes nothing that another part may have written: it leaves the old job's receipts,
     which have another stamp, and the files that tasks will replace.
     """
-    output, earlier = job.output, standing.earlier
+    output, earlier = job.output, decision.earlier
     if not options.part:
         output.clear_staging()
     storage.make_folder(output.staging_folder)
-    if earlier.manifest or not standing.resuming:
+    if earlier.manifest or not decision.resuming:
         ownership.record(output, ownership.EARLIER, list(own.values()))
     if earlier.plan and earlier.manifest:
         if not earlier.has_plan_file:
             output.write(output.plan_path, earlier.plan)
         storage.remove(output.path(output.manifest))
         storage.sync_folder(output.folder)
-    if not standing.resuming:
+    if not decision.resuming:
         _clear(job, earlier, own, options)
     plan = Plan(
         format_version=FORMAT_VERSION,
-        stamp=standing.site.stamp,
+        stamp=decision.folder.stamp,
         recipe=job.recipe,
         tasks=len(job.tasks),
         outputs=job.outputs,
@@ -173,7 +177,7 @@ def claim(
 
 
 def _clear(
-    job: Job[Any], earlier: Earlier, own: dict[str, OutputFile], options: RunOptions
+    job: Job[Any], earlier: EarlierJob, own: dict[str, OutputFile], options: RunOptions
 ) -> None:
     output = job.output
     if job.in_cache:

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
-from dprep.preprocess.runner.context import Site
-from dprep.preprocess.runner.job import RunOptions, Stage, Task
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.job import RunOptions, Stage
 from dprep.preprocess.runner.local import LocalEngine
+from dprep.preprocess.runner.task import Task
 
 
-class Engine(Protocol):
+class TaskEngine(Protocol):
     def run(
         self,
         stage: Stage[Any],
         tasks: Sequence[Task[Any]],
-        site: Site,
+        folder: JobFolder,
         advance: Callable[[int], None],
     ) -> Generator[Task[Any], None, None]:
         """Yield each task once its receipt is written. The first failure stops them all."""
@@ -21,7 +22,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def start_engine(options: RunOptions) -> Engine:
+def start_engine(options: RunOptions) -> TaskEngine:
     if options.engine == "local":
         return LocalEngine(options)
     from dprep.preprocess.runner.ray_engine import RayEngine

@@ -4,22 +4,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, get_args, get_type_hints
+from typing import Any, Generic, TypeVar, Unpack, get_args
 
-from msgspec import Struct
-
+from dprep.formats.base.units import parse_size
 from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output, Recipe
-from dprep.formats.units import parse_size
-from dprep.preprocess.choices import EngineName, RunFlags
-from dprep.preprocess.progress import Progress
-from dprep.preprocess.runner.parts import Part
+from dprep.preprocess.runner.choices import EngineName, RunFlags
+from dprep.preprocess.runner.parts import JobPart
+from dprep.preprocess.runner.progress import Progress
+from dprep.preprocess.runner.task import Task
 from dprep.preprocess.runner.threads import available_cores
-
-if TYPE_CHECKING:
-    from dprep.preprocess.runner.context import TaskContext
 
 Result = TypeVar("Result")
 
@@ -27,31 +22,6 @@ PROCESS_BYTES = 375_000_000
 """What Python, numba and the fixed buffers take in each process."""
 
 _GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-class Task(Struct, Generic[Result], frozen=True, kw_only=True):
-    """Deterministic, and safe to run twice. Its result is kept in its receipt."""
-
-    name: str
-    outputs: tuple[str, ...]
-    """The files that it may create, relative to the output folder, besides scratch files."""
-    size: int = 0
-    """The bytes that it works through, for progress."""
-    fingerprint: str | None = None
-    """What decides its bytes, for a task that jobs in one cache may have in common."""
-
-    @property
-    def memory(self) -> int:
-        """The bytes that it holds beyond a process's usual needs."""
-        return 0
-
-    def run(self, context: "TaskContext") -> Result:
-        raise NotImplementedError
-
-    @classmethod
-    @cache
-    def result_type(cls) -> Any:
-        return get_type_hints(cls.run)["return"]
 
 
 @dataclass(frozen=True)
@@ -101,7 +71,7 @@ class RunOptions:
     overwrite: bool = False
     ignore_mtime: bool = False
     progress: Progress = field(default_factory=Progress)
-    part: Part | None = None
+    part: JobPart | None = None
     engine: EngineName = "local"
     ray_address: str | None = None
 
@@ -110,7 +80,7 @@ class RunOptions:
         given: dict[str, Any] = dict(defaults)
         given |= {name: flag for name, flag in flags.items() if flag is not None}
         if "part" in given:
-            given["part"] = Part.parse(str(given["part"]))
+            given["part"] = JobPart.parse(str(given["part"]))
         return cls(**given)
 
     def __post_init__(self) -> None:

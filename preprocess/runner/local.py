@@ -13,10 +13,11 @@ from typing import Any
 import msgspec
 
 from dprep.formats.errors import DprepError
-from dprep.preprocess.runner.context import Site, execute
-from dprep.preprocess.runner.job import RunOptions, Stage, Task
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.job import RunOptions, Stage
+from dprep.preprocess.runner.task import Task, execute
 from dprep.preprocess.runner.threads import Threads
-from dprep.preprocess.runner.worker import Advanced, Failed, Order, Reply
+from dprep.preprocess.runner.worker import Advanced, Failed, Reply, TaskMessage
 
 # Ctrl-C is the parent's to handle, from before the worker's slow imports.
 _WORKER_PROGRAM = """
@@ -47,35 +48,35 @@ class LocalEngine:
         self,
         stage: Stage[Any],
         tasks: Sequence[Task[Any]],
-        site: Site,
+        folder: JobFolder,
         advance: Callable[[int], None],
     ) -> Generator[Task[Any], None, None]:
-        return run_tasks(tasks, site, share_cores(stage, len(tasks), self._options), advance)
+        return run_tasks(tasks, folder, share_cores(stage, len(tasks), self._options), advance)
 
     def close(self) -> None:
         """Its workers end with their stage."""
 
 
 def run_tasks(
-    tasks: Sequence[Task[Any]], site: Site, shares: list[int], advance: Callable[[int], None]
+    tasks: Sequence[Task[Any]], folder: JobFolder, shares: list[int], advance: Callable[[int], None]
 ) -> Generator[Task[Any], None, None]:
     """Yield each task once its receipt is written. The first failure stops them all."""
     if len(shares) == 1:
         with closing(Threads(shares[0])) as threads:
             for task in tasks:
-                execute(task, site, threads, advance)
+                execute(task, folder, threads, advance)
                 yield task
         return
     waiting = iter(tasks)
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(_Worker(share))) for share in shares]
         for worker in workers:
-            worker.take(next(waiting, None), site)
+            worker.take(next(waiting, None), folder)
         while busy := [worker for worker in workers if worker.task]:
             ready = wait([worker.connection for worker in busy])
             for worker in busy:
                 if worker.connection in ready and (done := worker.hear(advance)):
-                    worker.take(next(waiting, None), site)
+                    worker.take(next(waiting, None), folder)
                     yield done
 
 
@@ -91,11 +92,11 @@ class _Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
 
-    def take(self, task: Task[Any] | None, site: Site) -> None:
+    def take(self, task: Task[Any] | None, folder: JobFolder) -> None:
         self.task = task
         if task:
             try:
-                self.connection.send_bytes(Order.encode(task, site))
+                self.connection.send_bytes(TaskMessage.encode(task, folder))
             except OSError:
                 raise self._died() from None
 

@@ -10,12 +10,12 @@ from msgspec import Struct
 from dprep.formats.errors import UsageError, excerpt
 
 
-class Part(NamedTuple):
+class JobPart(NamedTuple):
     number: int
     total: int
 
     @classmethod
-    def parse(cls, text: str) -> "Part":
+    def parse(cls, text: str) -> "JobPart":
         if text == "auto":
             return cls._of_slurm_array(os.environ)
         match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
@@ -27,7 +27,7 @@ class Part(NamedTuple):
         return cls(int(match[1]), int(match[2]))
 
     @classmethod
-    def _of_slurm_array(cls, variables: Mapping[str, str]) -> "Part":
+    def _of_slurm_array(cls, variables: Mapping[str, str]) -> "JobPart":
         def read(name: str, default: int | None = None) -> int:
             text = variables.get(f"SLURM_ARRAY_TASK_{name}", str(default))
             if not re.fullmatch("[0-9]{1,9}", text):
@@ -55,7 +55,7 @@ class Part(NamedTuple):
         return f"{self.number}/{self.total}"
 
 
-WHOLE = Part(0, 1)
+WHOLE = JobPart(0, 1)
 
 
 class Remaining(Struct, frozen=True, kw_only=True):

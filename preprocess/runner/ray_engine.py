@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import DprepError, OutputError
 from dprep.formats.manifest import Output
 from dprep.formats.storage import redact
-from dprep.formats.units import MIB
-from dprep.preprocess.runner.context import Site
-from dprep.preprocess.runner.job import PROCESS_BYTES, RunOptions, Stage, Task
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.job import PROCESS_BYTES, RunOptions, Stage
 from dprep.preprocess.runner.ray_cluster import connected
+from dprep.preprocess.runner.task import Task
 from dprep.preprocess.runner.threads import Threads
-from dprep.preprocess.runner.worker import Failed, Order, Reply
+from dprep.preprocess.runner.worker import Failed, Reply, TaskMessage
 
 RETRIES = 3
 
@@ -43,14 +44,14 @@ class RayEngine:
         self._options = options
         self._stack = ExitStack()
         self._ray = self._stack.enter_context(connected(options.ray_address, options.workers))
-        self._remote = self._ray.remote(max_retries=RETRIES)(_obey)
+        self._remote = self._ray.remote(max_retries=RETRIES)(_run_message)
         self._version = version("dprep")
 
     def run(
         self,
         stage: Stage[Any],
         tasks: Sequence[Task[Any]],
-        site: Site,
+        folder: JobFolder,
         advance: Callable[[int], None],
     ) -> Generator[Task[Any], None, None]:
         waiting, running = deque(tasks), dict[Any, Task[Any]]()
@@ -61,7 +62,7 @@ class RayEngine:
                     request = self._request(stage.threads_per_task, memory)
                 while waiting and len(running) < request.at_once:
                     task = waiting.popleft()
-                    running[self._submit(task, site, request)] = task
+                    running[self._submit(task, folder, request)] = task
                 done, _ = self._ray.wait(list(running), timeout=_PATIENCE_SECONDS)
                 if not done and not self._ray.cluster_resources().get("CPU"):
                     self._options.progress.note("waiting for the Ray cluster to get a CPU")
@@ -94,17 +95,19 @@ class RayEngine:
         at_once = limit // cores if limit else max(_QUEUED_PER_SLOT * slots, _LEAST_QUEUED)
         return _Request(cores, memory // MIB * MIB, at_once)
 
-    def _submit(self, task: Task[Any], site: Site, request: _Request) -> Any:
+    def _submit(self, task: Task[Any], folder: JobFolder, request: _Request) -> Any:
         placed = self._remote.options(
             name=f"dprep {task.name}", num_cpus=request.cores, memory=request.memory
         )
-        return placed.remote(Order.encode(task, site), request.cores, self._version)
+        return placed.remote(TaskMessage.encode(task, folder), request.cores, self._version)
 
     def _hear(self, promise: Any, task: Task[Any]) -> None:
         errors = self._ray.exceptions
         try:
             reply: Reply = msgspec.msgpack.decode(self._ray.get(promise), type=Reply)
-        except errors.RayTaskError as error:  # `_obey` returns its failures, so it did not load
+        except (
+            errors.RayTaskError
+        ) as error:  # `_run_message` returns its failures, so it did not load
             reason = redact(str(error).strip().splitlines()[-1])
             raise DprepError(f"a Ray worker cannot load dprep: {reason}", _INSTALL_CURE) from error
         except errors.RayError as error:
@@ -120,16 +123,16 @@ def _gist(error: Exception) -> str:
     return redact(str(error).strip().partition("\n")[0])
 
 
-def _obey(order: bytes, cores: int, driver_version: str) -> bytes:
+def _run_message(order: bytes, cores: int, driver_version: str) -> bytes:
     """On a worker. A failure is returned, so that Ray neither retries nor rewords it."""
     reply: Reply
     gc.set_threshold(100_000)  # as in dprep's own processes
     try:
         if (own := version("dprep")) != driver_version:
             raise DprepError(f"a Ray worker has dprep {own}, not {driver_version}", _INSTALL_CURE)
-        decoded = msgspec.msgpack.decode(order, type=Order)
-        _require_shared(decoded.site.output)
-        reply = decoded.obey(_threads(cores), lambda amount: None)
+        decoded = msgspec.msgpack.decode(order, type=TaskMessage)
+        _require_shared(decoded.folder.output)
+        reply = decoded.run(_threads(cores), lambda amount: None)
     except DprepError as error:
         reply = Failed.of(error)
     return msgspec.msgpack.encode(reply)

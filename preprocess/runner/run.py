@@ -10,14 +10,15 @@ from msgspec import Raw, Struct
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, StorageError
-from dprep.formats.inputs import InputFile
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
-from dprep.preprocess.runner.claim import Earlier, Standing, assess, claim, replaceable
-from dprep.preprocess.runner.context import perform
-from dprep.preprocess.runner.engine import Engine, start_engine
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.formats.storage.inputs import InputFile
+from dprep.preprocess.runner.claim import EarlierJob, ResumeDecision, assess, claim, replaceable
+from dprep.preprocess.runner.engine import TaskEngine, start_engine
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.local import share_cores
 from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
+from dprep.preprocess.runner.task import Task, perform
 from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.trial import try_first_records
 
@@ -51,13 +52,13 @@ def run_job(job: Job[Result], options: RunOptions) -> Outcome[Result]:
 def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaining:
     """Run `options.part` of a job, or all of it, and publish it if no task is left."""
     output = job.output
-    if outcome := _finished(job, standing := assess(job, options)):
+    if outcome := _finished(job, decision := assess(job, options)):
         # Its publisher may have been killed while it removed terabytes of these.
         if storage.is_folder(output.path(output.scratch)):
             _tidy(output)
         return outcome
-    if not standing.earlier.plan:  # a refusal then leaves nothing in a stranger's folder
-        replaceable(job, standing, options)
+    if not decision.earlier.plan:  # a refusal then leaves nothing in a stranger's folder
+        replaceable(job, decision, options)
     storage.make_folder(output.path(output.state))
     waiting = f"waiting for another dprep that is writing to {output.folder}"
     # Parts need no lock among themselves. It keeps them from a whole run, which tidies up.
@@ -66,39 +67,39 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
         lambda: options.progress.note(waiting),
         shared=options.part is not None,
     ):
-        if outcome := _finished(job, standing := assess(job, options)):
+        if outcome := _finished(job, decision := assess(job, options)):
             return outcome
-        own = replaceable(job, standing, options)
+        own = replaceable(job, decision, options)
         # All that can fail at once is tried before the claim, so that it costs no earlier output.
-        if own and not standing.resuming:
+        if own and not decision.resuming:
             try_first_records(job)
         with closing(start_engine(options)) as engine:
-            return _Run(job, standing, options, engine).carry_out(own)
+            return _Run(job, decision, options, engine).run(own)
 
 
 def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
     """What `run_job` would do. It refuses what that would refuse, and writes nothing."""
-    standing = assess(job, options)
-    if not (finished := _finished(job, standing)):
+    decision = assess(job, options)
+    if not (finished := _finished(job, decision)):
         storage.require_writable(job.output.folder)
-        replaceable(job, standing, options)
+        replaceable(job, decision, options)
     previews = []
     for stage in job.stages:
         total = len(stage.tasks)
         if finished:
             done = total
         else:
-            done = len(standing.site.receipts(stage.tasks)) if standing.resuming else 0
+            done = len(_done(decision.folder, stage.tasks)) if decision.resuming else 0
         shares = share_cores(stage, total - done, options)
         previews.append(StagePreview(stage.name, total, done, len(shares), sum(shares)))
     return previews
 
 
-def _finished(job: Job[Result], standing: Standing) -> Outcome[Result] | None:
-    manifest = standing.earlier.manifest
-    if not manifest or not standing.resuming or manifest.fingerprint != standing.fingerprint:
+def _finished(job: Job[Result], decision: ResumeDecision) -> Outcome[Result] | None:
+    manifest = decision.earlier.manifest
+    if not manifest or not decision.resuming or manifest.fingerprint != decision.fingerprint:
         return None
-    if not standing.site.holds(manifest.files):
+    if not decision.folder.holds(manifest.files):
         return None
     contents = job.output.read_contents(manifest, job.summary.result_type())
     if not job.is_current(contents):
@@ -115,15 +116,15 @@ def _tidy(output: Output) -> None:
 
 class _Run(Generic[Result]):
     def __init__(
-        self, job: Job[Result], standing: Standing, options: RunOptions, engine: Engine
+        self, job: Job[Result], decision: ResumeDecision, options: RunOptions, engine: TaskEngine
     ) -> None:
-        self._job, self._standing, self._options = job, standing, options
-        self._site, self._part = standing.site, options.part or WHOLE
+        self._job, self._decision, self._options = job, decision, options
+        self._folder, self._part = decision.folder, options.part or WHOLE
         self._receipts: dict[str, Receipt] = {}
         self._tasks_run = 0
         self._engine = engine
 
-    def carry_out(self, own: dict[str, OutputFile]) -> Outcome[Result] | Remaining:
+    def run(self, own: dict[str, OutputFile]) -> Outcome[Result] | Remaining:
         output = self._job.output
         try:
             outcome = self._work(own)
@@ -139,13 +140,13 @@ class _Run(Generic[Result]):
     def _work(self, own: dict[str, OutputFile]) -> Outcome[Result] | Remaining:
         """Whoever publishes removes the scratch files, from under any other run of the job."""
         try:
-            claim(self._job, self._standing, own, self._options)
+            claim(self._job, self._decision, own, self._options)
             if remaining := self._run_stages():
                 return self._published_by_another() or remaining
             return self._publish()
         except DprepError:
             # A cache's stamp never changes, so there the manifest may be the one to overwrite.
-            replacing = self._job.in_cache and not self._standing.resuming
+            replacing = self._job.in_cache and not self._decision.resuming
             if not replacing and (outcome := self._published_by_another()):
                 return outcome
             raise
@@ -153,9 +154,9 @@ class _Run(Generic[Result]):
     def _published_by_another(self) -> Outcome[Result] | None:
         output = self._job.output
         with suppress(DprepError):
-            if storage.stat(output.path(output.manifest)) and output.is_planned(self._site.stamp):
-                standing = replace(self._standing, earlier=Earlier.at(output), resuming=True)
-                if outcome := _finished(self._job, standing):
+            if storage.stat(output.path(output.manifest)) and output.is_planned(self._folder.stamp):
+                decision = replace(self._decision, earlier=EarlierJob.at(output), resuming=True)
+                if outcome := _finished(self._job, decision):
                     return replace(outcome, tasks_run=self._tasks_run)
         return None
 
@@ -183,7 +184,7 @@ class _Run(Generic[Result]):
 
     def _pending(self, stage: Stage[Any], tasks: Sequence[Task[Any]]) -> list[Task[Any]]:
         """Take in the receipts that there are, and return the tasks that have none."""
-        found = self._site.receipts(tasks)
+        found = _done(self._folder, tasks)
         self._receipts |= found
         for task in tasks:
             if task.name in found:
@@ -194,14 +195,14 @@ class _Run(Generic[Result]):
         # Megatron looks in a cache for files, not for the manifest.
         if self._job.in_cache and not self._options.part:
             for task in pending:
-                self._site.retract(task)
+                self._folder.retract(task.name, task.outputs)
         progress, total = self._options.progress, sum(task.size for task in own)
         if done := len(own) - len(pending):
             progress.note(f"resuming {stage.name}: {done:,} of {len(own):,} tasks are done")
         progress.start(stage.name, total, total - sum(task.size for task in pending))
         try:
             with closing(
-                self._engine.run(stage, pending, self._site, progress.advance)
+                self._engine.run(stage, pending, self._folder, progress.advance)
             ) as finished:
                 for task in finished:
                     self._tasks_run += 1
@@ -213,7 +214,9 @@ class _Run(Generic[Result]):
     def _publish(self) -> Outcome[Result]:
         job, output = self._job, self._job.output
         with closing(Threads(1)) as threads:
-            summary = perform(job.summary, self._site, threads, lambda amount: None, self._receipts)
+            summary = perform(
+                job.summary, self._folder, threads, lambda amount: None, self._receipts
+            )
         storage.each(InputFile.require_unchanged, job.recipe.inputs, lambda file: file.path)
         files = [
             file
@@ -221,16 +224,16 @@ class _Run(Generic[Result]):
             for file in receipt.files
             if not output.is_scratch(file.name)
         ]
-        if not self._site.holds(files):
+        if not self._folder.holds(files):
             raise self._vanished("finished tasks")
         manifest = Manifest[Raw](
             format_version=FORMAT_VERSION,
-            fingerprint=self._standing.fingerprint,
+            fingerprint=self._decision.fingerprint,
             contents=summary.result,
             files=files,
             recipe=job.recipe,
         )
-        self._site.require_open()
+        self._folder.require_open()
         output.write(output.path(output.manifest), manifest)
         return Outcome(_result(job.summary, summary), files, self._tasks_run, built=True)
 
@@ -239,6 +242,17 @@ class _Run(Generic[Result]):
             f"the files of {tasks} vanished from {self._job.output.folder}",
             "Run the same command again.",
         )
+
+
+def _done(folder: JobFolder, tasks: Sequence[Task[Any]]) -> dict[str, Receipt]:
+    """By name. A task whose result an earlier release gave in another form is run again."""
+    found = folder.receipts({task.name: task.fingerprint for task in tasks})
+    for task in (task for task in tasks if task.name in found):
+        try:
+            _result(task, found[task.name])
+        except msgspec.ValidationError:
+            del found[task.name]
+    return found
 
 
 def _result(task: Task[Result], receipt: Receipt) -> Result:

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
-from dprep.formats.units import MIB
+from dprep.formats.base.units import MIB
 
 Item = TypeVar("Item")
 Mapped = TypeVar("Mapped")

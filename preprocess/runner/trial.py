@@ -3,9 +3,10 @@
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from dprep.formats.units import MIB
-from dprep.preprocess.runner.context import Site, TaskContext
+from dprep.formats.base.units import MIB
+from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import Job
+from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.runner.threads import Threads
 
 _ENOUGH_BYTES = MIB
@@ -19,7 +20,7 @@ class _Tried(Exception):
 
 def try_first_records(job: Job[Any]) -> None:
     """Raise what the job's own tasks would. Their files are thrown away."""
-    stage, site = job.stages[0], Site(job.output, stamp="trial")
+    stage, folder = job.stages[0], JobFolder(job.output, stamp="trial")
     contexts: list[TaskContext] = []
     read = 0
 
@@ -34,7 +35,7 @@ def try_first_records(job: Job[Any]) -> None:
     with closing(Threads(1)) as threads, suppress(_Tried):
         for task in stage.tasks:
             with ExitStack() as cleanup:
-                contexts.append(TaskContext(task, site, threads, advance, cleanup, {}, None))
+                contexts.append(TaskContext(task, folder, threads, advance, cleanup, {}, None))
                 stage.watch(task.run(contexts[-1]))
     if only_rejects():
         raise next(c.first_reject() for c in contexts if c.first_reject)

@@ -13,25 +13,25 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import errors
-from dprep.preprocess.runner.context import Site, execute
-from dprep.preprocess.runner.job import Task
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.task import Task, execute
 from dprep.preprocess.runner.threads import Threads
 
 
-class Order(Struct):
-    site: Site
+class TaskMessage(Struct):
+    folder: JobFolder
     task_type: str
     task: Raw
 
     @classmethod
-    def encode(cls, task: Task[Any], site: Site) -> bytes:
+    def encode(cls, task: Task[Any], folder: JobFolder) -> bytes:
         task_type = f"{type(task).__module__}:{type(task).__qualname__}"
-        return msgspec.msgpack.encode(cls(site, task_type, Raw(msgspec.msgpack.encode(task))))
+        return msgspec.msgpack.encode(cls(folder, task_type, Raw(msgspec.msgpack.encode(task))))
 
-    def obey(self, threads: Threads, advance: Callable[[int], None]) -> "Finished | Failed":
+    def run(self, threads: Threads, advance: Callable[[int], None]) -> "Finished | Failed":
         try:
             task = msgspec.msgpack.decode(self.task, type=pkgutil.resolve_name(self.task_type))
-            execute(task, self.site, threads, advance)
+            execute(task, self.folder, threads, advance)
         except Exception as error:
             return Failed.of(error)
         return Finished()
@@ -75,8 +75,8 @@ def serve(descriptor: int, thread_count: int) -> None:
 
     try:
         while True:
-            order = msgspec.msgpack.decode(parent.recv_bytes(), type=Order)
-            reply(order.obey(threads, lambda amount: reply(Advanced(amount))))
+            order = msgspec.msgpack.decode(parent.recv_bytes(), type=TaskMessage)
+            reply(order.run(threads, lambda amount: reply(Advanced(amount))))
     except (EOFError, OSError):
         os._exit(1)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.speech.catalog import Settings
+from dprep.formats.speech.catalog import SetSettings
 
 Ints = npt.NDArray[np.int64]
 Seconds = npt.NDArray[np.float64]
@@ -42,7 +42,7 @@ class _Batches(NamedTuple):
         return Epoch(cuts[self.arrivals[places]], sizes, self.splits, cuts[self.deferred])
 
 
-def costs(durations: Seconds, settings: Settings) -> Seconds:
+def costs(durations: Seconds, settings: SetSettings) -> Seconds:
     """What each cut counts as against `batch_duration`."""
     if settings.quadratic_duration is None:
         return durations
@@ -61,7 +61,7 @@ def bucket_edges(durations: Seconds, weights: Seconds, buckets: int) -> list[flo
 @dataclass(frozen=True)
 class Batcher:
     durations: Seconds
-    settings: Settings
+    settings: SetSettings
     edges: list[float]
     world_size: int
     training: bool

@@ -7,12 +7,12 @@ from fractions import Fraction
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.speech.catalog import Settings, Source
-from dprep.preprocess.blending.shares import apportion
+from dprep.formats.speech.catalog import SetSettings, SpeechSource
+from dprep.preprocess.indexing.shares import apportion
 from dprep.preprocess.speech.batching import Ints, Seconds, costs
 
 
-def filter_cuts(durations: Seconds, settings: Settings) -> tuple[Ints, dict[str, int]]:
+def filter_cuts(durations: Seconds, settings: SetSettings) -> tuple[Ints, dict[str, int]]:
     """The places of the cuts that are kept, and how many each setting drops."""
     kept = np.ones(len(durations), np.bool_)
     dropped = {}
@@ -23,7 +23,9 @@ def filter_cuts(durations: Seconds, settings: Settings) -> tuple[Ints, dict[str,
     return np.flatnonzero(kept), dropped
 
 
-def _filters(durations: Seconds, settings: Settings) -> Iterator[tuple[str, npt.NDArray[np.bool_]]]:
+def _filters(
+    durations: Seconds, settings: SetSettings
+) -> Iterator[tuple[str, npt.NDArray[np.bool_]]]:
     if settings.min_duration is not None:
         yield "min_duration", durations >= settings.min_duration
     if settings.max_duration is not None:
@@ -34,7 +36,7 @@ def _filters(durations: Seconds, settings: Settings) -> Iterator[tuple[str, npt.
         yield "bucket_duration_bins", durations <= settings.bucket_duration_bins[-1]
 
 
-def weights_of(sources: list[Source], sizes: list[int]) -> list[Fraction]:
+def weights_of(sources: list[SpeechSource], sizes: list[int]) -> list[Fraction]:
     pools: Counter[int] = Counter()
     for source, size in zip(sources, sizes, strict=True):
         pools[source.pool] += size
@@ -51,7 +53,7 @@ class Blend:
     all the others have come.
     """
 
-    def __init__(self, kept: list[Ints], weights: list[Fraction] | None, settings: Settings):
+    def __init__(self, kept: list[Ints], weights: list[Fraction] | None, settings: SetSettings):
         """Without weights, an epoch holds every cut once."""
         self.quotas = [len(cuts) for cuts in kept]
         if weights:
@@ -72,7 +74,7 @@ class Blend:
 
 def _interleaved(quotas: list[int]) -> Ints:
     """An order of the sources' draws, laid end to end, that keeps to their shares throughout."""
-    from dprep.preprocess.blending.interleave import interleave  # numba is slow to load
+    from dprep.preprocess.indexing.interleave import interleave  # numba is slow to load
 
     total, firsts = sum(quotas), np.cumsum([0, *quotas])
     blocks = interleave([quota / total for quota in quotas], total, quotas)

@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.cache import key_of
+from dprep.formats.base.units import MIB
+from dprep.formats.config.cache import key_of
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.speech.audio import Channel
 from dprep.formats.speech.built import StoredPlan
@@ -18,20 +19,19 @@ from dprep.formats.speech.catalog import (
     KEY_VERSION,
     SECTIONS,
     TRAIN,
-    Part,
+    BatchSchedule,
+    ManifestIndex,
     PlannedSet,
-    Schedule,
     SpeechCatalog,
     schedule_files,
 )
 from dprep.formats.speech.config import ConfigLike, SetConfig, SpeechConfig, load_config
-from dprep.formats.speech.manifests import Manifest, Piece
-from dprep.formats.units import MIB
-from dprep.preprocess.choices import RunFlags
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.formats.speech.manifests import ManifestPiece, SpeechManifest
+from dprep.preprocess.runner.choices import RunFlags
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.parts import Remaining
 from dprep.preprocess.runner.run import run_share
+from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.speech.index import IndexTask, checked_records, checker_for
 from dprep.preprocess.speech.report import SpeechReport, describe
@@ -55,7 +55,7 @@ class _CatalogTask(Task[SpeechCatalog], frozen=True):
                 sources=task.sources,
                 parts=task.parts(context),
                 stem=task.name,
-                schedule=context.result(task.name, Schedule, task.fingerprint),
+                schedule=context.result(task.name, BatchSchedule, task.fingerprint),
             )
             for task in self.schedules
         ]
@@ -89,7 +89,7 @@ def _check_first_records(config: SpeechConfig) -> None:
             channel = Channel.of(each.settings, source)
             for shard in source.shards[:_FIRST_SHARDS]:
                 checker = checker_for(source.type, shard, source.text_field, channel)
-                records = checked_records(Manifest(shard.manifest.path), checker)
+                records = checked_records(SpeechManifest(shard.manifest.path), checker)
                 list(islice(records, _FIRST_RECORDS))
 
 
@@ -158,12 +158,12 @@ def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[Inde
     for source_number, source in enumerate(each.sources):
         channel = Channel.of(each.settings, source)
         for shard_number, shard in enumerate(source.shards):
-            checksum, pieces = Manifest(shard.manifest.path).survey()
+            checksum, pieces = SpeechManifest(shard.manifest.path).survey()
             if source.type == "lhotse_shar":  # its files are read side by side
-                pieces = [Piece()]
+                pieces = [ManifestPiece()]
             for number, piece in enumerate(pieces):
                 name = f"{stem}-{source_number}-{shard_number}-{number}"
-                part = Part(
+                part = ManifestIndex(
                     name=f"index/{name}",
                     source=source_number,
                     shard=shard_number,

@@ -7,7 +7,7 @@ from typing import Any
 from dprep.formats import storage
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.speech.audio import AudioCheck, Channel
-from dprep.formats.speech.catalog import Shard
+from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.manifests import Entry, beside
 from dprep.formats.speech.records import Record
 
@@ -17,7 +17,7 @@ MAX_SECONDS = 1_000_000
 class Checker:
     """Its errors name no place: whoever reads the manifest adds that."""
 
-    def __init__(self, shard: Shard, channel: Channel | None = None) -> None:
+    def __init__(self, shard: SpeechShard, channel: Channel | None = None) -> None:
         self.shard = shard
         self.audio = AudioCheck(shard.manifest.path, channel)
         self.doubts: Counter[str] = Counter()

@@ -7,51 +7,53 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from dprep.formats import npy
+from dprep.formats.base.units import MIB
 from dprep.formats.errors import DprepError, InputError
 from dprep.formats.manifest import Output
 from dprep.formats.speech.audio import Channel
-from dprep.formats.speech.catalog import Part, Shard, SourceType
-from dprep.formats.speech.manifests import Manifest, Piece
+from dprep.formats.speech.catalog import ManifestIndex, SourceType, SpeechShard
+from dprep.formats.speech.manifests import ManifestPiece, SpeechManifest
 from dprep.formats.speech.records import encode_record
-from dprep.formats.units import MIB
-from dprep.preprocess.runner.context import Site, TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.formats.storage import npy
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.speech.checking import Checker
 from dprep.preprocess.speech.lhotse_cuts import LhotseChecker
 from dprep.preprocess.speech.nemo_lines import NemoChecker
 
 
-class IndexTask(Task[Part], frozen=True):
-    part: Part
+class IndexTask(Task[ManifestIndex], frozen=True):
+    part: ManifestIndex
     type: SourceType
     text_field: str
     channel: Channel | None
-    shard: Shard
-    piece: Piece
+    shard: SpeechShard
+    piece: ManifestPiece
     donors: list[str]
     """Other plans in the cache, which may have indexed the same data."""
 
-    def run(self, context: TaskContext) -> Part:
+    def run(self, context: TaskContext) -> ManifestIndex:
         for folder in self.donors:
             if part := self._adopt(context, Output(folder)):
                 context.advance(self.size)
                 return part
         checker = checker_for(self.type, self.shard, self.text_field, self.channel)
-        return self._index(context, Manifest(self.shard.manifest.path), checker)
+        return self._index(context, SpeechManifest(self.shard.manifest.path), checker)
 
-    def _adopt(self, context: TaskContext, donor: Output) -> Part | None:
+    def _adopt(self, context: TaskContext, donor: Output) -> ManifestIndex | None:
         try:
-            receipt = Site(donor, "").receipt(self.name, self.fingerprint)
+            receipt = JobFolder(donor, "").receipt(self.name, self.fingerprint)
         except DprepError:  # another folder's trouble is not this plan's
             return None
         if not receipt:
             return None
-        part = msgspec.json.decode(receipt.result, type=Part)
+        part = msgspec.json.decode(receipt.result, type=ManifestIndex)
         fits = part.checked_for == self.part.checked_for
         return part if fits and context.adopt(donor, receipt.files) else None
 
-    def _index(self, context: TaskContext, manifest: Manifest, checker: Checker) -> Part:
+    def _index(
+        self, context: TaskContext, manifest: SpeechManifest, checker: Checker
+    ) -> ManifestIndex:
         records, offsets_file, durations_file = map(context.create, self.part.files)
         offsets, durations, pending = array("q", [0]), array("d"), bytearray()
         skipped, unreported = 0, self.size
@@ -85,7 +87,7 @@ class IndexTask(Task[Part], frozen=True):
 
 
 def checker_for(
-    kind: SourceType, shard: Shard, text_field: str, channel: Channel | None
+    kind: SourceType, shard: SpeechShard, text_field: str, channel: Channel | None
 ) -> Checker:
     if kind.startswith("nemo"):
         return NemoChecker(shard, text_field, channel)
@@ -93,7 +95,7 @@ def checker_for(
 
 
 def checked_records(
-    manifest: Manifest, checker: Checker, piece: Piece | None = None
+    manifest: SpeechManifest, checker: Checker, piece: ManifestPiece | None = None
 ) -> Iterator[tuple[bytes, float] | None]:
     """Each entry's record and duration, or None if it is marked to be left out."""
     for line, entry in manifest.entries(piece):

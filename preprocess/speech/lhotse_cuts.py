@@ -12,13 +12,13 @@ from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.formats.speech.archives import tar_members
 from dprep.formats.speech.audio import Channel, require_within
-from dprep.formats.speech.catalog import Shard
-from dprep.formats.speech.manifests import MAX_LINE, Entry, Manifest, audio_sources, data_cuts
-from dprep.formats.speech.records import Member, Record
+from dprep.formats.speech.catalog import SpeechShard
+from dprep.formats.speech.manifests import MAX_LINE, Entry, SpeechManifest, audio_sources, data_cuts
+from dprep.formats.speech.records import AudioMember, Record
 from dprep.preprocess.speech.checking import Checker, seconds
 
 _CutType = Literal["MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut"]
-_Field = tuple[str, Any, Member | None]
+_Field = tuple[str, Any, AudioMember | None]
 """A Shar field of one cut: the cut's id, the value or None, and where its bytes lie."""
 
 
@@ -70,7 +70,7 @@ class _Cut(Struct):
 
 
 class LhotseChecker(Checker):
-    def __init__(self, shard: Shard, channel: Channel | None = None) -> None:
+    def __init__(self, shard: SpeechShard, channel: Channel | None = None) -> None:
         super().__init__(shard, channel)
         self._fields = {
             name: (_tar_field if ".tar" in os.path.basename(file.path) else _json_field)(
@@ -113,7 +113,7 @@ class LhotseChecker(Checker):
                 path = self.shard.companions[name].path
                 raise InputError(f"{path} holds {extra[0]!r} after the last cut")
 
-    def _attach_fields(self, entry: Entry) -> list[Member]:
+    def _attach_fields(self, entry: Entry) -> list[AudioMember]:
         members = []
         for name, values in self._fields.items():
             cut_id, value, member = next(values, (None, None, None))
@@ -176,9 +176,9 @@ def _tar_field(name: str, path: str) -> Iterator[_Field]:
             raise InputError(
                 f"{meta.name} in {path} is not the JSON that Shar has there"
             ) from error
-        yield cut_id, value, Member(name, *data)
+        yield cut_id, value, AudioMember(name, *data)
 
 
 def _json_field(name: str, path: str) -> Iterator[_Field]:
-    for _, entry in Manifest(path).entries():
+    for _, entry in SpeechManifest(path).entries():
         yield str(entry.get("cut_id")), entry.get(name), None

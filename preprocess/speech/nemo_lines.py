@@ -8,9 +8,9 @@ from typing import Any
 from dprep.formats.errors import InputError, excerpt, list_choices
 from dprep.formats.speech.archives import Header, TarMember, audio_header, tar_members
 from dprep.formats.speech.audio import TOLERANCE, Channel, require_within
-from dprep.formats.speech.catalog import Shard
+from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.manifests import Entry
-from dprep.formats.speech.records import Member, Record, Span
+from dprep.formats.speech.records import AudioMember, AudioSpan, Record
 from dprep.preprocess.speech.checking import Checker, seconds
 
 _WHOLE_MEMBER = 0.2
@@ -20,7 +20,7 @@ _SEGMENT = re.compile(r"(.+)-sub\d+(\.\w+)?")
 
 
 class NemoChecker(Checker):
-    def __init__(self, shard: Shard, text_field: str, channel: Channel | None = None) -> None:
+    def __init__(self, shard: SpeechShard, text_field: str, channel: Channel | None = None) -> None:
         super().__init__(shard, channel)
         self._text_field = text_field
         self._member_header = lru_cache(1024)(audio_header)
@@ -78,7 +78,7 @@ class NemoChecker(Checker):
         header = self._member_header(path, member)
         whole = abs(duration - header.duration) < _WHOLE_MEMBER
         span = _cut(header, None if whole else offset, duration)
-        return Record(line, entry, span, [Member(key, *member)]), span.duration
+        return Record(line, entry, span, [AudioMember(key, *member)]), span.duration
 
 
 @lru_cache(256)
@@ -88,18 +88,18 @@ def _misspelt(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(key, it) for key, it in meant.items() if it in _OPTIONAL_KEYS and it not in keys]
 
 
-def _as_stated(rate: Any, offset: float | None, duration: float) -> Span:
+def _as_stated(rate: Any, offset: float | None, duration: float) -> AudioSpan:
     """The cut as the line gives it. Loading puts it into its file, with `in_file`."""
     if type(rate) not in (int, float) or not 1 <= rate < 2**31 or rate % 1:
         raise InputError(f"sampling_rate: expected a whole number, found {excerpt(str(rate))}")
     rate = int(rate)
     samples = _samples(duration, rate)
     if offset is None and samples:
-        return Span(rate, samples, 1, duration, 0.0, duration)
+        return AudioSpan(rate, samples, 1, duration, 0.0, duration)
     return _cut(Header(rate, _samples(offset or 0.0, rate) + samples, 1), offset, duration)
 
 
-def _cut(header: Header, offset: float | None, duration: float) -> Span:
+def _cut(header: Header, offset: float | None, duration: float) -> AudioSpan:
     """The whole recording without an offset. With one, as Lhotse's `truncate` rounds it."""
     rate, total = header.sampling_rate, header.samples
     require_within(offset or 0.0, duration, total / rate)
@@ -107,7 +107,7 @@ def _cut(header: Header, offset: float | None, duration: float) -> Span:
     samples = total if offset is None else min(_samples(duration, rate), total - start)
     if samples <= 0:
         raise InputError("the cut holds no samples", "Remove the line.")
-    return Span(rate, total, header.channels, total / rate, start / rate, samples / rate)
+    return AudioSpan(rate, total, header.channels, total / rate, start / rate, samples / rate)
 
 
 def _samples(duration: float, rate: int) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from dprep.formats.speech.catalog import TRAIN, PlannedSet, Schedule, SpeechCatalog
-from dprep.formats.units import count_of
-from dprep.preprocess.inspecting.reports import Verdict
+from dprep.formats.base.units import count_of
+from dprep.formats.findings import Verdict
+from dprep.formats.speech.catalog import TRAIN, BatchSchedule, PlannedSet, SpeechCatalog
 from dprep.preprocess.runner.parts import Remaining
 
 _UNASKED_DROPS = {
@@ -27,7 +27,7 @@ class SpeechReport(Struct, frozen=True, kw_only=True):
     """Of training, on every rank."""
     bucket_duration_bins: list[float] | None
     """Of training."""
-    sets: dict[str, Schedule]
+    sets: dict[str, BatchSchedule]
     warnings: list[str]
     verify: Verdict | None = None
     remaining: Remaining | None = None

@@ -6,13 +6,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from dprep.formats import npy
+from dprep.formats.base.units import count_of
 from dprep.formats.errors import ConfigError
 from dprep.formats.speech.batches import read_durations
-from dprep.formats.speech.catalog import TRAIN, Part, Schedule, Settings, Source, SourceUse
-from dprep.formats.units import count_of
-from dprep.preprocess.runner.context import TaskContext
-from dprep.preprocess.runner.job import Task
+from dprep.formats.speech.catalog import (
+    TRAIN,
+    BatchSchedule,
+    ManifestIndex,
+    SetSettings,
+    SpeechSource,
+    SpeechSourceUse,
+)
+from dprep.formats.storage import npy
+from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.speech.batching import (
     Batcher,
     Epoch,
@@ -26,20 +32,22 @@ from dprep.preprocess.speech.blend import Blend, filter_cuts, weights_of
 _HOUR = 3600
 
 
-class ScheduleTask(Task[Schedule], frozen=True):
+class ScheduleTask(Task[BatchSchedule], frozen=True):
     set_name: str
-    settings: Settings
-    sources: list[Source]
+    settings: SetSettings
+    sources: list[SpeechSource]
     indexes: list[tuple[str, str | None]]
     """The name and fingerprint of each task that indexed a part of it."""
     world_size: int
     epochs: int | None
     steps: int | None
 
-    def parts(self, context: TaskContext) -> list[Part]:
-        return [context.result(name, Part, fingerprint) for name, fingerprint in self.indexes]
+    def parts(self, context: TaskContext) -> list[ManifestIndex]:
+        return [
+            context.result(name, ManifestIndex, fingerprint) for name, fingerprint in self.indexes
+        ]
 
-    def run(self, context: TaskContext) -> Schedule:
+    def run(self, context: TaskContext) -> BatchSchedule:
         pool = _Pool(self, parts := self.parts(context), read_durations(context.output, parts))
         blend = Blend(pool.kept, pool.weights(), self.settings)
         edges = pool.edges(blend.quotas)
@@ -67,7 +75,7 @@ class ScheduleTask(Task[Schedule], frozen=True):
         cuts_file.rewrite_start(npy.header(dtype, (cuts,)))
         bounds_file.rewrite_start(npy.header(np.int64, (batches + 1,)))
         context.advance(self.size)
-        return Schedule(
+        return BatchSchedule(
             steps=epoch_ends[-1],
             batches=batches,
             epoch_ends=epoch_ends,
@@ -101,7 +109,7 @@ class ScheduleTask(Task[Schedule], frozen=True):
 class _Pool:
     """A set's records, source by source, and those that the filters keep."""
 
-    def __init__(self, task: ScheduleTask, parts: list[Part], durations: Seconds) -> None:
+    def __init__(self, task: ScheduleTask, parts: list[ManifestIndex], durations: Seconds) -> None:
         self.durations = durations
         self.kept: list[Ints] = []
         self._task = task
@@ -142,13 +150,13 @@ class _Pool:
             self.durations[np.concatenate(self.kept)], repeats, settings.num_buckets
         )
 
-    def uses(self, draws: Ints) -> Iterator[SourceUse]:
+    def uses(self, draws: Ints) -> Iterator[SpeechSourceUse]:
         total = int(draws.sum())
         for source, records, kept, dropped in zip(
             self._task.sources, self._ranges, self.kept, self._dropped, strict=True
         ):
             drawn, durations = int(draws[records].sum()), self.durations[records]
-            yield SourceUse(
+            yield SpeechSourceUse(
                 name=source.name,
                 type=source.type,
                 cuts=len(kept),

@@ -12,7 +12,7 @@ from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.fast_loading import keep_to_callers_thread, load_fastokens
 from dprep.preprocess.tokenizer.model import TokenizerModel, is_engine_failure
 from dprep.preprocess.tokenizer.probes import probes
-from dprep.preprocess.tokenizer.structure import MISREAD, Structure, Unproven, suits_fastokens
+from dprep.preprocess.tokenizer.structure import MISREAD, NoFastEngine, Structure, suits_fastokens
 
 # `tokenizers` is so much slower that checking a character for this many tokens costs about 3%.
 _TOKENS_PER_CHECKED = 1600
@@ -51,14 +51,14 @@ def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> 
     reference = _Tokenizers(model, parse_special)
     try:
         if not fast:
-            raise Unproven("--no-fast was given")
+            raise NoFastEngine("--no-fast was given")
         structure = Structure.of(model.content)
         if suits_fastokens(structure):
             engine: _Checked = _Fastokens(model, reference)
         else:
             engine = _Kernels(model, structure, reference)
         engine.probe(model)
-    except Unproven as reason:
+    except NoFastEngine as reason:
         reference.note = reason.message
         return reference
     return engine
@@ -142,7 +142,7 @@ class _Checked(Engine):
         with _refused_on_failure(self.name):
             found, expected = self._encode(texts), self._reference.encode(texts)
         if not all(map(np.array_equal, found, expected)):
-            raise Unproven(f"{self.name} gives other ids on a probe string")
+            raise NoFastEngine(f"{self.name} gives other ids on a probe string")
 
     def encode(self, texts: list[str]) -> Encoded:
         if not texts:
@@ -242,4 +242,4 @@ def _refused_on_failure(engine: str) -> Iterator[None]:
     except BaseException as error:
         if not is_engine_failure(error):
             raise
-        raise Unproven(f"{engine} cannot run it ({error})") from error
+        raise NoFastEngine(f"{engine} cannot run it ({error})") from error

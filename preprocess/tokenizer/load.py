@@ -10,10 +10,10 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.units import MIB, format_size
 from dprep.formats.errors import TokenizerError
-from dprep.formats.text import detect_encoding
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.formats.units import MIB, format_size
 from dprep.preprocess.tokenizer import hub
 from dprep.preprocess.tokenizer.fast_loading import head_start
 from dprep.preprocess.tokenizer.model import (

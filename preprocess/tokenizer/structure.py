@@ -50,7 +50,7 @@ _LLAMA_2_NORMALIZER: list[SavedStep] = [
 ]
 
 
-class Unproven(TokenizerError):
+class NoFastEngine(TokenizerError):
     """What keeps a tokenizer from a fast engine."""
 
 
@@ -121,9 +121,9 @@ class Structure(Struct):
 
 def require_plain_words(saved: _BpeSettings, *, byte_level: bool) -> None:
     if saved.continuing_subword_prefix or saved.end_of_word_suffix:
-        raise Unproven("it marks the parts of words")
+        raise NoFastEngine("it marks the parts of words")
     if byte_level and saved.byte_fallback:
-        raise Unproven("it mixes byte levels with byte fallback")
+        raise NoFastEngine("it mixes byte levels with byte fallback")
 
 
 def suits_fastokens(structure: Structure) -> bool:
@@ -144,7 +144,7 @@ def fallback_ids(vocab: dict[str, int]) -> list[int]:
     try:
         return [vocab[f"<0x{byte:02X}>"] for byte in range(256)]
     except KeyError:
-        raise Unproven("its byte fallback lacks some bytes") from None
+        raise NoFastEngine("its byte fallback lacks some bytes") from None
 
 
 def spelling_of(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
@@ -153,7 +153,7 @@ def spelling_of(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
     if structure.kind != "BPE":
         return None
     normalizers, splits = structure.normalizers, structure.pre_tokenizers
-    with suppress(Unproven):
+    with suppress(NoFastEngine):
         require_plain_words(structure.model(_BpeSettings), byte_level=bool(splits))
         if splits in ([_BYTE_LEVEL], [_DIGITS, _BYTE_LEVEL], *_PATTERN_SPLITS):
             return "nfc" if normalizers == _NFC else None if normalizers else "bytes"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dprep.formats.units import parse_count
+from dprep.formats.base.units import parse_count
 from tests.cli.commands import COMMANDS
 from tests.support import jsonl, write
 

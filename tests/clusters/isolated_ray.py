@@ -21,11 +21,12 @@ from ray.cluster_utils import Cluster
 from dprep.formats.errors import InputError, OutputError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess import Progress, convert, convert_criteo, tokenize
-from dprep.preprocess.runner.context import Site
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, Task
+from dprep.preprocess.runner.folder import JobFolder
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.ray_cluster import connected
 from dprep.preprocess.runner.ray_engine import RayEngine
 from dprep.preprocess.runner.run import run_job
+from dprep.preprocess.runner.task import Task
 from tests.criteo_support import write_days
 from tests.support import ROOT, jsonl, prose, visible_files, write
 
@@ -227,7 +228,7 @@ def test_tasks_ask_for_cores_and_memory_that_a_node_has(connection, tmp_path, co
 
 
 def test_a_worker_that_cannot_see_the_output(connection, tmp_path):
-    task, site = Nothing(name="lost", outputs=()), Site(Output(str(tmp_path / "unshared")), "")
+    task, site = Nothing(name="lost", outputs=()), JobFolder(Output(str(tmp_path / "unshared")), "")
     engine = RayEngine(RunOptions(engine="ray"))
     with pytest.raises(OutputError, match=r"(?s)cannot see .*unshared.*shared file system"):
         list(engine.run(Stage("lost", [task]), [task], site, print))

@@ -22,9 +22,9 @@ import pyarrow.parquet as pq
 from dprep.formats import storage
 from dprep.formats.blend.built import find_blend
 from dprep.formats.errors import InputError, OutputError, StorageError
-from dprep.formats.inputs import expand
-from dprep.formats.random_access import RandomAccess
 from dprep.formats.storage import remote, requests
+from dprep.formats.storage.inputs import expand
+from dprep.formats.storage.random_access import RandomAccess
 from dprep.preprocess import Progress, build_blend, convert, convert_criteo, inspect, tokenize
 from tests.clusters.s3_server import Server
 from tests.criteo_support import write_days
@@ -284,7 +284,7 @@ def test_verifying_asks_once_and_then_forgets(s3, tokens, monkeypatch):
     monkeypatch.setattr(remote, "_PAGE", 64)
     monkeypatch.setattr(remote, "_SMALL_READ", 16)
     url = s3.put("pages", data := bytes(range(128)))
-    with storage.recalling():
+    with storage.cached_reads():
         assert all(storage.read(url, at, 15) == data[at : at + 15] for at in range(140))
     s3.put("pages", b"new")
     assert (storage.read(url, 0, 15), storage.file_size(url)) == (b"new", 3)

@@ -9,7 +9,7 @@ import yaml
 
 from dprep.formats import storage
 from dprep.formats.blend import config as blend
-from dprep.formats.cache import key_of
+from dprep.formats.config.cache import key_of
 from dprep.formats.speech import config as speech
 from tests.fuzz.target import saved, scratch, target
 

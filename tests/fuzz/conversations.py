@@ -3,9 +3,9 @@
 import functools
 import json
 
-from dprep.preprocess.chat.conversation import normalise, parse_json
-from dprep.preprocess.chat.renderer import Renderer
-from dprep.preprocess.chat.settings import ChatSettings
+from dprep.preprocess.tokenizer.chat.conversation import normalise, parse_json
+from dprep.preprocess.tokenizer.chat.renderer import Renderer
+from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 from tests.fuzz.target import target
 
 TEMPLATE = (

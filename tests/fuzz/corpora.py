@@ -8,8 +8,8 @@ import re
 
 import pyarrow as pa
 
-from dprep.formats import signatures
-from dprep.formats.text import detect_encoding
+from dprep.formats.base.text import detect_encoding
+from dprep.formats.storage import signatures
 from tests.corpus_support import arrow, delimited, parquet, read
 from tests.fuzz.target import saved, target
 

@@ -7,16 +7,17 @@ from decimal import Decimal
 
 import numpy as np
 
-from dprep.formats.corpus.source import Dialect, Source
+from dprep.formats.corpus.source import CorpusFile, Dialect
+from dprep.formats.criteo.columns import Table
 from dprep.formats.criteo.reader import read_piece
-from dprep.formats.criteo.sniff import Table, sniff
+from dprep.formats.criteo.sniff import sniff
 from dprep.formats.criteo.text import parse_lines
-from dprep.formats.inputs import InputFile, identify
+from dprep.formats.storage.inputs import InputFile, identify
 from tests.criteo_support import HEADER, click_rows, text_of
 from tests.fuzz.target import saved, target
 
 WORDS = ["\t", "\r\n", '"', ".0", "-", "2147483647", "2147483648", "ffffffff", "0x", "NaN", "e2"]
-SOURCE = Source(InputFile("", 0, 0, ""), "text", dialect=Dialect("\t"))
+SOURCE = CorpusFile(InputFile("", 0, 0, ""), "text", dialect=Dialect("\t"))
 TABLE = Table(SOURCE, tuple(range(40)), 0, least_fields=40)
 [ROW] = click_rows(1)
 

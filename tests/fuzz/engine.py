@@ -15,7 +15,7 @@ def modules_with_kernels():
         ".".join(["dprep", *path.relative_to(ROOT).with_suffix("").parts])
         for folder in ("formats", "preprocess", "loaders")
         for path in (ROOT / folder).rglob("*.py")
-        if "dprep.formats.kernels" in path.read_text()
+        if "dprep.formats.base.jit" in path.read_text()
     ]
 
 

@@ -5,8 +5,9 @@ import struct
 
 import numpy as np
 
-from dprep.formats import npy, storage
-from dprep.formats.random_access import RandomAccess
+from dprep.formats import storage
+from dprep.formats.storage import npy
+from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens import fairseq, origins, registry
 from tests.fuzz.target import saved, target
 

@@ -5,11 +5,11 @@ import io
 import json
 import tarfile
 
-from dprep.formats.inputs import identify
 from dprep.formats.speech.archives import tar_members
-from dprep.formats.speech.catalog import Shard
+from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.json_items import JsonItems
-from dprep.formats.speech.manifests import Manifest
+from dprep.formats.speech.manifests import SpeechManifest
+from dprep.formats.storage.inputs import identify
 from dprep.preprocess.speech.index import checked_records
 from dprep.preprocess.speech.lhotse_cuts import LhotseChecker
 from dprep.preprocess.speech.nemo_lines import NemoChecker
@@ -23,8 +23,8 @@ LINE = {"audio_filepath": "a.wav", "duration": 1.5, "offset": 0, "sampling_rate"
 
 def check(data, checker):
     saved(b"audio", "a.wav")
-    shard = Shard(identify(path := saved(data)), {}, "")
-    for _ in checked_records(Manifest(path), checker(shard)):
+    shard = SpeechShard(identify(path := saved(data)), {}, "")
+    for _ in checked_records(SpeechManifest(path), checker(shard)):
         pass
 
 

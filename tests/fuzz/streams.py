@@ -6,8 +6,8 @@ import lzma
 import zlib
 from contextlib import suppress
 
-from dprep.formats.compression import decompress, detect_compression, zstd
-from dprep.formats.units import parse_count, parse_number, parse_size
+from dprep.formats.base.compression import decompress, detect_compression, zstd
+from dprep.formats.base.units import parse_count, parse_number, parse_size
 from tests.fuzz.target import target
 
 PEERS = {"gzip": gzip, "zstd": zstd, "bzip2": bz2, "xz": lzma}

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from dprep.formats import random_access
 from dprep.formats.errors import DamagedError, DprepError, NotBuiltError
+from dprep.formats.storage import random_access
 from dprep.loaders import BlendDataset, RankSampler, build_dataloader
 from dprep.preprocess import build_blend, tokenize
 from tests.support import ROOT, blend_config, jsonl, numbered_source, prose, write

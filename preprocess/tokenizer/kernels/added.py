@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from tokenizers import AddedToken
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import kernel
+from dprep.formats.base.jit import kernel
+from dprep.formats.base.simd import Text
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.kernels.spans import (
     NO_ID,

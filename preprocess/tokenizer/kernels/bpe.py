@@ -5,8 +5,8 @@ from itertools import chain
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import helper, kernel
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.spans import (
     CODE_POINTS,
     NO_ID,
@@ -27,8 +27,8 @@ from dprep.preprocess.tokenizer.kernels.tables import (
     value_in,
 )
 from dprep.preprocess.tokenizer.structure import (
+    NoFastEngine,
     SavedBpe,
-    Unproven,
     fallback_ids,
     require_plain_words,
 )
@@ -52,9 +52,9 @@ class Bpe:
         vocab, merges = saved.vocab, saved.merges
         require_plain_words(saved, byte_level=byte_level)
         if saved.unk_token is not None and saved.unk_token not in vocab:
-            raise Unproven("its vocabulary lacks its unknown token")
+            raise NoFastEngine("its vocabulary lacks its unknown token")
         if len(merges) >> VALUE_BITS - 1:
-            raise Unproven("it has millions of merges")
+            raise NoFastEngine("it has millions of merges")
         unknown = NO_ID if saved.unk_token is None else vocab[saved.unk_token]
         whole = vocab if saved.ignore_merges else {}
         if byte_level:

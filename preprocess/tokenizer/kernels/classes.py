@@ -12,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from dprep.formats.criteo.words import Text, Word, word_at
-from dprep.formats.kernels import kernel
+from dprep.formats.base.jit import kernel
+from dprep.formats.base.simd import Text, Word, word_at
 from dprep.preprocess.tokenizer.kernels.spans import CODE_POINTS, Flags, char_at
 
 ClassTable = npt.NDArray[np.uint8]

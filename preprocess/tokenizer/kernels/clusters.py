@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import kernel
+from dprep.formats.base.jit import kernel
+from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.classes import Classes, ClassTable, lone_step
 from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon
 from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans, char_at

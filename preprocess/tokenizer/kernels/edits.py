@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import helper, kernel
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.spans import (
     Flags,
     Places,

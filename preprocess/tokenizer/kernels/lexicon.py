@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from dprep.formats.criteo.words import Text, Word, word_at
-from dprep.formats.kernels import helper, instruction, kernel
+from dprep.formats.base.jit import helper, instruction, kernel
+from dprep.formats.base.simd import Text, Word, word_at
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans, shrunk
 from dprep.preprocess.tokenizer.kernels.tables import MIXER

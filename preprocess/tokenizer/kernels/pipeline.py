@@ -23,12 +23,12 @@ from dprep.preprocess.tokenizer.kernels.unigram import Unigram
 from dprep.preprocess.tokenizer.kernels.wordpiece import WordPiece
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.structure import (
+    NoFastEngine,
     SavedBpe,
     SavedStep,
     SavedUnigram,
     SavedWordPiece,
     Structure,
-    Unproven,
 )
 
 CLUSTER_NORMALIZERS = (
@@ -40,9 +40,9 @@ RUN_SPLITTERS = "BertPreTokenizer", "Digits", "Whitespace", "WhitespaceSplit"
 
 class Pipeline:
     def __init__(self, model: TokenizerModel, structure: Structure, parse_special: bool) -> None:
-        """Raises `Unproven` if a step has no kernel."""
+        """Raises `NoFastEngine` if a step has no kernel."""
         if model.vocab_size >> ID_BITS:
-            raise Unproven("it has over a million tokens")
+            raise NoFastEngine("it has over a million tokens")
         raw, normalized = _added_tokens(model)
         normalizers = [_normalizer(step) for step in structure.normalizers]
         splitters = list(_pre_tokenizers(structure))
@@ -80,12 +80,12 @@ def _added_tokens(model: TokenizerModel) -> list[dict[str, tuple[int, AddedToken
     raw = {t.content: (id_, t) for id_, t in added.items() if not t.normalized}
     normalized = {normalize(t.content): (id_, t) for id_, t in added.items() if t.normalized}
     if len(raw) + len(normalized) < len(added) or "" in raw or "" in normalized:
-        raise Unproven("its added tokens are not distinct once normalized")
+        raise NoFastEngine("its added tokens are not distinct once normalized")
     if any(token.single_word for token in added.values()):
-        raise Unproven("it has single-word added tokens")
+        raise NoFastEngine("it has single-word added tokens")
     for kind in raw, normalized:
         if any(t.rstrip for _, t in kind.values()) and any(text[0].isspace() for text in kind):
-            raise Unproven("one added token may strip the spaces that another starts with")
+            raise NoFastEngine("one added token may strip the spaces that another starts with")
     return [raw, normalized]
 
 
@@ -101,7 +101,7 @@ def _normalizer(step: SavedStep) -> Step:
             return partial(edits.replace, old="  ", new=new, swallow_spaces=True)
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
             return partial(edits.strip, left=left, right=right)
-    raise Unproven(f"its {step['type']} normalizer is not among those proven exact")
+    raise NoFastEngine(f"its {step['type']} normalizer is not among those proven exact")
 
 
 def _pre_tokenizers(structure: Structure) -> Iterator[Step]:
@@ -112,7 +112,9 @@ def _pre_tokenizers(structure: Structure) -> Iterator[Step]:
                 yield RunSplitter(step)
             case {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme}:
                 if scheme == "first" and (number or structure.normalizers):
-                    raise Unproven("its Metaspace needs to know offsets from before other steps")
+                    raise NoFastEngine(
+                        "its Metaspace needs to know offsets from before other steps"
+                    )
                 yield partial(_metaspace, mark=mark, scheme=scheme)
                 if step["split"]:
                     yield partial(cut_before, mark=mark)
@@ -123,7 +125,9 @@ def _pre_tokenizers(structure: Structure) -> Iterator[Step]:
                 if step["use_regex"]:
                     yield Gpt2Splitter()
             case _:
-                raise Unproven(f"its {step['type']} pre-tokenizer is not among those proven exact")
+                raise NoFastEngine(
+                    f"its {step['type']} pre-tokenizer is not among those proven exact"
+                )
 
 
 def _metaspace(spans: Spans, mark: str, scheme: str) -> Spans:
@@ -147,7 +151,7 @@ def _speller(model: TokenizerModel, structure: Structure) -> tuple[Speller, list
             bpe = Bpe(saved, byte_level=bool(steps) and steps[-1]["type"] == "ByteLevel")
             seams = seams_of(saved)
             return bpe, [] if seams is None else [SeamSplitter(seams)]
-    raise Unproven(f"it is a {structure.kind} model")
+    raise NoFastEngine(f"it is a {structure.kind} model")
 
 
 def _require_own_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
@@ -155,4 +159,4 @@ def _require_own_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
     loaded = model.huggingface
     added = {token.content for token in loaded.get_added_tokens_decoder().values()}
     if len(saved) + len(added.difference(saved)) != loaded.get_vocab_size():
-        raise Unproven("some of its tokens share an id")
+        raise NoFastEngine("some of its tokens share an id")

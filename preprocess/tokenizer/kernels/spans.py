@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import helper
+from dprep.formats.base.jit import helper
+from dprep.formats.base.simd import Text
 from dprep.formats.tokens.store import offsets_of
 
 Places = npt.NDArray[np.int64]

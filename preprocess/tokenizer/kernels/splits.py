@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dprep.formats.criteo.words import Text, Word
-from dprep.formats.kernels import helper, kernel
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text, Word
 from dprep.preprocess.tokenizer.kernels.classes import Classes, ClassTable, lone_step
 from dprep.preprocess.tokenizer.kernels.spans import (
     Flags,

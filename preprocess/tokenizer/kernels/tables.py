@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.criteo.words import Text, Word
-from dprep.formats.kernels import helper, kernel
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text, Word
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Places
 

@@ -6,8 +6,8 @@ Ties are common, so the scores are added and compared in the same order as in `t
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import helper, kernel
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Places, char_at
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
@@ -17,7 +17,7 @@ from dprep.preprocess.tokenizer.kernels.tables import (
     longest,
     trie_of,
 )
-from dprep.preprocess.tokenizer.structure import SavedUnigram, Unproven, fallback_ids
+from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedUnigram, fallback_ids
 
 Scores = npt.NDArray[np.float64]
 
@@ -28,7 +28,7 @@ _UNREACHED = -1
 class Unigram:
     def __init__(self, saved: SavedUnigram) -> None:
         if saved.unk_id is None:
-            raise Unproven("it has no unknown token")
+            raise NoFastEngine("it has no unknown token")
         pieces = [piece for piece, _ in saved.vocab]
         trie = trie_of([piece.encode() for piece in pieces], range(len(pieces)))
         scores = np.array([score for _, score in saved.vocab], np.float64)

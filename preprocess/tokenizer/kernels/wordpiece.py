@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dprep.formats.criteo.words import Text
-from dprep.formats.kernels import kernel
+from dprep.formats.base.jit import kernel
+from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Places, as_text
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
@@ -13,13 +13,13 @@ from dprep.preprocess.tokenizer.kernels.tables import (
     longest,
     trie_of,
 )
-from dprep.preprocess.tokenizer.structure import SavedWordPiece, Unproven
+from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedWordPiece
 
 
 class WordPiece:
     def __init__(self, saved: SavedWordPiece) -> None:
         if saved.unk_token not in saved.vocab:
-            raise Unproven("its vocabulary lacks its unknown token")
+            raise NoFastEngine("its vocabulary lacks its unknown token")
         self._trie = trie_of([token.encode() for token in saved.vocab], saved.vocab.values())
         self._prefix = as_text(saved.continuing_subword_prefix)
         self._unknown = saved.vocab[saved.unk_token]

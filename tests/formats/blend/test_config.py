@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from dprep.formats.blend.config import load_config
-from dprep.formats.cache import key_of
+from dprep.formats.config.cache import key_of
 from dprep.formats.errors import ConfigError
 from tests.support import write
 

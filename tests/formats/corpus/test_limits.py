@@ -10,8 +10,8 @@ import sys
 
 import pyarrow as pa
 
-from dprep.formats.compression import zstd
-from dprep.formats.units import MIB
+from dprep.formats.base.compression import zstd
+from dprep.formats.base.units import MIB
 from tests.corpus_support import arrow, parquet
 from tests.support import write
 

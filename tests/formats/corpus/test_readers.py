@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dprep.formats.compression import zstd
+from dprep.formats.base.compression import zstd
 from dprep.formats.corpus.doubts import doubts
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
-from dprep.formats.inputs import identify
+from dprep.formats.storage.inputs import identify
 from tests.corpus_support import arrow, delimited, parquet, read, texts_of
 from tests.support import jsonl, prose, write
 

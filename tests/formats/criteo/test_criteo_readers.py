@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from dprep.formats.criteo import text
 from dprep.formats.criteo.reader import read_piece
-from dprep.formats.criteo.rows import Rows
+from dprep.formats.criteo.rows import ClickRows
 from dprep.formats.criteo.sniff import sniff
 from dprep.formats.errors import InputError
-from dprep.formats.inputs import identify
+from dprep.formats.storage.inputs import identify
 from tests.criteo_support import HEADER, click_rows, text_of
 from tests.support import write
 
@@ -303,7 +303,7 @@ def test_the_scanner_agrees_with_the_plain_parser(stripped_table, changes):
         for row, (changed, length) in zip(ROWS, changes, strict=False)
     ]
     fast = text.parse_lines(stripped_table, "".join(f"{line}\n" for line in lines).encode())
-    plain = Rows.allocate(len(lines))
+    plain = ClickRows.allocate(len(lines))
     plain.settle(
         enumerate(line.rstrip("\r") for line in lines),
         lambda line: text.checked_fields(stripped_table, line),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from dprep.formats import storage
 from dprep.formats.tokens import megatron, origins
+from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.megatron import MegatronStore, MegatronWriter
 from dprep.formats.tokens.store import Documents
 from tests.support import megatron_formats, megatron_shard
@@ -43,7 +44,7 @@ def batch_of(documents):
 @given(DOCUMENTS, st.sampled_from([np.uint8, np.uint16, np.int32, np.int64]), st.integers(0, 12))
 def test_our_bytes_are_megatrons(tmp_path, documents, dtype, cut):
     with Files(tmp_path) as files:
-        writer = MegatronWriter(files, "ours", dtype)
+        writer = MegatronWriter(files, "ours", ShardLayout("megatron", np.dtype(dtype).name))
         writer.append(batch_of(documents[:cut]))
         writer.append(batch_of(documents[cut:]))
         writer.finish()
@@ -72,7 +73,7 @@ def test_offsets_past_32_bits(tmp_path):
     """The writer's index over a sparse `.bin` of 12 GiB, read by Megatron and by us."""
     huge = 2**31 - 1
     with Files(tmp_path) as files:
-        writer = MegatronWriter(files, "big", np.uint16)
+        writer = MegatronWriter(files, "big", ShardLayout("megatron", "uint16"))
         writer.append(Documents(np.empty(0), np.full(3, huge), np.ones(3, np.int64)))
         writer.append(batch_of([[[7, 8, 9]]]))
         writer.finish()

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.random_access import RandomAccess
-from dprep.formats.tokens import nanotron
+from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens import nanotron, registry
 from dprep.formats.tokens.collection import ShardFinder
-from dprep.formats.tokens.registry import Layout, choose_dtype, open_store
+from dprep.formats.tokens.format import ShardLayout
+from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Documents
 from tests.support import (
     EOS,
@@ -44,7 +45,8 @@ class Folder:
         return self.spills[-1]
 
     def write(self, layout, *batches):
-        writer = layout.writer(self, prefix := layout.prefix("x"))
+        format = registry.FORMATS[layout.format]
+        writer = format.writer(self, prefix := format.prefix("x", "input_ids"), layout)
         for rows, masks in batches:
             flat, lengths = [i for row in rows for i in row], [len(row) for row in rows]
             mask = np.array([m for row in masks for m in row], bool) if layout.masked else None
@@ -54,7 +56,9 @@ class Folder:
             file.commit()
         for spill in self.spills:
             spill.close()
-        assert sorted(f.path for f in self.files) == sorted(layout.files(f"{self.path}/{prefix}"))
+        assert sorted(f.path for f in self.files) == sorted(
+            format.outputs(f"{self.path}/{prefix}", masked=layout.masked)
+        )
         return f"{self.path}/{prefix}"
 
 
@@ -67,7 +71,7 @@ class Folder:
 def test_what_is_written_is_read_back_in_every_way(format, documents, cut, masked):
     documents = [*documents, [(7, True)]]
     rows, masks = ([[pair[side] for pair in row] for row in documents] for side in (0, 1))
-    layout = Layout(format, choose_dtype(format, 70_000), masked)
+    layout = ShardLayout(format, registry.FORMATS[format].choose_dtype(70_000), masked)
     with tempfile.TemporaryDirectory() as folder:
         halves = (rows[:cut], masks[:cut]), (rows[cut:], masks[cut:])
         store = open_store(Folder(folder).write(layout, *halves))
@@ -91,7 +95,7 @@ def test_nanotrons_files_are_datatroves(tmp_path, width, tokenizer):
     masks = [[token % 2 for token in row] for row in ROWS]
     theirs = datatrove_shard(tmp_path / "theirs/x.ds", ROWS, width, tokenizer, masks)
     (ours := tmp_path / "ours").mkdir()
-    Folder(ours).write(Layout("nanotron", f"uint{8 * width}", True, tokenizer), (ROWS, masks))
+    Folder(ours).write(ShardLayout("nanotron", f"uint{8 * width}", True, tokenizer), (ROWS, masks))
     assert visible_files(ours) == visible_files(theirs.parent)
     assert open_store(str(theirs)).tokenizer_name == tokenizer
 
@@ -231,7 +235,7 @@ def halve(path):
     ],
 )
 def test_damage_is_named(tmp_path, format, damage, message):
-    layout = Layout(format, choose_dtype(format, 70_000), masked=True)
+    layout = ShardLayout(format, registry.FORMATS[format].choose_dtype(70_000), masked=True)
     damage(prefix := Folder(tmp_path).write(layout, (ROWS, ROWS)))
     with pytest.raises(DamagedError, match=message):
         list(open_store(prefix).batches())

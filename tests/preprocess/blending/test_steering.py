@@ -99,9 +99,10 @@ def assert_shares(rows, phases, start, tolerance):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(12))
 def test_the_promises_hold_along_a_random_chain(tmp_path, monkeypatch, kind, seed):
-    small = "stream_task._BLOCK", "schedule_task._HELD", "interleave._BLOCK", "diff._BLOCK"
+    small = ["blending.stream_task._BLOCK", "blending.schedule_task._HELD", "blending.diff._BLOCK"]
+    small.append("indexing.interleave._BLOCK")
     for name in small if seed % 3 else ():
-        monkeypatch.setattr(f"dprep.preprocess.blending.{name}", 7)
+        monkeypatch.setattr(f"dprep.preprocess.{name}", 7)
     rng, shard_of = random.Random(seed), {}
     for number, name in enumerate(NAMES):
         lengths, shards = [rng.randint(2, 20) for _ in range(24)], rng.randint(1, 3)
@@ -365,7 +366,7 @@ def test_worker_processes_give_the_same_bytes(config, monkeypatch):
     path = config(after=5, steps=99, skip_steps=7, packing="best-fit")
     manifest = Path(build_blend(path, workers=1).path, "manifest.json")
     alone = json.loads(manifest.read_text())["files"]
-    monkeypatch.setattr("dprep.preprocess.blending.stage._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("dprep.preprocess.indexing.stage._WORTH_PROCESSES", 0)
     build_blend(path, workers=4, overwrite=True)
     assert json.loads(manifest.read_text())["files"] == alone
 

@@ -20,11 +20,11 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from dprep.formats import signatures
 from dprep.formats.blend.built import find_blend
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.errors import DprepError
 from dprep.formats.speech.archives import tar_members
+from dprep.formats.storage import signatures
 from dprep.preprocess import inspect, inspect_document
 from dprep.preprocess.inspecting.speech import inspect_speech_steps
 from tests.damage_support import BLENDS, SHARDS

@@ -8,8 +8,8 @@ import zipfile
 import numpy as np
 import pytest
 
+from dprep.formats.blend.megatron_cache import cached_datasets
 from dprep.formats.errors import ConfigError, DprepError
-from dprep.formats.megatron_cache import cached_datasets
 from dprep.preprocess import inspect, inspect_document, tokenize
 from dprep.preprocess.inspecting import recognise
 from tests.damage_support import EOS, SHARDS, framed

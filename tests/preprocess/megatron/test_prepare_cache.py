@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dprep.formats.blend.megatron_cache import cache_output
 from dprep.formats.errors import DprepError, repeated_flag
-from dprep.formats.megatron_cache import cache_output
 from dprep.loaders import BlendDataset
 from dprep.preprocess import build_blend, inspect, prepare_cache, tokenize
-from dprep.preprocess.blending.tasks import InterleaveTask
+from dprep.preprocess.indexing.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import read_list
 from dprep.preprocess.megatron.identifiers import identifiers
 from dprep.preprocess.megatron.training_flags import parse_training_flags
@@ -135,7 +135,7 @@ def test_random_command_lines(seed):
 
 def test_large_shuffles_and_many_blocks(monkeypatch):
     monkeypatch.setattr("dprep.preprocess.megatron.gpt_index._BLOCK", 999)
-    monkeypatch.setattr("dprep.preprocess.blending.windows._ROWS", 100)
+    monkeypatch.setattr("dprep.preprocess.indexing.windows._ROWS", 100)
     prefix = random_shard("a", random.Random(0), 9000)
     prepare(*NULL, *BASE, "--data-path", prefix, "--train-iters", 44_000, "--eval-iters", 0)
     settings = {"blend": ([prefix], None), "split": "969, 30, 1", "sequence_length": 4}

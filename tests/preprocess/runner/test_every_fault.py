@@ -18,7 +18,7 @@ from dprep.formats.criteo import folder as criteo
 from dprep.formats.errors import DprepError, StorageError
 from dprep.formats.speech import built as speech
 from dprep.formats.storage import staged
-from dprep.formats.tokens.collection import Collection
+from dprep.formats.tokens.collection import ShardCollection
 from tests.criteo_support import write_days
 from tests.speech_support import speech_config, stated
 from tests.support import blend_config, jsonl, prose, write
@@ -51,26 +51,26 @@ def only_entry(cache):
 
 @job
 def tokenize(folder, out):
-    return tokenizing(folder, out), partial(Collection.at, out)
+    return tokenizing(folder, out), partial(ShardCollection.at, out)
 
 
 @job
 def convert(folder, out):
     options = {"format": "nanotron", "shuffle": True, "shard_size": "2kB", "workers": 1}
-    return partial(jobs.convert, shards(folder), out, **options), partial(Collection.at, out)
+    return partial(jobs.convert, shards(folder), out, **options), partial(ShardCollection.at, out)
 
 
 @job
 def import_ids(folder, out):
     path = write(folder / "ids.jsonl", '{"input_ids": [1], "loss_mask": [1], "labels": [-100]}\n')
     run = partial(jobs.convert, path, out, format="fengshen", workers=1)
-    return run, partial(Collection.at, out)
+    return run, partial(ShardCollection.at, out)
 
 
 @job
 def merge_datasets(folder, out):
     run = partial(jobs.merge_datasets, shards(folder), out / "all", workers=1)
-    return run, partial(Collection.at, out / "all")
+    return run, partial(ShardCollection.at, out / "all")
 
 
 @job
@@ -79,7 +79,7 @@ def preprocess_data(folder, out):
     tokenizer = jobs.MegatronTokenizer(tokenizer_type="NullTokenizer", vocab_size=9)
     options = {"tokenizer": tokenizer, "megatron_version": "0.16", "partitions": 2, "workers": 1}
     run = partial(jobs.preprocess_data, path, out / "x", **options)
-    return run, partial(Collection.at, out / "x_text_document")
+    return run, partial(ShardCollection.at, out / "x_text_document")
 
 
 @job

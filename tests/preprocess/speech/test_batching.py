@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dprep.formats.speech.catalog import Settings
+from dprep.formats.speech.catalog import SetSettings
 from dprep.preprocess.speech.batching import Batcher, bucket_edges, shared_cuts
 from dprep.preprocess.speech.blend import filter_cuts
 
@@ -11,8 +11,8 @@ NOTHING = np.empty(0, np.int64)
 
 
 def make_settings(**given):
-    unset = dict.fromkeys(Settings.__struct_fields__)
-    return Settings(**unset | {"shuffle": False, "num_buckets": 1} | given)
+    unset = dict.fromkeys(SetSettings.__struct_fields__)
+    return SetSettings(**unset | {"shuffle": False, "num_buckets": 1} | given)
 
 
 @settings(max_examples=100)

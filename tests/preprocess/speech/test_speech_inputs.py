@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from dprep.cli import speech
 from dprep.formats.errors import InputError
-from dprep.formats.speech.manifests import Manifest
+from dprep.formats.speech.manifests import SpeechManifest
 from dprep.preprocess import build_speech
 from tests.speech_support import (
     flat,
@@ -146,11 +146,11 @@ def test_an_array_is_read_across_blocks_and_its_mistakes_are_placed(tmp_path):
     items = [{"text": "é" * (n % 700), "n": n * 1e9} for n in range(2000)]
     text = json.dumps(items, indent=0, ensure_ascii=False)
     path = str(write(tmp_path / "m.json", text))
-    assert [*Manifest(path).entries()] == [*enumerate(items, 1)]
+    assert [*SpeechManifest(path).entries()] == [*enumerate(items, 1)]
     for bad, message in [(b"}, x", "invalid JSON at 'x'"), (b"\xe9}]", "not UTF-8")]:
         write(tmp_path / "m.json", text.encode().removesuffix(b"}\n]") + bad)
         with pytest.raises(InputError, match=f"line 8001: {message}"):
-            [*Manifest(path).entries()]
+            [*SpeechManifest(path).entries()]
 
 
 def test_a_cut_archive_and_the_wrong_kind_of_manifest_are_named(tmp_path):

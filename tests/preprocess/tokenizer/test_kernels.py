@@ -21,7 +21,7 @@ from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon
 from dprep.preprocess.tokenizer.kernels.spans import Spans
 from dprep.preprocess.tokenizer.kernels.splits import Gpt2Splitter, RunSplitter
 from dprep.preprocess.tokenizer.load import from_json
-from dprep.preprocess.tokenizer.structure import Structure, Unproven
+from dprep.preprocess.tokenizer.structure import NoFastEngine, Structure
 from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
 
 BERT = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
@@ -158,7 +158,7 @@ def test_random_tokenizers():
         reference.encode_special_tokens = as_text = rng.random() < 0.3
         try:
             ours = pipeline.Pipeline(model, Structure.of(model.content), not as_text)
-        except Unproven:
+        except NoFastEngine:
             continue
         admitted += 1
         pieces = [*LETTERS, *ADDED, "<unk>"]

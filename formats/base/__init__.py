@@ -1,0 +1,1 @@
+"""Units, text, compression and compiled loops, for every other module."""

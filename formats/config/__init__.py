@@ -1,0 +1,1 @@
+"""YAML within limits, typed values that know their line, and cache keys."""

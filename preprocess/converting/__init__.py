@@ -1,1 +1,0 @@
-"""`dprep convert`: documents from shards or tokenized records, into any format."""

@@ -1,0 +1,88 @@
+"""`RandomState.shuffle`, with the same result and several times its speed.
+
+NumPy draws a number and swaps, and so waits for memory at every step. Drawing a batch first
+lets the swaps overlap.
+"""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.base.jit import compiled
+
+_WORDS, _TWIST = 624, 397
+_BATCH = 8 * _WORDS
+# NumPy is quicker on short arrays, and past 2^32 it draws in another way.
+_OUR_SIZES = range(1 << 14, (1 << 32) + 1)
+
+Words = npt.NDArray[np.uint32]
+
+
+def shuffle(array: npt.NDArray[Any], state: np.random.RandomState) -> None:
+    """Shuffle a one-dimensional array in place, and advance `state` as NumPy would."""
+    if len(array) not in _OUR_SIZES:
+        state.shuffle(array)
+        return
+    saved: Any = state.get_state()
+    name, key, position, has_gauss, gauss = saved
+    position = _shuffle(array.view(f"u{array.itemsize}"), key, position)
+    state.set_state((name, key, position, has_gauss, gauss))
+
+
+@compiled
+def _shuffle(array: npt.NDArray[Any], key: Words, position: int) -> int:
+    words = np.empty(_WORDS, np.uint32)
+    partners = np.empty(_BATCH + _WORDS, np.uint32)
+    _temper(key, words)
+    top = len(array) - 1
+    mask = 1
+    while mask < top:
+        mask = 2 * mask + 1
+    while top > 0:
+        drawn = 0
+        while drawn < _BATCH and drawn < top:
+            if position == _WORDS:
+                _twist(key)
+                _temper(key, words)
+                position = 0
+            if top - drawn <= mask // 2:
+                mask //= 2
+            # Within this many draws the mask cannot change, so the loop needs no branch.
+            run = min(_WORDS - position, top - drawn - mask // 2)
+            for word in words[position : position + run]:
+                partners[np.uint64(drawn)] = word & mask
+                drawn += (word & mask) <= top - drawn
+            position += run
+        for step in range(drawn):
+            here, there = np.uint64(top - step), partners[step]
+            array[here], array[there] = array[there], array[here]
+        top -= drawn
+    return position
+
+
+@compiled
+def _twist(key: Words) -> None:
+    """MT19937's next block of state."""
+    for at in range(_WORDS - _TWIST):
+        key[at] = _mix(key[at], key[at + 1], key[at + _TWIST])
+    for at in range(_TWIST - 1):
+        key[at + _WORDS - _TWIST] = _mix(
+            key[at + _WORDS - _TWIST], key[at + _WORDS - _TWIST + 1], key[at]
+        )
+    key[_WORDS - 1] = _mix(key[_WORDS - 1], key[0], key[_TWIST - 1])
+
+
+@compiled
+def _mix(word: int, following: int, far: int) -> int:
+    joined = (word & 0x80000000) | (following & 0x7FFFFFFF)
+    return far ^ (joined >> 1) ^ ((joined & 1) * 0x9908B0DF)
+
+
+@compiled
+def _temper(key: Words, words: Words) -> None:
+    for at in range(_WORDS):
+        word = key[at] ^ (key[at] >> 11)
+        word ^= (word << 7) & 0x9D2C5680
+        word ^= (word << 15) & 0xEFC60000
+        words[at] = word ^ (word >> 18)

@@ -1,0 +1,76 @@
+"""A batch of documents with all their tensors: what a feed gives and a target takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats.corpus.records import Reject
+from dprep.formats.tokens.store import Counts, Documents, Tokens
+
+DOCUMENT_BYTES = 64
+"""What a tensor's row takes in memory besides its values, while it is being sorted."""
+
+
+class EncodedChunk(NamedTuple):
+    """Lines count from 1 at the start of the chunk."""
+
+    lines: list[int]
+    """Of each document."""
+    span: int
+    rejects: list[Reject]
+
+
+class EncodedBlock(NamedTuple):
+    """What an encoder makes of some chunks of records."""
+
+    tensors: list[Documents]
+    chunks: list[EncodedChunk]
+    empty: int = 0
+    special_tokens: Mapping[str, int] = {}
+    left_out: Mapping[str, int] = {}
+    """For each thing that the output has no place for, how many records held it."""
+    doubled: Mapping[str, int] = {}
+    """How many texts already had the BOS, or the EOS, that was added."""
+
+
+class IdRange(Struct, frozen=True):
+    lowest: int
+    highest: int
+    why: str
+    cure: str
+
+    def first_outside(self, ids: Tokens) -> int | None:
+        if not len(ids):
+            return None
+        limits = np.iinfo(ids.dtype)
+        if (limits.min >= self.lowest or ids.min() >= self.lowest) and (
+            limits.max <= self.highest or ids.max() <= self.highest
+        ):
+            return None
+        wide = ids.astype(np.int64)
+        return int(np.argmax((wide < self.lowest) | (wide > self.highest)))
+
+    def problem(self, token_id: int) -> str:
+        return f"the id {token_id:,} does not fit: {self.why}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    tensors: Sequence[Documents]
+    """The first is the tokens."""
+    places: Counts
+    """Where each document came from, as `Provenance.places` gives it."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @property
+    def size(self) -> int:
+        return sum(
+            t.tokens.size * (t.tokens.itemsize + (t.loss_mask is not None))
+            + DOCUMENT_BYTES * len(t.sequence_lengths)
+            for t in self.tensors
+        ) + DOCUMENT_BYTES * len(self)

@@ -1,0 +1,142 @@
+"""Records to framed documents: the work that one thread does on one block."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain, compress, islice
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats.corpus.records import Records
+from dprep.formats.errors import InputError
+from dprep.formats.tokens.store import Counts, Documents, offsets_of
+from dprep.preprocess.shards.rows import EncodedBlock, EncodedChunk
+from dprep.preprocess.tokenizer.chat.settings import ChatSettings
+from dprep.preprocess.tokenizer.engines import Encoded, choose_engine
+from dprep.preprocess.tokenizer.model import TokenizerModel
+
+
+class Framing(Struct, frozen=True):
+    before: tuple[int, ...] = ()
+    """Ids put before each sequence."""
+    after: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+    """Ids put after a document's last sequence."""
+    keep_empty: bool = False
+    """Megatron's rule: a text without tokens is still framed, and is still a document."""
+
+    @property
+    def bos_id(self) -> int | None:
+        return self.before[0] if self.before else None
+
+    @property
+    def eos_id(self) -> int | None:
+        return closing[-1] if (closing := self.after + self.end) else None
+
+
+class EncodeOptions(Struct, frozen=True, tag=True):
+    tokenizer: TokenizerModel
+    framing: Framing
+    dtype: str
+    parse_special: bool = True
+    fast: bool = True
+    chat: ChatSettings | None = None
+
+    @property
+    def cure(self) -> str:
+        """For when every record is rejected."""
+        return "" if self.chat else "Check --text-key. Or pass --input-format."
+
+
+class TextEncoder:
+    def __init__(self, options: EncodeOptions) -> None:
+        model = options.tokenizer
+        self.engine = choose_engine(model, parse_special=options.parse_special, fast=options.fast)
+        self._options = options
+        self._special_ids = np.array([id_ for _, id_ in model.special_tokens], np.uint32)
+
+    def encode(self, chunks: list[Records]) -> EncodedBlock:
+        """Several chunks share one call, since a call costs as much as a small file does."""
+        try:
+            return self._encode(chunks)
+        except InputError:
+            return self._encode([self._encodable(records) for records in chunks])
+
+    def _encode(self, chunks: list[Records]) -> EncodedBlock:
+        framing = self._options.framing
+        texts = list(chain.from_iterable(records.texts for records in chunks))
+        counts = np.array([n for records in chunks for n in records.text_counts()], np.int64)
+        encoded = self.engine.encode(texts)
+        documents = frame(encoded, counts, framing, self._options.dtype)
+        filled = documents.sequence_counts > 0
+        if not framing.keep_empty:
+            documents = replace(documents, sequence_counts=documents.sequence_counts[filled])
+        kept, flags = [], iter(filled.tolist())
+        for records in chunks:
+            with_tokens = list(compress(records.lines, islice(flags, len(records.lines))))
+            lines = records.lines if framing.keep_empty else with_tokens
+            kept.append(EncodedChunk(lines, records.span, records.rejects))
+        special = self._count_special(texts, encoded)
+        doubled = _doubled(encoded, framing) if special else {}
+        return EncodedBlock([documents], kept, int(np.sum(~filled)), special, doubled=doubled)
+
+    def _encodable(self, records: Records) -> Records:
+        kept = Records(records.span, rejects=list(records.rejects))
+        for line, text in records.values():
+            texts = [text] if isinstance(text, str) else text
+            try:
+                self.engine.encode(texts)
+                kept.add(line, text)
+            except InputError as error:
+                kept.reject(line, error, "\n".join(texts))
+        kept.rejects.sort()
+        return kept
+
+    def _count_special(self, texts: list[str], encoded: Encoded) -> Counter[str]:
+        if not len(self._special_ids):
+            return Counter()
+        suspects: Iterable[str] = texts
+        if self._options.parse_special:  # looking through ids is far quicker than through text
+            low, high = self._special_ids.min(), self._special_ids.max()
+            if low > encoded.ids.max(initial=0):
+                return Counter()
+            places = np.flatnonzero(encoded.ids - low <= high - low)
+            places = places[np.isin(encoded.ids[places], self._special_ids)]
+            numbers = np.searchsorted(offsets_of(encoded.lengths), places, "right") - 1
+            suspects = (texts[number] for number in set(numbers.tolist()))
+        find = self._options.tokenizer.special_pattern.findall
+        return Counter(token for text in suspects for token in find(text))
+
+
+def _doubled(encoded: Encoded, framing: Framing) -> Counter[str]:
+    offsets, filled = offsets_of(encoded.lengths), encoded.lengths > 0
+    firsts, lasts = encoded.ids[offsets[:-1][filled]], encoded.ids[offsets[1:][filled] - 1]
+    bos, eos = np.isin(firsts, framing.before), np.isin(lasts, framing.after + framing.end)
+    return +Counter(BOS=int(bos.sum()), EOS=int(eos.sum()))
+
+
+def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Documents:
+    """Add the framing ids. Document `d` owns `counts[d]` texts, and tokenless ones vanish."""
+    around = len(framing.before) + len(framing.after)
+    kept = encoded.lengths + (around if framing.keep_empty else 0) > 0
+    boundaries = offsets_of(kept)[offsets_of(counts)]
+    counts = np.diff(boundaries)
+    last_sequences = boundaries[1:][counts > 0] - 1
+
+    bare = encoded.lengths[kept]
+    lengths = bare + around
+    lengths[last_sequences] += len(framing.end)
+    offsets = offsets_of(lengths)
+    tokens = np.empty(offsets[-1], dtype)
+    is_text = np.ones(len(tokens), np.bool_)
+    for places, ids in (
+        (offsets[:-1], framing.before),
+        (offsets[:-1] + len(framing.before) + bare, framing.after),
+        (offsets[last_sequences + 1] - len(framing.end), framing.end),
+    ):
+        for shift, token_id in enumerate(ids):
+            tokens[places + shift] = token_id
+            is_text[places + shift] = False
+    tokens[is_text] = encoded.ids.astype(dtype)
+    return Documents(tokens, lengths, counts)

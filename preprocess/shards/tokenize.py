@@ -1,0 +1,183 @@
+"""`dprep tokenize`."""
+
+from collections.abc import Iterable
+from typing import Unpack
+
+import numpy as np
+
+from dprep.formats import storage
+from dprep.formats.base.units import parse_size
+from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
+from dprep.formats.errors import TokenizerError, UsageError, respelt
+from dprep.formats.manifest import Output
+from dprep.formats.tokens.catalog import loadable_name
+from dprep.formats.tokens.format import ShardLayout
+from dprep.formats.tokens.registry import FORMATS
+from dprep.preprocess.runner import rejects
+from dprep.preprocess.runner.choices import (
+    ChatTokenizer,
+    Dtype,
+    FormatName,
+    OnError,
+    PathLike,
+    RunFlags,
+    SpecialTokens,
+    as_paths,
+    check_choices,
+)
+from dprep.preprocess.runner.job import RunOptions
+from dprep.preprocess.runner.report import run_plan
+from dprep.preprocess.shards.encoders import loading_encoder
+from dprep.preprocess.shards.report import TokenizeReport
+from dprep.preprocess.shards.targets import ShardTarget, check_output
+from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
+from dprep.preprocess.shards.tokenize_plan import Tokenization
+from dprep.preprocess.tokenizer.chat.conversation import record_keys
+from dprep.preprocess.tokenizer.load import load_tokenizer
+from dprep.preprocess.tokenizer.model import TokenizerModel
+
+
+@respelt({"--tokenizer-name": "the tokenizer's name"})
+def tokenize(
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    tokenizer: PathLike,
+    text_key: str = "text",
+    input_format: InputFormat | None = None,
+    text_unit: TextUnit = "line",
+    limit: int | None = None,
+    max_record_size: int | str = "128MiB",
+    bos: bool | None = None,
+    eos: bool | None = None,
+    eos_token: str | None = None,
+    special_tokens: SpecialTokens | None = None,
+    chat: bool = False,
+    chat_template: PathLike | None = None,
+    chat_date: str | None = None,
+    chat_tokenizer: ChatTokenizer | None = None,
+    fast: bool = True,
+    format: FormatName = "megatron",
+    dtype: Dtype | None = None,
+    shard_size: int | str = "4GB",
+    on_error: OnError = "fail",
+    max_errors: int | None = None,
+    dry_run: bool = False,
+    **run_flags: Unpack[RunFlags],
+) -> TokenizeReport:
+    """Tokenize files, folders and globs into shards in `output`, or resume doing so.
+
+    The arguments are the flags of `dprep tokenize`; see docs/tokenize.md.
+    """
+    check_choices(tokenize, locals())
+    if limit is not None and limit < 1:
+        raise UsageError(f"--limit {limit}: expected 1 or more")
+    run = RunOptions.of(run_flags)
+    policy = rejects.RejectPolicy(on_error, max_errors)
+    shard_bytes = parse_size(shard_size, "--shard-size")
+    record_bytes = parse_size(max_record_size, "--max-record-size")
+    chat = chat or chat_template is not None
+    _check_chat_flags(chat, bos, eos, special_tokens, chat_date)
+    if chat_tokenizer and not chat:
+        raise UsageError("--chat-tokenizer needs --chat")
+    key = None if text_key == "text" else text_key
+    keys = record_keys(key) if chat else ()
+    reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
+    folder = Output(storage.absolute(output))
+    options: dict[str, object]
+
+    model = load_tokenizer(tokenizer, to_encode=fast and run.engine == "local")
+    if chat:
+        from dprep.preprocess.tokenizer.chat import prepare  # Jinja is slow to import
+
+        framing, hints = Framing(), {"tokenizer": prepare.why_ids_differ(model)}
+        model, settings, warnings = prepare.prepare_chat(
+            model,
+            chat_template,
+            eos_token=eos_token,
+            date=chat_date,
+            key=key,
+            ids_of=chat_tokenizer,
+        )
+        options = {"chat": True, "chat_template": settings.checksum, "chat_date": settings.date}
+    else:
+        framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
+        settings, warnings, hints, options = None, [], {}, {}
+    # sentencepiece itself never parses special tokens, and its ids are the ones promised.
+    special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
+    id_type, name = _dtype(model, format, dtype), loadable_name(model.name)
+    encoding = EncodeOptions(model, framing, id_type, special_tokens == "parse", fast, settings)
+    target = ShardTarget(ShardLayout(format, id_type, chat, name))
+    if run.engine == "local":
+        loading_encoder(encoding)  # while the inputs are looked over
+
+    work = Tokenization(
+        "tokenize",
+        folder,
+        reading,
+        (),
+        encoding,
+        target,
+        policy,
+        as_paths(inputs),
+        shard_bytes,
+        limit,
+    )
+    work.warnings += [*warnings, *check_output(folder, target)]
+    if bos is None and framing.before and target.format.bos_warning:
+        work.warnings.append(target.format.bos_warning)
+    options |= {"text_key": text_key, "input_format": input_format, "text_unit": text_unit}
+    options |= {"limit": limit, "bos": framing.before, "eos": framing.end, "format": format}
+    options |= {"shard_size": shard_bytes}
+    options |= {"tokenizer_name": name} if target.format.names_tokenizer else {}
+    plan = work.plan(folder.folder, [work.stage(work.tasks())], options, hints=hints)
+    return work.report(run_plan(plan, run, dry_run=dry_run))
+
+
+def _check_chat_flags(
+    chat: bool, bos: bool | None, eos: bool | None, special: SpecialTokens | None, date: str | None
+) -> None:
+    if date is not None and not chat:
+        raise UsageError("--chat-date needs --chat")
+    given = {"--bos": bos, "--eos": eos, "--special-tokens text": special == "text"}
+    if chat and (flags := [flag for flag, is_given in given.items() if is_given]):
+        raise UsageError(
+            f"{flags[0]} contradicts --chat, where the template alone places special tokens",
+            "Leave it out.",
+        )
+
+
+def _bos_ids(model: TokenizerModel, wanted: bool | None) -> tuple[int, ...]:
+    if wanted is False:
+        return ()
+    if model.added_before or wanted is None:
+        return model.added_before
+    if model.bos_id is None:
+        raise TokenizerError(f"the tokenizer {model.name} has no BOS token", "Leave out --bos.")
+    return (model.bos_id,)
+
+
+def _eos_ids(model: TokenizerModel, wanted: bool, token: str | None) -> tuple[int, ...]:
+    if not wanted:
+        if token is not None:
+            raise UsageError("--eos-token contradicts --no-eos", "Leave out one of them.")
+        return ()
+    if (eos_id := model.eos_id if token is None else model.token_id(token)) is not None:
+        return (eos_id,)
+    problem = "does not say which token is its EOS" if token is None else f"has no token {token!r}"
+    special = ", ".join(text for text, _ in model.special_tokens[:12])
+    raise TokenizerError(
+        f"the tokenizer {model.name} {problem}",
+        "Name one with --eos-token, or pass --no-eos."
+        + (f" Its special tokens include: {special}" if special else ""),
+    )
+
+
+def _dtype(model: TokenizerModel, format: FormatName, wanted: Dtype | None) -> str:
+    highest = model.vocab_size - 1
+    if highest > np.iinfo(dtype := FORMATS[format].choose_dtype(highest, wanted)).max:
+        raise TokenizerError(
+            f"--dtype {dtype} is too narrow: {model.name} has ids up to {highest:,}",
+            "Leave out --dtype, or choose a wider one.",
+        )
+    return dtype
