@@ -155,7 +155,8 @@ def name_documents(
         by_shard[source, shard].append(document - firsts[source][shard])
     named = {}
     for (source, number), own in by_shard.items():
-        prefix, job, *_ = run.sources[source].shards[number]
+        stored = run.sources[source].shards[number]
+        prefix, job = stored.prefix, stored.provenance
         found: dict[int, Origin | None] = job.origins_of(prefix, own) if job else dict.fromkeys(own)
         for within, origin in found.items():
             named[source, firsts[source][number] + within] = NamedDocument(

@@ -24,10 +24,11 @@ Shown: TypeAlias = kinds.Report | StepsReport | SpeechStepsReport | FindReport |
 _DOCTYPE = "<!DOCTYPE html>\n"
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta name="generator" content="dprep page 1"><meta http-equiv="Content-Security-Policy" '
+    '<meta name="generator" content="dprep page 2"><meta http-equiv="Content-Security-Policy" '
     """content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 _GENERATOR = b'<meta name="generator" content="dprep page '
+_END = b"</html>"
 _FINDINGS_SHOWN = 200
 _CHARTED = 50
 """Of the things in a folder."""
@@ -48,27 +49,44 @@ def write_page(
         charted = [each for each in _leaves(report) if _has_charts(each)][:_CHARTED]
         sections += [_section(each, each.path, global_batch_size) for each in charted]
     head = tag("head", None, _HEAD, tag("title", None, title), tag("style", None, Html(STYLE)))
-    page = _DOCTYPE + tag("html", None, head, tag("body", None, sections), lang="en")
+    markup = _DOCTYPE + tag("html", None, head, tag("body", None, sections), lang="en")
+    page = markup.encode(errors="backslashreplace")
     storage.make_folder(folder := os.path.dirname(place))
     staged = storage.StagedFile(place, folder)
     try:
-        staged.write(page.encode(errors="backslashreplace"))
+        staged.write(page + _checksum_comment(page))
         staged.commit()
     finally:
         staged.discard()
 
 
 def page_path(file: str | os.PathLike[str], inspected: str) -> str:
-    """A page replaces only an empty file or another of dprep's pages, and never what it shows."""
-    found = storage.stat(place := storage.absolute(file))
-    if found and storage.real_path(place) == storage.real_path(storage.absolute(inspected)):
+    """A page replaces only an empty file, or a page that is still as dprep wrote it."""
+    if not (found := storage.stat(place := storage.absolute(file))):
+        return place
+    if storage.real_path(place) == storage.real_path(storage.absolute(inspected)):
         raise UsageError(f"--html {file} is the file that is inspected", "Name a new file.")
-    is_file = found and found.kind == "file"
-    if found and not (is_file and (not found.size or _GENERATOR in storage.read(place, 0, KIB))):
+    if found.kind != "file" or (found.size and _GENERATOR not in storage.read(place, 0, KIB)):
         raise UsageError(
             f"--html {file} exists, and is not a page that dprep wrote", "Name a new file."
         )
+    if found.size and not _is_unchanged(storage.read(place)):
+        raise UsageError(
+            f"--html {file} has been changed since dprep wrote it", "Name a new file, or delete it."
+        )
     return place
+
+
+def _checksum_comment(page: bytes) -> bytes:
+    return f"<!-- xxh3_128 {storage.checksum_of(page)} -->".encode()
+
+
+def _is_unchanged(content: bytes) -> bool:
+    """A page of version 1 has no checksum, so only a change to its end can be seen."""
+    page, end, rest = content.partition(_END)
+    if _GENERATOR + b'1"' in page[:KIB]:
+        return bool(end) and not rest
+    return rest == _checksum_comment(page + end)
 
 
 def _section(report: Shown, title: str, batch: int | None, findings: Html | None = None) -> Html:

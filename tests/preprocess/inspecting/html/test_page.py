@@ -209,3 +209,34 @@ def test_a_page_replaces_only_a_page(tmp_path, dprep):
     assert shard.read_bytes() == before
     for _ in range(2):
         assert dprep("inspect", shard, "--html", tmp_path / "report", "--json").json["tokens"] == 3
+
+
+def without_checksum(page):
+    """As format version 1 wrote it."""
+    return page[: page.rindex("<!--")].replace("dprep page 2", "dprep page 1")
+
+
+EDITS = {
+    "notes appended": lambda page: page + "\nMy notes\n",
+    "notes inside": lambda page: page.replace("</body>", "<p>My notes</p></body>"),
+    "checksum cut off": lambda page: page[: page.rindex("<!--")],
+    "notes appended to version 1": lambda page: without_checksum(page) + "My notes",
+    "markup appended to version 1": lambda page: without_checksum(page) + "<html>Notes</html>",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_page_that_was_edited_is_kept(tmp_path, dprep, edit):
+    shards, path = numbered_source(tmp_path / "shards", [3]), tmp_path / "page.html"
+    dprep("inspect", shards, "--html", path)
+    path.write_text(edited := EDITS[edit](path.read_text()))
+    ran = dprep("inspect", shards, "--html", path)
+    assert (ran.code, path.read_text()) == (2, edited)
+    assert "page.html has been changed since dprep wrote it" in ran.err
+
+
+def test_a_page_of_version_1_is_replaced(tmp_path, dprep):
+    shards, path = numbered_source(tmp_path / "shards", [3]), tmp_path / "page.html"
+    dprep("inspect", shards, "--html", path)
+    path.write_text(without_checksum(page := path.read_text()))
+    assert (dprep("inspect", shards, "--html", path).code, path.read_text()) == (0, page)
