@@ -70,13 +70,13 @@ def _between(word: Word, low: int, high: int) -> Word:
 def _number(digits: Word, are_digits: Word, width: int, base: int) -> int:
     """Shift out the bytes past `width`, then join the digits in pairs, three times."""
     half = Word(32 - 4 * min(width, 8))  # one shift by 64 would be undefined
-    strays = (_HIGH_BITS & ~are_digits) << half << half
+    not_digits = (_HIGH_BITS & ~are_digits) << half << half
     digits = digits << half << half
     digits = (digits * Word(base) + (digits >> Word(8))) & _EVEN_BYTES
     digits = (digits * Word(base * base) + (digits >> Word(16))) & _EVEN_PAIRS
     digits = (digits * Word(base * base * base * base) + (digits >> Word(32))) & _LOW_HALF
     value: Any = np.int64(digits)
-    return NOT_PLAIN if (strays != Word(0)) | (width > 8) else int(value)
+    return NOT_PLAIN if (not_digits != Word(0)) | (width > 8) else int(value)
 
 
 def _load_as(kind: Any, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
