@@ -191,6 +191,7 @@ class ShardFinder:
             found = sorted({*files, *inside}, key=natural_key)
         if not found and not storage.stat(place):
             stems = registry.prefixes_of(storage.glob(f"{place}_*.npy"))
+            stems = [stem for stem in stems if registry.format_of(stem).has_tensors]
             if stems := [stem for stem in stems if stem.startswith(f"{place}_")]:
                 raise other_tensors(place, stems, self._tensor)
         if not found:
@@ -267,13 +268,15 @@ class ShardCollection:
 
     def recorded_files(self) -> dict[str, OutputFile]:
         """The manifests' entries: all of a whole job's, or else those of the shards named."""
-        return {
-            path: file
-            for job in self.jobs
-            for whole in [job.shards.keys() <= self.shards.keys()]
-            for path, file in job.files.items()
-            if whole or path in self.shards or os.path.splitext(path)[0] in self.shards
-        }
+        recorded = {}
+        for job in self.jobs:
+            named = job.shards.keys() & self.shards.keys()
+            whole = len(named) == len(job.shards)
+            own = {p for prefix in named for p in job.format.outputs(prefix, masked=False)}
+            for path, file in job.files.items():
+                if whole or path in own or os.path.splitext(path)[0] in named:
+                    recorded[path] = file
+        return recorded
 
     def open(self, prefix: str) -> TokenStore:
         return job.open(prefix) if (job := self.shards[prefix]) else registry.open_store(prefix)

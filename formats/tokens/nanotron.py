@@ -9,36 +9,18 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.base.text import decode_text
 from dprep.formats.errors import OutputError
-from dprep.formats.findings import Finding, Rule
-from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.findings import Finding
+from dprep.formats.tokens.ends import END, EndsStore
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
-from dprep.formats.tokens.offsets import OrderCheck
-from dprep.formats.tokens.store import (
-    COPY_AGAIN,
-    ENTRIES,
-    MASK_SUFFIX,
-    Counts,
-    Documents,
-    FileMaker,
-    Lookup,
-    TokenStore,
-    mask_of,
-)
+from dprep.formats.tokens.store import COPY_AGAIN, MASK_SUFFIX, Documents, FileMaker, mask_of
 
 EXTENSION = ".ds"
 SUFFIXES = "", ".index"
 METADATA_SUFFIX = ".metadata"
 
-_END = np.dtype("<i8")
-_WIDTHS = 2, 4
 _MAX_METADATA = 8192
 _METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])(?:\n(?P<tokens>\d{1,19}))?")
 _UNKNOWN = "Unknown Tokenizer"
-_FALLING = Rule(
-    "offsets",
-    "document",
-    "document ends must not fall, but document {position} runs from token {expected} to {found}",
-)
 
 
 class NanotronWriter:
@@ -54,7 +36,7 @@ class NanotronWriter:
 
     def append(self, batch: Documents) -> None:
         self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
-        self._index.write((self.tokens + batch.offsets()[1:]).astype(_END))
+        self._index.write((self.tokens + batch.offsets()[1:]).astype(END))
         if self._mask:
             self._mask.write(mask_of(batch))
         self.documents = self.sequences = self.documents + len(batch)
@@ -75,55 +57,27 @@ def _readable(tokens: int) -> str:
     return f"{value:.{decimals}f} {['', *'kMGTPE'][power]}T"
 
 
-class NanotronStore(TokenStore):
+class NanotronStore(EndsStore):
     kind = "nanotron"
 
     def __init__(self, prefix: str) -> None:
         self.data_path, self.index_path = (prefix + suffix for suffix in SUFFIXES)
-        self._metadata_path = prefix + METADATA_SUFFIX
+        self._ends_path, self._metadata_path = self.index_path, prefix + METADATA_SUFFIX
         size, index_size = self._size_of(self.data_path), self._size_of(self.index_path)
-        if index_size % _END.itemsize:
+        if index_size % END.itemsize:
             problem = f"its size is {index_size:,} bytes, not a multiple of 8"
             raise self._damaged("size", problem, found=index_size)
-        self.documents = self.sequences = index_size // _END.itemsize
-        self.tokens = int(self._ends(self.documents, self.documents)[0])
+        self._set_counts(index_size // END.itemsize)
         self.tokenizer_name, width, self._stated_tokens = self._read_metadata()
-        widths = [width] if width else _WIDTHS
-        if not (fitting := [width for width in widths if width * self.tokens == size]):
-            expected = " or ".join(f"{width * self.tokens:,}" for width in widths)
-            raise self._wrong_data_size(size, widths[0] * self.tokens, COPY_AGAIN, expected)
-        self.dtype = np.dtype(f"<u{fitting[0]}")
+        self._set_dtype(size, width)
         self._find_byte_mask(prefix + MASK_SUFFIX)
 
-    def offsets(self, first: int, last: int) -> Counts:
-        return self._ordered(self._ends(first, last))
-
-    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
-        ends = files.values(self.index_path, 0, self.documents, _END)
-        return Lookup(
-            files.values(self.data_path, 0, self.tokens, self.dtype),
-            self.dtype,
-            lambda unit: (ends[unit - 1] if unit else 0, ends[unit]),
-            lambda unit: (unit, ends[unit - 1] if unit else 0),
-            self._mask_lookup(files),
-        )
-
     def index_findings(self) -> Iterator[Finding]:
-        order = OrderCheck(self.index_path, _FALLING)
-        for first in range(0, self.documents, ENTRIES):
-            ends = self._ends(first, min(first + ENTRIES, self.documents))
-            order.check(first, ends[:-1], ends[1:])
-        yield from order
+        yield from super().index_findings()
         if (stated := self._stated_tokens) not in (None, self.tokens):
             problem = f"it gives {stated:,} tokens, but the index has {self.tokens:,}"
             path = self._metadata_path
             yield Finding.of("metadata", path, problem, found=stated, expected=self.tokens)
-
-    def _ends(self, first: int, last: int) -> Counts:
-        """The file lacks the 0 at which the first document starts."""
-        ends = np.zeros(last - first + 1, _END)
-        storage.read_into(self.index_path, max(0, first - 1) * 8, ends[first == 0 :])
-        return ends
 
     def _read_metadata(self) -> tuple[str | None, int | None, int | None]:
         """The tokenizer, the bytes in a token and the tokens, where there is such a file."""
