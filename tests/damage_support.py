@@ -11,7 +11,7 @@ from dprep.preprocess import build_blend, build_speech, convert_criteo, tokenize
 from tests.criteo_support import MULTI_HOT_SIZES, TABLE_SIZES, write_days
 from tests.speech_support import speech_config, stated
 from tests.support import blend_config, jsonl, megatron_shard, megatrons_datasets, prose, write
-from tests.token_support import datatrove_shard, fengshen_shard
+from tests.token_support import datatrove_shard, dolma_shard, fengshen_shard
 
 VOCABULARY, EOS = 1000, 999
 
@@ -48,10 +48,16 @@ def write_shard(kind, folder, documents):
             datatrove_shard(folder / "s.ds", documents, width=4)
         case "fengshen":
             fengshen_shard(folder / "s", input_ids=documents, labels=documents)
+        case "npy":
+            dolma_shard(folder / "s", documents, "uint32")
     return folder
 
 
-SHARDS = "megatron", "sentences", "multimodal", "fairseq", "fairseq-lazy", "nanotron", "fengshen"
+BINARY_INDEX = (
+    *("megatron", "sentences", "multimodal", "fairseq", "fairseq-lazy"),
+    *("nanotron", "fengshen"),
+)
+SHARDS = *BINARY_INDEX, "npy"
 BLENDS = {
     "blend": {},
     "packed": {"packing": "best-fit"},

@@ -1,4 +1,7 @@
-"""Shards as nanotron's and Fengshen's own tools write and read them."""
+"""Shards as nanotron's, Fengshen's and OLMo's own tools write and read them."""
+
+import csv
+import gzip
 
 import numpy as np
 
@@ -18,6 +21,17 @@ def datatrove_shard(path, documents, width=2, tokenizer="someone/tokenizer", mas
         file.write(ids, masks and masks[number])
     file.close()
     return path
+
+
+def dolma_shard(prefix, documents, dtype="uint16"):
+    """As dolma's MemmapWriter makes one: `csv.writer` ends lines with CRLF and quotes the ids."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    np.array([token for ids in documents for token in ids], dtype).tofile(f"{prefix}.npy")
+    with gzip.open(f"{prefix}.csv.gz", "wt", compresslevel=1, newline="") as file:
+        writer, end = csv.writer(file), 0
+        for line, ids in enumerate(documents, 1):
+            writer.writerow([end, end := end + len(ids), f'é,"{line}"', "in/a.json.gz", line])
+    return prefix
 
 
 def fengshen_shard(prefix, **tensors):

@@ -2,5 +2,5 @@
 
 from typing import Literal
 
-FormatName = Literal["megatron", "nanotron", "fengshen"]
+FormatName = Literal["megatron", "nanotron", "fengshen", "npy"]
 """Each is a module here that has a `FORMAT`. The first is the default."""

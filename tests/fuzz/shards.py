@@ -1,5 +1,6 @@
 """The indices and sidecars of every token format, and `.npy` headers."""
 
+import gzip
 import io
 import struct
 
@@ -76,6 +77,23 @@ def fengshen_indices():
 def fengshen(data):
     saved(bytes(64), "p_input_ids.bin")
     read_all(registry.open_store(saved(data, "p_input_ids.npy").removesuffix(".npy")))
+
+
+CSVS = b"0,3\n3,3\n3,8\n", b'0,3,"a,b",in.gz,1\r\n3,8,c,in.gz,2\r\n'
+
+
+@target(lambda: CSVS, words=[",", "\n", "\r", "-1", "4", "9" * 18, "9" * 20], max_size=256)
+def npy_csv(text):
+    saved(gzip.compress(text, mtime=0), "o.csv.gz")
+    read_all(registry.open_store(saved(bytes(16), "o.npy").removesuffix(".npy")))
+
+
+@target(lambda: [longs(ENDS[1:])], words=EXTREMES, max_size=256)
+def npy_ends(data):
+    """The footer always fits, or the file would be ignored."""
+    saved(csv := gzip.compress(CSVS[0], mtime=0), "e.csv.gz")
+    saved(data + b"DPREPEND" + struct.pack("<II", 1, 2) + csv[-8:], "e.ends")
+    read_all(registry.open_store(saved(bytes(16), "e.npy").removesuffix(".npy")))
 
 
 def headers():

@@ -1,4 +1,4 @@
-"""What holds for all three token formats, and the bytes of nanotron's and Fengshen's."""
+"""What holds for all token formats, and the bytes of nanotron's and Fengshen's."""
 
 import tempfile
 from pathlib import Path
@@ -28,7 +28,7 @@ from tests.support import (
 )
 from tests.token_support import datatrove_shard, fengshen_rows, fengshen_shard
 
-FORMATS = ["megatron", "nanotron", "fengshen"]
+FORMATS = ["megatron", "nanotron", "fengshen", "npy"]
 ROWS = [[1, 2, 0], [3, 4, 5, 6, 7, 0], [], [8, 9, 0]]
 
 
@@ -178,7 +178,9 @@ def test_inspect_knows_every_format(tmp_path, dprep, format):
     assert (shown["text"], shown["line"]) == (texts[41] + "<eos>", 42)
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("nanotron", "int64"), ("fengshen", "uint16")])
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("nanotron", "int64"), ("fengshen", "uint16"), ("npy", "int32")]
+)
 def test_a_dtype_that_the_trainer_would_misread_is_refused(tmp_path, dprep, format, dtype):
     flags = "--tokenizer=bytes", f"--format={format}", f"--dtype={dtype}"
     ran = dprep("tokenize", write(tmp_path / "in.txt", "a\n"), "-o", tmp_path / "out", *flags)
@@ -228,6 +230,9 @@ def halve(path):
         ("nanotron", lambda p: Path(f"{p}.metadata").write_text("a|3\n12"), "expected TOKENIZER"),
         ("nanotron", lambda p: halve(f"{p}.loss"), "one for each of the 12 tokens"),
         ("megatron", lambda p: halve(f"{p}.loss"), "one for each of the 12 tokens"),
+        ("npy", lambda p: halve(f"{p}.loss"), "one for each of the 12 tokens"),
+        ("npy", lambda p: halve(f"{p}.npy"), "its size is 24 bytes, but its index describes 48"),
+        ("npy", lambda p: patch(f"{p}.ends", 0, 10), "ends at token 10, but the csv gives 3"),
         ("fengshen", lambda p: np.zeros(12, "u2").tofile(f"{p}.bin"), "write them as int64"),
         ("fengshen", lambda p: patch(f"{p}.npy", 128 + 16, 4), "row 1 must run on from 3"),
         ("fengshen", lambda p: np.save(f"{p}.npy", np.zeros(4)), r"of shape \(rows, 2\)"),

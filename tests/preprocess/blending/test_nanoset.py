@@ -15,7 +15,7 @@ from tests.support import (
     numbered_source,
     recorded_nanoset_config,
 )
-from tests.token_support import datatrove_shard, fengshen_shard
+from tests.token_support import datatrove_shard, dolma_shard, fengshen_shard
 
 ORDERS = nanotron_2024()["orders"]
 MEGATRON = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
@@ -36,7 +36,7 @@ def test_the_samples_and_their_order_are_nanosets(tmp_path, name):
     assert inspect(config, verify=True).verify.ok
 
 
-@pytest.mark.parametrize("format", ["nanotron", "fengshen"])
+@pytest.mark.parametrize("format", ["nanotron", "fengshen", "npy"])
 def test_the_other_formats_give_the_same(tmp_path, format):
     config = recorded_nanoset_config(tmp_path, recorded := ORDERS["no weights"])
     for index in list(tmp_path.glob("*/*.idx")):
@@ -45,6 +45,8 @@ def test_the_other_formats_give_the_same(tmp_path, format):
         index.unlink(), index.with_suffix(".bin").unlink()
         if format == "nanotron":
             datatrove_shard(index.with_suffix(".ds"), documents)
+        elif format == "npy":
+            dolma_shard(index.with_suffix(""), documents)
         else:
             fengshen_shard(index.with_suffix(""), input_ids=documents)
     index = BlendDataset(build_blend(config).path).index

@@ -15,7 +15,7 @@ from dprep.loaders import BlendDataset
 from dprep.preprocess import build_blend, diff_blends, inspect, plan_blend
 from dprep.preprocess.blending.best_fit import pack
 from tests.support import blend_config, megatron_shard, numbered_source, write
-from tests.token_support import datatrove_shard, fengshen_shard
+from tests.token_support import datatrove_shard, dolma_shard, fengshen_shard
 
 MEGATRON = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
 
@@ -118,11 +118,14 @@ def masked_source(folder, format, trained=lambda token: token % 3 != 0):
         datatrove_shard(
             folder / "x.ds", documents, masks=[np.array(m, np.uint8).tolist() for m in masks]
         )
+    elif format == "npy":
+        dolma_shard(folder / "x", documents)
+        write(folder / "x.loss", bytes(flag for mask in masks for flag in mask))
     else:
         fengshen_shard(folder / "x", input_ids=documents, loss_mask=masks)
 
 
-@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen"])
+@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen", "npy"])
 @pytest.mark.parametrize("kind", [{}, {"packing": "best-fit"}, {"order": "nanoset"}])
 def test_loss_masks_reach_the_items(tmp_path, format, kind):
     masked_source(tmp_path / "chat", format)
@@ -161,7 +164,7 @@ def test_a_diff_sees_masks_and_not_formats(tmp_path):
 
 
 @pytest.mark.parametrize("steered", [{}, {"phases": [{"weights": {"a": 1}}]}])
-@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen"])
+@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen", "npy"])
 def test_megatron_is_refused_masks_and_other_formats(tmp_path, format, steered):
     masked_source(tmp_path / "a", format)
     for path in tmp_path.glob("a/*loss*") if format != "megatron" else ():

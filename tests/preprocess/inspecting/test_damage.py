@@ -9,6 +9,7 @@ import pytest
 from dprep.preprocess import convert, inspect, inspect_document
 from dprep.preprocess.inspecting import orders, permutations
 from tests.damage_support import (
+    BINARY_INDEX,
     BLENDS,
     EOS,
     SHARDS,
@@ -31,6 +32,7 @@ FILES = {
     "fairseq-lazy": ("s.bin", "s.idx", 48 + 8 * 41 + 8),
     "nanotron": ("s.ds", "s.ds.index", 8),
     "fengshen": ("s_input_ids.bin", "s_input_ids.npy", 128 + 24),
+    "npy": ("s.npy", "s.csv.gz", None),
 }
 
 
@@ -64,7 +66,7 @@ def test_a_sound_specimen_has_no_findings_or_warnings(specimen, kind):
 
 
 @pytest.mark.parametrize("change", [-8, 8])
-@pytest.mark.parametrize("kind", SHARDS)
+@pytest.mark.parametrize("kind", BINARY_INDEX)
 def test_sizes_against_the_index(specimen, kind, change):
     folder = specimen(kind)
     data, index = (folder / name for name in FILES[kind][:2])
@@ -79,7 +81,7 @@ def test_sizes_against_the_index(specimen, kind, change):
 
 
 @pytest.mark.parametrize(("rule", "shift"), [("wrapped-offsets", 1 << 32), ("offsets", 1 << 20)])
-@pytest.mark.parametrize("kind", SHARDS)
+@pytest.mark.parametrize("kind", BINARY_INDEX)
 def test_wrapped_or_unordered_offsets(specimen, kind, rule, shift):
     folder = specimen(kind)
     index, at = folder / FILES[kind][1], FILES[kind][2]
@@ -100,7 +102,7 @@ def test_every_id_beyond_the_vocabulary(tmp_path, kind):
     assert f"Also at token {LENGTHS[0] + 1} (70000)" in finding.message
 
 
-@pytest.mark.parametrize("kind", ["megatron", "nanotron"])
+@pytest.mark.parametrize("kind", ["megatron", "nanotron", "npy"])
 def test_a_loss_mask_of_other_values(specimen, kind):
     folder = specimen(kind)
     mask = folder / ("s.ds.loss" if kind == "nanotron" else "s.loss")
@@ -115,7 +117,9 @@ def test_fengshens_other_tensors(specimen):
     assert the_finding(folder, "offsets", folder / "s_labels.npy").position == 3
 
 
-@pytest.mark.parametrize("kind", ["ours", "nanotron", "fengshen", "criteo", "speech", *BLENDS])
+@pytest.mark.parametrize(
+    "kind", ["ours", "nanotron", "fengshen", "npy", "criteo", "speech", *BLENDS]
+)
 def test_every_recorded_file_has_its_checksum_and_size(specimen, tmp_path, kind):
     folder = specimen("ours" if kind in SHARDS else kind)
     if kind in SHARDS:

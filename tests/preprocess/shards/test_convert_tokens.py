@@ -15,7 +15,7 @@ from dprep.preprocess import convert, inspect, inspect_document, tokenize
 from tests.support import GPT2, jsonl, megatron_shard, prose, read_ids, visible_files, write
 from tests.token_support import datatrove_shard, fengshen_rows, fengshen_shard
 
-FORMATS = ["megatron", "nanotron", "fengshen"]
+FORMATS = ["megatron", "nanotron", "fengshen", "npy"]
 ROWS = [[1, 2, 0], [3, 4, 5, 6, 7, 0], [8, 9, 0]]
 
 

@@ -48,7 +48,7 @@ def texts(report):
     return [document.text for document in documents(report)]
 
 
-@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen"])
+@pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen", "npy"])
 def test_shards_hold_the_ids_and_masks_of_transformers(run, format):
     records = list(chat.conversations(12, tools=True))
     report = run(records, format=format, shard_size="2KB", workers=1)
