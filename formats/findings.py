@@ -10,7 +10,7 @@ from msgspec import Struct
 from dprep.formats.errors import DamagedError, DprepError
 
 PLACES_KEPT = 20
-"""For each rule that a file breaks. The rest are counted."""
+"""How many places a finding lists. The rest are only counted."""
 
 _FILES_SHOWN = 5
 
@@ -18,14 +18,14 @@ Severity = Literal["error", "warning"]
 Value = int | str | None
 
 
-class Place(Struct, frozen=True):
+class Location(Struct, frozen=True):
     position: int
     """In the finding's unit. Lines and rows of text count from 1, and all else from 0."""
     found: Value = None
     expected: Value = None
     column: int | None = None
     file: str | None = None
-    """If the finding spans several."""
+    """Set only if the finding spans several files."""
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -34,14 +34,14 @@ class Finding(Struct, frozen=True, kw_only=True):
     rule: str
     file: str
     message: str
-    """All of it in words, starting with the file."""
+    """The whole finding in words, starting with the file."""
     severity: Severity = "error"
     count: int = 1
     unit: str | None = None
     position: int | None = None
     found: Value = None
     expected: Value = None
-    places: list[Place] = []
+    places: list[Location] = []
 
     @classmethod
     def of(cls, rule: str, file: str, problem: str, **facts: Any) -> "Finding":
@@ -55,7 +55,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def behind(cls, error: DprepError, file: str) -> "Sequence[Finding]":
-        """What stopped a reader of this file."""
+        """The findings that the error carries, or else one that says the file is unreadable."""
         known = error.findings if isinstance(error, DamagedError) else ()
         return known or [cls(rule="unreadable", file=file, message=error.message)]
 
@@ -69,7 +69,7 @@ class Rule(NamedTuple):
     name: str
     unit: str
     wording: str
-    """With any of {count}, and of the first place's {position}, {found}, {expected}, {column}."""
+    """A template of {count} and the first place's {position}, {found}, {expected} and {column}."""
     severity: Severity = "error"
 
 
@@ -78,13 +78,16 @@ class Breaches:
 
     def __init__(self, rule: Rule, file: str) -> None:
         self.count = 0
-        self.places: list[Place] = []
+        self.places: list[Location] = []
         self._rule, self._file = rule, file
 
     def check(
         self, broken: npt.NDArray[np.bool_], start: int, found: Any = None, expected: Any = None
     ) -> None:
-        """Of a block whose first row is at `start`. Values are arrays like `broken`, or scalars."""
+        """Record where `broken` is true, in a block whose first row is at position `start`.
+
+        `found` and `expected` are scalars, or arrays of the same shape.
+        """
         if not (count := int(np.count_nonzero(broken))):
             return
         self.count += count
@@ -94,13 +97,13 @@ class Breaches:
         for flat in np.flatnonzero(broken)[:room]:
             at = np.unravel_index(flat, broken.shape)
             column = int(at[1]) if len(at) > 1 else None
-            values = _plain(found[at]), _plain(expected[at])
-            self.places.append(Place(start + int(at[0]), *values, column))
+            values = _json_value(found[at]), _json_value(expected[at])
+            self.places.append(Location(start + int(at[0]), *values, column))
 
     def add(self, position: int, found: Value = None, expected: Value = None) -> None:
         self.count += 1
         if len(self.places) < PLACES_KEPT:
-            self.places.append(Place(position, found, expected))
+            self.places.append(Location(position, found, expected))
 
     def __iter__(self) -> Iterator[Finding]:
         if not self.places:
@@ -109,7 +112,7 @@ class Breaches:
         facts = {name: getattr(first, name) for name in ("position", "found", "expected")}
         problem = rule.wording.format(count=self.count, column=first.column, **facts)
         if others:
-            problem += f". Also at {rule.unit} {', '.join(map(_spelt, others))}"
+            problem += f". Also at {rule.unit} {', '.join(map(_describe, others))}"
         if self.count > len(self.places):
             problem += f", and {self.count - len(self.places):,} more"
         facts |= {"severity": rule.severity, "unit": rule.unit, "places": self.places}
@@ -117,6 +120,8 @@ class Breaches:
 
 
 class Verdict(Struct, frozen=True):
+    """The result of `--verify`."""
+
     ok: bool
     checked: list[str]
     findings: list[str]
@@ -144,14 +149,14 @@ class Verdict(Struct, frozen=True):
         return [message for messages in by_rule.values() for message in messages]
 
 
-def _plain(value: object) -> Value:
-    """JSON has no NaN, so a float is spelt out."""
+def _json_value(value: object) -> Value:
+    """JSON has no NaN, so a float becomes a string."""
     if isinstance(value, int | np.integer):
         return int(value)
     return None if value is None else str(value)
 
 
-def _spelt(place: Place) -> str:
+def _describe(place: Location) -> str:
     where = place.position if place.column is None else [place.position, place.column]
     if place.found is None:
         return str(where)

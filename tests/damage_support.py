@@ -1,4 +1,4 @@
-"""One small, sound specimen of each format, and ways to hurt it."""
+"""One small, sound example of each format, and ways to damage it."""
 
 import contextlib
 import shutil
@@ -109,7 +109,7 @@ def make(kind, folder):
 
 
 class Specimens:
-    """Each is made once, and copied for whoever would damage it."""
+    """Each is made once, and copied for each test that damages it."""
 
     def __init__(self, root):
         self._root, self._made = root, {}

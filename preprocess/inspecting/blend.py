@@ -20,11 +20,12 @@ from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.inspecting import orders
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
-from dprep.preprocess.inspecting.inspection import Inspection, Shard, SplitDocuments
+from dprep.preprocess.inspecting.checksums import check_files
+from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, SplitDocuments, find_duplicates
+from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
 from dprep.preprocess.inspecting.megatron_cache import check_gpt, documents_of
 from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
-from dprep.preprocess.inspecting.verify import check_files, verify_shards
+from dprep.preprocess.inspecting.verify import verify_shards
 
 _CHECKS = "sizes", "checksums", "permutations", "sample spans", "source fingerprints", "sources"
 
@@ -53,21 +54,21 @@ def inspect_blend(path: str, inspection: Inspection) -> BlendReport:
 
 
 class _BlendCheck:
-    """The arrays are held to their rules and their data, whatever the checksums say."""
+    """Checks the arrays against their rules and their shards, even if the checksums match."""
 
     def __init__(
         self, blend: StoredBlend, sources: list[BlendSource], inspection: Inspection
     ) -> None:
         self._output, self._catalog, self._inspection = blend.output, blend.catalog, inspection
         self._found: list[Finding] = []
-        self._shards: list[list[Shard]] = []
-        """Of each source, or none unless all are there and sound."""
+        self._shards: list[list[InspectedShard]] = []
+        """The shards of each source. Empty for a source that has a missing or damaged one."""
         for source in sources:
             jobs = {shard.prefix: shard.provenance for shard in source.shards}
             found, sound = verify_shards(ShardCollection.of(jobs), inspection)
             by_prefix = {shard.prefix: shard for shard in sound}
-            whole = len(by_prefix) == len(jobs)
-            self._shards.append([by_prefix[shard.prefix] for shard in source.shards if whole])
+            all_sound = len(by_prefix) == len(jobs)
+            self._shards.append([by_prefix[s.prefix] for s in source.shards] if all_sound else [])
             self._found += found
 
     def findings(self) -> list[Finding]:
@@ -76,12 +77,13 @@ class _BlendCheck:
         streams = [(s, stream) for s, i in self._catalog.splits.items() for stream in i.streams]
         with inspection.stage("indices", self._catalog.index_bytes):
             for split in self._catalog.splits:
-                with inspection.noting(found, self._output.folder):
+                with inspection.collect_errors(found, self._output.folder):
                     found += self._check_draws(split)
             for split, stream in streams:
-                with inspection.noting(found, self._output.folder):
-                    found += self._check_stream(split, stream) if stream.files else ()
-                    parts += self._parts(split, stream) if stream.files and inspection.deep else ()
+                with inspection.collect_errors(found, self._output.folder):
+                    if stream.files:
+                        found += self._check_stream(split, stream)
+                        parts += self._parts(split, stream) if inspection.deep else ()
                 inspection.progress.advance(self._catalog.index_bytes // len(streams))
         return found + (find_duplicates(parts, inspection) if inspection.deep else [])
 
@@ -94,13 +96,16 @@ class _BlendCheck:
         return orders.check_draws(chosen, numbers, sizes, used, in_turn=not windows)
 
     def _check_stream(self, split: Split, stream: Stream) -> Iterator[Finding]:
-        shards, catalog = self._shards[stream.source], self._catalog
+        shards, catalog, memory = (
+            self._shards[stream.source],
+            self._catalog,
+            self._inspection.memory,
+        )
         if catalog.cut == "windows":
             windows = self._array(stream.files + WINDOW_ARRAYS[0], (3,))
             sizes = [shard.store.tokens for shard in shards]
-            yield from (
-                orders.check_windows(windows, sizes, catalog.sequence_length + 1) if sizes else ()
-            )
+            if sizes:
+                yield from orders.check_windows(windows, sizes, catalog.sequence_length + 1)
             return
         if stream.shard is not None:
             for dataset in cached_datasets(self._output.path(stream.files + DESCRIPTION)):
@@ -120,14 +125,12 @@ class _BlendCheck:
             if not packed:
                 yield from check_permutation(documents, [(own.start, own.stop)], len(firsts))
         else:
-            yield from check_distinct(shuffle, rows.rows - 1, self._inspection.memory)
+            yield from check_distinct(shuffle, rows.rows - 1, memory)
         broken = orders.check_positions(rows, documents.rows + packed)
         broken += orders.check_range(documents, own, 0 if packed else None)
         yield from broken
         if shards and not broken:
-            lengths = orders.DocumentLengths(
-                own, partial(_lengths, shards), self._inspection.memory
-            )
+            lengths = orders.DocumentLengths(own, partial(_lengths, shards), memory)
             if packed:
                 yield from orders.check_pieces(documents, lengths)
             else:
@@ -135,7 +138,7 @@ class _BlendCheck:
                 yield from orders.check_spans(documents, rows, lengths, stride, restarts=True)
 
     def _documents(self, split: Split, stream: Stream) -> range:
-        """Those of the split, counted through the source's shards."""
+        """The split's documents, numbered across the source's shards."""
         edges = [0, *accumulate(map(int, self._catalog.config["split"].split(",")))]
         documents = sum(self._catalog.sources[stream.source].shard_documents)
         low, high = edges[SPLITS.index(split) :][:2]
@@ -150,22 +153,23 @@ class _BlendCheck:
                 own = range(firsts[stream.shard] + within.start, firsts[stream.shard] + within.stop)
         excluded: Ranges = self._catalog.sources[stream.source].excluded
         for low, high in without((own.start, own.stop), excluded if split == "train" else []):
-            yield from (
-                SplitDocuments(shard, span, split) for shard, span in _spans(shards, low, high)
-            )
+            for shard, span in _spans(shards, low, high):
+                yield SplitDocuments(shard, span, split)
 
     def _array(self, name: str, width: tuple[int, ...] | None = ()) -> Array:
         return Array.of_integers(self._output.path(name), width)
 
 
-def _spans(shards: list[Shard], first: int, last: int) -> Iterator[tuple[Shard, range]]:
-    """Where a source's documents lie."""
+def _spans(
+    shards: list[InspectedShard], first: int, last: int
+) -> Iterator[tuple[InspectedShard, range]]:
+    """Cut a range of a source's documents into one range for each shard."""
     for shard in shards:
         if span := range(max(0, first), min(shard.store.documents, last)):
             yield shard, span
         first, last = first - shard.store.documents, last - shard.store.documents
 
 
-def _lengths(shards: list[Shard], first: int, last: int) -> Iterator[Counts]:
+def _lengths(shards: list[InspectedShard], first: int, last: int) -> Iterator[Counts]:
     for shard, span in _spans(shards, first, last):
         yield from shard.store.document_lengths(span.start, span.stop)

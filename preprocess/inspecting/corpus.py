@@ -24,8 +24,6 @@ from dprep.preprocess.inspecting.reports import CorpusReport
 
 _MAX_KEYS, _MAX_DEPTH, _MAX_ITEMS, _MAX_CHARACTERS = 200, 4, 6, 400
 _RECORDS_TRIED = 100
-_WHOLE = ReadOptions(record_keys=("text",))
-"""A JSON record then comes as it is, whatever its keys."""
 
 
 def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusReport:
@@ -38,7 +36,7 @@ def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusRepor
     found: list[Finding] = []
     warnings: list[str] = []
     record, columns = None, None
-    with inspection.noting(found, place):
+    with inspection.collect_errors(found, place):
         columns = _columns(piece)
         record, warnings = _first_record(piece, columns)
     leaves = dict(islice(_leaves(record), _MAX_KEYS))
@@ -48,7 +46,7 @@ def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusRepor
     records = None
     if inspection.verify:
         # Only the usual key is sure to be meant as the text of every record.
-        options = ReadOptions() if text_key == "text" else _whole(columns)
+        options = ReadOptions() if text_key == "text" else _whole_records(columns)
         records, found = _read_all(piece, options, inspection, found)
     return CorpusReport(
         path=path,
@@ -65,8 +63,9 @@ def inspect_corpus(path: str, place: str, inspection: Inspection) -> CorpusRepor
     )
 
 
-def _whole(columns: tuple[str, ...] | None) -> ReadOptions:
-    return ReadOptions(record_keys=columns) if columns else _WHOLE
+def _whole_records(columns: tuple[str, ...] | None) -> ReadOptions:
+    """With any `record_keys`, a JSON record is read as it is, whatever its own keys."""
+    return ReadOptions(record_keys=columns or ("text",))
 
 
 def _columns(piece: Piece) -> tuple[str, ...] | None:
@@ -84,22 +83,22 @@ def _columns(piece: Piece) -> tuple[str, ...] | None:
     except (InputError, csv.Error) as error:
         raise InputError(f"{source.file.path}: {error}") from error
     names = [name.strip().casefold() for name in header]
-    return tuple(
-        n for n, folded in zip(header, names, strict=True) if names.count(folded) == 1 and n
-    )[:_MAX_KEYS]
+    return tuple(n for n in header if n and names.count(n.strip().casefold()) == 1)[:_MAX_KEYS]
 
 
 def _first_record(piece: Piece, columns: tuple[str, ...] | None) -> tuple[Any, list[str]]:
-    """And what was wrong with the first of those before it."""
+    """The first good record, and a warning if a bad one came before it."""
     source, problems = piece.source, []
     head = replace(piece, max_records=_RECORDS_TRIED)
-    for line, text, problem in _records(PieceReader(head, _whole(columns)), source, decoded=True):
+    for line, text, problem in _records(
+        PieceReader(head, _whole_records(columns)), source, decoded=True
+    ):
         if problem:
             problems.append(f"{source.file.path}, {source.numbering} {line}: {problem}")
         elif text != "":
             return text, problems[:1]
     if problems:
-        raise InputError(problems[0], "Mend the file, or download it again.")
+        raise InputError(problems[0], "Fix the file, or download it again.")
     return None, [f"{source.file.path} holds no records"]
 
 
@@ -137,7 +136,8 @@ def _read_all(
                 bad.add(line, problem)
             count += not problem
             if reader.consumed > shown:
-                inspection.progress.advance(-shown + (shown := reader.consumed))
+                inspection.progress.advance(reader.consumed - shown)
+                shown = reader.consumed
     return count, list(bad) or found
 
 
@@ -160,7 +160,6 @@ def _shortened(value: Any, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         return "..."
     if isinstance(value, list):
-        return [_shortened(v, depth + 1) for v in value[:_MAX_ITEMS]] + ["..."] * (
-            len(value) > _MAX_ITEMS
-        )
+        items = [_shortened(item, depth + 1) for item in value[:_MAX_ITEMS]]
+        return [*items, "..."] if len(value) > _MAX_ITEMS else items
     return {_shortened(k): _shortened(v, depth + 1) for k, v in islice(value.items(), _MAX_KEYS)}

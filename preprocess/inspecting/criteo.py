@@ -12,12 +12,14 @@ from dprep.formats.criteo.folder import Role, StoredDay, open_folder
 from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import OutputFile
 from dprep.formats.storage.npy import Array
-from dprep.preprocess.inspecting.criteo_survey import CriteoSurvey, DayArrays
+from dprep.preprocess.inspecting.checksums import check_files, file_findings
+from dprep.preprocess.inspecting.criteo_survey import CriteoScan, DayArrays
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.verify import check_files, file_findings
 
-_BLOCK_ROWS = 1 << 13
-_SAMPLE_ROWS = 2_000_000
+SAMPLE_ROWS = 2_000_000
+"""About how many rows the columns' statistics cover without `--verify`."""
+BLOCK_ROWS = 1 << 13
+"""How many neighbouring rows are read at a time."""
 
 
 class DayReport(Struct, frozen=True):
@@ -29,7 +31,7 @@ class DayReport(Struct, frozen=True):
 
 
 class DenseColumn(Struct, frozen=True):
-    """Of its finite values."""
+    """Statistics of the column's finite values."""
 
     name: str
     min: float | None
@@ -43,9 +45,9 @@ class SparseColumn(Struct, frozen=True):
     min: int
     max: int
     distinct: int | None
-    """The values in its vocabulary."""
+    """How many values its vocabulary has."""
     rare_share: float | None
-    """How many of its contiguous ids are the one for rare and unseen values."""
+    """With contiguous ids: the share of rows that have the id for rare and unseen values."""
 
 
 class CriteoReport(Struct, frozen=True, kw_only=True):
@@ -73,7 +75,7 @@ def inspect_criteo(path: str, place: str, inspection: Inspection) -> CriteoRepor
     folder, days = open_folder(place), []
     found: list[Finding] = []
     for day in folder.days:
-        with inspection.noting(found, os.path.join(folder.path, day.files.dense)):
+        with inspection.collect_errors(found, os.path.join(folder.path, day.files.dense)):
             days.append(_arrays_of(day, folder.catalog, inspection, found))
     files = {os.path.join(folder.path, file.name): file for file in folder.files}
     return _report(path, days, folder.catalog, files, found, inspection)
@@ -101,12 +103,12 @@ def _arrays_of(
 ) -> DayArrays:
     dense, labels, sparse, multi_hot, labelled = day.dense(), None, None, [], False
     expanded = bool(catalog.multi_hot) if catalog else day.holds(day.files.multi_hot)
-    with inspection.noting(found, os.path.join(day.folder, day.files.labels)):
+    with inspection.collect_errors(found, os.path.join(day.folder, day.files.labels)):
         labels, labelled = day.labels(), day.is_labelled()
-    with inspection.noting(found, os.path.join(day.folder, day.files.sparse)):
+    with inspection.collect_errors(found, os.path.join(day.folder, day.files.sparse)):
         # dlrm's own multi-hot folders have no such file.
         sparse = day.sparse() if catalog or not expanded or day.holds(day.files.sparse) else None
-    with inspection.noting(found, os.path.join(day.folder, day.files.multi_hot)):
+    with inspection.collect_errors(found, os.path.join(day.folder, day.files.multi_hot)):
         multi_hot = day.multi_hot() if expanded else []
     return DayArrays(day.name, dense.rows, labelled, labels, dense, sparse, multi_hot)
 
@@ -120,17 +122,17 @@ def _report(
     inspection: Inspection,
 ) -> CriteoReport:
     verify, rows = inspection.verify, sum(day.rows for day in days)
-    every = 1 if verify else max(1, -(-rows // _SAMPLE_ROWS))
-    survey = CriteoSurvey(catalog, inspection, _BLOCK_ROWS, every)
+    every = 1 if verify else max(1, -(-rows // SAMPLE_ROWS))
+    scan = CriteoScan(catalog, inspection, BLOCK_ROWS, every)
     with inspection.stage("verify" if verify else "inspect", sum(d.size(verify) for d in days)):
-        counted = [(day, survey.add(day)) for day in days]
+        counted = [(day, scan.add(day)) for day in days]
     verdict = None
     if verify:
-        for file, checksum in survey.checksums.items():
+        for file, checksum in scan.checksums.items():
             found += file_findings(file, files.pop(file), checksum) if file in files else ()
         checked = ["shapes", "labels", "finite values"]
         checked += ["id ranges", "checksums"] if catalog else ["no negative ids"]
-        verdict = Verdict.of(checked, [*found, *survey.findings, *check_files(files, inspection)])
+        verdict = Verdict.of(checked, [*found, *scan.findings, *check_files(files, inspection)])
     labelled = [(clicks, day.rows) for day, clicks in counted if day.labelled]
     return CriteoReport(
         path=path,
@@ -147,31 +149,31 @@ def _report(
         dense_minimum=catalog.dense_minimum if catalog else None,
         table_sizes=catalog.table_sizes if catalog else None,
         multi_hot_sizes=next(([a.width for a in d.multi_hot] for d in days if d.multi_hot), None),
-        rows_examined=max(survey.dense.rows, survey.sparse.rows),
-        dense_columns=list(_dense_columns(survey)),
-        sparse_columns=list(_sparse_columns(survey, catalog)),
-        warnings=verdict.warnings if verdict else [finding.message for finding in survey.findings],
+        rows_examined=max(scan.dense.rows, scan.sparse.rows),
+        dense_columns=list(_dense_columns(scan)),
+        sparse_columns=list(_sparse_columns(scan, catalog)),
+        warnings=verdict.warnings if verdict else [finding.message for finding in scan.findings],
         verify=verdict,
     )
 
 
-def _dense_columns(survey: CriteoSurvey) -> Iterator[DenseColumn]:
+def _dense_columns(scan: CriteoScan) -> Iterator[DenseColumn]:
     for at, name in enumerate(DENSE_NAMES):
-        if count := float(survey.finite[at]):
-            mean = float(survey.sums[at]) / count
-            std = max(0.0, float(survey.squares[at]) / count - mean**2) ** 0.5
-            low, high = survey.dense.of(at)
+        if count := float(scan.finite[at]):
+            mean = float(scan.sums[at]) / count
+            std = max(0.0, float(scan.squares[at]) / count - mean**2) ** 0.5
+            low, high = scan.dense.of(at)
             yield DenseColumn(name, low, mean, high, std)
         else:
             yield DenseColumn(name, None, None, None, None)
 
 
-def _sparse_columns(survey: CriteoSurvey, catalog: CriteoCatalog | None) -> Iterator[SparseColumn]:
+def _sparse_columns(scan: CriteoScan, catalog: CriteoCatalog | None) -> Iterator[SparseColumn]:
     sizes = catalog and catalog.vocabulary_sizes
-    for at, name in enumerate(SPARSE_NAMES if survey.sparse.rows else ()):
+    for at, name in enumerate(SPARSE_NAMES if scan.sparse.rows else ()):
         distinct = sizes[at] - FIRST_KEPT_ID if sizes else None
-        rare = _ratio(int(survey.rare[at]), survey.sparse.rows) if sizes else None
-        low, high = survey.sparse.of(at)
+        rare = _ratio(int(scan.rare[at]), scan.sparse.rows) if sizes else None
+        low, high = scan.sparse.of(at)
         yield SparseColumn(name, int(low), int(high), distinct, rare)
 
 

@@ -23,7 +23,7 @@ Values = npt.NDArray[Any]
 
 
 class DayArrays(NamedTuple):
-    """Those that could be opened."""
+    """A day's arrays. One that could not be opened is None."""
 
     name: str
     rows: int
@@ -38,7 +38,7 @@ class DayArrays(NamedTuple):
         return sum(array.layout.end - array.layout.offset for array in arrays if array)
 
 
-class Extremes:
+class ColumnRanges:
     def __init__(self, columns: int) -> None:
         self.rows = 0
         self._lows, self._highs = np.full(columns, np.inf), np.full(columns, -np.inf)
@@ -51,7 +51,7 @@ class Extremes:
         return float(self._lows[column]), float(self._highs[column])
 
 
-class CriteoSurvey:
+class CriteoScan:
     """The columns' statistics cover one block of `block_rows` in `every`."""
 
     def __init__(
@@ -59,14 +59,14 @@ class CriteoSurvey:
     ) -> None:
         self.findings: list[Finding] = []
         self.checksums: dict[str, str] = {}
-        self.dense, self.sparse = Extremes(DENSE), Extremes(SPARSE)
+        self.dense, self.sparse = ColumnRanges(DENSE), ColumnRanges(SPARSE)
         self.finite, self.sums, self.squares = np.zeros((3, DENSE))
         self.rare = np.zeros(SPARSE, np.int64)
         self._catalog, self._inspection = catalog, inspection
         self._block_rows, self._every = block_rows, every
 
     def add(self, day: DayArrays) -> int:
-        """Returns its clicks."""
+        """Scan a day, and return its number of clicks."""
         clicks = self._add_labels(day.labels, day.labelled) if day.labels else 0
         if day.dense:
             self._add_dense(day.dense)
@@ -140,13 +140,8 @@ class CriteoSurvey:
                 problem = (
                     f"the checksum of {feature}.npy is {found}, but the archive gives {expected}"
                 )
-                facts = {
-                    "unit": "member",
-                    "position": feature,
-                    "found": found,
-                    "expected": expected,
-                }
-                self.findings.append(Finding.of("checksum", path, problem, **facts))
+                facts = {"position": feature, "found": found, "expected": expected}
+                self.findings.append(Finding.of("checksum", path, problem, unit="member", **facts))
 
     def _blocks(self, array: Array, rows: int, every: int) -> Iterator[tuple[int, Values]]:
         row_bytes = array.width * array.layout.dtype.itemsize
@@ -169,7 +164,7 @@ def _breaches(name: str, what: str, array: Array) -> Breaches:
 
 
 def _by_column(function: np.ufunc, block: Values) -> Values:
-    """NumPy is slow down narrow rows, so they are first laid side by side."""
+    """Reduce each column. NumPy is slow with narrow rows, so 64 are first laid side by side."""
     if len(block) % _FOLD == 0:
         block = function.reduce(block.reshape(-1, _FOLD * block.shape[1])).reshape(_FOLD, -1)
     reduced: Values = function.reduce(block)

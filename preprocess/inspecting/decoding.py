@@ -10,12 +10,13 @@ from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
-def own_tokenizer(job: Provenance) -> TokenizerModel | None:
+def recorded_tokenizer(job: Provenance) -> TokenizerModel | None:
     info = job.catalog.tokenizer
     return load.from_record(info, job.tokenizer_content()) if info else None
 
 
 def trained_spans(model: TokenizerModel, ids: list[int], mask: Mask) -> list[tuple[int, int]]:
+    """Where each run of trained tokens starts and ends in the decoded text."""
     cuts = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     positions, position = [], 0
     for before, start, end in zip([0, 0, *cuts], [0, *cuts], cuts, strict=False):
@@ -25,10 +26,10 @@ def trained_spans(model: TokenizerModel, ids: list[int], mask: Mask) -> list[tup
     return list(zip(positions[::2], positions[1::2], strict=True))
 
 
-def marked_runs(
+def split_by_marks(
     text: str, span: tuple[int, int], marked: Iterable[tuple[int, int]]
 ) -> Iterator[tuple[str, bool]]:
-    """A span of a text in pieces, each with whether it is one of the marked."""
+    """Cut a span of `text` into pieces, each with whether it is one of the `marked` spans."""
     start, end = span
     for low, high in marked:
         if start <= low < high <= end:

@@ -1,4 +1,4 @@
-"""`dprep inspect --doc`."""
+"""`dprep inspect --doc`: one document's ids, text and origin."""
 
 import os
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
-from dprep.preprocess.inspecting.decoding import own_tokenizer, trained_spans
+from dprep.preprocess.inspecting.decoding import recorded_tokenizer, trained_spans
 from dprep.preprocess.inspecting.files import is_shard
+from dprep.preprocess.inspecting.inspection import InspectedShard
 from dprep.preprocess.inspecting.reports import DocumentReport
-from dprep.preprocess.inspecting.verify import open_shard
 from dprep.preprocess.runner.choices import PathLike
 from dprep.preprocess.tokenizer import load
 
@@ -21,14 +21,16 @@ def inspect_document(
     path: PathLike, number: int, *, tokenizer: PathLike | None = None
 ) -> DocumentReport:
     """Document `number`, counting from 0 through the shards in order."""
-    collection, prefix, within = _locate(storage.absolute(path), number)
-    stored = open_shard(collection, prefix).store.read(within, within + 1)
+    shard, within = _locate(storage.absolute(path), number)
+    prefix, job, stored = shard.prefix, shard.provenance, shard.store.read(within, within + 1)
     ids, mask = stored.tokens, stored.loss_mask
     if ids.dtype.kind == "f":
         raise InputError(f"{prefix} holds {ids.dtype.name} values, not token ids")
-    job = collection.shards[prefix]
-    model = load.load_tokenizer(tokenizer) if tokenizer else own_tokenizer(job) if job else None
+    model = (
+        load.load_tokenizer(tokenizer) if tokenizer else recorded_tokenizer(job) if job else None
+    )
     origin = job.origin(prefix, within) if job else None
+    spans = trained_spans(model, ids.tolist(), mask) if model and mask is not None else None
     return DocumentReport(
         document=number,
         shard=prefix,
@@ -39,19 +41,18 @@ def inspect_document(
         line=origin.line if origin else None,
         numbering=origin.numbering if origin else None,
         loss_mask=None if mask is None else mask.astype(int).tolist(),
-        trained_spans=trained_spans(model, ids.tolist(), mask)
-        if model and mask is not None
-        else None,
+        trained_spans=spans,
     )
 
 
-def _locate(place: str, number: int) -> tuple[ShardCollection, str, int]:
+def _locate(place: str, number: int) -> tuple[InspectedShard, int]:
     first = 0
     for collection in _collections(place):
-        for prefix, job in collection.shards.items():
-            count = (job.shards[prefix] if job else open_shard(collection, prefix).store).documents
+        for shard in InspectedShard.all_in(collection):
+            job = shard.provenance
+            count = (job.shards[shard.prefix] if job else shard.store).documents
             if 0 <= number - first < count:
-                return collection, prefix, number - first
+                return shard, number - first
             first += count
     raise InputError(f"there is no document {number}: there are {first:,}, counted from 0")
 

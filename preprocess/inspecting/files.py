@@ -1,4 +1,4 @@
-"""Telling a config, a shard or a corpus from other files that have the same kind of name."""
+"""Tell a config, a shard or a corpus from other files that have the same kind of name."""
 
 import os
 import re
@@ -33,18 +33,18 @@ def is_speech(place: str) -> bool:
     """Whether a path is a speech config, or a plan's folder, finished or not."""
     if storage.is_folder(place):
         return Output(place).job() == JOB
-    keys, text = _outline(place)
+    keys, text = _skim_yaml(place)
     return bool(keys & _SPEECH_KEYS) and any(section in text for section in SECTIONS)
 
 
 def is_blend(place: str) -> bool:
-    """The same for a blend."""
+    """Whether a path is a blend's config or folder."""
     return built.is_blend(place) and (
-        storage.is_folder(place) or bool(_outline(place)[0] & _BLEND_KEYS)
+        storage.is_folder(place) or bool(_skim_yaml(place)[0] & _BLEND_KEYS)
     )
 
 
-def _outline(place: str) -> tuple[set[str], str]:
+def _skim_yaml(place: str) -> tuple[set[str], str]:
     """A YAML file's top keys and its text, in lower case. A config with a mistake is still one."""
     if not (is_yaml(place) and storage.file_size(place)):
         return set(), ""
@@ -57,22 +57,25 @@ def _outline(place: str) -> tuple[set[str], str]:
 
 
 def is_shard(prefix: str) -> bool:
-    """Half of one counts, as damage, unless that half is plainly something else."""
-    data, index = registry.files_of(prefix)[:2]
-    if storage.file_size(index) is not None:
-        return storage.file_size(data) is not None or not _is_foreign(index, "index", "NumPy array")
-    return storage.file_size(data) is None or not _is_foreign(data)
+    """A single file of a shard counts as a damaged shard, unless it is plainly something else."""
+    format = registry.format_of(prefix)
+    files = [f for f in format.outputs(prefix, masked=False) if storage.file_size(f) is not None]
+    if len(files) != 1:
+        return True
+    is_index = files[0] == prefix + format.suffixes[1]
+    return not _is_something_else(files[0], ["index", "NumPy array"] if is_index else [])
 
 
-def _is_foreign(path: str, *own_kinds: str) -> bool:
+def _is_something_else(path: str, own_kinds: list[str]) -> bool:
+    """`own_kinds` are words in the signatures that this file of a shard may have."""
     if (what := signatures.name_of(path)) is not None:
         return not any(kind in what for kind in ("empty", *own_kinds))
     source = sniff(identify(path), ReadOptions())  # token ids may pass for text or a table
     return _is_structured(source) and source.encoding == "utf-8" and not source.problem
 
 
-def bystander(place: str) -> str | None:
-    """What a folder's file is, if it would pass for a corpus and nothing says that it is one."""
+def describe_non_corpus(place: str) -> str | None:
+    """What to call a folder's text file that is not meant as a corpus, or else None."""
     if not storage.file_size(place) or signatures.name_of(place):
         return None
     if is_yaml(place):  # what a config built is found in its cache folder

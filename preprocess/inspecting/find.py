@@ -17,8 +17,8 @@ from dprep.preprocess.inspecting.trace import NamedDocument, name_documents
 
 _LINES_BACK = 1000
 
-Located = tuple[int, int, int]
-"""A source, its shard, and a document in that."""
+DocumentAddress = tuple[int, int, int]
+"""The numbers of a source, of a shard in it, and of a document in that shard."""
 
 
 class Occurrence(Struct, frozen=True, kw_only=True):
@@ -64,12 +64,12 @@ def find_document(batching: Batching, place: str) -> FindReport:
     )
 
 
-def _describe(batching: Batching, located: Located) -> FoundDocument:
-    run, (source, shard, within) = batching.run, located
+def _describe(batching: Batching, address: DocumentAddress) -> FoundDocument:
+    run, (source, shard, within) = batching.run, address
     entry = run.blend.catalog.sources[source]
     number = sum(entry.shard_documents[:shard]) + within
     start, end = run.sources[source].shards[shard].open().offsets(within, within + 1)
-    spans = list(DocumentSearch(run.blend, run.sources, "train").spans(*located))
+    spans = list(DocumentSearch(run.blend, run.sources, "train").spans(*address))
     samples = [
         Occurrence(
             step=batching.step_of(sample),
@@ -87,18 +87,18 @@ def _describe(batching: Batching, located: Located) -> FoundDocument:
     elif not samples and batching.rank is not None and any(n < run.samples for n, _ in spans):
         note = f"rank {batching.rank} does not get it"
     elif not samples:
-        note = next(_held_out(run, located), "the run does not draw it")
+        note = next(_held_out(run, address), "the run does not draw it")
     [named] = name_documents(run, {(source, number)}).values()
     return FoundDocument(**asdict(named), tokens=int(end - start), samples=samples, note=note)
 
 
-def _held_out(run: TrainingRun, located: Located) -> Iterator[str]:
+def _held_out(run: TrainingRun, address: DocumentAddress) -> Iterator[str]:
     for split in run.blend.catalog.splits:
-        if split != "train" and any(DocumentSearch(run.blend, run.sources, split).spans(*located)):
+        if split != "train" and any(DocumentSearch(run.blend, run.sources, split).spans(*address)):
             yield f"it is in the {split} split"
 
 
-def _locate(run: TrainingRun, name: str, number: int) -> list[Located]:
+def _locate(run: TrainingRun, name: str, number: int) -> list[DocumentAddress]:
     """The name is of an input file, or else of a shard, or else of a source."""
     inputs = InputLines((s.prefix, s.provenance) for source in run.sources for s in source.shards)
     try:
@@ -134,11 +134,16 @@ def _no_document(inputs: InputLines, file: str, line: int) -> InputError:
     return InputError(f"no document of these sources starts at line {line} of {file}", cure)
 
 
-def _in_shard(run: TrainingRun, name: str, document: int) -> list[Located]:
-    typed = re.sub(r"\.(bin|idx)$", "", name)
-    whole, tail = storage.absolute(typed), os.sep + os.path.normpath(typed)
-    found = [each for each in _shards(run) if each[2] == whole]
-    found = found or [each for each in _shards(run) if each[2].endswith(tail)]
+def _in_shard(run: TrainingRun, name: str, document: int) -> list[DocumentAddress]:
+    """`name` is a shard's prefix, data file or index, or the end of such a path."""
+    whole, tail = storage.absolute(name), os.sep + os.path.normpath(name)
+    paths = [
+        ((source, shard, prefix), prefix + suffix)
+        for source, shard, prefix in _shards(run)
+        for suffix in {"", *run.sources[source].shards[shard].format.suffixes}
+    ]
+    found = [each for each, path in paths if path == whole]
+    found = found or [each for each, path in paths if path.endswith(tail)]
     if len(prefixes := sorted({prefix for _, _, prefix in found})) > 1:
         raise InputError(f"{name} could be {' or '.join(prefixes[:5])}", "Give more of its path.")
     for source, shard, prefix in found:
@@ -146,7 +151,7 @@ def _in_shard(run: TrainingRun, name: str, document: int) -> list[Located]:
     return [(source, shard, document) for source, shard, _ in found]
 
 
-def _in_source(run: TrainingRun, name: str, document: int) -> list[Located]:
+def _in_source(run: TrainingRun, name: str, document: int) -> list[DocumentAddress]:
     for source, entry in enumerate(run.blend.catalog.sources):
         if entry.name == name and run.sources[source].shards:
             firsts = [0, *accumulate(entry.shard_documents)]

@@ -1,4 +1,4 @@
-"""The ids that open and close documents: which they are, and where they are missing or doubled."""
+"""Infer the BOS and EOS of documents, and find where they are missing or doubled."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,8 @@ from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.tokens.store import ENTRIES, Counts, Tokens, TokenStore
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
-_SHARDS, _STRETCHES, _DOCUMENTS = 8, 4, 256
+_SHARDS, _PLACES, _DOCUMENTS = 8, 4, 256
+"""The sample: 256 documents in all, from 4 places in each of up to 8 shards."""
 _EDGE = 256
 """How many tokens are sampled at each end of a document."""
 
@@ -34,10 +35,10 @@ class Separators(NamedTuple):
     bos_id: int | None = None
     eos_id: int | None = None
     doubt: str | None = None
-    """About the EOS, if it was inferred."""
+    """Why an inferred EOS may be wrong."""
 
 
-def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None) -> Separators:
+def infer_separators(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None) -> Separators:
     """From a sample: a separator is at the edge of most documents, and seldom inside them."""
     stores = [store for store in stores if store.tokens and store.dtype.kind != "f"]
     chosen = stores[:: max(1, -(-len(stores) // _SHARDS))]
@@ -47,22 +48,22 @@ def infer_framing(stores: Sequence[TokenStore], tokenizer: TokenizerModel | None
     special = None
     if tokenizer and (tokenizer.special_tokens or tokenizer.eos_id is not None):
         special = {*dict(tokenizer.special_tokens).values(), tokenizer.eos_id, tokenizer.bos_id}
-    bos_id, bos_is_usual = _separator([head for head, _ in edges if len(head) > 1], special)
-    eos_id, eos_is_usual = _separator([tail[::-1] for _, tail in edges], special)
+    bos_id, bos_is_common = _separator([head for head, _ in edges if len(head) > 1], special)
+    eos_id, eos_is_common = _separator([tail[::-1] for _, tail in edges], special)
     # A prompt's template may start every document with the same word.
-    bos_is_usual |= special is not None and bos_id not in special
+    bos_is_common |= special is not None and bos_id not in special
     doubt = None
-    if eos_is_usual:
+    if eos_is_common:
         doubt = f"the documents end in {eos_id}, which is common inside them too"
     elif eos_id is not None and tokenizer and tokenizer.eos_id not in (None, eos_id):
         doubt = f"the documents end in {eos_id}, but the tokenizer's EOS is {tokenizer.eos_id}"
-    return Separators(None if bos_is_usual else bos_id, eos_id, doubt)
+    return Separators(None if bos_is_common else bos_id, eos_id, doubt)
 
 
 def _sample(store: TokenStore, wanted: int) -> Iterator[tuple[Tokens, Tokens]]:
-    """The first and last tokens of documents from a few evenly spaced stretches."""
-    step = wanted // _STRETCHES
-    firsts = range(0, store.documents, max(step, -(-store.documents // _STRETCHES)))
+    """The first and last tokens of documents, from a few evenly spaced places."""
+    step = wanted // _PLACES
+    firsts = range(0, store.documents, max(step, -(-store.documents // _PLACES)))
     stretches = [store.offsets(first, min(first + step, store.documents)) for first in firsts]
     spans = [
         (start, end)
@@ -78,7 +79,7 @@ def _sample(store: TokenStore, wanted: int) -> Iterator[tuple[Tokens, Tokens]]:
 
 
 def _separator(edges: list[Tokens], special: set[int | None] | None) -> tuple[int | None, bool]:
-    """The id that these start with, if any, and whether it is a usual token all the same."""
+    """The id that most of these start with, if any, and whether it is common inside them too."""
     if not edges:
         return None, False
     [(token, count)] = Counter(int(edge[0]) for edge in edges).most_common(1)
@@ -96,14 +97,14 @@ def _separator(edges: list[Tokens], special: set[int | None] | None) -> tuple[in
 class SeparatorCheck:
     """Each window must begin with at least the last two tokens of the one before."""
 
-    def __init__(self, store: TokenStore, framing: Separators) -> None:
-        self._store, self._framing = store, framing
+    def __init__(self, store: TokenStore, separators: Separators) -> None:
+        self._store, self._separators = store, separators
         self._breaches = [Breaches(rule, store.data_path) for rule in _RULES]
         self._next = 0
         self._offsets = np.zeros(1, np.int64)
-        """Of the documents from `_next` on, as far as they have been read."""
+        """The offsets of the documents from `_next` on, as far as they have been read."""
         self._head: Tokens = np.empty(0, store.dtype)
-        """The first tokens of `_next`."""
+        """The first two tokens of document `_next`, which may lie in an earlier window."""
 
     def add(self, window: Tokens, start: int) -> None:
         documents = self._store.documents
@@ -122,20 +123,20 @@ class SeparatorCheck:
         return (finding for breaches in self._breaches for finding in breaches)
 
     def _check(self, window: Tokens, edges: Counts) -> None:
-        bos_id, eos_id, _ = self._framing
+        bos_id, eos_id, _ = self._separators
         empty, no_bos, two_bos, no_eos, two_eos = self._breaches
         lengths, marks = np.diff(edges), np.zeros(len(edges) - 1, np.int8)
-        filled, roomy = lengths > 0, lengths > 1 + (bos_id == eos_id)
+        not_empty, fits_two = lengths > 0, lengths > 1 + (bos_id == eos_id)
         if bos_id is not None:
             first, second = (window.take(edges[:-1] + at, mode="clip") for at in (0, 1))
             if edges[0] < 0:
                 first[0], second[0] = self._head
             marks += (opened := first == bos_id)
-            no_bos.check(filled & ~opened, self._next, first, bos_id)
-            two_bos.check(roomy & opened & (second == bos_id), self._next, bos_id)
+            no_bos.check(not_empty & ~opened, self._next, first, bos_id)
+            two_bos.check(fits_two & opened & (second == bos_id), self._next, bos_id)
         if eos_id is not None:
             last, before = (window.take(edges[1:] - at, mode="clip") for at in (1, 2))
             marks += (closed := last == eos_id)
-            no_eos.check(filled & ~closed, self._next, last, eos_id)
-            two_eos.check(roomy & closed & (before == eos_id), self._next, eos_id)
+            no_eos.check(not_empty & ~closed, self._next, last, eos_id)
+            two_eos.check(fits_two & closed & (before == eos_id), self._next, eos_id)
         empty.check(lengths <= marks, self._next)

@@ -9,7 +9,7 @@ from dprep.formats import storage
 from dprep.formats.base.units import parse_size
 from dprep.formats.errors import respelt
 from dprep.formats.findings import Verdict
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, parts_by_name
+from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, splits_by_name
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY, Inspection
 from dprep.preprocess.inspecting.recognise import Report, examine
 from dprep.preprocess.runner.choices import PathLike
@@ -45,10 +45,10 @@ def inspect(
         report = examine(os.fspath(path), inspection)
     if not (deep and report.verify):
         return report
-    if not inspection.loose:
+    if not inspection.standalone_shards:
         compared = DEEP_CHECKS[0] in report.verify.checked or not report.verify.ok
         note = f"--deep compares documents of tokens, and {report.path} has none"
         return report if compared else replace(report, warnings=[*report.warnings, note])
-    found = find_duplicates(parts_by_name(inspection.loose), inspection)
+    found = find_duplicates(splits_by_name(inspection.standalone_shards), inspection)
     verdict = Verdict.of([*report.verify.checked, *DEEP_CHECKS], [*report.verify.details, *found])
     return replace(report, verify=verdict, warnings=report.warnings + [f.message for f in found])

@@ -22,11 +22,12 @@ from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.inspecting import orders
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates
-from dprep.preprocess.inspecting.inspection import Inspection, Shard, SplitDocuments
+from dprep.preprocess.inspecting.checksums import check_files
+from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, SplitDocuments, find_duplicates
+from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
 from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
 from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport
-from dprep.preprocess.inspecting.verify import SHARD_CHECKS, check_files, verify_shards
+from dprep.preprocess.inspecting.verify import SHARD_CHECKS, verify_shards
 
 _BLOCK = 1 << 18
 
@@ -37,16 +38,15 @@ def inspect_megatron_cache(
     found: list[Finding] = []
     described: dict[CachedDataset, CachedDatasetReport] = {}
     for dataset in datasets:
-        with inspection.noting(found, dataset.path(DESCRIPTION)):
+        with inspection.collect_errors(found, dataset.path(DESCRIPTION)):
             described[dataset] = _describe(dataset)
-    lost = {r.dataset_path: None for r in described.values() if r.dataset_path and not r.shard}
+    not_found = {r.dataset_path: None for r in described.values() if r.dataset_path and not r.shard}
     warnings = [
         f"the shard {prefix} was not found, so nothing shows that its indices still fit it"
-        for prefix in lost
+        for prefix in not_found
     ]
-    verdict = (
-        _verdict(datasets[0].folder, described, found, inspection) if inspection.verify else None
-    )
+    folder = datasets[0].folder
+    verdict = _verdict(folder, described, found, inspection) if inspection.verify else None
     return MegatronCacheReport(
         path=path,
         datasets=list(described.values()),
@@ -56,8 +56,9 @@ def inspect_megatron_cache(
 
 
 def _describe(dataset: CachedDataset) -> CachedDatasetReport:
+    # Each of these raises if its file is missing or damaged.
     dataset.description()
-    first, *_ = (dataset.array(name) for name in dataset.arrays[: 1 + 2 * (dataset.kind == GPT)])
+    first, *_ = map(dataset.array, dataset.arrays if dataset.kind == GPT else dataset.arrays[:1])
     report = CachedDatasetReport(
         key=dataset.key, kind=dataset.kind, split=dataset.split, samples=dataset.samples()
     )
@@ -66,17 +67,17 @@ def _describe(dataset: CachedDataset) -> CachedDatasetReport:
         return replace(report, datasets=keys, weights=dataset.blend().weights)
     if dataset.kind != GPT:
         return report
-    said, shard = dataset.gpt(), dataset.shard()
+    config, shard = dataset.gpt(), dataset.shard()
     try:
-        sequences = len(said.sequences(MegatronStore(shard).sequences)) if shard else 0
-    except DprepError:  # the shard's own trouble, which verifying it names
+        sequences = len(config.sequences(MegatronStore(shard).sequences)) if shard else 0
+    except DprepError:  # verifying the shard reports it
         sequences = 0
     return replace(
         report,
-        dataset_path=said.dataset_path,
+        dataset_path=config.dataset_path,
         shard=shard,
-        sequence_length=said.sequence_length,
-        seed=said.random_seed,
+        sequence_length=config.sequence_length,
+        seed=config.random_seed,
         epochs=first.rows // sequences if sequences else None,
     )
 
@@ -93,14 +94,14 @@ def _verdict(
     shards = {shard.prefix: shard for shard in sound}
     with inspection.stage("indices", sum(report.samples for report in described.values()) * 16):
         for dataset, report in described.items():
-            with inspection.noting(found, dataset.path(DESCRIPTION)):
-                found += _check_name(dataset)
+            with inspection.collect_errors(found, dataset.path(DESCRIPTION)):
+                found += _check_key(dataset)
                 if dataset.kind == BLENDED:
                     found += _check_blend(dataset, described)
                 elif dataset.kind == GPT:
                     found += check_gpt(dataset, shards.get(report.shard or ""), inspection)
             inspection.progress.advance(report.samples * 16)
-    with inspection.noting(found, folder):
+    with inspection.collect_errors(found, folder):
         found += check_files(_recorded_files(cache_output(folder), described), inspection)
     checked = ["descriptions", "permutations", "sample spans"]
     checked += [f"shards' {check}" for check in SHARD_CHECKS if shards]
@@ -122,7 +123,7 @@ def _recorded_files(output: Output, datasets: Iterable[CachedDataset]) -> dict[s
     return {output.path(f.name): f for f in listed if f.name.rpartition("-")[0] in own}
 
 
-def _check_name(dataset: CachedDataset) -> Iterator[Finding]:
+def _check_key(dataset: CachedDataset) -> Iterator[Finding]:
     if (key := key_of(dataset.description())) != dataset.key:
         problem = f"its MD5 checksum is {key}, but its name gives {dataset.key}"
         path = dataset.path(DESCRIPTION)
@@ -150,11 +151,11 @@ def _check_blend(
 
 
 def check_gpt(
-    dataset: CachedDataset, shard: Shard | None, inspection: Inspection
+    dataset: CachedDataset, shard: InspectedShard | None, inspection: Inspection
 ) -> Iterator[Finding]:
-    """Without the shard, the arrays can only be held to each other."""
-    said, (documents, rows, shuffle) = dataset.gpt(), map(dataset.array, dataset.arrays)
-    samples, stride, steered = max(0, rows.rows - 1), said.sequence_length, dataset.steered
+    """Without the shard, the arrays can only be checked against each other."""
+    config, (documents, rows, shuffle) = dataset.gpt(), map(dataset.array, dataset.arrays)
+    samples, stride, steered = max(0, rows.rows - 1), config.sequence_length, dataset.steered
     if steered:
         yield from check_distinct(shuffle, samples, inspection.memory)
     else:
@@ -167,7 +168,7 @@ def check_gpt(
     if not (shard and isinstance(store := shard.store, MegatronStore)):
         yield from () if steered else _check_epochs(documents, held)
         return
-    own = said.sequences(store.sequences)
+    own = config.sequences(store.sequences)
     if steered:
         yield from orders.check_range(documents, own)
     # One stray entry is damage, but a whole other range is a shard that has changed.
@@ -194,8 +195,8 @@ def check_gpt(
         yield from orders.check_spans(documents, rows, lengths, stride, restarts=steered)
 
 
-def documents_of(dataset: CachedDataset, shard: Shard) -> range:
-    """Those of its split. Megatron itself counts sequences."""
+def documents_of(dataset: CachedDataset, shard: InspectedShard) -> range:
+    """The documents of the dataset's split. Megatron itself splits by sequences."""
     store = shard.store
     span = dataset.gpt().sequences(store.sequences)
     if store.sequences == store.documents:
@@ -214,9 +215,9 @@ def _check_epochs(documents: Array, sequences: range) -> Iterator[Finding]:
 
 
 def _parts_by_run(
-    described: dict[CachedDataset, CachedDatasetReport], shards: dict[str, Shard]
+    described: dict[CachedDataset, CachedDatasetReport], shards: dict[str, InspectedShard]
 ) -> Iterator[list[SplitDocuments]]:
-    """Runs that split the data differently may share a folder, and are not held to each other."""
+    """Runs that split the data differently may share a folder, and are not compared."""
     runs: dict[str | None, dict[tuple[Split, str], SplitDocuments]] = {}
     for dataset, report in described.items():
         if shard := shards.get(report.shard or ""):

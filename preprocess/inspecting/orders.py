@@ -1,4 +1,4 @@
-"""Whether the arrays of a sample order, Megatron's or dprep's, fit each other and the data."""
+"""Check that the index arrays of a blend or a Megatron cache fit each other and the data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,29 +12,23 @@ from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 
 _ROWS = 1 << 16
 _ENTRIES = 1 << 18
-_MOST_DOCUMENTS_A_SAMPLE = 1 << 22
-_STRETCHES, _STRETCH_ROWS = 64, 8
+_MAX_DOCUMENTS_PER_SAMPLE = 1 << 22
+_SPOT_ROWS = 8
 
+SPOT_CHECKS = 64
+"""At how many places samples are checked if the documents' lengths do not fit in memory."""
 STALE = "the index does not fit its data"
-_OUTSIDE = "entry {position} holds {found}, which is not from {low} to {high}"
 _FALLING = Rule(
     "offsets", "row", "positions must not fall, but row {position} has {found} after {expected}"
 )
-_WRONG_SPAN = Rule(
-    "stale-index",
-    "row",
-    STALE + ": the sample of row {position} spans {found} tokens, not {expected}",
-)
-_PAST_THE_END = Rule(
-    "stale-index",
-    "row",
-    STALE + ": row {position} reaches token {found} of a document that has {expected}",
-)
-_PAST_THE_SHARD = _PAST_THE_END._replace(wording=_PAST_THE_END.wording.replace("document", "shard"))
-_OVERDRAWN = Rule(
-    "stale-index",
-    "entry",
-    STALE + ": entry {position} asks for sample {found} of a dataset that has {expected}",
+_WRONG_SPAN, _PAST_THE_END, _PAST_THE_SHARD, _OVERDRAWN = (
+    Rule("stale-index", unit, f"{STALE}: {problem}")
+    for unit, problem in [
+        ("row", "the sample of row {position} spans {found} tokens, not {expected}"),
+        ("row", "row {position} reaches token {found} of a document that has {expected}"),
+        ("row", "row {position} reaches token {found} of a shard that has {expected}"),
+        ("entry", "entry {position} asks for sample {found} of a dataset that has {expected}"),
+    ]
 )
 _OUT_OF_TURN = Rule(
     "permutation",
@@ -44,36 +38,37 @@ _OUT_OF_TURN = Rule(
 
 
 class DocumentLengths:
-    """Held in 4 bytes each if `memory` allows, and otherwise read one at a time."""
+    """Kept in memory, 4 bytes each, if they fit, and otherwise read one at a time."""
 
     def __init__(
         self, documents: range, read: Callable[[int, int], Iterator[npt.NDArray[Any]]], memory: int
     ) -> None:
         self.documents = documents
-        self.held = 8 * len(documents) <= memory
+        self._in_memory = 8 * len(documents) <= memory
         self.tokens = 0
         self._read = read
-        self._lengths = np.empty(len(documents) * self.held, np.int32)
+        self._lengths = np.empty(len(documents) * self._in_memory, np.int32)
         filled = 0
         for block in read(documents.start, documents.stop):
             self.tokens += int(block.sum(dtype=np.int64))
-            if self.held:
+            if self._in_memory:
                 self._lengths[filled : (filled := filled + len(block))] = block
 
     def of(self, numbers: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        if self.held:
+        if self._in_memory:
             return np.asarray(self._lengths.take(numbers - self.documents.start))
         return np.array([next(self._read(n, n + 1))[0] for n in numbers.tolist()], np.int64)
 
-    def stretches(self, rows: int) -> Iterator[range]:
-        """Those of an array's rows that there is time to check: all, if the lengths are held."""
-        size = _ROWS if self.held else _STRETCH_ROWS
-        step = size if self.held else max(size, rows // _STRETCHES)
+    def rows_to_check(self, rows: int) -> Iterator[range]:
+        """All rows if the lengths are in memory, and otherwise a sample of them."""
+        size = _ROWS if self._in_memory else _SPOT_ROWS
+        step = size if self._in_memory else max(size, rows // SPOT_CHECKS)
         return (range(first, min(first + size, rows)) for first in range(0, rows, step))
 
 
 def check_range(array: Array, values: range, column: int | None = None) -> list[Finding]:
-    wording = _OUTSIDE.replace("{low}", str(values.start)).replace("{high}", str(values.stop - 1))
+    valid = f"{values.start} to {values.stop - 1}"
+    wording = "entry {position} holds {found}, which is not from " + valid
     outside = Breaches(Rule("index-range", "entry", wording), array.path)
     for start, rows in array.numbered_blocks(_ENTRIES):
         block = rows if column is None else rows[:, column]
@@ -100,11 +95,11 @@ def check_spans(
     With `restarts` each epoch starts afresh, so the step to a document's start may be shorter.
     """
     spans, overruns = Breaches(_WRONG_SPAN, rows.path), Breaches(_PAST_THE_END, rows.path)
-    for stretch in lengths.stretches(rows.rows - 1):
-        block = rows.read(stretch.start, stretch.stop + 1).astype(np.int64)
+    for span in lengths.rows_to_check(rows.rows - 1):
+        block = rows.read(span.start, span.stop + 1).astype(np.int64)
         for low, high in runs_of(block[:, 0], _ENTRIES):
-            (positions, offsets), first = block[low : high + 1].T, stretch.start + low
-            if positions[-1] - positions[0] > _MOST_DOCUMENTS_A_SAMPLE:
+            (positions, offsets), first = block[low : high + 1].T, span.start + low
+            if positions[-1] - positions[0] > _MAX_DOCUMENTS_PER_SAMPLE:
                 spans.add(first, f"{positions[-1] - positions[0]} documents'", stride)
                 continue
             own = lengths.of(documents.read(int(positions[0]), int(positions[-1]) + 1))
@@ -123,10 +118,10 @@ def check_spans(
 def check_pieces(pieces: Array, lengths: DocumentLengths) -> list[Finding]:
     """Each row is a document in range, an offset and a length."""
     overruns = Breaches(_PAST_THE_END, pieces.path)
-    for stretch in lengths.stretches(pieces.rows):
-        numbers, offsets, sizes = pieces.read(stretch.start, stretch.stop).astype(np.int64).T
+    for span in lengths.rows_to_check(pieces.rows):
+        numbers, offsets, sizes = pieces.read(span.start, span.stop).astype(np.int64).T
         whole, ends = lengths.of(numbers), offsets + sizes
-        overruns.check((offsets < 0) | (sizes < 0) | (ends > whole), stretch.start, ends, whole)
+        overruns.check((offsets < 0) | (sizes < 0) | (ends > whole), span.start, ends, whole)
     return list(overruns)
 
 
@@ -144,7 +139,7 @@ def check_windows(windows: Array, shard_tokens: list[int], width: int) -> list[F
 def check_draws(
     datasets: Array, samples: Array, sizes: Sequence[int | None], used: int, *, in_turn: bool
 ) -> list[Finding]:
-    """The first `used` entries of a blend's two arrays. A size of None is taken to be enough."""
+    """Check the first `used` entries of a blend's two arrays. A size of None is not checked."""
     for array, rows in (datasets, max(used, datasets.rows)), (samples, datasets.rows):
         if array.rows != rows:
             problem = f"it has {array.rows:,} entries, but the blend has {rows:,} samples"
@@ -158,18 +153,17 @@ def check_draws(
         numbers, own = samples.read(start, start + len(chosen)), limits.take(chosen)
         overdrawn.check((numbers < 0) | (numbers >= own), start, numbers, own)
         if in_turn:
-            turns = _turns(chosen, drawn)
-            unordered.check(numbers != turns, start, numbers, turns)
+            expected = _expected_samples(chosen, drawn)
+            unordered.check(numbers != expected, start, numbers, expected)
     return [*overdrawn, *unordered]
 
 
-def _turns(chosen: npt.NDArray[Any], drawn: Counts) -> Counts:
-    """How often each entry's dataset came before it. `drawn` is brought up to date."""
+def _expected_samples(chosen: npt.NDArray[Any], drawn: Counts) -> Counts:
+    """How often each entry's dataset came before it. Updates `drawn`."""
     counts = np.bincount(chosen.astype(np.intp), minlength=len(drawn))
     ranks = np.arange(len(chosen)) + np.repeat(drawn - offsets_of(counts)[:-1], counts)
-    turns = np.empty(len(chosen), np.int64)
-    turns[np.argsort(chosen.astype(np.uint8) if len(drawn) <= 256 else chosen, kind="stable")] = (
-        ranks
-    )
+    expected = np.empty(len(chosen), np.int64)
+    keys = chosen.astype(np.uint8) if len(drawn) <= 256 else chosen  # bytes sort faster
+    expected[np.argsort(keys, kind="stable")] = ranks
     drawn += counts
-    return turns
+    return expected

@@ -1,7 +1,7 @@
-"""Whether an array holds each of some numbers equally often, in one pass and flat memory.
+"""Check that an array is a permutation, in one pass and constant memory.
 
-The sums of the values' first four powers are held to what they must be. Only if they differ is
-the array read again, to name the entries.
+The sums of the values' first four powers are compared with the expected sums. Only if they differ
+is the array read again, to find the wrong entries.
 """
 
 from collections.abc import Iterator
@@ -16,9 +16,10 @@ from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, Mask
 
-_BLOCK = 1 << 15
-_COUNTED_AT_ONCE = 1 << 22
+COUNTED_AT_ONCE = 1 << 22
+"""How many distinct values one pass over an array counts."""
 
+_BLOCK = 1 << 15
 _Sums = tuple[int, ...]
 
 
@@ -27,19 +28,19 @@ def check_permutation(array: Array, values: Ranges, repeats: int = 1) -> Iterato
     if array.rows != (size := repeats * count(values)):
         problem = f"it has {array.rows:,} entries, but a permutation of its values has {size:,}"
         yield Finding.of("permutation", array.path, problem, found=array.rows, expected=size)
-    elif size and any((shuffle := _Shuffle(array, values, repeats)).excess()):
-        yield from shuffle.findings()
+    elif size and any((check := _PermutationCheck(array, values, repeats)).excess()):
+        yield from check.findings()
 
 
 def check_distinct(array: Array, end: int, memory: int) -> Iterator[Finding]:
-    """For a permutation of the numbers below `end` from which some were taken out."""
+    """Its values must be distinct and below `end`: a permutation with some values left out."""
     subject = f"it is not a permutation of numbers from 0 to {end - 1}: "
     wrong = Breaches(
         Rule("permutation", "entry", subject + "entry {position} holds {found}"), array.path
     )
     for start, block in array.numbered_blocks(_BLOCK):
         wrong.check((block < 0) | (block >= end), start, block)
-    step = max(_COUNTED_AT_ONCE, memory // 16)
+    step = max(COUNTED_AT_ONCE, memory // 16)
     for among in (range(low, min(low + step, end)) for low in range(0, end, step)):
         if (surplus := _counts(array, among) > 1).any():
             for start, block in array.numbered_blocks(_BLOCK):
@@ -48,7 +49,7 @@ def check_distinct(array: Array, end: int, memory: int) -> Iterator[Finding]:
 
 
 @dataclass(frozen=True)
-class _Shuffle:
+class _PermutationCheck:
     array: Array
     values: Ranges
     repeats: int
@@ -71,17 +72,17 @@ class _Shuffle:
         return sums[0], *(total % (1 << 64) for total in sums[1:])
 
     def findings(self) -> Iterator[Finding]:
-        """Every stray entry, and the repeated ones of the first range of values that has any."""
+        """Every entry that is out of range, and the repeats in the first range that has any."""
         whole = range(self.values[0][0], self.values[-1][1])
-        among, balance = self._narrowed(whole, -1)
-        lacking = np.flatnonzero(balance < 0)[:1] + among.start
-        among, balance = self._narrowed(whole, 1)
+        among, balance = self._bisect(whole, -1)
+        missing = np.flatnonzero(balance < 0)[:1] + among.start
+        among, balance = self._bisect(whole, 1)
         surplus = balance > 0
 
         subject = f"it is not a permutation of {whole.start} to {whole.stop - 1}"
         subject += f", {self.repeats} times over" * (self.repeats > 1)
-        subject += "".join(f": {value} is missing, and" for value in lacking) or ":"
-        stray, repeated = (
+        subject += "".join(f": {value} is missing, and" for value in missing) or ":"
+        outside, repeated = (
             Breaches(Rule("permutation", "entry", f"{subject} {what}"), self.array.path)
             for what in (
                 "entry {position} holds {found}, which is not among them",
@@ -89,14 +90,14 @@ class _Shuffle:
             )
         )
         for start, block in self.array.numbered_blocks(_BLOCK):
-            stray.check(~within(block, self.values), start, block)
+            outside.check(~within(block, self.values), start, block)
             repeated.check(_marked(block, among, surplus), start, block)
         unplaced = Finding.of("permutation", self.array.path, f"{subject} another is repeated")
-        yield from [*stray, *repeated] or [unplaced]
+        yield from [*outside, *repeated] or [unplaced]
 
-    def _narrowed(self, among: range, sign: int) -> tuple[range, Counts]:
-        """A range of values that come too often (1) or too seldom (-1), and by how much each."""
-        while among.stop - among.start > _COUNTED_AT_ONCE:
+    def _bisect(self, among: range, sign: int) -> tuple[range, Counts]:
+        """Find a range with values that come too often (1) or too seldom (-1), and each excess."""
+        while among.stop - among.start > COUNTED_AT_ONCE:
             middle = (among.start + among.stop) // 2
             entries, *powers = self.excess(lower := range(among.start, middle))
             is_lower = sign * entries > 0 if entries else any(powers)
@@ -120,7 +121,7 @@ def _marked(block: npt.NDArray[Any], among: range, marks: Mask) -> Mask:
 
 
 def _power_sums(n: int) -> _Sums:
-    """Of the numbers below `n`, from the power 0 to the power 4."""
+    """The sums of the powers 0 to 4 of the numbers below `n`."""
     linear = n * (n - 1) // 2
     squares = linear * (2 * n - 1) // 3
     return n, linear, squares, linear**2, squares * (3 * n * n - 3 * n - 1) // 5

@@ -1,7 +1,10 @@
-"""From a path to the report on what is there. Content decides, and a folder may hold anything."""
+"""Recognise what is at a path by its content, and report on it. A folder may hold anything.
+
+Throughout, `path` is as the user typed it, for the report, and `place` is its absolute form.
+"""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
@@ -26,33 +29,34 @@ from dprep.formats.tokens.collection import (
     pairs_in,
 )
 from dprep.preprocess.blending.report import BlendReport as BlendReport
-from dprep.preprocess.inspecting import speech
 from dprep.preprocess.inspecting.blend import inspect_blend
+from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.corpus import inspect_corpus
 from dprep.preprocess.inspecting.criteo import CriteoReport as CriteoReport
 from dprep.preprocess.inspecting.criteo import inspect_criteo, inspect_criteo_array
 from dprep.preprocess.inspecting.files import (
     FOREIGN_YAML,
-    bystander,
+    describe_non_corpus,
     is_blend,
     is_shard,
     is_speech,
     is_yaml,
 )
-from dprep.preprocess.inspecting.inspection import READS, Inspection, UnknownFileError
+from dprep.preprocess.inspecting.inspection import WHAT_IS_READ, Inspection, UnknownFileError
 from dprep.preprocess.inspecting.megatron_cache import inspect_megatron_cache
 from dprep.preprocess.inspecting.reports import CorpusReport as CorpusReport
 from dprep.preprocess.inspecting.reports import MegatronCacheReport as MegatronCacheReport
 from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
 from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
 from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
+from dprep.preprocess.inspecting.speech_checks import inspect_speech
 from dprep.preprocess.inspecting.tokens import inspect_tokens
 from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
-from dprep.preprocess.inspecting.verify import check_files
 from dprep.preprocess.speech.report import SpeechReport as SpeechReport
 
 MAX_DEPTH = 16
-MAX_LOOSE_FILES = 100
+"""How many levels of folders are inspected."""
+MAX_OTHER_FILES = 100
 """How many of a folder's raw or unknown files are looked at, unless it is being verified."""
 
 
@@ -61,12 +65,12 @@ class FolderReport(Struct, frozen=True, kw_only=True):
     path: str
     children: "list[Report]"
     documents: int
-    """Like `sequences` and `tokens`, of all the shards under it."""
+    """The total of all shards under the folder, as are `sequences` and `tokens`."""
     sequences: int
     tokens: int
     files_left_out: int
     warnings: list[str]
-    """Those of its children too, like the findings in `verify`."""
+    """Includes those of its children, as `verify` does."""
     verify: Verdict | None = None
 
 
@@ -109,13 +113,13 @@ def _examine(path: str, place: str, inspection: Inspection) -> Report:
         if found or not (matches := sorted(storage.glob(place), key=natural_key)):
             raise
     children = [_child(m, partial(_examine, m, m, inspection), inspection) for m in matches]
-    return _gathered(path, children, inspection)
+    return _folder_report(path, children, inspection)
 
 
 def _file(path: str, place: str, inspection: Inspection) -> Report:
     what = signatures.name_of(place)
     if what is None and is_speech(place):
-        return speech.inspect_speech(place, inspection)
+        return inspect_speech(place, inspection)
     if what is None and is_blend(place):
         return inspect_blend(place, inspection)
     if is_yaml(place):
@@ -139,7 +143,7 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
         refuse_unfinished(path, output, inspection)
     refuse_unfinished(path, cache, inspection)
     if is_speech(place):
-        return speech.inspect_speech(place, inspection)
+        return inspect_speech(place, inspection)
     if is_blend(place):
         return inspect_blend(place, inspection)
     manifest = output.finished_manifest() if storage.stat(output.path(output.manifest)) else None
@@ -149,71 +153,71 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
         shards = inspect_tokens(path, ShardCollection.at(place), inspection)
         return replace(shards, warnings=[*shards.warnings, *nested_warnings([place])])
 
-    own, folders, loose = _sort_out(path, place, inspection)
+    sets, folders, other_files = _classify_entries(path, place, inspection)
     above = (*above, storage.real_path(place))
     children = [
         _child(shown, partial(_folder, shown, inner, inspection, above), inspection)
         for shown, inner in ((os.path.join(path, n), os.path.join(place, n)) for n in folders)
         if storage.real_path(inner) not in above
     ]
-    # What was prepared is the folder's subject, and Megatron keeps a cache beside each shard.
+    # A folder with one set of prepared data is reported as that set. The cache folder that
+    # Megatron keeps under each shard's prefix does not count as a second.
     beside = [c for c in children if not registry.is_shard(storage.absolute(c.path))]
-    if len(own) == 1 and not any(map(_is_prepared, beside)):
-        report = own[0]()
+    if len(sets) == 1 and not any(map(_is_prepared, beside)):
+        report = sets[0]()
         if isinstance(report, TokensReport):
-            return replace(report, other_files=loose[:MAX_LOOSE_FILES])
+            return replace(report, other_files=other_files[:MAX_OTHER_FILES])
         return report
-    children = [*(_child(path, look, inspection) for look in own), *children]
-    looked_at = loose if inspection.verify else loose[:MAX_LOOSE_FILES]
-    children += (_loose(os.path.join(path, name), inspection) for name in looked_at)
-    if len(above) == 1 and all(child.kind == "other" for child in children):
-        named = [
-            f"{os.path.basename(c.path)} is {c.what}"
-            for c in children
-            if isinstance(c, OtherReport)
-        ]
-        listed = f": {'; '.join(named[:5])}" if named else ""
+    children = [*(_child(path, run, inspection) for run in sets), *children]
+    looked_at = other_files if inspection.verify else other_files[:MAX_OTHER_FILES]
+    children += (_other_file(os.path.join(path, name), inspection) for name in looked_at)
+    others = [c for c in children if isinstance(c, OtherReport) and c.kind == "other"]
+    if len(above) == 1 and len(others) == len(children):
+        named = "; ".join(f"{os.path.basename(c.path)} is {c.what}" for c in others[:5])
+        listed = named and f": {named}"
         raise NoShardsError(
-            f"{place} holds no token shards, nor other training data{listed}", READS
+            f"{place} holds no token shards, nor other training data{listed}", WHAT_IS_READ
         )
     listed_files = {output.path(f.name): f for f in manifest.files} if manifest else {}
     found = check_files(listed_files, inspection) if inspection.verify else []
-    return _gathered(path, children, inspection, found, len(loose) - len(looked_at))
+    return _folder_report(path, children, inspection, found, len(other_files) - len(looked_at))
 
 
-def _sort_out(
+def _classify_entries(
     path: str, place: str, inspection: Inspection
 ) -> tuple[list[Callable[[], Report]], list[str], list[str]]:
-    """What a folder's own files make up together, its folders, and its other files."""
-    own: list[Callable[[], Report]] = []
+    """A function to inspect each set of prepared files, the subfolders, and the other files."""
+    sets: list[Callable[[], Report]] = []
     names = sorted(storage.list_folder(place), key=natural_key)
     if prefixes := {prefix for prefix in pairs_in(place) if is_shard(prefix)}:
-        own.append(partial(_shards_in, path, place, inspection))
+        sets.append(partial(_shards_in, path, place, prefixes, inspection))
+    shard_files = {file for p in prefixes for file in registry.format_of(p).outputs(p, masked=True)}
     if datasets := megatron_cache.cached_datasets(place):
-        own.append(partial(inspect_megatron_cache, path, datasets, inspection))
+        sets.append(partial(inspect_megatron_cache, path, datasets, inspection))
     if has_days := holds_days(place):
-        own.append(partial(inspect_criteo, path, place, inspection))
-    folders, loose = [], []
+        sets.append(partial(inspect_criteo, path, place, inspection))
+    folders, other_files = [], []
     for name in names:
         inner = os.path.join(place, name)
         if name.startswith("."):
-            own += _unfinished_at_prefix(path, inner, prefixes, inspection)
+            sets += _unfinished_at_prefix(path, inner, prefixes, inspection)
         elif storage.is_folder(inner):
             folders.append(name)
         elif not (
-            {inner, os.path.splitext(inner)[0]} & prefixes
+            inner in shard_files
+            or os.path.splitext(inner)[0] in prefixes
             or megatron_cache.is_cache_file(name)
             or (has_days and day_of_file(name))
             or (name == Output("").manifest and Output(place).job())
         ):
-            loose.append(name)
-    return own, folders, loose
+            other_files.append(name)
+    return sets, folders, other_files
 
 
 def _unfinished_at_prefix(
     path: str, hidden: str, shards: set[str], inspection: Inspection
 ) -> Iterator[Callable[[], Report]]:
-    """A job that shares its folder, and has not got as far as a shard."""
+    """A job that writes to a prefix in this folder, and stopped before its first shard."""
     folder, name = os.path.split(hidden)
     stem = name[1:].removesuffix(".dprep")
     output = Output.at_prefix(prefix := os.path.join(folder, stem))
@@ -226,26 +230,26 @@ def _unfinished_at_prefix(
         yield partial(_examine, os.path.join(path, stem), prefix, inspection)
 
 
-def _shards_in(path: str, place: str, inspection: Inspection) -> Report:
+def _shards_in(path: str, place: str, prefixes: set[str], inspection: Inspection) -> Report:
     finder = ShardFinder()
-    prefixes = list(filter(is_shard, finder.in_folder(place)))
-    for prefix in prefixes:
+    ordered = [prefix for prefix in finder.in_folder(place) if prefix in prefixes]
+    for prefix in ordered:
         refuse_unfinished(path, Output.at_prefix(prefix), inspection)
-    shards = {prefix: finder.provenance(prefix) for prefix in prefixes}
+    shards = {prefix: finder.provenance(prefix) for prefix in ordered}
     return inspect_tokens(path, ShardCollection.of(shards), inspection)
 
 
-def _loose(path: str, inspection: Inspection) -> Report:
-    with suppress(DprepError):  # which examining it meets too, and reports
-        if what := bystander(storage.absolute(path)):
+def _other_file(path: str, inspection: Inspection) -> Report:
+    with suppress(DprepError):  # examining the file raises it again, and reports it
+        if what := describe_non_corpus(storage.absolute(path)):
             return OtherReport(path=path, what=what)
     return _child(path, partial(_examine, path, storage.absolute(path), inspection), inspection)
 
 
-def _child(path: str, look: Callable[[], Report], inspection: Inspection) -> Report:
-    """One child's trouble does not hide the others."""
+def _child(path: str, run: Callable[[], Report], inspection: Inspection) -> Report:
+    """Turn an error into a report, so that one child of a folder does not hide the others."""
     try:
-        return look()
+        return run()
     except UnfinishedError as error:
         return replace(error.report, warnings=[] if inspection.verify else [error.message])
     except UnknownFileError as error:
@@ -262,16 +266,16 @@ def _damaged(path: str, error: DprepError, inspection: Inspection) -> OtherRepor
     return replace(report, verify=Verdict.of(["structure"], found))
 
 
-def _gathered(
+def _folder_report(
     path: str,
     children: list[Report],
     inspection: Inspection,
-    found: list[Finding] | None = None,
+    found: Iterable[Finding] = (),
     left_out: int = 0,
 ) -> FolderReport:
     verdicts = [child.verify for child in children if child.verify]
     checked = [check for verdict in verdicts for check in verdict.checked]
-    details = [*(found or ()), *(finding for verdict in verdicts for finding in verdict.details)]
+    details = [*found, *(finding for verdict in verdicts for finding in verdict.details)]
     counted = [child for child in children if isinstance(child, TokensReport | FolderReport)]
     return FolderReport(
         path=path,
@@ -286,7 +290,7 @@ def _gathered(
 
 
 def _is_prepared(report: Report) -> bool:
-    """Or in trouble, which must not go unseen."""
+    """A damaged corpus counts too, so that its errors are shown."""
     if report.verify and not report.verify.ok:
         return True
     if isinstance(report, FolderReport):

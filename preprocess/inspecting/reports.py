@@ -25,7 +25,7 @@ class Lengths(Struct, frozen=True):
 
 class TokensReport(Struct, frozen=True, kw_only=True):
     kind: str
-    """megatron, nanotron, fengshen or fairseq, or several of them joined by `+`."""
+    """The token format's name, or several joined by `+`."""
     path: str
     shards: int
     documents: int
@@ -43,7 +43,7 @@ class TokensReport(Struct, frozen=True, kw_only=True):
     eos_id: int | None = None
     """The separator: the id that ends each document."""
     inferred: bool = False
-    """Whether those two were inferred from the documents, for want of a manifest."""
+    """Whether both ids were inferred from the documents, since no manifest records them."""
     other_files: list[str] = []
     """The first of the files in the folder that belong to no shard."""
     warnings: list[str]
@@ -57,15 +57,15 @@ class CachedDatasetReport(Struct, frozen=True, kw_only=True):
     split: str
     samples: int
     dataset_path: str | None = None
-    """Of a GPTDataset, like the next four: its shard's prefix, as it was typed."""
+    """The shard's prefix, as given to Megatron. Only a GPTDataset has this and the next four."""
     shard: str | None = None
-    """Where that was found, if it was."""
+    """Where that shard was found, if it was."""
     sequence_length: int | None = None
     seed: int | None = None
     epochs: int | None = None
     """How many passes over its sequences it holds. None without the shard."""
     datasets: list[str] = []
-    """Of a BlendedDataset, like `weights`: the keys of those that it blends."""
+    """The keys of the datasets that a BlendedDataset blends. Only it has `weights`."""
     weights: list[float] = []
 
 
@@ -85,13 +85,13 @@ class CorpusReport(Struct, frozen=True, kw_only=True):
     compression: str | None
     encoding: str
     keys: list[str]
-    """Of the first record, with dots for those of nested objects. Plain text has none."""
+    """The first record's keys, with dots in nested ones. Plain text has none."""
     text_key: str | None
     """The likeliest one for --text-key."""
     sample: Any
     """The first record, with long texts and lists cut short."""
     records: int | None = None
-    """Counted if it is verified."""
+    """Counted only by `--verify`."""
     warnings: list[str]
     verify: Verdict | None = None
 

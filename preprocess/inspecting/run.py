@@ -35,7 +35,7 @@ class TrainingRun:
         )
 
     def locate(self, name: str) -> str:
-        """A path in the config, which usually lies two levels above a built folder."""
+        """Resolve a path from the config, which is usually two levels above a built folder."""
         config = os.path.dirname(self.place) if storage.is_folder(self.place) else self.place
         path = os.path.join(os.path.dirname(config), os.path.expanduser(name))
         return path if storage.stat(path) else name
@@ -57,7 +57,7 @@ class TrainingRun:
 
     @property
     def warnings(self) -> list[str]:
-        """Those of a blend were given when it was built."""
+        """A blend's own warnings were shown when it was built."""
         return [] if self.kind == "blend" else self.blend.catalog.warnings
 
 
@@ -72,14 +72,10 @@ class Batching:
     micro_batch_size: int
 
     @classmethod
-    def of(
-        cls,
-        run: TrainingRun,
-        size: int | None,
-        rank: int | None,
-        ranks: int | None,
-        micro: int | None,
+    def at(
+        cls, place: str, size: int | None, rank: int | None, ranks: int | None, micro: int | None
     ) -> "Batching":
+        run = TrainingRun.at(place)
         flags = {"--global-batch-size": size, "--world-size": ranks, "--micro-batch-size": micro}
         for flag, value in flags.items():
             if value is not None and value < 1:
@@ -117,7 +113,7 @@ class Batching:
         return sample // self.micro_batch_size % self.world_size if self.world_size else None
 
     def takes(self, sample: int) -> bool:
-        """Whether it is trained on, by the chosen rank. An incomplete last round is not."""
+        """Whether the chosen rank trains on it. Ranks drop a last round that is incomplete."""
         total, round = self.run.samples, self.micro_batch_size * (self.world_size or 1)
         return sample < total - total % round and self.rank in (None, self.rank_of(sample))
 

@@ -1,6 +1,7 @@
 """Long runs in which a few tokens repeat, such as padding, zeroed blocks or a looping scraper.
 
-Only the start of every 128 tokens is probed, since any long run covers one such row whole.
+Tokens are cut into rows of 128, and only the start of each row is tested at first, since any long
+run covers a whole row.
 """
 
 from bisect import bisect_right
@@ -56,7 +57,7 @@ class RunCheck:
 
 
 def repeated_runs(tokens: Tokens) -> Counts:
-    """The start, end and period of each, in order."""
+    """The start, end and period of each run, in order."""
     rows = tokens[: len(tokens) // _ROW * _ROW].reshape(-1, _ROW)
     heads = rows[:, : LONGEST_PERIOD + _PROBE].T.copy()
     recurs = heads[1 : 1 + LONGEST_PERIOD] == heads[0]
@@ -79,7 +80,7 @@ def repeated_runs(tokens: Tokens) -> Counts:
 
 
 def _extents(tokens: Tokens, rows: Tokens, numbers: Counts, period: int) -> Counts:
-    """Join the periodic rows that run on from each other, and follow each run to its ends."""
+    """Join neighbouring rows that have the same pattern, and extend each run to its true ends."""
     joined = np.diff(numbers) == 1
     joined &= (rows[numbers[1:], :period] == rows[numbers[:-1], -period:]).all(1)
     starts = numbers[np.append(True, ~joined)] * _ROW

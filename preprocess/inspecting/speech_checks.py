@@ -1,4 +1,4 @@
-"""Verify a speech plan: its files, its schedule and the data that it points to, in flat memory."""
+"""Describe a speech plan, or verify its files, schedule and audio in constant memory."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -6,10 +6,12 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.errors import InputError
+from dprep.formats.errors import InputError, NotBuiltError, UsageError
 from dprep.formats.findings import Breaches, Finding, Rule, Verdict
+from dprep.formats.speech import built
 from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
@@ -17,17 +19,18 @@ from dprep.formats.storage.inputs import sample_checksum
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.inspecting.verify import check_files
 from dprep.preprocess.speech.batching import costs
+from dprep.preprocess.speech.report import SpeechReport, describe
 
 if TYPE_CHECKING:  # a plan's folder can be verified without soundfile
     from dprep.formats.speech.audio import AudioCheck
 
 _CHECKS = "checksums", "batch limits", "ranks", "manifests", "tars", "audio files"
 _BATCHES = 1 << 16
-_BYTES_A_DRAW, _BYTES_A_CUT = 256, 32
-"""Of `--memory`: for each entry of a run, and each cut whose holder is remembered."""
+_BYTES_PER_ENTRY, _BYTES_PER_CUT = 256, 32
+"""The share of `--memory` for each entry of a block, and each cut whose first use is kept."""
 
 _EMPTY = Rule("offsets", "batch", "batch {position} has no cuts")
 _OVER = Rule("batch-limit", "batch", "batch {position}, of {found} cuts, is over its limit")
@@ -43,23 +46,51 @@ _NO_AUDIO = "{numbering} {{position}} has the audio file {{found}}, which is mis
 _NO_LOAD = "{numbering} {{position}} would not load as it is planned: {{found}}"
 
 
-def verify_plan(plan: StoredPlan, inspection: Inspection) -> Verdict:
-    """The schedule is held to its rules, whatever the checksums say."""
+def inspect_speech(place: str, inspection: Inspection) -> SpeechReport:
+    plan = find_plan(place)
+    report = describe(plan.catalog, plan.output.folder)
+    return replace(report, verify=_verify(plan, inspection)) if inspection.verify else report
+
+
+def find_plan(place: str, world_size: int | None = None) -> StoredPlan:
+    if storage.is_folder(place):
+        plan = built.open_folder(place)
+        if world_size not in (None, own := plan.catalog.world_size):
+            raise UsageError(f"{place} is a plan for world size {own}, not {world_size}")
+        return plan
+    from dprep.formats.speech.config import load_config  # only a config needs OmegaConf
+
+    config = load_config(place)
+    if world_size is not None:
+        return built.find_plan(config, world_size)
+    sizes = sorted({plan.catalog.world_size for plan in built.cached_plans(config)})
+    sizes = [size for size in sizes if StoredPlan.read(config.folder(size))]
+    if not sizes:
+        raise NotBuiltError(f"{place} has no built plan", built.build_advice(config, "N"))
+    if len(sizes) > 1:
+        folders = (f"  {config.folder(size)} (world size {size})" for size in sizes)
+        raise UsageError(f"{place} has several plans", "\n".join(["Give one of:", *folders]))
+    return built.find_plan(config, sizes[0])
+
+
+def _verify(plan: StoredPlan, inspection: Inspection) -> Verdict:
+    """The schedule's rules are checked even if the checksums match."""
     found = check_files({plan.output.path(file.name): file for file in plan.files}, inspection)
     with_headers = find_spec("soundfile") is not None
     changed = {finding.file for finding in found}
-    for each in plan.catalog.sets:
-        with inspection.noting(found, plan.output.folder):
-            found += _Schedule(plan, each, inspection.memory).findings()
-        with inspection.noting(found, plan.output.folder):
-            found += _check_data(each)
-            if changed.isdisjoint(plan.output.path(n) for part in each.parts for n in part.files):
-                found += _check_audio(Batches(plan, each.name, use_mmap=False), with_headers)
+    for planned in plan.catalog.sets:
+        with inspection.collect_errors(found, plan.output.folder):
+            found += _ScheduleCheck(plan, planned, inspection.memory).findings()
+        with inspection.collect_errors(found, plan.output.folder):
+            found += _check_data(planned)
+            names = (name for part in planned.parts for name in part.files)
+            if changed.isdisjoint(map(plan.output.path, names)):
+                found += _check_audio(Batches(plan, planned.name, use_mmap=False), with_headers)
     return Verdict.of((*_CHECKS, *["audio headers"] * with_headers), found)
 
 
-class Run(NamedTuple):
-    """Batches that follow each other."""
+class BatchBlock(NamedTuple):
+    """Consecutive batches of a schedule."""
 
     first: int
     sizes: Counts
@@ -68,20 +99,20 @@ class Run(NamedTuple):
     cuts: Counts
 
 
-def read_runs(cuts: Array, bounds: Array, batches: range, memory: int) -> Iterator[Run]:
+def read_batches(cuts: Array, bounds: Array, batches: range, memory: int) -> Iterator[BatchBlock]:
     for at in batches[::_BATCHES]:
         edges = bounds.read(at, min(at + _BATCHES, batches.stop) + 1).astype(np.int64)
-        for low, high in runs_of(edges, memory // _BYTES_A_DRAW):
+        for low, high in runs_of(edges, memory // _BYTES_PER_ENTRY):
             start, stop = int(edges[low]), int(edges[high])
             drawn = cuts.read(start, stop).astype(np.int64)
-            yield Run(at + low, np.diff(edges[low : high + 1]), start, drawn)
+            yield BatchBlock(at + low, np.diff(edges[low : high + 1]), start, drawn)
 
 
-class _Schedule:
-    def __init__(self, plan: StoredPlan, each: PlannedSet, memory: int) -> None:
-        self._output, self._set, self._ranks = plan.output, each, plan.catalog.world_size
-        self._memory, self._records = memory, sum(part.cuts for part in each.parts)
-        paths = map(plan.output.path, schedule_files(each.stem))
+class _ScheduleCheck:
+    def __init__(self, plan: StoredPlan, planned: PlannedSet, memory: int) -> None:
+        self._output, self._set, self._ranks = plan.output, planned, plan.catalog.world_size
+        self._memory, self._records = memory, sum(part.cuts for part in planned.parts)
+        paths = map(plan.output.path, schedule_files(planned.stem))
         self._cuts, self._bounds = map(Array.of_integers, paths)
         self._batches = self._bounds.rows - 1
 
@@ -107,7 +138,7 @@ class _Schedule:
     def _check_limits(self) -> Iterator[Finding]:
         settings = self._set.settings
         empty, over = (Breaches(rule, self._bounds.path) for rule in (_EMPTY, _OVER))
-        for first, sizes, _, cuts in self._runs(0, self._batches):
+        for first, sizes, _, cuts in self._blocks(0, self._batches):
             empty.check(sizes == 0, first)
             durations = np.append(durations_of(self._output, self._set.parts, cuts), 0)
             longest = np.maximum.reduceat(durations, offsets_of(sizes)[:-1])
@@ -124,39 +155,41 @@ class _Schedule:
         """A mix may repeat a cut within an epoch, and then keeps it to one rank if it can."""
         schedule = self._set.schedule
         once = self._set.settings.force_finite or len(self._set.sources) == 1
-        wrong, clashes = Breaches(_TWICE if once else _SHARED, self._cuts.path), 0
+        wrong, repeats = Breaches(_TWICE if once else _SHARED, self._cuts.path), 0
         ends = (min(max(0, end) * self._ranks, self._batches) for end in schedule.epoch_ends[:-1])
-        step = max(1, self._memory // _BYTES_A_CUT)
+        step = max(1, self._memory // _BYTES_PER_CUT)
         for first, last in pairwise([0, *ends, self._batches]):
             for low in range(0, self._records, step):
                 among = range(low, min(low + step, self._records))
-                clashes += self._clashes(self._runs(first, last), among, wrong, by_rank=not once)
-        return iter(wrong if clashes > (0 if once else schedule.shared) else ())
+                repeats += self._repeats(self._blocks(first, last), among, wrong, by_rank=not once)
+        return iter(wrong if repeats > (0 if once else schedule.shared) else ())
 
-    def _clashes(self, runs: Iterator[Run], among: range, wrong: Breaches, by_rank: bool) -> int:
-        """How many of some cuts have a second holder, which is a rank or else an entry."""
-        holders, clashed = np.full(len(among), -1), np.zeros(len(among), np.bool_)
-        for first, sizes, start, cuts in runs:
-            takers = np.arange(start, start + len(cuts))
+    def _repeats(
+        self, blocks: Iterator[BatchBlock], among: range, wrong: Breaches, by_rank: bool
+    ) -> int:
+        """How many of the cuts `among` are used twice: by two ranks, or else by two entries."""
+        owners, repeated = np.full(len(among), -1), np.zeros(len(among), np.bool_)
+        for first, sizes, start, cuts in blocks:
+            users = np.arange(start, start + len(cuts))
             if by_rank:
-                takers = np.repeat(np.arange(first, first + len(sizes)) % self._ranks, sizes)
+                users = np.repeat(np.arange(first, first + len(sizes)) % self._ranks, sizes)
             inside = (cuts >= among.start) & (cuts < among.stop)
-            own, takers = cuts[inside] - among.start, takers[inside]
-            fresh = np.flatnonzero(holders[own] < 0)[::-1]  # so that the earliest is written last
-            holders[own[fresh]] = takers[fresh]
+            own, users = cuts[inside] - among.start, users[inside]
+            fresh = np.flatnonzero(owners[own] < 0)[::-1]  # so that the earliest is written last
+            owners[own[fresh]] = users[fresh]
             second = np.zeros_like(inside)
-            second[inside] = holders[own] != takers
-            clashed[cuts[second] - among.start] = True
+            second[inside] = owners[own] != users
+            repeated[cuts[second] - among.start] = True
             wrong.check(second, start, cuts)
-        return int(clashed.sum())
+        return int(repeated.sum())
 
-    def _runs(self, first: int, last: int) -> Iterator[Run]:
-        return read_runs(self._cuts, self._bounds, range(first, last), self._memory)
+    def _blocks(self, first: int, last: int) -> Iterator[BatchBlock]:
+        return read_batches(self._cuts, self._bounds, range(first, last), self._memory)
 
 
-def _check_data(each: PlannedSet) -> Iterator[Finding]:
-    for (source, number), checksum in each.manifest_checksums().items():
-        shard = each.sources[source].shards[number]
+def _check_data(planned: PlannedSet) -> Iterator[Finding]:
+    for (source, number), checksum in planned.manifest_checksums().items():
+        shard = planned.sources[source].shards[number]
         for file in (shard.manifest, *shard.companions.values()):
             if (size := storage.file_size(path := file.path)) is None:
                 yield Finding(rule="missing", file=path, message=f"{path} is missing")
@@ -190,7 +223,7 @@ def _check_audio(batches: Batches, with_headers: bool) -> Iterator[Finding]:
     return (finding for breaches in found.values() for finding in breaches)
 
 
-def _audio_check(each: PlannedSet, located: Located) -> "AudioCheck":
+def _audio_check(planned: PlannedSet, located: Located) -> "AudioCheck":
     from dprep.formats.speech.audio import AudioCheck, Channel
 
-    return AudioCheck(located.shard.manifest.path, Channel.of(each.settings, located.source))
+    return AudioCheck(located.shard.manifest.path, Channel.of(planned.settings, located.source))

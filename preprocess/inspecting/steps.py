@@ -4,7 +4,7 @@ from dprep.formats import storage
 from dprep.formats.errors import UsageError
 from dprep.preprocess.inspecting.files import is_speech
 from dprep.preprocess.inspecting.find import FindReport, find_document
-from dprep.preprocess.inspecting.run import Batching, TrainingRun
+from dprep.preprocess.inspecting.run import Batching
 from dprep.preprocess.inspecting.speech import SpeechStepsReport, inspect_speech_steps
 from dprep.preprocess.inspecting.trace import StepsReport, trace_steps
 from dprep.preprocess.runner.choices import PathLike
@@ -21,16 +21,14 @@ def inspect_steps(
     global_batch_size: int | None = None,
     tokenizer: PathLike | None = None,
 ) -> StepsReport | SpeechStepsReport:
-    """What the training steps from `first` to `last` hold. They count from 1, and both count."""
+    """What the training steps `first` to `last` hold. They count from 1, and include `last`."""
     if (last := first if last is None else last) < first:
         raise UsageError(f"--step {first}:{last}: the last step comes before the first")
     if is_speech(place := storage.absolute(path)):
         if micro_batch_size or global_batch_size:
             raise UsageError("a speech plan fixes its own batches", "Leave out the batch size.")
         return inspect_speech_steps(place, first, last, rank, world_size)
-    batching = Batching.of(
-        TrainingRun.at(place), global_batch_size, rank, world_size, micro_batch_size
-    )
+    batching = Batching.at(place, global_batch_size, rank, world_size, micro_batch_size)
     return trace_steps(batching, first, last, tokenizer)
 
 
@@ -46,7 +44,5 @@ def find_steps(
     """The steps that train on a document: `FILE:LINE`, `SHARD:NUMBER` or `SOURCE:NUMBER`."""
     if is_speech(place := storage.absolute(path)):
         raise UsageError("--find searches blends of tokens, and this is a speech plan")
-    batching = Batching.of(
-        TrainingRun.at(place), global_batch_size, rank, world_size, micro_batch_size
-    )
+    batching = Batching.at(place, global_batch_size, rank, world_size, micro_batch_size)
     return find_document(batching, document)

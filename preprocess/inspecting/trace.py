@@ -14,25 +14,26 @@ from msgspec.structs import asdict, replace
 from dprep.formats.blend.samples import Span
 from dprep.formats.blend.streams import SourceGoneError
 from dprep.formats.corpus.source import Numbering
-from dprep.formats.errors import InputError, TokenizerError, UsageError
+from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.tokens.collection import Origin
 from dprep.formats.tokens.store import Tokens
-from dprep.preprocess.inspecting.decoding import marked_runs, own_tokenizer, trained_spans
+from dprep.preprocess.inspecting.decoding import recorded_tokenizer, split_by_marks, trained_spans
+from dprep.preprocess.inspecting.inspection import require_steps
 from dprep.preprocess.inspecting.run import Batching, TrainingRun
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 MAX_TOKENS = 1 << 27
-"""In one report, which is held whole."""
+"""The most tokens in one report, which is kept in memory."""
 
-_RUN = 8
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_NGRAM = 8
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class NamedDocument(Struct, frozen=True, kw_only=True):
     source: str
     document: int
-    """Counted through the source's shards, as `exclude` counts."""
+    """Numbered across the source's shards, as in `exclude`."""
     shard: str
     document_in_shard: int
     file: str | None
@@ -53,7 +54,7 @@ class DocumentPart(NamedDocument, frozen=True, kw_only=True):
     length: int
     """The sample holds this many of the document's tokens, from `offset` on."""
     position: int
-    """Of the first of them, in the sample."""
+    """Where the first of those tokens is in the sample."""
     repetition: float
     text_span: tuple[int, int] | None
     """Where it starts and ends in the sample's text."""
@@ -68,22 +69,24 @@ class TracedSample(Struct, frozen=True, kw_only=True):
     rank: int | None
     source: str
     text: str | None = None
-    """Of its inputs and its last label. None if the tokenizer is not known."""
+    """The text of its inputs and its last label. None if the tokenizer is not known."""
     ids: list[int] | None = None
     """In place of the text."""
     repetition: float | None = None
     """None, with no documents, if its source is gone."""
     trained_tokens: int | None = None
-    """The labels that a loss mask and packing leave."""
+    """How many labels count towards the loss, after masking and packing."""
     trained_spans: list[tuple[int, int]] | None = None
     """With a loss mask: where those labels start and end in the text."""
     padding: int = 0
     documents: list[DocumentPart] = []
 
     def runs(self, part: DocumentPart) -> Iterator[tuple[str, bool]]:
-        """A document's text, as `marked_runs` cuts it, or else its ids."""
+        """A document's text, as `split_by_marks` cuts it, or else its ids."""
         if self.ids is None:
-            return marked_runs(self.text or "", part.text_span or (0, 0), self.trained_spans or ())
+            return split_by_marks(
+                self.text or "", part.text_span or (0, 0), self.trained_spans or ()
+            )
         own = self.ids[part.position : part.position + part.length]
         return iter([(" ".join(map(str, own)), False)])
 
@@ -108,10 +111,8 @@ class StepsReport(Struct, frozen=True, kw_only=True):
 def trace_steps(
     batching: Batching, first: int, last: int, tokenizer: str | os.PathLike[str] | None
 ) -> StepsReport:
-    run, steps = batching.run, batching.steps
-    if not 1 <= first <= last <= steps:
-        wrong = last if 1 <= first <= steps else first
-        raise InputError(f"there is no step {wrong}: there are {steps:,}, counted from 1")
+    run = batching.run
+    require_steps(first, last, batching.steps)
     numbers = range((first - 1) * batching.size, min(last * batching.size, run.samples))
     length = run.blend.catalog.sequence_length
     sharing = 1 if batching.rank is None else batching.world_size or 1
@@ -133,13 +134,13 @@ def trace_steps(
 
 
 def repetition(tokens: Tokens) -> float:
-    """The share of its runs of 8 tokens that it has had before. Under 32 tokens, runs shrink."""
-    size = max(1, min(_RUN, len(tokens) // 4))
+    """The share of 8-grams that repeat an earlier one. Under 32 tokens, n-grams are shorter."""
+    size = max(1, min(_NGRAM, len(tokens) // 4))
     if (count := len(tokens) - size + 1) < 1:
         return 0.0
     wide, hashes = tokens.astype(np.int64).view(np.uint64), np.zeros(count, np.uint64)
     for at in range(size):
-        hashes = hashes * _MIXER + wide[at : at + count]
+        hashes = hashes * _HASH_MULTIPLIER + wide[at : at + count]
     hashes.sort()
     return round(int(np.count_nonzero(hashes[1:] == hashes[:-1])) / count, 4)
 
@@ -147,7 +148,7 @@ def repetition(tokens: Tokens) -> float:
 def name_documents(
     run: TrainingRun, documents: set[tuple[int, int]]
 ) -> dict[tuple[int, int], NamedDocument]:
-    """Each is a source, and a document counted through its shards."""
+    """`documents` are pairs of a source and a document, numbered across its shards."""
     entries, by_shard = run.blend.catalog.sources, defaultdict(list)
     firsts = {s: [0, *accumulate(entries[s].shard_documents)] for s in {s for s, _ in documents}}
     for source, document in documents:
@@ -249,12 +250,12 @@ class _Tracer:
         return self._models[source]
 
     def _recorded_model(self, number: int) -> TokenizerModel | None:
-        """The copy beside its shards, or else the one that the config states."""
+        """The tokenizer beside the source's shards, or else the one that the config names."""
         source = self._run.sources[number]
         for shard in source.shards:
             if shard.provenance and (info := shard.tokenizer):
                 if info.checksum not in self._loaded:
-                    self._loaded[info.checksum] = own_tokenizer(shard.provenance)
+                    self._loaded[info.checksum] = recorded_tokenizer(shard.provenance)
                 return self._loaded[info.checksum]
         config = self._run.blend.catalog.config
         if not (name := config.get("sources", {}).get(source.name, {}).get("tokenizer")):

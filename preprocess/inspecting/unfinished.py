@@ -7,9 +7,9 @@ from dprep.formats.base.units import format_size
 from dprep.formats.errors import DprepError, OutputError
 from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import Output, OutputFile
+from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.inspecting.reports import UnfinishedReport
-from dprep.preprocess.inspecting.verify import check_files
 
 
 class UnfinishedError(OutputError):
@@ -17,7 +17,7 @@ class UnfinishedError(OutputError):
 
 
 def refuse_unfinished(path: str, output: Output, inspection: Inspection) -> None:
-    """The error's report says how far the job got, and whether what it wrote is sound."""
+    """Raise if the job is unfinished, with a report on how far it got and on what it wrote."""
     if storage.stat(output.path(output.manifest)) or not (plan := output.read_plan()):
         return
     files: dict[str, OutputFile] = {}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from dprep.preprocess.inspecting.html.markup import Html, short, tag
 
-Format = Callable[[float], str]
+Formatter = Callable[[float], str]
 Colours = Mapping[str, str]
-"""The class of each series that has a colour of its own."""
+"""The CSS class of each series that has a colour of its own."""
 
 OTHERS = "all others"
 
@@ -37,11 +37,10 @@ def percent(share: float) -> str:
 
 
 def bars(rows: Sequence[Bar], mark: float | None = None) -> Html:
-    """Level bars. `mark` is a size to draw a line at. Of too many, the longest are kept."""
+    """Horizontal bars, with a line at the size `mark`. If there are too many, the longest stay."""
     most = max([mark or 0, *(row.size for row in rows)]) or 1
-    kept = (
-        sorted(rows, key=lambda row: -row.size)[:_BARS_SHOWN] if len(rows) > _BARS_SHOWN else rows
-    )
+    longest = sorted(rows, key=lambda row: -row.size)[:_BARS_SHOWN]
+    kept = longest if len(rows) > _BARS_SHOWN else rows
     line = tag("b", None, style=f"left:{mark / most:.1%}") if mark else None
     drawn = (
         (
@@ -55,17 +54,17 @@ def bars(rows: Sequence[Bar], mark: float | None = None) -> Html:
     return tag("div", None, tag("div", "bars few" if len(rows) <= _FEW else "bars", drawn), more)
 
 
-class _Frame:
+class _Axes:
     """The axes, and where values fall between them."""
 
     def __init__(self, top: float, wide: bool, ticks: Iterable[tuple[float, str]]) -> None:
         self.width, self._top, self._ticks = _WIDTHS[wide], top, list(ticks)
 
     @classmethod
-    def up_to(cls, highest: float, wide: bool, spelt: Format, least: float = 0) -> "_Frame":
+    def up_to(cls, highest: float, wide: bool, format: Formatter, least: float = 0) -> "_Axes":
         step = max(least, _round_step(highest, 4))
         count = max(1, math.ceil(highest / step - 1e-9))
-        return cls(count * step, wide, ((n * step, spelt(n * step)) for n in range(count + 1)))
+        return cls(count * step, wide, ((n * step, format(n * step)) for n in range(count + 1)))
 
     def x(self, share: float) -> float:
         return float(_LEFT + share * (self.width - _LEFT - _RIGHT))
@@ -73,11 +72,10 @@ class _Frame:
     def y(self, value: float) -> float:
         return _BASE - value / self._top * (_BASE - _TOP)
 
-    def box(self, left: float, right: float, low: float, high: float, *look: str) -> Html:
-        colour, hint = look
+    def box(self, left: float, right: float, low: float, high: float, fill: str, hint: str) -> Html:
         x, height = self.x(left), max(self.y(low) - self.y(high), 1.0)
         size = {"width": self.x(right) - x, "height": height}
-        return tag("rect", colour, tag("title", None, hint), x=x, y=self.y(low) - height, **size)
+        return tag("rect", fill, tag("title", None, hint), x=x, y=self.y(low) - height, **size)
 
     def draw(self, marks: Iterable[Html], labels: Iterable[tuple[float, str]], axis: str) -> Html:
         grid = (
@@ -98,33 +96,33 @@ def histogram(
     series: Mapping[str, Sequence[float]],
     axis: str,
     colours: Colours | None = None,
-    spelt: Format = short,
+    format: Formatter = short,
 ) -> Html:
     """A column between each two edges, in which the series are stacked."""
     layers, count = _layers(series, colours), len(edges) - 1
     highest = max((layers[-1].highs if layers else ()), default=0)
-    frame, marks = _Frame.up_to(highest, False, spelt, least=spelt is short), []
+    axes, marks = _Axes.up_to(highest, False, format, least=format is short), []
     for name, colour, lows, highs in layers:
         for at, (low, high) in enumerate(zip(lows, highs, strict=True)):
             if high > low:
-                hint = f"{name}, {edges[at]} to {edges[at + 1]}: {spelt(high - low)}"
+                hint = f"{name}, {edges[at]} to {edges[at + 1]}: {format(high - low)}"
                 left, right = (at + 0.06) / count, (at + 0.94) / count
-                marks.append(frame.box(left, right, low, high, colour, hint))
+                marks.append(axes.box(left, right, low, high, colour, hint))
     labels = [(at / max(1, count), edge) for at, edge in enumerate(edges)][:: -(-len(edges) // 13)]
-    return tag("div", None, frame.draw(marks, labels, axis), _legend(layers))
+    return tag("div", None, axes.draw(marks, labels, axis), _legend(layers))
 
 
-def powers(values: Mapping[str, int], axis: str) -> Html:
+def log_columns(values: Mapping[str, int], axis: str) -> Html:
     """A numbered column for each value, on a logarithmic scale."""
     top, count = max(1, math.ceil(math.log10(max(1, *values.values())))), len(values)
-    frame = _Frame(top, True, ((power, short(10**power)) for power in range(top + 1)))
+    axes = _Axes(top, True, ((power, short(10**power)) for power in range(top + 1)))
     marks = []
     for at, (name, value) in enumerate(values.items()):
         height, hint = math.log10(max(1, value)), f"{name}: {value:,}"
-        marks.append(frame.box((at + 0.12) / count, (at + 0.88) / count, 0, height, "c0", hint))
-        place = {"x": frame.x((at + 0.5) / count), "y": max(frame.y(height) - 4, 8.0)}
+        marks.append(axes.box((at + 0.12) / count, (at + 0.88) / count, 0, height, "c0", hint))
+        place = {"x": axes.x((at + 0.5) / count), "y": max(axes.y(height) - 4, 8.0)}
         marks.append(tag("text", "small", short(value), **place))
-    return frame.draw(marks, (((at + 0.5) / count, str(at)) for at in range(count)), axis)
+    return axes.draw(marks, (((at + 0.5) / count, str(at)) for at in range(count)), axis)
 
 
 def timeline(
@@ -136,15 +134,15 @@ def timeline(
     breaks: Iterable[float] = (),
     wide: bool = True,
     top: float | None = None,
-    spelt: Format = percent,
+    format: Formatter = percent,
 ) -> Html:
-    """Shares, stacked, each level from one edge to the next. `breaks` get a dashed line."""
+    """A stacked step chart, with one value between two edges. `breaks` get a dashed line."""
     layers, first, span = _layers(series, colours), edges[0], (edges[-1] - edges[0]) or 1
-    frame = _Frame.up_to(top or max(layers[-1].highs, default=0), wide, spelt)
-    xs = [frame.x((edge - first) / span) for edge in edges]
+    axes = _Axes.up_to(top or max(layers[-1].highs, default=0), wide, format)
+    xs = [axes.x((edge - first) / span) for edge in edges]
 
     def outline(heights: Sequence[float]) -> list[str]:
-        pieces = zip(pairwise(xs), map(frame.y, heights), strict=True)
+        pieces = zip(pairwise(xs), map(axes.y, heights), strict=True)
         return [f"{x:.1f},{y:.1f}" for ends, y in pieces for x in ends]
 
     marks = [
@@ -152,16 +150,16 @@ def timeline(
         for _, colour, lows, highs in layers
     ]
     for at, (start, end) in enumerate(pairwise(edges)):
-        shares = (f"{each.name}: {spelt(each.highs[at] - each.lows[at])}" for each in layers)
+        shares = (f"{each.name}: {format(each.highs[at] - each.lows[at])}" for each in layers)
         hint = "\n".join([f"{axis} {start + 1:,.0f} to {end:,.0f}", *shares])
         place = {"x": xs[at], "width": xs[at + 1] - xs[at], "y": _TOP, "height": _BASE - _TOP}
         marks.append(tag("rect", "hover", tag("title", None, hint), **place))
-    for x in (frame.x((at - first) / span) for at in breaks):
+    for x in (axes.x((at - first) / span) for at in breaks):
         marks.append(tag("line", "break", x1=x, x2=x, y1=_TOP, y2=_BASE))
     step = max(1, int(_round_step(span, 10 if wide else 5)))
     ticks = range(math.ceil(first / step) * step, int(edges[-1]) + 1, step)
     labels = ((max(0, at - 0.5 - first) / span, f"{at:,}") for at in ticks if at != first or not at)
-    return tag("div", None, frame.draw(marks, labels, axis), _legend(layers))
+    return tag("div", None, axes.draw(marks, labels, axis), _legend(layers))
 
 
 class _Layer(NamedTuple):

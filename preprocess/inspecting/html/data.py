@@ -12,6 +12,7 @@ from dprep.preprocess.inspecting.figures import Mix, SourceLengths, if_readable
 from dprep.preprocess.inspecting.html import charts
 from dprep.preprocess.inspecting.html.charts import Bar, Colours, percent
 from dprep.preprocess.inspecting.html.markup import Html, card, short, table, tiles
+from dprep.preprocess.inspecting.html.speech_figures import speech_figures
 from dprep.preprocess.inspecting.reports import LengthBin, MegatronCacheReport, TokensReport
 from dprep.preprocess.speech.report import SpeechReport
 
@@ -82,9 +83,8 @@ def megatron_cache(report: MegatronCacheReport, global_batch_size: int | None) -
         }
         yield _epochs(epochs, colours)
         yield _source_lengths(found.lengths, colours)
-    note = (
-        None if found else "For charts, give one run's description.txt, with its shards in place."
-    )
+    advice = "For charts, give one run's description.txt, with its shards in place."
+    note = None if found else advice
     rows = ([d.dataset_path or d.kind, d.split, d.samples, d.key] for d in report.datasets)
     yield card("Datasets", note, table(["shard", "split", "samples", "hash"], rows), wide=True)
 
@@ -106,7 +106,7 @@ def criteo(report: CriteoReport) -> Iterator[Html]:
         note = "Distinct values in each sparse column"
         if not counted:
             note = "At most this many values in each sparse column: the range of the ids examined"
-        chart = charts.powers(values, "sparse column")
+        chart = charts.log_columns(values, "sparse column")
         yield card("Cardinalities", f"{note}, on a logarithmic scale", chart, wide=True)
     days = [
         Bar(day.name, day.rows, f"{short(day.rows)} · {rate}")
@@ -135,12 +135,12 @@ def speech(report: SpeechReport) -> Iterator[Html]:
         ]
     )
     colours = charts.colours_of({use.name: use.drawn for use in schedule.sources})
-    if found := if_readable(figures.speech_figures, report.path):
+    if found := if_readable(speech_figures, report.path):
         note = f"Its share of the batches' seconds, in {found.set}"
         chart = charts.timeline(found.mix.edges, {"padding": found.padding}, "step", wide=False)
         yield card("Padding over steps", note, chart)
         edges, series = list(map(short, found.seconds)), {"padding": found.padding_by_seconds}
-        chart = charts.histogram(edges, series, "a batch's longest cut, in seconds", spelt=percent)
+        chart = charts.histogram(edges, series, "a batch's longest cut, in seconds", format=percent)
         yield card("Padding by duration", note, chart)
         yield _mix(found.mix, colours, "cuts")
     else:
@@ -166,9 +166,9 @@ def _mix(mix: Mix, colours: Colours, drawn: str) -> Html:
     chart = charts.timeline(
         mix.edges, mix.shares(), mix.unit, colours, breaks=mix.phase_ends, top=1
     )
-    note = f"Each source's share of the {drawn}" + ". A dashed line ends a phase" * any(
-        mix.phase_ends
-    )
+    note = f"Each source's share of the {drawn}"
+    if any(mix.phase_ends):
+        note += ". A dashed line ends a phase"
     return card(f"The mix over training {mix.unit}s", note, chart, wide=True)
 
 
@@ -198,6 +198,6 @@ def _lengths(
 
 
 def _power_of_two(number: int) -> str:
-    """As context lengths are spelt: 512, 1K, 2M."""
+    """As context lengths are written: 512, 1K, 2M."""
     scale = min(3, max(0, number.bit_length() - 1) // 10)
     return f"{number >> 10 * scale}{' KMG'[scale]}".strip()

@@ -16,12 +16,12 @@ Content: TypeAlias = "str | Iterable[Content] | None"
 
 def tag(name: str, classes: str | None, *content: Content, **attributes: object) -> Html:
     """An attribute's underscores stand for hyphens, and one that is None is left out."""
-    spelt = "".join(
-        f' {key.replace("_", "-")}="{escape(_spelt(value))}"'
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(_attribute_text(value))}"'
         for key, value in ({"class": classes} | attributes).items()
         if value is not None
     )
-    return Html(f"<{name}{spelt}>{_joined(content)}</{name}>")
+    return Html(f"<{name}{written}>{_joined(content)}</{name}>")
 
 
 def _joined(content: Content) -> str:
@@ -30,7 +30,7 @@ def _joined(content: Content) -> str:
     return "".join(map(_joined, content or ()))
 
 
-def _spelt(value: object) -> str:
+def _attribute_text(value: object) -> str:
     return f"{value:.1f}" if isinstance(value, float) else harmless(str(value))
 
 

@@ -31,7 +31,7 @@ _GENERATOR = b'<meta name="generator" content="dprep page '
 _END = b"</html>"
 _FINDINGS_SHOWN = 200
 _CHARTED = 50
-"""Of the things in a folder."""
+"""How many of a folder's children get charts."""
 
 
 def write_page(
@@ -93,14 +93,13 @@ def _section(report: Shown, title: str, batch: int | None, findings: Html | None
     verdict: Verdict | None = getattr(report, "verify", None)
     pills = [tag("span", "pill c0", getattr(report, "kind", "document"))]
     if verdict:
-        pills.append(
-            tag("span", *(("pill good", "verified") if verdict.ok else ("pill error", "damaged")))
-        )
+        look, word = ("pill good", "verified") if verdict.ok else ("pill error", "damaged")
+        pills.append(tag("span", look, word))
     name = os.path.basename(storage.absolute(title)) or title
     path = storage.absolute(getattr(report, "path", title))
     header = tag("header", None, tag("h1", None, name, pills), tag("p", "note", _from_here(path)))
     cards = list(_cards(report, batch))
-    # Damage comes before the charts that it may have bent.
+    # Errors come first, since the charts of damaged files may mislead.
     cards.insert(0 if verdict and not verdict.ok else len(cards), findings or Html())
     return tag("main", None, header, cards)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 
-from dprep.preprocess.inspecting.decoding import marked_runs
+from dprep.preprocess.inspecting.decoding import split_by_marks
 from dprep.preprocess.inspecting.find import FindReport
 from dprep.preprocess.inspecting.html import charts
 from dprep.preprocess.inspecting.html.markup import Html, card, short, table, tag, tiles
@@ -29,7 +29,7 @@ def steps(report: StepsReport) -> Iterator[Html]:
     if last > first:
         edges = [*range(first - 1, last, -(-len(worst) // 500)), last]
         peaks = [max(worst[step + 1] for step in range(*ends)) for ends in pairwise(edges)]
-        chart = charts.timeline(edges, {"repetition": peaks}, "step", top=1, spelt=short)
+        chart = charts.timeline(edges, {"repetition": peaks}, "step", top=1, format=short)
         yield card("Repetition", "Of each step's most repetitive sample", chart, wide=True)
     shown = report.most_repetitive(_SAMPLES_SHOWN)
     note = "The most repetitive come first"
@@ -45,10 +45,7 @@ def _sample(sample: TracedSample, *, opened: bool) -> Html:
     facts += "" if sample.rank is None else f", rank {sample.rank}"
     pill = tag("span", f"pill {'error' if score >= 0.5 else 'c0'}", f"{score:.2f}")
     parts = (
-        (
-            tag("p", "note", f"{part.place(os.getcwd())}, {part.extent()}"),
-            _text(sample.runs(part)),
-        )
+        (tag("p", "note", f"{part.place(os.getcwd())}, {part.extent()}"), _text(sample.runs(part)))
         for part in sample.documents
     )
     summary = tag("summary", None, pill, facts)
@@ -73,7 +70,7 @@ def found(report: FindReport) -> Iterator[Html]:
 def document(report: DocumentReport) -> Iterator[Html]:
     text = " ".join(map(str, report.ids)) if report.text is None else report.text
     note = report.file and f"{report.file}, {report.numbering} {report.line}"
-    runs = marked_runs(text, (0, len(text)), report.trained_spans or ())
+    runs = split_by_marks(text, (0, len(text)), report.trained_spans or ())
     yield card(f"Document {report.document}", note, _text(runs), wide=True)
 
 

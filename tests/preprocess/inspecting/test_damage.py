@@ -156,7 +156,7 @@ def test_criteo_files_of_another_program_each_on_their_own(specimen):
 
 @pytest.mark.parametrize("kind", [kind for kind in ORDERS if kind != "nanoset"])
 def test_a_shuffle_that_is_no_permutation(specimen, kind, monkeypatch):
-    monkeypatch.setattr(permutations, "_COUNTED_AT_ONCE", 16)
+    monkeypatch.setattr(permutations, "COUNTED_AT_ONCE", 16)
     shuffle = array_of(folder := specimen(kind), "shuffle_index")
     poke(shuffle, 5, value := int(np.load(shuffle)[9]))
     finding = the_finding(folder, "permutation", shuffle, memory=100)
@@ -201,7 +201,7 @@ def test_draws_that_do_not_fit_their_datasets(specimen, kind):
 @pytest.mark.parametrize("memory", ["1GB", 1])
 @pytest.mark.parametrize("kind", ["megatron-cache", "blend", "steered", "for-megatron"])
 def test_samples_that_do_not_fit_their_documents(specimen, kind, memory, monkeypatch):
-    monkeypatch.setattr(orders, "_STRETCHES", 2)
+    monkeypatch.setattr(orders, "SPOT_CHECKS", 2)
     rows = array_of(folder := specimen(kind), "sample_index")
     poke(rows, (3, 1), np.load(rows)[3, 1] + 1)
     finding = the_finding(folder, "stale-index", rows, memory=memory)

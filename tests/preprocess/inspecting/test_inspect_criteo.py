@@ -44,8 +44,8 @@ def test_rows_clicks_and_columns_are_those_of_the_arrays(converted, dprep):
 
 
 def test_a_large_folder_is_sampled_unless_it_is_verified(converted, monkeypatch):
-    monkeypatch.setattr(criteo, "_SAMPLE_ROWS", 100)
-    monkeypatch.setattr(criteo, "_BLOCK_ROWS", 10)
+    monkeypatch.setattr(criteo, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(criteo, "BLOCK_ROWS", 10)
     sampled, whole = inspect(converted), inspect(converted, verify=True)
     assert (sampled.rows_examined, whole.rows_examined) == (110, 300)
     assert sampled.days == whole.days

@@ -29,7 +29,7 @@ def test_shards(specimen, kind):
     report = inspect(specimen(kind))
     named = "megatron" if kind in ("sentences", "multimodal") else kind.removesuffix("-lazy")
     assert (report.kind, report.documents, report.eos_id) == (named, 40, EOS)
-    assert report.tokens == sum(map(len, framed()))
+    assert (report.tokens, report.other_files) == (sum(map(len, framed())), [])
     assert (report.sentence_level, report.multimodal) == (kind == "sentences", kind == "multimodal")
 
 

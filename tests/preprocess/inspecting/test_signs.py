@@ -28,7 +28,7 @@ def with_runs(rng):
 def test_runs_are_found_exactly_wherever_blocks_end(tmp_path, monkeypatch, seed):
     tokens, runs = with_runs(rng := random.Random(seed))
     assert repeated_runs(np.array(tokens)).tolist() == runs
-    monkeypatch.setattr(verify, "_BLOCK_BYTES", 4 * rng.choice([100, 256, 333, 1000]))
+    monkeypatch.setattr(verify, "SCAN_BYTES", 4 * rng.choice([100, 256, 333, 1000]))
     fairseq_shard(tmp_path / "s", [tokens])
     [finding] = findings(inspect(tmp_path, verify=True), "repeated-runs")
     assert [place.found for place in finding.places] == [
@@ -43,7 +43,7 @@ def test_separators_are_checked_exactly_wherever_blocks_end(tmp_path, monkeypatc
     marks = [0, *[1] * 6, 2]
     bodies = (rng.sample(range(5, 900), rng.choice([0, 1, 5, 300])) for _ in range(60))
     documents = [[1] * rng.choice(marks) + body + [2] * rng.choice(marks) for body in bodies]
-    monkeypatch.setattr(verify, "_BLOCK_BYTES", 4 * rng.choice([23, 64, 301]))
+    monkeypatch.setattr(verify, "SCAN_BYTES", 4 * rng.choice([23, 64, 301]))
     monkeypatch.setattr(framing, "ENTRIES", 7)
     report = inspect(write_shard("megatron", tmp_path, documents), verify=True)
     rules = {
@@ -97,8 +97,8 @@ def test_warnings_about_our_shards_name_the_source_line(tmp_path, dprep):
 def test_duplicates_and_leaks_are_counted_exactly_whether_or_not_they_spill(
     tmp_path, monkeypatch, memory
 ):
-    monkeypatch.setattr(duplicates, "_LEAST_BATCH", 32)
-    monkeypatch.setattr(duplicates, "_BLOCK_TOKENS", 20)
+    monkeypatch.setattr(duplicates, "MIN_BATCH", 32)
+    monkeypatch.setattr(duplicates, "HASH_TOKENS", 20)
     rng, pool = random.Random(0), framed(400)
     splits = {
         name: rng.choices([*pool, *pool[:1] * 99], k=k)

@@ -13,7 +13,6 @@ import pytest
 
 from dprep.formats.blend import search
 from dprep.formats.errors import DprepError
-from dprep.formats.tokens import origins
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.loaders import BlendDataset, RankSampler
 from dprep.preprocess import build_blend, convert, find_steps, inspect_steps, tokenize
@@ -196,12 +195,12 @@ def test_a_loss_mask_marks_what_is_trained(tmp_path, packing, dprep):
     assert re.search(r"ask \d ⟦ANSWER_X*⟧ more", dprep("inspect", config, "--step", "1:3").out)
 
 
-def test_lines_are_found_in_any_block_of_the_origins(tmp_path, monkeypatch):
-    monkeypatch.setattr(origins, "_BLOCK_DOCUMENTS", 5)
+def test_lines_are_found_in_any_block_of_the_origins(tmp_path):
+    """A block has 16,384 documents."""
     rng = random.Random(1)
     write(
         tmp_path / "t.jsonl",
-        b"".join(jsonl([f"{n}"]) + b"\n" * rng.randint(0, 2) for n in range(43)),
+        b"".join(jsonl([f"{n}"]) + b"\n" * rng.randint(0, 2) for n in range(45_000)),
     )
     tokenize([tmp_path / "t.jsonl"], tmp_path / "t", tokenizer="bytes", workers=1)
     config = built(tmp_path, sources={"t": "t"}, sequence_length=3, global_batch_size=1)

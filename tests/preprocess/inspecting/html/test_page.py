@@ -15,7 +15,7 @@ from dprep.formats.speech.built import open_folder
 from dprep.loaders import BlendDataset
 from dprep.preprocess import build_blend, build_speech, convert_criteo, inspect, tokenize
 from dprep.preprocess.inspecting import figures
-from dprep.preprocess.inspecting.html import charts
+from dprep.preprocess.inspecting.html.speech_figures import speech_figures
 from tests.criteo_support import write_days
 from tests.speech_support import speech_config, stated
 from tests.support import (
@@ -94,8 +94,8 @@ def test_the_mix_counts_the_loaders_samples(tmp_path, settings):
 
 
 def test_a_large_blends_lengths_are_sampled(tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "_DOCUMENTS_READ", 50)
-    monkeypatch.setattr(figures, "_TOGETHER", 2)
+    monkeypatch.setattr(figures, "DOCUMENTS_READ", 50)
+    monkeypatch.setattr(figures, "SAMPLE_BLOCK", 2)
     lengths = figures.run_figures(str(two_sources(tmp_path))).lengths
     assert lengths.estimated
     assert [each.documents for each in lengths.summed()] == pytest.approx([60, 100, 10], abs=3)
@@ -144,7 +144,7 @@ def test_criteo_and_speech_in_one_folder(tmp_path, page):
     columns = inspect(tmp_path / "clicks").sparse_columns
     assert {f"{column.name}: {column.distinct:,}" for column in columns} <= set(found["title"])
 
-    drawn, batches = figures.speech_figures(plan), Batches(open_folder(plan), "train_ds")
+    drawn, batches = speech_figures(plan), Batches(open_folder(plan), "train_ds")
     for (start, end), padding in zip(pairwise(drawn.mix.edges), drawn.padding, strict=True):
         own = [
             [batches.record(number).record.entry["duration"] for number in batches.numbers(s, rank)]
@@ -153,7 +153,7 @@ def test_criteo_and_speech_in_one_folder(tmp_path, page):
         ]
         assert padding == pytest.approx(1 - sum(map(sum, own)) / sum(len(b) * max(b) for b in own))
     assert len(drawn.padding) == 3
-    in_runs = figures.speech_figures(plan, memory=5000)
+    in_runs = speech_figures(plan, memory=5000)
     assert (in_runs.mix, sum(*in_runs.mix.drawn.values())) == (drawn.mix, 700)
     assert in_runs.padding == pytest.approx(drawn.padding)
     ranks = [(s, rank) for s in range(batches.steps) for rank in (0, 1)]
@@ -192,9 +192,8 @@ def test_damage_comes_first_and_still_fails(tmp_path, page):
     assert "damaged" in page(tmp_path / "b", "--verify", code=1)["span"]
 
 
-def test_many_sources_and_none(tmp_path, page, monkeypatch):
-    monkeypatch.setattr(charts, "_BARS_SHOWN", 8)
-    sources = {f"s{n}": str(numbered_source(tmp_path / f"s{n}", [9 + n])) for n in range(10)}
+def test_many_sources_and_none(tmp_path, page):
+    sources = {f"s{n}": str(numbered_source(tmp_path / f"s{n}", [9 + n])) for n in range(42)}
     build_blend(config := blend_config(tmp_path, samples=500, sources=sources), workers=1)
     found = page(config)
     assert (found["span"].count("all others"), found["p"].count("and 2 smaller")) == (2, 1)
