@@ -96,11 +96,8 @@ class _BlendCheck:
         return orders.check_draws(chosen, numbers, sizes, used, in_turn=not windows)
 
     def _check_stream(self, split: Split, stream: Stream) -> Iterator[Finding]:
-        shards, catalog, memory = (
-            self._shards[stream.source],
-            self._catalog,
-            self._inspection.memory,
-        )
+        shards, catalog = self._shards[stream.source], self._catalog
+        memory = self._inspection.memory
         if catalog.cut == "windows":
             windows = self._array(stream.files + WINDOW_ARRAYS[0], (3,))
             sizes = [shard.store.tokens for shard in shards]

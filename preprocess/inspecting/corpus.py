@@ -89,10 +89,8 @@ def _columns(piece: Piece) -> tuple[str, ...] | None:
 def _first_record(piece: Piece, columns: tuple[str, ...] | None) -> tuple[Any, list[str]]:
     """The first good record, and a warning if a bad one came before it."""
     source, problems = piece.source, []
-    head = replace(piece, max_records=_RECORDS_TRIED)
-    for line, text, problem in _records(
-        PieceReader(head, _whole_records(columns)), source, decoded=True
-    ):
+    reader = PieceReader(replace(piece, max_records=_RECORDS_TRIED), _whole_records(columns))
+    for line, text, problem in _records(reader, source, decoded=True):
         if problem:
             problems.append(f"{source.file.path}, {source.numbering} {line}: {problem}")
         elif text != "":

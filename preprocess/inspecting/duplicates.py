@@ -82,9 +82,7 @@ def find_duplicates(parts: list[SplitDocuments], inspection: Inspection) -> list
     def finding(rule: str, what: str, pairs: _FirstPairs) -> Finding:
         places, clauses = [], []
         for pair in pairs.kept.tolist():
-            (file, document, copy), (*_, original) = (
-                _describe_document(parts, firsts, n) for n in pair
-            )
+            (file, document, copy), (*_, original) = (_locate(parts, firsts, n) for n in pair)
             places.append(Location(document, expected=original, file=file))
             clauses.append(f"{copy} is the same as {original}")
         return Finding(
@@ -119,9 +117,7 @@ class _FirstPairs:
         self.kept = pairs[np.argsort(pairs[:, 0])[:PLACES_KEPT]]
 
 
-def _describe_document(
-    parts: list[SplitDocuments], firsts: list[int], number: int
-) -> tuple[str, int, str]:
+def _locate(parts: list[SplitDocuments], firsts: list[int], number: int) -> tuple[str, int, str]:
     at = bisect_right(firsts, number) - 1
     shard, document = parts[at].shard, parts[at].documents[number - firsts[at]]
     file = shard.store.data_path

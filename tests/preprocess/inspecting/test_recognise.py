@@ -10,9 +10,10 @@ import pytest
 
 from dprep.formats.blend.megatron_cache import cached_datasets
 from dprep.formats.errors import ConfigError, DprepError
+from dprep.formats.tokens.registry import FORMATS
 from dprep.preprocess import inspect, inspect_document, tokenize
 from dprep.preprocess.inspecting import recognise
-from tests.damage_support import EOS, SHARDS, framed
+from tests.damage_support import EOS, SHARDS, findings, framed
 from tests.support import jsonl, megatron_shard, shared, write
 
 
@@ -136,6 +137,25 @@ def test_a_raw_corpus_whatever_its_name(tmp_path, content, format):
 def test_a_corpus_that_is_named_like_half_a_shard(tmp_path, name):
     assert inspect(write(tmp_path / name, jsonl(["a"])), verify=True).kind == "corpus"
     assert inspect(tmp_path, verify=True).verify.ok
+
+
+def test_an_array_beside_a_compressed_table_is_no_shard(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(3))
+    write(tmp_path / "a.csv.gz", gzip.compress(b"id,text\n1,Hello\n"))
+    assert [child.kind for child in inspect(tmp_path, verify=True).children] == ["corpus", "other"]
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_a_shard_that_has_lost_its_data_is_damaged(tmp_path, format):
+    source, out = write(tmp_path / "in.jsonl", jsonl(["a"])), tmp_path / "out"
+    tokenize(source, out, tokenizer="bytes", format=format.name, workers=1)
+    (out / "manifest.json").unlink()
+    shutil.rmtree(out / ".dprep")
+    data = out / (format.prefix("shard-00000", "input_ids") + format.suffixes[0])
+    data.unlink()
+    assert [finding.file for finding in findings(inspect(out, verify=True), "missing")] == [
+        str(data)
+    ]
 
 
 def test_nothing_is_left_out_in_silence(specimen, tmp_path, monkeypatch):
