@@ -80,9 +80,9 @@ def _lengths(blocks: Iterable[Counts]) -> Lengths:
 
 def _warnings(collection: ShardCollection, shards: list[InspectedShard]) -> list[str]:
     warnings = [
-        f"{shard.store.data_path} is empty, so {shard.store.kind.title()} cannot open it"
-        for shard in shards
-        if not (shard.store.tokens or shard.format.may_be_empty)
+        f"{s.store.data_path} is empty, and trainers cannot open an empty {s.store.kind} shard"
+        for s in shards
+        if not (s.store.tokens or s.format.may_be_empty)
     ]
     infos = [job.catalog.tokenizer for job in collection.jobs]
     if len(names := {info.vocabulary: info.name for info in infos if info}) > 1:
