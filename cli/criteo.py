@@ -15,7 +15,7 @@ from dprep.preprocess.runner.choices import CriteoPreset, RunFlags
 if TYPE_CHECKING:
     from dprep.preprocess.criteo.needs import Needs
     from dprep.preprocess.criteo.report import CriteoConversionReport
-    from dprep.preprocess.inspecting.criteo import CriteoReport
+    from dprep.preprocess.inspecting.criteo.describe import CriteoReport
 
 app = App("Convert Criteo's click logs for torchrec and dlrm.")
 VALUES = "Ids and dense values"

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from dprep.preprocess.inspecting.html.page import Shown
     from dprep.preprocess.inspecting.recognise import Report
     from dprep.preprocess.inspecting.reports import DocumentReport
-    from dprep.preprocess.inspecting.speech import SpeechStepsReport
-    from dprep.preprocess.inspecting.trace import StepsReport
+    from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport
+    from dprep.preprocess.inspecting.trace.samples import StepsReport
 
 VERIFYING, TRACING = "Verifying", "Tracing"
 _IDS_SHOWN = 32
@@ -152,7 +152,7 @@ def _show_report(console: Console, report: "Report", errors: list[str]) -> None:
 
 
 def _show_steps(console: Console, report: "StepsReport | SpeechStepsReport", *, full: bool) -> None:
-    from dprep.preprocess.inspecting.trace import StepsReport
+    from dprep.preprocess.inspecting.trace.samples import StepsReport
 
     if isinstance(report, StepsReport):
         text = inspect_trace.describe_steps(report, full=full) if console.prints_text else ""

@@ -9,8 +9,8 @@ from dprep.cli.output import columns
 from dprep.formats.base.units import count_of
 
 if TYPE_CHECKING:
-    from dprep.preprocess.inspecting.find import FindReport, FoundDocument
-    from dprep.preprocess.inspecting.trace import StepsReport, TracedSample
+    from dprep.preprocess.inspecting.trace.find import FindReport, FoundDocument
+    from dprep.preprocess.inspecting.trace.samples import StepsReport, TracedSample
 
 EXCERPT = 400
 """The characters of each document that a terminal gets, without --full."""

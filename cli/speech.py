@@ -14,7 +14,7 @@ from dprep.preprocess.runner.choices import RunFlags
 
 if TYPE_CHECKING:
     from dprep.formats.speech.catalog import BatchSchedule
-    from dprep.preprocess.inspecting.speech import SpeechStepsReport
+    from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport
     from dprep.preprocess.speech.report import SpeechReport
 
 app = App("Precompute the batches of a NeMo or Lhotse speech run.")

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from dprep.preprocess.blending.diff import diff_blends
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
-    from dprep.preprocess.inspecting.document import inspect_document
     from dprep.preprocess.inspecting.html.page import write_page
     from dprep.preprocess.inspecting.inspect import inspect
     from dprep.preprocess.inspecting.steps import find_steps, inspect_steps
+    from dprep.preprocess.inspecting.tokens.document import inspect_document
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
     from dprep.preprocess.megatron.preprocess_data import preprocess_data
@@ -58,7 +58,7 @@ _MODULES = {
     "list_cache": "inspecting.cache",
     "remove_cached": "inspecting.cache",
     "inspect": "inspecting.inspect",
-    "inspect_document": "inspecting.document",
+    "inspect_document": "inspecting.tokens.document",
     "inspect_steps": "inspecting.steps",
     "find_steps": "inspecting.steps",
     "preprocess_data": "megatron.preprocess_data",

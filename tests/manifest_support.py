@@ -6,7 +6,7 @@ from dprep.formats.blend.built import find_blend
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.errors import DprepError
 from dprep.preprocess import inspect, inspect_document
-from dprep.preprocess.inspecting.speech import inspect_speech_steps
+from dprep.preprocess.inspecting.speech.steps import inspect_speech_steps
 
 KINDS = "ours", "blend", "packed", "nanoset", "steered", "speech"
 ODD_VALUES = 0, 1, 7, -1, 2**40, 2**70, "", "x", "\0", None, [], {}

@@ -13,8 +13,8 @@ from dprep.formats import storage
 from dprep.formats.errors import DprepError
 from dprep.formats.tokens.collection import ShardCollection
 from dprep.preprocess.inspecting.reports import LengthBin
-from dprep.preprocess.inspecting.run import TrainingRun
-from dprep.preprocess.inspecting.tokens import count_by_bits, length_bins
+from dprep.preprocess.inspecting.tokens.describe import count_by_bits, length_bins
+from dprep.preprocess.inspecting.trace.run import TrainingRun
 
 Figure = TypeVar("Figure")
 

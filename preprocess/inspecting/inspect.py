@@ -9,9 +9,13 @@ from dprep.formats import storage
 from dprep.formats.base.units import parse_size
 from dprep.formats.errors import respelt
 from dprep.formats.findings import Verdict
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, find_duplicates, splits_by_name
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY, Inspection
 from dprep.preprocess.inspecting.recognise import Report, examine
+from dprep.preprocess.inspecting.tokens.duplicates import (
+    DEEP_CHECKS,
+    find_duplicates,
+    splits_by_name,
+)
 from dprep.preprocess.runner.choices import PathLike
 from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.tokenizer import load

@@ -29,11 +29,12 @@ from dprep.formats.tokens.collection import (
     pairs_in,
 )
 from dprep.preprocess.blending.report import BlendReport as BlendReport
-from dprep.preprocess.inspecting.blend import inspect_blend
+from dprep.preprocess.inspecting.blend.describe import inspect_blend
+from dprep.preprocess.inspecting.blend.megatron_cache import inspect_megatron_cache
 from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.corpus import inspect_corpus
-from dprep.preprocess.inspecting.criteo import CriteoReport as CriteoReport
-from dprep.preprocess.inspecting.criteo import inspect_criteo, inspect_criteo_array
+from dprep.preprocess.inspecting.criteo.describe import CriteoReport as CriteoReport
+from dprep.preprocess.inspecting.criteo.describe import inspect_criteo, inspect_criteo_array
 from dprep.preprocess.inspecting.files import (
     FOREIGN_YAML,
     describe_non_corpus,
@@ -43,14 +44,13 @@ from dprep.preprocess.inspecting.files import (
     is_yaml,
 )
 from dprep.preprocess.inspecting.inspection import WHAT_IS_READ, Inspection, UnknownFileError
-from dprep.preprocess.inspecting.megatron_cache import inspect_megatron_cache
 from dprep.preprocess.inspecting.reports import CorpusReport as CorpusReport
 from dprep.preprocess.inspecting.reports import MegatronCacheReport as MegatronCacheReport
 from dprep.preprocess.inspecting.reports import OtherReport as OtherReport
 from dprep.preprocess.inspecting.reports import TokensReport as TokensReport
 from dprep.preprocess.inspecting.reports import UnfinishedReport as UnfinishedReport
-from dprep.preprocess.inspecting.speech_checks import inspect_speech
-from dprep.preprocess.inspecting.tokens import inspect_tokens
+from dprep.preprocess.inspecting.speech.describe import inspect_speech
+from dprep.preprocess.inspecting.tokens.describe import inspect_tokens
 from dprep.preprocess.inspecting.unfinished import UnfinishedError, refuse_unfinished
 from dprep.preprocess.speech.report import SpeechReport as SpeechReport
 

@@ -3,10 +3,10 @@
 from dprep.formats import storage
 from dprep.formats.errors import UsageError
 from dprep.preprocess.inspecting.files import is_speech
-from dprep.preprocess.inspecting.find import FindReport, find_document
-from dprep.preprocess.inspecting.run import Batching
-from dprep.preprocess.inspecting.speech import SpeechStepsReport, inspect_speech_steps
-from dprep.preprocess.inspecting.trace import StepsReport, trace_steps
+from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport, inspect_speech_steps
+from dprep.preprocess.inspecting.trace.find import FindReport, find_document
+from dprep.preprocess.inspecting.trace.run import Batching
+from dprep.preprocess.inspecting.trace.samples import StepsReport, trace_steps
 from dprep.preprocess.runner.choices import PathLike
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from dprep.formats.base.units import format_size
 from dprep.preprocess.blending.report import BlendReport
 from dprep.preprocess.inspecting import figures
-from dprep.preprocess.inspecting.criteo import CriteoReport
+from dprep.preprocess.inspecting.criteo.describe import CriteoReport
 from dprep.preprocess.inspecting.figures import Mix, SourceLengths, if_readable
 from dprep.preprocess.inspecting.html import charts
 from dprep.preprocess.inspecting.html.charts import Bar, Colours, percent

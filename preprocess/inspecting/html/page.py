@@ -11,13 +11,13 @@ from dprep.formats.errors import UsageError
 from dprep.formats.findings import Verdict
 from dprep.preprocess.inspecting import recognise as kinds
 from dprep.preprocess.inspecting.figures import path_within
-from dprep.preprocess.inspecting.find import FindReport
 from dprep.preprocess.inspecting.html import charts, data, texts
 from dprep.preprocess.inspecting.html.markup import Html, card, short, table, tag, tiles
 from dprep.preprocess.inspecting.html.style import STYLE
 from dprep.preprocess.inspecting.reports import DocumentReport
-from dprep.preprocess.inspecting.speech import SpeechStepsReport
-from dprep.preprocess.inspecting.trace import StepsReport
+from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport
+from dprep.preprocess.inspecting.trace.find import FindReport
+from dprep.preprocess.inspecting.trace.samples import StepsReport
 
 Shown: TypeAlias = kinds.Report | StepsReport | SpeechStepsReport | FindReport | DocumentReport
 

@@ -13,7 +13,7 @@ from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.inspecting.figures import MAX_INTERVALS, MIN_DRAWS, Mix, even_edges
 from dprep.preprocess.inspecting.inspection import DEFAULT_MEMORY
-from dprep.preprocess.inspecting.speech_checks import read_batches
+from dprep.preprocess.inspecting.speech.describe import read_batches
 
 _DURATION_BINS = 16
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 
-from dprep.preprocess.inspecting.decoding import split_by_marks
-from dprep.preprocess.inspecting.find import FindReport
 from dprep.preprocess.inspecting.html import charts
 from dprep.preprocess.inspecting.html.markup import Html, card, short, table, tag, tiles
 from dprep.preprocess.inspecting.reports import DocumentReport
-from dprep.preprocess.inspecting.speech import SpeechStepsReport
-from dprep.preprocess.inspecting.trace import StepsReport, TracedSample
+from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport
+from dprep.preprocess.inspecting.tokens.decoding import split_by_marks
+from dprep.preprocess.inspecting.trace.find import FindReport
+from dprep.preprocess.inspecting.trace.samples import StepsReport, TracedSample
 
 _SAMPLES_SHOWN = 500
 _OPENED = 3

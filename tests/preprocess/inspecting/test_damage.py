@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dprep.preprocess import convert, inspect, inspect_document
-from dprep.preprocess.inspecting import orders, permutations
+from dprep.preprocess.inspecting.blend import orders, permutations
 from tests.damage_support import (
     BINARY_INDEX,
     BLENDS,

@@ -5,7 +5,7 @@ import pytest
 
 from dprep.formats.criteo.folder import open_folder
 from dprep.preprocess import convert_criteo, inspect
-from dprep.preprocess.inspecting import criteo
+from dprep.preprocess.inspecting.criteo import describe
 from tests.criteo_support import (
     MULTI_HOT_SIZES,
     TABLE_SIZES,
@@ -44,8 +44,8 @@ def test_rows_clicks_and_columns_are_those_of_the_arrays(converted, dprep):
 
 
 def test_a_large_folder_is_sampled_unless_it_is_verified(converted, monkeypatch):
-    monkeypatch.setattr(criteo, "SAMPLE_ROWS", 100)
-    monkeypatch.setattr(criteo, "BLOCK_ROWS", 10)
+    monkeypatch.setattr(describe, "SAMPLE_ROWS", 100)
+    monkeypatch.setattr(describe, "BLOCK_ROWS", 10)
     sampled, whole = inspect(converted), inspect(converted, verify=True)
     assert (sampled.rows_examined, whole.rows_examined) == (110, 300)
     assert sampled.days == whole.days

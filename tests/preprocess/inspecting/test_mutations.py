@@ -26,7 +26,7 @@ from dprep.formats.errors import DprepError
 from dprep.formats.speech.archives import tar_members
 from dprep.formats.storage import signatures
 from dprep.preprocess import inspect, inspect_document
-from dprep.preprocess.inspecting.speech import inspect_speech_steps
+from dprep.preprocess.inspecting.speech.steps import inspect_speech_steps
 from tests.damage_support import BLENDS, SHARDS
 from tests.support import jsonl, prose, write
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dprep.preprocess import build_blend, inspect, tokenize
-from dprep.preprocess.inspecting import duplicates, framing, verify
-from dprep.preprocess.inspecting.runs import repeated_runs
+from dprep.preprocess.inspecting.tokens import duplicates, separators, verify
+from dprep.preprocess.inspecting.tokens.repeats import repeated_runs
 from tests.damage_support import fairseq_shard, findings, framed, megatrons_cache, write_shard
 from tests.support import blend_config, jsonl, prose, shared, write
 
@@ -44,7 +44,7 @@ def test_separators_are_checked_exactly_wherever_blocks_end(tmp_path, monkeypatc
     bodies = (rng.sample(range(5, 900), rng.choice([0, 1, 5, 300])) for _ in range(60))
     documents = [[1] * rng.choice(marks) + body + [2] * rng.choice(marks) for body in bodies]
     monkeypatch.setattr(verify, "SCAN_BYTES", 4 * rng.choice([23, 64, 301]))
-    monkeypatch.setattr(framing, "ENTRIES", 7)
+    monkeypatch.setattr(separators, "ENTRIES", 7)
     report = inspect(write_shard("megatron", tmp_path, documents), verify=True)
     rules = {
         "empty-documents": lambda ids: ids in ([], [1], [2], [1, 2]),

@@ -16,7 +16,7 @@ from dprep.formats.errors import DprepError
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.loaders import BlendDataset, RankSampler
 from dprep.preprocess import build_blend, convert, find_steps, inspect_steps, tokenize
-from dprep.preprocess.inspecting.trace import repetition
+from dprep.preprocess.inspecting.trace.samples import repetition
 from tests.support import (
     EOS,
     GPT2,

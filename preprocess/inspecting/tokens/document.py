@@ -9,10 +9,10 @@ from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
-from dprep.preprocess.inspecting.decoding import recorded_tokenizer, trained_spans
 from dprep.preprocess.inspecting.files import is_shard
 from dprep.preprocess.inspecting.inspection import InspectedShard
 from dprep.preprocess.inspecting.reports import DocumentReport
+from dprep.preprocess.inspecting.tokens.decoding import recorded_tokenizer, trained_spans
 from dprep.preprocess.runner.choices import PathLike
 from dprep.preprocess.tokenizer import load
 

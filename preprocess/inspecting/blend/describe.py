@@ -19,13 +19,17 @@ from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.report import BlendReport, describe
-from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.blend import orders
+from dprep.preprocess.inspecting.blend.megatron_cache import check_gpt, documents_of
+from dprep.preprocess.inspecting.blend.permutations import check_distinct, check_permutation
 from dprep.preprocess.inspecting.checksums import check_files
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, SplitDocuments, find_duplicates
 from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
-from dprep.preprocess.inspecting.megatron_cache import check_gpt, documents_of
-from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
-from dprep.preprocess.inspecting.verify import verify_shards
+from dprep.preprocess.inspecting.tokens.duplicates import (
+    DEEP_CHECKS,
+    SplitDocuments,
+    find_duplicates,
+)
+from dprep.preprocess.inspecting.tokens.verify import verify_shards
 
 _CHECKS = "sizes", "checksums", "permutations", "sample spans", "source fingerprints", "sources"
 

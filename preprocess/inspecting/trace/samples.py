@@ -17,9 +17,13 @@ from dprep.formats.corpus.source import Numbering
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.tokens.collection import Origin
 from dprep.formats.tokens.store import Tokens
-from dprep.preprocess.inspecting.decoding import recorded_tokenizer, split_by_marks, trained_spans
 from dprep.preprocess.inspecting.inspection import require_steps
-from dprep.preprocess.inspecting.run import Batching, TrainingRun
+from dprep.preprocess.inspecting.tokens.decoding import (
+    recorded_tokenizer,
+    split_by_marks,
+    trained_spans,
+)
+from dprep.preprocess.inspecting.trace.run import Batching, TrainingRun
 from dprep.preprocess.tokenizer import load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 

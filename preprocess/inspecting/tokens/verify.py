@@ -14,9 +14,13 @@ from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.formats.tokens.store import TOKENS, Tokens
 from dprep.preprocess.inspecting.checksums import check_files, file_findings
-from dprep.preprocess.inspecting.framing import SeparatorCheck, Separators, infer_separators
 from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
-from dprep.preprocess.inspecting.runs import SHORTEST_RUN, RunCheck
+from dprep.preprocess.inspecting.tokens.repeats import SHORTEST_RUN, RunCheck
+from dprep.preprocess.inspecting.tokens.separators import (
+    SeparatorCheck,
+    Separators,
+    infer_separators,
+)
 
 SHARD_CHECKS = "structure", "sizes", "separators", "repeated runs"
 SCAN_BYTES = 2 * MIB

@@ -12,8 +12,8 @@ from dprep.formats import storage
 from dprep.formats.blend.places import InputLines, Lines
 from dprep.formats.blend.search import DocumentSearch
 from dprep.formats.errors import InputError, UsageError, excerpt
-from dprep.preprocess.inspecting.run import Batching, TrainingRun
-from dprep.preprocess.inspecting.trace import NamedDocument, name_documents
+from dprep.preprocess.inspecting.trace.run import Batching, TrainingRun
+from dprep.preprocess.inspecting.trace.samples import NamedDocument, name_documents
 
 _LINES_BACK = 1000
 

@@ -21,13 +21,17 @@ from dprep.formats.storage.npy import Array
 from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.blend import orders
+from dprep.preprocess.inspecting.blend.permutations import check_distinct, check_permutation
 from dprep.preprocess.inspecting.checksums import check_files
-from dprep.preprocess.inspecting.duplicates import DEEP_CHECKS, SplitDocuments, find_duplicates
 from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
-from dprep.preprocess.inspecting.permutations import check_distinct, check_permutation
 from dprep.preprocess.inspecting.reports import CachedDatasetReport, MegatronCacheReport
-from dprep.preprocess.inspecting.verify import SHARD_CHECKS, verify_shards
+from dprep.preprocess.inspecting.tokens.duplicates import (
+    DEEP_CHECKS,
+    SplitDocuments,
+    find_duplicates,
+)
+from dprep.preprocess.inspecting.tokens.verify import SHARD_CHECKS, verify_shards
 
 _BLOCK = 1 << 18
 

@@ -13,7 +13,7 @@ from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import OutputFile
 from dprep.formats.storage.npy import Array
 from dprep.preprocess.inspecting.checksums import check_files, file_findings
-from dprep.preprocess.inspecting.criteo_survey import CriteoScan, DayArrays
+from dprep.preprocess.inspecting.criteo.scan import CriteoScan, DayArrays
 from dprep.preprocess.inspecting.inspection import Inspection
 
 SAMPLE_ROWS = 2_000_000

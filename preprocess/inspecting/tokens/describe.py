@@ -11,7 +11,7 @@ from dprep.formats.tokens.collection import ShardCollection
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
 from dprep.preprocess.inspecting.reports import LengthBin, Lengths, TokensReport
-from dprep.preprocess.inspecting.verify import SHARD_CHECKS, separators_of, verify_shards
+from dprep.preprocess.inspecting.tokens.verify import SHARD_CHECKS, separators_of, verify_shards
 
 
 def inspect_tokens(path: str, collection: ShardCollection, inspection: Inspection) -> TokensReport:

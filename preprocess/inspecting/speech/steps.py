@@ -6,7 +6,7 @@ from msgspec import Struct
 from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.manifests import data_cuts
 from dprep.preprocess.inspecting.inspection import require_steps
-from dprep.preprocess.inspecting.speech_checks import find_plan
+from dprep.preprocess.inspecting.speech.describe import find_plan
 
 
 class CutOrigin(Struct, frozen=True):

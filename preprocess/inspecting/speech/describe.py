@@ -18,7 +18,7 @@ from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
 from dprep.formats.storage.inputs import sample_checksum
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
-from dprep.preprocess.inspecting import orders
+from dprep.preprocess.inspecting.blend import orders
 from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.inspection import Inspection
 from dprep.preprocess.speech.batching import costs

@@ -1,0 +1,1 @@
+"""Blends and Megatron's caches, and the checks of their index arrays."""

@@ -1,0 +1,1 @@
+"""Criteo days: their statistics and their checks."""

@@ -1,0 +1,1 @@
+"""Speech plans: their checks, and the cuts of a step."""

@@ -1,0 +1,1 @@
+"""Token shards: their counts, their checks, and single documents."""

@@ -1,0 +1,1 @@
+"""From a training step to its source lines, and back."""
