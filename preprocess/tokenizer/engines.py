@@ -1,7 +1,7 @@
 """Text to ids. Every engine encodes on its caller's thread, and adds no BOS or EOS."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
-from dprep.preprocess.tokenizer.fast_loading import keep_to_callers_thread, load_fastokens
-from dprep.preprocess.tokenizer.model import TokenizerModel, is_engine_failure
+from dprep.preprocess.tokenizer.fast_loading import disable_thread_pools, load_fastokens
+from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
 from dprep.preprocess.tokenizer.probes import probes
 from dprep.preprocess.tokenizer.structure import MISREAD, NoFastEngine, Structure, suits_fastokens
 
-# `tokenizers` is so much slower that checking a character for this many tokens costs about 3%.
-_TOKENS_PER_CHECKED = 1600
-_LEAST_CHECKED, _MOST_CHECKED = 64, 1 << 20
+# `tokenizers` is so slow that checking one character for every 1,600 tokens costs about 3%.
+_TOKENS_PER_CHECKED_CHAR = 1600
+_MIN_CHECKED, _MAX_CHECKED = 64, 1 << 20
 
 
 class Encoded(NamedTuple):
@@ -47,14 +47,14 @@ def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> 
             return _Numbers(model.vocab_size)
         case "sentencepiece":
             return _SentencePiece(model, parse_special)
-    keep_to_callers_thread()
+    disable_thread_pools()
     reference = _Tokenizers(model, parse_special)
     try:
         if not fast:
             raise NoFastEngine("--no-fast was given")
         structure = Structure.of(model.content)
         if suits_fastokens(structure):
-            engine: _Checked = _Fastokens(model, reference)
+            engine: _FastEngine = _Fastokens(model, reference)
         else:
             engine = _Kernels(model, structure, reference)
         engine.probe(model)
@@ -120,7 +120,7 @@ class _Tokenizers(Engine):
             self._tokenizer.encode_special_tokens = True
 
     def rows(self, texts: list[str]) -> list[list[int]]:
-        with encoding_failures():
+        with failures_as(cannot_encode):
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
@@ -128,7 +128,7 @@ class _Tokenizers(Engine):
         return Encoded.of(self.rows(texts))
 
 
-class _Checked(Engine):
+class _FastEngine(Engine):
     """Never trusted alone: probed when loaded, and sampled against `tokenizers` in every batch."""
 
     _reference: _Tokenizers
@@ -139,7 +139,7 @@ class _Checked(Engine):
     def probe(self, model: TokenizerModel) -> None:
         added = model.huggingface.get_added_tokens_decoder()
         texts = probes([added[token_id].content for token_id in sorted(added)])
-        with _refused_on_failure(self.name):
+        with failures_as(self._cannot_run):
             found, expected = self._encode(texts), self._reference.encode(texts)
         if not all(map(np.array_equal, found, expected)):
             raise NoFastEngine(f"{self.name} gives other ids on a probe string")
@@ -148,26 +148,28 @@ class _Checked(Engine):
         if not texts:
             return Encoded.of([])
         try:
-            encoded = self._encode(texts)
-        except BaseException as error:
-            if not is_engine_failure(error):
-                raise
+            with failures_as(self._cannot_run):
+                encoded = self._encode(texts)
+        except NoFastEngine:
             return self._reference.encode(texts)
         self._check_sample(texts, encoded)
         return encoded
 
+    def _cannot_run(self, error: BaseException) -> NoFastEngine:
+        return NoFastEngine(f"{self.name} cannot run it ({error})")
+
     def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
         # The token count is as good as a random number, and the same on every run.
-        dice = len(encoded.ids)
-        chosen, budget = dice % len(texts), max(_LEAST_CHECKED, dice // _TOKENS_PER_CHECKED)
+        seed = len(encoded.ids)
+        chosen, budget = seed % len(texts), max(_MIN_CHECKED, seed // _TOKENS_PER_CHECKED_CHAR)
         text = texts[chosen]
-        budget = min(budget, _MOST_CHECKED)
+        budget = min(budget, _MAX_CHECKED)
         # The longer a document, the less often it is checked whole.
-        if len(text) <= _MOST_CHECKED and dice % max(1, len(text)) < budget:
+        if len(text) <= _MAX_CHECKED and seed % max(1, len(text)) < budget:
             start, end = offsets_of(encoded.lengths)[chosen : chosen + 2]
             found = encoded.ids[start:end]
         else:
-            start = dice % (len(text) - budget + 1)
+            start = seed % (len(text) - budget + 1)
             text = text[start : start + budget]
             found = self._encode([text]).ids
         if found.tolist() != self._reference.rows([text])[0]:
@@ -177,7 +179,7 @@ class _Checked(Engine):
             )
 
 
-class _Kernels(_Checked):
+class _Kernels(_FastEngine):
     name = "numba"
 
     def __init__(self, model: TokenizerModel, structure: Structure, reference: _Tokenizers) -> None:
@@ -190,14 +192,14 @@ class _Kernels(_Checked):
         return Encoded(*self._pipeline.encode(texts))
 
 
-class _Fastokens(_Checked):
+class _Fastokens(_FastEngine):
     name = "fastokens"
 
     def __init__(self, model: TokenizerModel, reference: _Tokenizers) -> None:
         self._reference = reference
-        with _refused_on_failure(self.name):
-            self._tokenizer, filled = load_fastokens(model)
-        self._first_filler = model.vocab_size if filled else None
+        with failures_as(self._cannot_run):
+            self._tokenizer, has_dummy_ids = load_fastokens(model)
+        self._first_dummy_id = model.vocab_size if has_dummy_ids else None
 
     def encode(self, texts: list[str]) -> Encoded:
         checked = super().encode
@@ -212,34 +214,18 @@ class _Fastokens(_Checked):
             texts, split_special_tokens=not self._reference.parse_special
         )
         flat, edges = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
-        if self._first_filler is None or flat.max(initial=0) < self._first_filler:
+        if self._first_dummy_id is None or flat.max(initial=0) < self._first_dummy_id:
             return Encoded(flat, np.diff(edges))
         rows = np.split(flat, edges[1:-1])
-        places = np.flatnonzero(flat >= self._first_filler)
+        places = np.flatnonzero(flat >= self._first_dummy_id)
         for number in np.unique(np.searchsorted(edges, places, "right") - 1):
             rows[number] = self._reference.encode([texts[number]]).ids
         return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
 
 
 def _is_misread(text: str) -> bool:
-    return MISREAD[-1] in text and MISREAD in text  # one character is found far sooner
+    return MISREAD[-1] in text and MISREAD in text  # one character is much faster to find
 
 
-@contextmanager
-def encoding_failures() -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if not is_engine_failure(error):
-            raise
-        raise InputError(f"the tokenizer cannot encode this text: {error}") from error
-
-
-@contextmanager
-def _refused_on_failure(engine: str) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if not is_engine_failure(error):
-            raise
-        raise NoFastEngine(f"{engine} cannot run it ({error})") from error
+def cannot_encode(error: BaseException) -> InputError:
+    return InputError(f"the tokenizer cannot encode this text: {error}")

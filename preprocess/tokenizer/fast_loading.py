@@ -17,19 +17,19 @@ if TYPE_CHECKING:
 
 _UNUSED = dict.fromkeys(["post_processor", "truncation", "padding"], Raw(b"null"))
 _NEVER_IN_UTF8 = set("ÀÁõö÷øùúûüýþÿ")
-"""As a byte-level vocabulary spells those bytes."""
+"""Those bytes as a byte-level vocabulary writes them."""
 
 Fields = dict[str, Raw]
 
 
-class HeadStart(NamedTuple):
+class Preload(NamedTuple):
     """A user's tokenizer.json, loading on another core while `tokenizers` still reads it."""
 
     saved: Fields
     tokenizer: Future["Tokenizer"]
 
 
-def keep_to_callers_thread() -> None:
+def disable_thread_pools() -> None:
     """Our threads each take a block. Pools inside the engines would only fight them for cores."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
@@ -37,15 +37,15 @@ def keep_to_callers_thread() -> None:
 
 
 @lru_cache(maxsize=1)
-def head_start(text: str) -> HeadStart | None:
+def start_preload(text: str) -> Preload | None:
     saved = msgspec.json.decode(text, type=Fields) | _UNUSED
     splits = bytes(saved.get("pre_tokenizer", Raw()))
-    if b'"ByteLevel"' not in splits or b'"Digits"' in splits:  # it would not be the engine
+    if b'"ByteLevel"' not in splits or b'"Digits"' in splits:  # fastokens would not be chosen
         return None
     loader = ThreadPoolExecutor(1)
     loading = loader.submit(_loader(saved))
     loader.shutdown(wait=False)
-    return HeadStart(saved, loading)
+    return Preload(saved, loading)
 
 
 def load_fastokens(model: TokenizerModel) -> tuple["Tokenizer", bool]:
@@ -65,16 +65,16 @@ def load_fastokens(model: TokenizerModel) -> tuple["Tokenizer", bool]:
         saved["model"] = Raw(msgspec.json.encode(fields | {"vocab": vocab}))
         return _loader(saved)(), True
     # `tokenizers` corrects some files as it loads them, and then only its own copy will do.
-    early: HeadStart | None = vars(model).get("head_start")
-    if early and _only_completed(_decoded(early.saved), _decoded(saved)):
+    preload: Preload | None = vars(model).get("preload")
+    if preload and _only_adds_keys(_decoded(preload.saved), _decoded(saved)):
         with suppress(ValueError):
-            return early.tokenizer.result(), False
+            return preload.tokenizer.result(), False
     return _loader(saved)(), False
 
 
 def _loader(saved: Fields) -> Callable[[], "Tokenizer"]:
-    """Python's share of the work is done here, as `tokenizers` will hold the lock meanwhile."""
-    keep_to_callers_thread()
+    """Does the Python part now, since `tokenizers` will hold the GIL while the rest runs."""
+    disable_thread_pools()
     from fastokens import Tokenizer
 
     return partial(Tokenizer.from_json_str, msgspec.json.encode(saved).decode())
@@ -87,12 +87,12 @@ def _decoded(saved: Fields) -> dict[str, Any]:
     return fields
 
 
-def _only_completed(before: Any, after: Any) -> bool:
+def _only_adds_keys(before: Any, after: Any) -> bool:
     """Whether `after` differs from `before` only by settings that `before` left out."""
     if before == after:
         return True
     if isinstance(before, dict) and isinstance(after, dict):
-        return all(key in after and _only_completed(before[key], after[key]) for key in before)
+        return all(key in after and _only_adds_keys(before[key], after[key]) for key in before)
     if isinstance(before, list) and isinstance(after, list):
-        return len(before) == len(after) and all(map(_only_completed, before, after))
+        return len(before) == len(after) and all(map(_only_adds_keys, before, after))
     return False

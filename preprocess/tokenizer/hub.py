@@ -47,8 +47,8 @@ def _cached(repository: str, revision: str) -> str | None:
     folder = os.path.join(root, "snapshots", revision)
     present = set(storage.list_folder(folder))
     absent = set(storage.list_folder(os.path.join(root, ".no_exist", revision)))
-    settled = present | absent >= {"tokenizer_config.json", "config.json"}
-    return folder if settled and "tokenizer.json" in present else None
+    has_configs = present | absent >= {"tokenizer_config.json", "config.json"}
+    return folder if has_configs and "tokenizer.json" in present else None
 
 
 def _download(repository: str, revision: str) -> str:
@@ -76,7 +76,7 @@ def _fetch(repository: str, revision: str, name: str) -> str | None:
     try:
         return str(hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the client lets its HTTP library's own errors through
-        if _is_disks_fault(error):
+        if _is_disk_error(error):
             raise _unusable_cache(repository, error) from error
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         refused = getattr(response, "status_code", None) in (401, 403, 404)
@@ -89,8 +89,8 @@ def _fetch(repository: str, revision: str, name: str) -> str | None:
         ) from error
 
 
-def _is_disks_fault(error: Exception) -> bool:
-    """The client's part in Rust, which fetches large files, gives the number only as text."""
+def _is_disk_error(error: Exception) -> bool:
+    """The client's Rust code, which fetches large files, gives the errno only as text."""
     in_rust = re.search(r"os error (\d+)", str(error))
     return (int(in_rust[1]) if in_rust else getattr(error, "errno", None)) in _UNWRITABLE
 

@@ -1,4 +1,4 @@
-"""From what a user names to a `TokenizerModel`."""
+"""Loading a `TokenizerModel` from a hub name, a folder or a file."""
 
 import json
 import os
@@ -15,13 +15,8 @@ from dprep.formats.base.units import MIB, format_size
 from dprep.formats.errors import TokenizerError
 from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.preprocess.tokenizer import hub
-from dprep.preprocess.tokenizer.fast_loading import head_start
-from dprep.preprocess.tokenizer.model import (
-    BYTES_EOS,
-    FILE_NAMES,
-    TokenizerModel,
-    is_engine_failure,
-)
+from dprep.preprocess.tokenizer.fast_loading import start_preload
+from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel, failures_as
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -47,7 +42,7 @@ def load_tokenizer(name: str | os.PathLike[str], *, to_encode: bool = False) -> 
         return _from_file(path, path, to_encode)
     if name.count(",") == 1:
         vocab, merges = map(storage.absolute, name.split(","))
-        return _configured(from_vocab_and_merges(f"{vocab},{merges}", vocab, merges), vocab)
+        return _with_config(from_vocab_and_merges(f"{vocab},{merges}", vocab, merges), vocab)
     if hub.is_hub_name(name):
         return _from_file(name, _file_in(hub.hub_folder(name)), to_encode)
     raise TokenizerError(f"the tokenizer {name} does not exist", _FORMS)
@@ -76,8 +71,8 @@ def _file_in(folder: str) -> str:
 
 def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
     data = read_tokenizer_file(path)
-    if data.startswith(b"\n") and b"\x15" in data[:128]:  # a list of pieces, each with a score
-        return _configured(from_sentencepiece(name, data), path)
+    if data.startswith(b"\n") and b"\x15" in data[:128]:  # SentencePiece's protobuf
+        return _with_config(from_sentencepiece(name, data), path)
     text = _as_text(data)
     try:
         fields = msgspec.json.decode(text, type=dict[str, Raw])
@@ -86,57 +81,47 @@ def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
             f"{path} is neither a SentencePiece model nor a tokenizer's JSON: {error}", _FORMS
         ) from error
     if bytes(memoryview(fields.get("model", Raw()))[:1]) == b"{":
-        early = head_start(text) if to_encode else None
+        preload = start_preload(text) if to_encode else None
         model = from_json(name, text)
-        vars(model)["head_start"] = early
-        return _configured(model, path)
+        vars(model)["preload"] = preload
+        return _with_config(model, path)
     folder, file = os.path.split(path)
     merges = file.replace("vocab.json", "merges.txt").replace("encoder.json", "vocab.bpe")
     if merges == file or not storage.stat(os.path.join(folder, merges)):
         raise TokenizerError(f"{path} has no 'model', and no merges file lies beside it", _FORMS)
-    return _configured(from_vocab_and_merges(name, path, os.path.join(folder, merges)), path)
+    return _with_config(from_vocab_and_merges(name, path, os.path.join(folder, merges)), path)
 
 
 def from_json(name: str, text: str) -> TokenizerModel:
     from tokenizers import Tokenizer
 
-    try:
+    with failures_as(lambda why: TokenizerError(f"`tokenizers` cannot load {name}: {why}", _FORMS)):
         tokenizer = Tokenizer.from_str(text)
-    except BaseException as error:
-        if not is_engine_failure(error):
-            raise
-        raise TokenizerError(f"`tokenizers` cannot load {name}: {error}", _FORMS) from error
-    _keep_special(tokenizer, msgspec.json.decode(text, type=_Listed).added_tokens)
-    return from_huggingface(name, tokenizer)
-
-
-class _Added(Struct):
-    content: str
-    special: bool = False
-
-
-class _Listed(Struct):
-    added_tokens: list[_Added] = []
-
-
-def _keep_special(tokenizer: "Tokenizer", listed: list[_Added]) -> None:
-    """A token that is listed twice is special if either entry says so, but is saved as the last."""
+    # A token that is listed twice is special if either entry says so, but is saved as the last.
+    listed = msgspec.json.decode(text, type=_AddedTokenList).added_tokens
     special = {token.content for token in listed if token.special}
     for token in tokenizer.get_added_tokens_decoder().values():
         if token.content in special and not token.special:
             tokenizer.add_special_tokens([token])
+    return from_huggingface(name, tokenizer)
+
+
+class _ListedToken(Struct):
+    content: str
+    special: bool = False
+
+
+class _AddedTokenList(Struct):
+    added_tokens: list[_ListedToken] = []
 
 
 def from_vocab_and_merges(
     name: str, vocab_path: str, merges_path: str, merge_lines: slice = slice(None)
 ) -> TokenizerModel:
-    """GPT-2's byte-level BPE, the one meaning that a bare pair of these files has."""
+    """GPT-2's byte-level BPE, which is what these two files mean without a config."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    vocab_text, merges_text = (
-        _as_text(read_tokenizer_file(vocab_path)),
-        _as_text(read_tokenizer_file(merges_path)),
-    )
+    vocab_text, merges_text = _read_text(vocab_path), _read_text(merges_path)
     lines = [line.rstrip("\r") for line in merges_text.split("\n")[merge_lines]]
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
     try:
@@ -162,7 +147,7 @@ def from_wordpiece_vocab(path: str, *, lowercase: bool) -> TokenizerModel:
     """BERT's vocab.txt, with a token on each line."""
     from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
-    lines = _as_text(read_tokenizer_file(path)).removesuffix("\n").split("\n")
+    lines = _read_text(path).removesuffix("\n").split("\n")
     vocab = {token.rstrip("\r"): number for number, token in enumerate(lines)}
     if missing := [token for token in ("[CLS]", "[SEP]", "[UNK]") if token not in vocab]:
         raise TokenizerError(f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}")
@@ -170,14 +155,14 @@ def from_wordpiece_vocab(path: str, *, lowercase: bool) -> TokenizerModel:
     return amended(from_json(path, saved), eos_id=vocab["[SEP]"])
 
 
-class _Vocabulary(Struct):
+class _SavedVocabulary(Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
     unk_token: str | None = None
     unk_id: int | None = None
 
 
-class _Saved(Struct):
-    model: _Vocabulary
+class _SavedModel(Struct):
+    model: _SavedVocabulary
 
 
 def from_huggingface(
@@ -188,7 +173,7 @@ def from_huggingface(
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     content = tokenizer.to_str().encode()
-    saved = msgspec.json.decode(content, type=_Saved).model
+    saved = msgspec.json.decode(content, type=_SavedModel).model
     added = tokenizer.get_added_tokens_decoder()
     ids = saved.vocab
     if isinstance(ids, list):
@@ -199,7 +184,7 @@ def from_huggingface(
             f"several tokens of {name} share an id", "Give each its own id in the vocabulary."
         )
     ids |= {token.content: id_ for id_, token in sorted(added.items())}
-    before, after = _template(tokenizer)
+    before, after = _added_around_text(tokenizer)
     model = TokenizerModel(
         name=name,
         kind="huggingface",
@@ -218,14 +203,14 @@ def from_huggingface(
     return model
 
 
-def _template(tokenizer: "Tokenizer") -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _added_around_text(tokenizer: "Tokenizer") -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids that the post-processor puts before and after a text."""
     from tokenizers import Tokenizer, models
 
-    stand_in = Tokenizer(models.WordLevel({"x": 0}, "x"))
+    dummy = Tokenizer(models.WordLevel({"x": 0}, "x"))
     if tokenizer.post_processor is not None:
-        stand_in.post_processor = tokenizer.post_processor
-    encoding = stand_in.encode("x")
+        dummy.post_processor = tokenizer.post_processor
+    encoding = dummy.encode("x")
     text = encoding.special_tokens_mask.index(0)
     return tuple(encoding.ids[:text]), tuple(encoding.ids[text + 1 :])
 
@@ -236,15 +221,12 @@ def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
         pieces = bare.sentencepiece
     except (RuntimeError, ValueError) as error:
         raise TokenizerError(f"sentencepiece cannot load {name}: {error}", _FORMS) from error
-    special = [
-        id_ for id_ in range(len(pieces)) if pieces.is_control(id_) or pieces.is_unknown(id_)
-    ]
+    ids = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
+    special = [n for n in range(len(pieces)) if pieces.is_control(n) or pieces.is_unknown(n)]
     return amended(
         bare,
         checksum=storage.checksum_of(content),
-        vocabulary=_vocabulary_checksum(
-            {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
-        ),
+        vocabulary=_vocabulary_checksum(ids),
         vocab_size=len(pieces),
         special_tokens=tuple((pieces.id_to_piece(id_), id_) for id_ in special),
         unk_id=pieces.unk_id(),
@@ -277,13 +259,13 @@ def with_special_tokens(model: TokenizerModel, tokens: Sequence[str]) -> Tokeniz
     return amended(extended, bos_id=model.bos_id, eos_id=model.eos_id)
 
 
-def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
+def _with_config(model: TokenizerModel, path: str) -> TokenizerModel:
     """Take BOS and EOS from the configs beside a tokenizer, most specific first."""
     folder, file = os.path.split(path)
     standard = file in ("tokenizer.json", "vocab.json", *hub.SENTENCEPIECE_FILES)
     # Beside a file of another name, the configs may belong to another tokenizer.
-    settings, network = (
-        read_config(os.path.join(folder, name)) if standard else {}
+    settings, model_config = (
+        read_json_config(os.path.join(folder, name)) if standard else {}
         for name in ("tokenizer_config.json", "config.json")
     )
     named = (named_tokens(folder) if standard else {}).get
@@ -293,7 +275,7 @@ def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
             return model.token_id(token)
         if known is not None or model.kind == "sentencepiece":
             return known
-        number = network.get(f"{role}_id")
+        number = model_config.get(f"{role}_id")
         return number if type(number) is int and 0 <= number < model.vocab_size else None
 
     from_pair = model.kind == "huggingface" and file.endswith("vocab.json")
@@ -312,8 +294,8 @@ def _configured(model: TokenizerModel, path: str) -> TokenizerModel:
 
 
 def named_tokens(folder: str) -> dict[str, str]:
-    """What the configs call `eos_token` and the like. One that is null has no text."""
-    settings, token_map = (read_config(os.path.join(folder, n)) for n in hub.CONFIG_FILES[:2])
+    """What the configs call `eos_token` and the like. One that is null becomes ""."""
+    settings, token_map = (read_json_config(os.path.join(folder, n)) for n in hub.CONFIG_FILES[:2])
     extra = settings.get("extra_special_tokens")
     named: dict[str, str] = {}
     for config in (settings, token_map, extra if isinstance(extra, dict) else {}):
@@ -324,13 +306,13 @@ def named_tokens(folder: str) -> dict[str, str]:
     return named
 
 
-def read_config(path: str) -> dict[str, Any]:
+def read_json_config(path: str) -> dict[str, Any]:
     if not storage.stat(path):
         return {}
     try:
-        config = json.loads(_as_text(read_tokenizer_file(path)))
+        config = json.loads(_read_text(path))
     except (ValueError, RecursionError) as error:
-        raise TokenizerError(f"{path} is not valid JSON: {error}", "Mend or remove it.") from error
+        raise TokenizerError(f"{path} is not valid JSON: {error}", "Fix or remove it.") from error
     return config if isinstance(config, dict) else {}
 
 
@@ -340,6 +322,10 @@ def read_tokenizer_file(path: str) -> bytes:
             f"{path} is over {format_size(MAX_FILE_SIZE)}, too large for a tokenizer", _FORMS
         )
     return storage.read(path)
+
+
+def _read_text(path: str) -> str:
+    return _as_text(read_tokenizer_file(path))
 
 
 def _as_text(data: bytes) -> str:

@@ -1,7 +1,8 @@
 """A tokenizer as plain data, so that it travels with a task and workers need no hub."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,7 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
         return TokenizerInfo(*facts, bos_id, eos_id, file)
 
     def usual_info(self) -> TokenizerInfo:
-        """For shards that do not say how they were framed: as `dprep tokenize` would."""
+        """For shards that do not record their BOS and EOS: those that `dprep tokenize` adds."""
         return self.info(
             next(iter(self.added_before), None), self.eos_id, FILE_NAMES.get(self.kind)
         )
@@ -88,7 +89,7 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
                 return None
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, with special tokens spelt out and unknown ids as `<id N>`."""
+        """The text, with special tokens written out and unknown ids as `<id N>`."""
         if self.kind == "huggingface" and ids and min(ids) >= 0 and max(ids) < self.vocab_size:
             return self._decode_ordinary(list(ids))
         named = {token_id: token for token, token_id in self.special_tokens}
@@ -117,8 +118,14 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
                 return " ".join(map(str, ids))
 
 
-def is_engine_failure(error: BaseException) -> bool:
-    """A panic in Rust is not an `Exception`, and has no class that can be imported."""
-    if isinstance(error, MemoryError):
-        return False
-    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+@contextmanager
+def failures_as(make_error: Callable[[BaseException], Exception]) -> Iterator[None]:
+    """Around a call into Rust, whose panic is no `Exception` and has no class to import."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise make_error(error) from error
+        raise

@@ -1,4 +1,4 @@
-"""Which tokens overlap given stretches of a text.
+"""Which tokens overlap given spans of a text.
 
 Only `tokenizers` reports offsets, and it is slow. Where a text is exactly its tokens' bytes, one
 after another, their widths tell the same.
@@ -12,65 +12,65 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.tokens.store import Counts, offsets_of
-from dprep.preprocess.tokenizer.engines import Encoded, Engine, encoding_failures
-from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizer.structure import spelling_of
+from dprep.preprocess.tokenizer.engines import Encoded, Engine, cannot_encode
+from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
+from dprep.preprocess.tokenizer.structure import token_text_form
 
-Spans = Sequence[tuple[int, int]]
+CharSpans = Sequence[tuple[int, int]]
 Mask = npt.NDArray[np.bool_]
 
 
 class SpanEncoder:
     def __init__(self, model: TokenizerModel, engine: Engine) -> None:
         self._model, self._engine = model, engine
-        self._spelling = "bytes" if model.kind == "bytes" else spelling_of(model.content)
+        self._form = "bytes" if model.kind == "bytes" else token_text_form(model.content)
         self._widths = np.ones(model.vocab_size, np.int64)
         self._is_added = np.zeros(model.vocab_size, np.bool_)
-        if self._spelling and model.kind == "huggingface":
+        if self._form and model.kind == "huggingface":
             self._measure_tokens()
 
-    def encode(self, texts: list[str], spans: list[Spans]) -> tuple[Encoded, Mask]:
+    def encode(self, texts: list[str], spans: list[CharSpans]) -> tuple[Encoded, Mask]:
         """The ids, and which of them overlap a span. Spans are of characters, and in order."""
-        if not self._spelling:
+        if not self._form:
             found = [self._with_offsets(*each) for each in zip(texts, spans, strict=True)]
             masks = [np.zeros(0, np.bool_), *(mask for _, mask in found)]
             return Encoded.of([ids for ids, _ in found]), np.concatenate(masks)
         encoded = self._engine.encode(texts)
         firsts = offsets_of(encoded.lengths)
         widths = self._widths[encoded.ids]
-        if self._spelling == "prefixed":
+        if self._form == "prefixed":
             self._discount_prefixes(encoded, firsts, widths)
         edges = offsets_of(widths)
         bases = edges[firsts].tolist()
         bounds: list[int] = []
-        doubtful = []
+        mismatched = []
         for number, (text, own) in enumerate(zip(texts, spans, strict=True)):
             base = bases[number]
             *inner, size = self._byte_positions(text, [*chain.from_iterable(own), len(text)])
             if size == bases[number + 1] - base:
                 bounds += [base + position for position in inner]
             else:  # a character was normalised or dropped, or a token swallowed some spaces
-                doubtful.append(number)
+                mismatched.append(number)
         starts = edges[:-1]
         # A token that is only the added prefix belongs to the character after it.
-        ends = np.maximum(edges[1:], starts + 1) if self._spelling == "prefixed" else edges[1:]
+        ends = np.maximum(edges[1:], starts + 1) if self._form == "prefixed" else edges[1:]
         mask = _overlapping(starts, ends, bounds)
-        for number in doubtful:
+        for number in mismatched:
             _, own_mask = self._with_offsets(texts[number], spans[number])
             mask[firsts[number] : firsts[number + 1]] = own_mask
         return encoded, mask
 
     def _byte_positions(self, text: str, positions: list[int]) -> list[int]:
-        """Only -1 if the tokens spell another text."""
+        """`[-1]` if normalization changes the text, so that no size can match."""
         if text.isascii():
             return positions
-        if self._spelling == "nfc" and not unicodedata.is_normalized("NFC", text):
+        if self._form == "nfc" and not unicodedata.is_normalized("NFC", text):
             return [-1]
         size = 0
         return [size := size + len(text[a:b].encode()) for a, b in pairwise([0, *positions])]
 
-    def _with_offsets(self, text: str, spans: Spans) -> tuple[list[int], Mask]:
-        with encoding_failures():
+    def _with_offsets(self, text: str, spans: CharSpans) -> tuple[list[int], Mask]:
+        with failures_as(cannot_encode):
             encoding = self._model.huggingface.encode_batch([text], add_special_tokens=False)[0]
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)
         return encoding.ids, _overlapping(offsets[::2], offsets[1::2], [*chain(*spans)])
@@ -78,14 +78,14 @@ class SpanEncoder:
     def _measure_tokens(self) -> None:
         tokenizer = self._model.huggingface
         vocab = tokenizer.get_vocab(with_added_tokens=False)
-        width = _piece_width if self._spelling == "prefixed" else len
+        width = _piece_width if self._form == "prefixed" else len
         self._widths[list(vocab.values())] = list(map(width, vocab))
         for token_id, token in tokenizer.get_added_tokens_decoder().items():
             self._widths[token_id] = len(token.content.encode())
             self._is_added[token_id] = True
 
     def _discount_prefixes(self, encoded: Encoded, firsts: Counts, widths: Counts) -> None:
-        """Each stretch between added tokens starts with a space that the text does not have."""
+        """Each run of text between added tokens starts with a space that the text does not have."""
         added = self._is_added[encoded.ids]
         opens = np.insert(added, 0, True)
         opens[firsts] = True

@@ -21,7 +21,7 @@ AWKWARD = (
 
 
 def probes(added_tokens: Sequence[str]) -> list[str]:
-    """The awkward strings, and a spread of the added tokens in awkward company."""
+    """The awkward strings, and a sample of the added tokens in awkward contexts."""
     step = len(added_tokens) // _MAX_ADDED_TOKENS + 1
-    company = [f"{t}a{t}b {t} c  {t}  \n{t}{t}\u0301{t[:-1]}" for t in added_tokens[::step]]
-    return [*AWKWARD, *company]
+    in_context = [f"{t}a{t}b {t} c  {t}  \n{t}{t}\u0301{t[:-1]}" for t in added_tokens[::step]]
+    return [*AWKWARD, *in_context]

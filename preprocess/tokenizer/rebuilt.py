@@ -33,13 +33,13 @@ def has_transformers() -> bool:
 
 def rebuild(name: str, folder: str) -> tuple[TokenizerModel, bool]:
     """The tokenizer, and whether it parses special-token text. An error holds only the reason."""
-    asked = subprocess.run(
+    result = subprocess.run(
         [sys.executable, "-P", "-c", _PROGRAM, folder],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
-    if asked.returncode:
-        raise TokenizerError(asked.stderr.strip().rpartition("\n")[2])
-    saved, eod, parse_special = json.loads(asked.stdout.splitlines()[-1])
+    if result.returncode:
+        raise TokenizerError(result.stderr.strip().rpartition("\n")[2])
+    saved, eod, parse_special = json.loads(result.stdout.splitlines()[-1])
     return load.amended(load.from_json(name, saved), eos_id=eod), parse_special

@@ -1,4 +1,4 @@
-"""What a saved tokenizer is made of, and the structures that fastokens is trusted with.
+"""The parts of a tokenizer.json, and which combinations of them fastokens may run.
 
 A structure is admitted here, or in kernels/pipeline.py, only with a case in
 tests/preprocess/tokenizer, which sweeps Unicode through its engine.
@@ -92,7 +92,7 @@ class _AddedToken(Struct):
 
 
 class Structure(Struct):
-    """Of a tokenizer.json as `tokenizers` itself saves it, with no field left out."""
+    """A tokenizer.json as `tokenizers` itself saves it, so that no field is missing."""
 
     saved_model: Raw = msgspec.field(name="model")
     normalizer: SavedStep | None
@@ -119,7 +119,7 @@ class Structure(Struct):
         return _steps(self.pre_tokenizer, "pretokenizers")
 
 
-def require_plain_words(saved: _BpeSettings, *, byte_level: bool) -> None:
+def require_plain_bpe(saved: _BpeSettings, *, byte_level: bool) -> None:
     if saved.continuing_subword_prefix or saved.end_of_word_suffix:
         raise NoFastEngine("it marks the parts of words")
     if byte_level and saved.byte_fallback:
@@ -132,7 +132,7 @@ def suits_fastokens(structure: Structure) -> bool:
     raw, normalized = ([t.content for t in added if t.normalized is kind] for kind in (False, True))
     if structure.kind != "BPE" or structure.pre_tokenizers not in _FASTOKENS_SPLITS:
         return False
-    require_plain_words(structure.model(_BpeSettings), byte_level=True)
+    require_plain_bpe(structure.model(_BpeSettings), byte_level=True)
     return (
         structure.normalizers in ([], _NFC)
         and not any(token.single_word for token in added)
@@ -147,14 +147,14 @@ def fallback_ids(vocab: dict[str, int]) -> list[int]:
         raise NoFastEngine("its byte fallback lacks some bytes") from None
 
 
-def spelling_of(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
-    """How tokens spell their text, if they add nothing to it but Llama 2's spaces."""
+def token_text_form(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
+    """What a text's tokens add up to: its bytes, its NFC form, or it after Llama 2's prefix."""
     structure = Structure.of(content)
     if structure.kind != "BPE":
         return None
     normalizers, splits = structure.normalizers, structure.pre_tokenizers
     with suppress(NoFastEngine):
-        require_plain_words(structure.model(_BpeSettings), byte_level=bool(splits))
+        require_plain_bpe(structure.model(_BpeSettings), byte_level=bool(splits))
         if splits in ([_BYTE_LEVEL], [_DIGITS, _BYTE_LEVEL], *_PATTERN_SPLITS):
             return "nfc" if normalizers == _NFC else None if normalizers else "bytes"
         if normalizers == _LLAMA_2_NORMALIZER and not splits:

@@ -1,1 +1,1 @@
-"""Conversations to text, and the stretches of it that the assistant wrote."""
+"""Conversations to text, and the spans of it that the assistant wrote."""

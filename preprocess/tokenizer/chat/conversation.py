@@ -59,8 +59,8 @@ def normalise(record: Any, key: str | None = None) -> Conversation:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise InputError(f"expected a conversation, found {kind_of(record)}")
-    record = _respelt(record, _KEYS_OF_RECORDS) | record
-    listed = _unpacked(_messages_of(record) if key is None else follow(record, key), "the messages")
+    record = _with_usual_keys(record, _KEYS_OF_RECORDS) | record
+    listed = _parsed(_messages_of(record) if key is None else follow(record, key), "the messages")
     if not isinstance(listed, list) or not listed:
         found = "an empty list" if listed == [] else kind_of(listed)
         raise InputError(f"expected a list of messages, found {found}")
@@ -72,26 +72,26 @@ def normalise(record: Any, key: str | None = None) -> Conversation:
     for number, given in enumerate(listed, 1):
         try:
             if isinstance(given, dict) and not _KEYS_OF_MESSAGES.issuperset(given):
-                given = _respelt(given, _KEYS_OF_MESSAGES)
+                given = _with_usual_keys(given, _KEYS_OF_MESSAGES)
             messages.append(_message(given))
             if len(given) > 2 and messages[-1]["role"] == "assistant":
-                _weigh(given, conversation)
+                _read_weight(given, conversation)
         except InputError as error:
             raise InputError(f"message {number}: {error.message}", error.cure) from None
     if "system" in record and (system := _text(record, "system")):
-        _put_first(system, conversation)
+        _add_system_message(system, conversation)
     if "tools" in record:
         conversation.tools = _tools(record["tools"])
     return conversation
 
 
-def _respelt(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+def _with_usual_keys(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """Known keys count in any letter case and with spaces around them, as a table's columns do."""
-    respelt = {}
+    renamed = {}
     for key, value in given.items():
         usual = key.strip().lower()
-        respelt[usual if usual in known and usual not in given else key] = value
-    return respelt
+        renamed[usual if usual in known and usual not in given else key] = value
+    return renamed
 
 
 def _messages_of(record: dict[str, Any]) -> Any:
@@ -104,7 +104,7 @@ def _messages_of(record: dict[str, Any]) -> Any:
             f"The keys are: {list_choices('messages', record)}",
             "If the messages are under another key, name it with --text-key.",
         )
-    history = [] if _is_blank(history := record.get("history")) else _unpacked(history, "history")
+    history = [] if _is_blank(history := record.get("history")) else _parsed(history, "history")
     if not isinstance(history, list) or any(
         not isinstance(p, list) or len(p) != 2 for p in history
     ):
@@ -187,7 +187,7 @@ def _flattened(parts: list[Any], calls: list[Message]) -> tuple[str, str]:
 
 def _calls(given: Any) -> list[Message]:
     calls = []
-    given = [] if given == "" else _unpacked(given, "the tool call")
+    given = [] if given == "" else _parsed(given, "the tool call")
     for call in given if isinstance(given, list) else [given]:
         if isinstance(call, dict) and call.get("function") is None:
             bare = {key: value for key, value in call.items() if key not in ("id", "type")}
@@ -202,16 +202,16 @@ def _calls(given: Any) -> list[Message]:
 
 
 def _tools(given: Any) -> list[dict[str, Any]] | None:
-    tools = None if _is_blank(given) else _unpacked(given, "tools")
+    tools = None if _is_blank(given) else _parsed(given, "tools")
     if tools is None:
         return None
-    tools = [_unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-    if strays := [tool for tool in tools if not isinstance(tool, dict)]:
-        raise InputError(f"expected objects at 'tools', found {kind_of(strays[0])}")
+    tools = [_parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    if wrong := [tool for tool in tools if not isinstance(tool, dict)]:
+        raise InputError(f"expected objects at 'tools', found {kind_of(wrong[0])}")
     return tools or None
 
 
-def _weigh(given: Message, conversation: Conversation) -> None:
+def _read_weight(given: Message, conversation: Conversation) -> None:
     for key in _WEIGHT_KEYS:
         if _is_blank(value := given.get(key)):
             continue
@@ -226,7 +226,7 @@ def _weigh(given: Message, conversation: Conversation) -> None:
             return
 
 
-def _put_first(system: str, conversation: Conversation) -> None:
+def _add_system_message(system: str, conversation: Conversation) -> None:
     if (first := conversation.messages[0])["role"] == "system":
         if first["content"] != system:
             raise InputError("the key 'system' and the system message differ", "Keep one of them.")
@@ -249,7 +249,7 @@ def _is_blank(value: object) -> bool:
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
 
 
-def _unpacked(value: Any, what: str) -> Any:
+def _parsed(value: Any, what: str) -> Any:
     """Nested data is often saved as a string of JSON."""
     try:
         return parse_json(value) if isinstance(value, str) else value

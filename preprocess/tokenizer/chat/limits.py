@@ -1,4 +1,4 @@
-"""What stops a template that runs away. Steps are counted, not timed, so every run agrees."""
+"""Limits for a runaway template. Steps are counted, not timed, so every run agrees."""
 
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -15,86 +15,86 @@ MAX_REPEATED = 1_000_000
 PADDING = frozenset(("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"))
 """Filters and methods that make as much as a number tells them to."""
 
-METER = "step meter"  # no template can spell this, as a variable or as a filter
+COUNTER = "step counter"  # no template can name this, as a variable or as a filter
 _CHARACTERS_A_STEP = 4096
 _STEPS_A_CALL = 10
 _SIZED = str, list, tuple
 
 
-class Meter:
-    """Of one rendering."""
+class StepCounter:
+    """The steps that one rendering has taken."""
 
     steps = 0
 
 
-def metered(tree: nodes.Template) -> nodes.Template:
-    """Only loops and macros repeat, and only variables let a value grow, so those call `spend`."""
+def with_step_counts(tree: nodes.Template) -> nodes.Template:
+    """Only loops and macros repeat, and only variables let a value grow, so those count steps."""
     for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Assign))):
         if isinstance(node, nodes.Assign):
-            node.node = _spending(node.node, 0)
+            node.node = _counted(node.node, 0)
         elif isinstance(node, nodes.For) and node.test:
-            node.test = _spending(node.test, 1)
+            node.test = _counted(node.test, 1)
         elif isinstance(node, nodes.For):
-            node.body.insert(0, nodes.ExprStmt(_spending(nodes.Const(None), 1)))
+            node.body.insert(0, nodes.ExprStmt(_counted(nodes.Const(None), 1)))
         elif isinstance(node, nodes.Macro):
-            given = (_spending(nodes.Name(name.name, "load"), 0) for name in node.args)
+            given = (_counted(nodes.Name(name.name, "load"), 0) for name in node.args)
             node.body[:0] = map(
-                nodes.ExprStmt, [_spending(nodes.Const(None), _STEPS_A_CALL), *given]
+                nodes.ExprStmt, [_counted(nodes.Const(None), _STEPS_A_CALL), *given]
             )
     tree.set_lineno(1).set_environment(tree.environment)  # type: ignore[arg-type]
     return tree
 
 
-def _spending(value: nodes.Node, steps: int) -> nodes.Filter:
-    return nodes.Filter(value, METER, [nodes.Const(steps)], [], None, None)
+def _counted(value: nodes.Node, steps: int) -> nodes.Filter:
+    return nodes.Filter(value, COUNTER, [nodes.Const(steps)], [], None, None)
 
 
 @pass_context
-def spend(context: Context, value: Any, steps: int) -> Any:
+def count_steps(context: Context, value: Any, steps: int) -> Any:
     if isinstance(value, _SIZED):
-        _require_short(len(value))
+        _check_length(len(value))
         steps += len(value) // _CHARACTERS_A_STEP
-    meter = context.parent[METER]
-    meter.steps += steps
-    if meter.steps > MAX_STEPS:
+    counter = context.parent[COUNTER]
+    counter.steps += steps
+    if counter.steps > MAX_STEPS:
         raise SecurityError(f"it takes over {MAX_STEPS:,} steps")
     return value
 
 
-def collected(chunks: Iterable[str]) -> list[str]:
+def limited_list(chunks: Iterable[str]) -> list[str]:
     kept, length = [], 0
     for chunk in chunks:
         if (length := length + len(chunk)) > MAX_TEXT:
-            _require_short(length)
+            _check_length(length)
         kept.append(chunk)
     return kept
 
 
-def joined(chunks: Iterable[str]) -> str:
-    return "".join(collected(chunks))
+def limited_join(chunks: Iterable[str]) -> str:
+    return "".join(limited_list(chunks))
 
 
-def short_range(*bounds: int) -> range:
-    require_few(len(made := range(*bounds)))
+def limited_range(*bounds: int) -> range:
+    check_repeats(len(made := range(*bounds)))
     return made
 
 
-def padding_little(pad: Callable[..., Any]) -> Callable[..., Any]:
+def limited_padding(pad: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(pad)
     def checked(*arguments: Any, **named: Any) -> Any:
         for argument in (*arguments, *named.values()):
             if isinstance(argument, int):
-                require_few(argument)
+                check_repeats(argument)
         return pad(*arguments, **named)
 
     return checked
 
 
-def require_few(count: int) -> None:
+def check_repeats(count: int) -> None:
     if count > MAX_REPEATED:
         raise SecurityError(f"it repeats something over {MAX_REPEATED:,} times")
 
 
-def _require_short(length: int) -> None:
+def _check_length(length: int) -> None:
     if length > MAX_TEXT:
         raise SecurityError(f"it makes a text or list over {MAX_TEXT:,} long")

@@ -1,4 +1,4 @@
-"""All that `--chat` settles before any record is read."""
+"""Choosing the template and the tokenizer for `--chat`, before any record is read."""
 
 import os
 
@@ -42,7 +42,7 @@ def prepare_chat(
 
 def why_ids_differ(model: TokenizerModel) -> str:
     """What to add when an earlier job had another tokenizer, though perhaps of the same name."""
-    if not _is_whole(model):
+    if not _is_folder_or_hub_name(model):
         return ""
     return (
         ". With --chat, that also happens when transformers is installed, removed or upgraded, "
@@ -51,15 +51,15 @@ def why_ids_differ(model: TokenizerModel) -> str:
     )
 
 
-def _is_whole(model: TokenizerModel) -> bool:
-    """A file that was named is used as it stands."""
+def _is_folder_or_hub_name(model: TokenizerModel) -> bool:
+    """Only these go through transformers. A file is used as it was saved."""
     return storage.is_folder(model.name) or hub.is_hub_name(model.name)
 
 
 def _as_in_transformers(
     model: TokenizerModel, ids_of: ChatTokenizer | None
 ) -> tuple[TokenizerModel, list[str]]:
-    if not (model.folder and _is_whole(model) and rebuilt.has_transformers()):
+    if not (model.folder and _is_folder_or_hub_name(model) and rebuilt.has_transformers()):
         if ids_of:
             raise TokenizerError(
                 "--chat-tokenizer transformers needs transformers, and a folder or a hub name",
@@ -78,7 +78,7 @@ def _as_in_transformers(
     if model.kind != "huggingface" or _ids(model, texts) == _ids(theirs, texts):
         return theirs, []
     warning = (
-        f"the installed transformers splits text otherwise than the saved tokenizer of "
+        f"the installed transformers splits text differently from the saved tokenizer of "
         f"{model.name}, and the ids are those of transformers. For the saved one's, "
         "pass --chat-tokenizer saved"
     )

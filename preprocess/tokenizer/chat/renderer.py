@@ -1,8 +1,8 @@
-"""A conversation to its text and the spans to train on, with one rendering for most."""
+"""From a conversation to its text and the spans to train on. Most take a single rendering."""
 
 from collections.abc import Callable, Iterable
 from datetime import date
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
@@ -10,10 +10,15 @@ from dprep.preprocess.tokenizer.chat.conversation import Conversation, dump_json
 from dprep.preprocess.tokenizer.chat.sandbox import Span, Template
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 from dprep.preprocess.tokenizer.chat.skeleton import MessageShape, Shape, Skeleton, shape_of
-from dprep.preprocess.tokenizer.chat.turns import Layout, Style, block_owners, probe, unlocated
+from dprep.preprocess.tokenizer.chat.turns import (
+    TurnFormat,
+    TurnLayout,
+    block_owners,
+    cannot_locate,
+    simplest_skeleton,
+)
 
-_SHAPES_KEPT = 1024
-_OTHER_TEMPLATE = "Give a --chat-template that renders it."
+_CACHED_SHAPES = 1024
 
 
 class Rendered(NamedTuple):
@@ -21,11 +26,11 @@ class Rendered(NamedTuple):
     spans: list[Span]
     """The characters to train on, in order."""
     left_out: tuple[str, ...]
-    """What the conversation holds, and the template has no place for."""
+    """What the conversation holds but the template does not render."""
 
 
-class _Plan(NamedTuple):
-    layout: Layout | None
+class _ShapePlan(NamedTuple):
+    layout: TurnLayout | None
     """None where the template's generation blocks say what to train on."""
     messages: list[int]
     """The message of each turn or block."""
@@ -36,14 +41,12 @@ class _Plan(NamedTuple):
 class Renderer:
     def __init__(self, settings: ChatSettings) -> None:
         today = date.fromisoformat(settings.date) if settings.date else date.min
-        self._plain = self._with_tools = _TemplateRenderer(
-            Template(settings.name, settings.template, dict(settings.tokens), today)
-        )
+        template = partial(Template, tokens=dict(settings.tokens), today=today)
+        self._plain = _TemplateRenderer(template(settings.name, settings.template))
+        self._with_tools = self._plain
         if source := settings.tool_template:
-            name = f"{settings.name} (tool_use)"
-            self._with_tools = _TemplateRenderer(
-                Template(name, source, dict(settings.tokens), today), has_tools=True
-            )
+            for_tools = template(f"{settings.name} (tool_use)", source)
+            self._with_tools = _TemplateRenderer(for_tools, has_tools=True)
         self.closing = self._plain.closing
         """What ends a turn, or None if the template's generation blocks settle that."""
 
@@ -55,10 +58,10 @@ class Renderer:
 class _TemplateRenderer:
     def __init__(self, template: Template, *, has_tools: bool = False) -> None:
         self._template = template
-        self._plan = lru_cache(_SHAPES_KEPT)(self._make_plan)
+        self._plan = lru_cache(_CACHED_SHAPES)(self._make_plan)
         try:
-            skeleton = probe(template, has_tools)
-            self._style = None if skeleton.blocks else Style.of(skeleton)
+            skeleton = simplest_skeleton(template, has_tools)
+            self._format = None if skeleton.blocks else TurnFormat.of(skeleton)
             self._plan((has_tools, ("user", "assistant") * 2))
         except InputError as error:
             problem = error.message.replace(
@@ -66,10 +69,10 @@ class _TemplateRenderer:
             )
             raise TokenizerError(
                 f"the chat template {template.name} cannot be used, as {problem}",
-                error.cure or "Mend it, or give another with --chat-template.",
+                error.cure or "Fix it, or give another with --chat-template.",
             ) from error
-        self.closing = self._style.closing if self._style else None
-        self._takes_bare_tools = self._shows((True, ("user", "assistant")), bare_tools=True)
+        self.closing = self._format.closing if self._format else None
+        self._takes_bare_tools = self._try_shape((True, ("user", "assistant")), bare_tools=True)
         self._takes_objects, self._takes_strings = self._argument_forms()
 
     def render(self, conversation: Conversation) -> Rendered:
@@ -82,42 +85,42 @@ class _TemplateRenderer:
         else:
             text, spans = self._template.render_marked(conversation)
             if spans is None:
-                raise unlocated("some generation blocks are inside a macro or another block")
+                raise cannot_locate("some generation blocks are inside a macro or another block")
         if has_calls:
             _require_calls(conversation, text, spans, messages)
         if weights := conversation.weights:
             if len(spans) != len(messages):
-                raise unlocated("the generation blocks cannot be matched with the messages")
+                raise cannot_locate("the generation blocks cannot be matched with the messages")
             spans = [span for span, n in zip(spans, messages, strict=True) if weights.get(n) != 0]
             if any(weights.values()):
                 left_out = (*left_out, "weights other than 0 and 1")
         return Rendered(text, spans, left_out)
 
-    def _make_plan(self, shape: Shape) -> _Plan:
+    def _make_plan(self, shape: Shape) -> _ShapePlan:
         skeleton = Skeleton(self._template, shape)
         left_out = tuple(sorted(set(_left_out(skeleton))))
         has_calls = any("tool_calls" in message for message in skeleton.messages)
-        if not self._style:
-            return _Plan(None, block_owners(skeleton), left_out, has_calls)
-        layout = Layout(skeleton, self._style)
-        return _Plan(layout, layout.messages, left_out, has_calls)
+        if not self._format:
+            return _ShapePlan(None, block_owners(skeleton), left_out, has_calls)
+        layout = TurnLayout(skeleton, self._format)
+        return _ShapePlan(layout, layout.messages, left_out, has_calls)
 
     def _spans_despite_quotes(
-        self, conversation: Conversation, layout: Layout, length: int
+        self, conversation: Conversation, layout: TurnLayout, length: int
     ) -> list[Span]:
-        """A message quotes a fence. Spoil the quotes, keeping their length, and look again."""
+        """A message quotes a marker. Alter each quote, keeping its length, and look again."""
 
-        def spoil(text: str) -> str:
-            for fence in layout.fences:
-                text = text.replace(fence, _spoilt(fence))
+        def alter(text: str) -> str:
+            for marker in layout.markers:
+                text = text.replace(marker, _altered(marker))
             return text
 
-        messages = [{**_map_strings(m, spoil), "role": m["role"]} for m in conversation.messages]
+        messages = [{**_map_strings(m, alter), "role": m["role"]} for m in conversation.messages]
         text = self._template.render(
-            Conversation(messages, _map_strings(conversation.tools, spoil))
+            Conversation(messages, _map_strings(conversation.tools, alter))
         )
         if len(text) != length or (spans := layout.spans(text)) is None:
-            raise unlocated("the template frames this conversation unlike others of its shape")
+            raise cannot_locate("the template frames this conversation unlike others of its shape")
         return spans
 
     def _adapt(self, conversation: Conversation) -> None:
@@ -141,7 +144,7 @@ class _TemplateRenderer:
                         place = f"message {number}: in the tool call's arguments"
                         raise InputError(f"{place}, {error.message}") from None
 
-    def _shows(self, shape: Shape, *, bare_tools: bool = False) -> Skeleton | None:
+    def _try_shape(self, shape: Shape, *, bare_tools: bool = False) -> Skeleton | None:
         """The skeleton, unless the template fails on it, or drops its tools or calls."""
         try:
             skeleton = Skeleton(self._template, shape, bare_tools=bare_tools)
@@ -153,7 +156,7 @@ class _TemplateRenderer:
     def _argument_forms(self) -> tuple[bool, bool]:
         """Whether a call's arguments may be an object, and whether a string of JSON."""
         calls = (MessageShape("assistant", False, calls=((True, kind),)) for kind in (False, True))
-        as_object, as_string = (self._shows((True, ("user", call))) for call in calls)
+        as_object, as_string = (self._try_shape((True, ("user", call))) for call in calls)
         if not (as_object and as_string):
             return bool(as_object), bool(as_string)
         printed = repr(as_object.messages[1]["tool_calls"][0]["function"]["arguments"])
@@ -182,7 +185,7 @@ def _left_out(skeleton: Skeleton) -> Iterable[str]:
 def _require_calls(
     conversation: Conversation, text: str, spans: list[Span], owners: list[int]
 ) -> None:
-    """The skeleton shows calls in general, but a template may pick and choose among them."""
+    """A template that renders the skeleton's calls may still drop some real ones."""
     turns: dict[int, str] = {}
     if len(spans) == len(owners):
         for (start, end), owner in zip(spans, owners, strict=True):
@@ -195,15 +198,16 @@ def _require_calls(
 
 
 def _dropped(what: str, message: int) -> InputError:
-    return InputError(f"the chat template drops {what} message {message + 1}", _OTHER_TEMPLATE)
+    problem = f"the chat template drops {what} message {message + 1}"
+    return InputError(problem, "Give a --chat-template that renders it.")
 
 
-def _spoilt(fence: str) -> str:
+def _altered(marker: str) -> str:
     """With one character changed, but none that JSON would escape or trimming remove."""
-    for index, character in enumerate(fence):
+    for index, character in enumerate(marker):
         if "!" <= character <= "}" and character not in '"\\':
-            return f"{fence[:index]}~{fence[index + 1 :]}"
-    return f"\u3013{fence[1:]}"
+            return f"{marker[:index]}~{marker[index + 1 :]}"
+    return f"\u3013{marker[1:]}"
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up for chat templates, which are other people's code."""
+"""Jinja as transformers sets it up for chat templates, which are untrusted code."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from dprep.preprocess.tokenizer.chat.conversation import Conversation
 
 Span = tuple[int, int]
 
-_BLOCKS = "generation blocks"  # no template can spell this variable
+_BLOCKS = "generation blocks"  # no template can name this variable
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
 _TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
@@ -49,7 +49,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Its checks take most of a rendering's time, so what is plainly safe goes straight through."""
 
     intercepted_binops = frozenset(("*", "**"))
-    concat = staticmethod(limits.joined)
+    concat = staticmethod(limits.limited_join)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -70,20 +70,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if type(function) is BuiltinMethodType and function.__name__ in _TEXT_METHODS:
-            named.pop("_loop_vars", None)
+            named.pop("_loop_vars", None)  # Jinja adds these two to every call in a loop or block
             named.pop("_block_vars", None)
             return function(*arguments, **named)
         if type(function) is BuiltinMethodType and function.__name__ in limits.PADDING:
-            function = limits.padding_little(function)
+            function = limits.limited_padding(function)
         return super().call(context, function, *arguments, **named)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for count, other in ((right, left), (left, right)):
             if isinstance(count, int) and isinstance(other, str | list | tuple):
-                limits.require_few(count * len(other))
+                limits.check_repeats(count * len(other))
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length()
-            limits.require_few(bits * right if operator == "**" else bits + right.bit_length())
+            limits.check_repeats(bits * right if operator == "**" else bits + right.bit_length())
         return super().call_binop(context, operator, left, right)
 
 
@@ -99,7 +99,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     if isinstance(indent, int):
-        limits.require_few(indent)
+        limits.check_repeats(indent)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -112,14 +112,14 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.filters[limits.METER] = limits.spend
+        sandbox.filters[limits.COUNTER] = limits.count_steps
         for padding in limits.PADDING & sandbox.filters.keys():
-            sandbox.filters[padding] = limits.padding_little(sandbox.filters[padding])
+            sandbox.filters[padding] = limits.limited_padding(sandbox.filters[padding])
         del sandbox.filters["random"]  # a task must give the same bytes each time
         available = {
             "dict": lambda *pairs, **named: dict(*pairs, **named),
             **{name: sandbox.globals[name] for name in ("namespace", "cycler", "joiner")},
-            "range": limits.short_range,
+            "range": limits.limited_range,
             "raise_exception": _raise_exception,
             "strftime_now": lambda format: today.strftime(format),
             "documents": None,
@@ -129,12 +129,12 @@ class Template:
         try:
             tree = sandbox.parse(source)
             used = meta.find_undeclared_variables(tree)
-            self._compiled = sandbox.from_string(limits.metered(tree))
+            self._compiled = sandbox.from_string(limits.with_step_counts(tree))
         except (TemplateError, RecursionError, SyntaxError, ValueError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise TokenizerError(
                 f"the chat template {name}{line} is not valid Jinja: {error}",
-                "Mend it, or give another with --chat-template.",
+                "Fix it, or give another with --chat-template.",
             ) from error
         self._variables = {name: value for name, value in available.items() if name in used}
 
@@ -158,12 +158,12 @@ class Template:
             "tools": conversation.tools,
             "add_generation_prompt": prompt,
             _BLOCKS: blocks,
-            limits.METER: limits.Meter(),
+            limits.COUNTER: limits.StepCounter(),
         }
         try:
             context = self._compiled.new_context(variables, shared=True)
-            return limits.collected(self._compiled.root_render_func(context))
-        except MemoryError:  # the machine's doing, so no reason to reject a record
+            return limits.limited_list(self._compiled.root_render_func(context))
+        except MemoryError:  # not the record's fault, so it must not be rejected
             raise
         except Exception as error:  # a template can raise whatever Python can
             raise InputError(f"the chat template fails on this conversation: {error}") from error

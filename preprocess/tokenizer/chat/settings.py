@@ -11,14 +11,11 @@ from dprep.formats.base.text import decode_text
 from dprep.formats.base.units import MIB, format_size
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.preprocess.tokenizer import hub
-from dprep.preprocess.tokenizer.load import named_tokens, read_config
+from dprep.preprocess.tokenizer.load import named_tokens, read_json_config
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 MAX_TEMPLATE_SIZE = MIB
-_TEMPLATE_FILE, _TOOL_TEMPLATE_FILE = (
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 class ChatSettings(Struct, frozen=True, kw_only=True):
@@ -29,7 +26,7 @@ class ChatSettings(Struct, frozen=True, kw_only=True):
     tokens: tuple[tuple[str, str], ...] = ()
     """Such as `eos_token`, and its text."""
     date: str | None = None
-    """What `strftime_now` tells, if the template asks."""
+    """The day that `strftime_now` gives, if the template calls it."""
     key: str | None = None
     """Where a record's messages are, if not in a usual place."""
 
@@ -61,7 +58,7 @@ def load_chat_settings(
     tokens = _tokens(model) | ({"eos_token": eos_token} if eos_token else {})
     tool_template = templates.get("tool_use")
     sources = default + (tool_template or "")
-    _require_small(f"the chat template {name}", len(sources))
+    _check_size(f"the chat template {name}", len(sources))
     return ChatSettings(
         name=name,
         template=default,
@@ -73,11 +70,10 @@ def load_chat_settings(
 
 
 def _own_templates(model: TokenizerModel) -> dict[str, str]:
-    """As in transformers, files of their own win over the config."""
+    """As in transformers, template files win over the config."""
     if not model.folder:
         return {}
-    files = {"default": _TEMPLATE_FILE, "tool_use": _TOOL_TEMPLATE_FILE}
-    paths = {role: hub.file_beside(model.name, model.folder, file) for role, file in files.items()}
+    paths = {role: hub.file_beside(model.name, model.folder, file) for role, file in _FILES.items()}
     found = {role: _read_template(path) for role, path in paths.items() if path}
     return found or _templates_in(os.path.join(model.folder, "tokenizer_config.json"))
 
@@ -85,7 +81,7 @@ def _own_templates(model: TokenizerModel) -> dict[str, str]:
 def _templates_in(path: str) -> dict[str, str]:
     if not path.endswith(".json"):
         return {"default": _read_template(path)}
-    saved: Any = read_config(path).get("chat_template")
+    saved: Any = read_json_config(path).get("chat_template")
     if isinstance(saved, list):
         saved = {str(e.get("name")): e.get("template") for e in saved if isinstance(e, dict)}
     named = saved if isinstance(saved, dict) else {"default": saved}
@@ -93,14 +89,14 @@ def _templates_in(path: str) -> dict[str, str]:
 
 
 def _read_template(path: str) -> str:
-    _require_small(path, storage.file_size(path) or 0)
+    _check_size(path, storage.file_size(path) or 0)
     try:
         return decode_text(storage.read(path))
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from error
 
 
-def _require_small(name: str, size: int) -> None:
+def _check_size(name: str, size: int) -> None:
     if size > MAX_TEMPLATE_SIZE:
         limit = format_size(MAX_TEMPLATE_SIZE)
         raise TokenizerError(f"{name} is over {limit}, too large for a template")

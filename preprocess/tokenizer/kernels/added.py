@@ -6,21 +6,21 @@ import numpy as np
 from tokenizers import AddedToken
 
 from dprep.formats.base.jit import kernel
-from dprep.formats.base.simd import Text
 from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.kernels.spans import (
     NO_ID,
+    CutArrays,
     Flags,
     Ids,
-    Places,
+    Ints,
     Spans,
     after_spaces,
     before_spaces,
 )
 from dprep.preprocess.tokenizer.kernels.tables import ROOT, Table, longest, trie_of
 
-Encode = Callable[[Spans], tuple[Ids, Places]]
-"""Gives the ids, and where each document's start."""
+Encode = Callable[[Spans], tuple[Ids, Ints]]
+"""Gives the ids, and the offset of each document's first."""
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _STAYS_TEXT = range(3)
 
@@ -30,57 +30,47 @@ class AddedTokens:
         self, tokens: Mapping[str, tuple[int, AddedToken]], parse_special: bool, rest: Encode
     ) -> None:
         """`tokens` is keyed by what to look for, and `rest` encodes what lies between them."""
-        spellings = [spelling.encode() for spelling in tokens]
+        patterns = [pattern.encode() for pattern in tokens]
         self._rest = rest
-        self._trie = trie_of(spellings, range(len(tokens)))
+        self._trie = trie_of(patterns, range(len(tokens)))
         self._ids = np.array([token_id for token_id, _ in tokens.values()], np.uint32)
-        self._habits = np.array(
+        self._flags = np.array(
             [(t.lstrip, t.rstrip, t.special and not parse_special) for _, t in tokens.values()]
         )
-        self._opens = np.zeros(256, np.bool_)
-        self._opens[[spelling[0] for spelling in spellings]] = True
+        self._first_bytes = np.zeros(256, np.bool_)
+        self._first_bytes[[pattern[0] for pattern in patterns]] = True
 
-    def __call__(self, spans: Spans) -> tuple[Ids, Places]:
+    def __call__(self, spans: Spans) -> tuple[Ids, Ints]:
         following = np.empty(len(spans.text) + len(spans.starts), np.int32)
-        between = spans.cut(_cut, following, self._trie, self._opens, self._habits)
+        between = spans.cut(_cut, following, self._trie, self._first_bytes, self._flags)
         count = len(between.starts)
         if count == len(spans.starts):
             return self._rest(spans)
-        ids, places = self._rest(between._replace(edges=np.arange(count + 1)))
+        ids, offsets = self._rest(between._replace(edges=np.arange(count + 1)))
         followed = following[:count] != NO_ID
-        ids = np.insert(ids, places[1:][followed], self._ids[following[:count][followed]])
-        return ids, (places + offsets_of(followed))[between.edges]
+        ids = np.insert(ids, offsets[1:][followed], self._ids[following[:count][followed]])
+        return ids, (offsets + offsets_of(followed))[between.edges]
 
 
 @kernel
-def _cut(
-    text: Text,
-    starts: Places,
-    ends: Places,
-    new_starts: Places,
-    new_ends: Places,
-    firsts: Places,
-    following: Places,
-    trie: Table,
-    opens: Flags,
-    habits: Flags,
-) -> None:
+def _cut(arrays: CutArrays, following: Ints, trie: Table, first_bytes: Flags, flags: Flags) -> None:
     """The leftmost token wins, and then the longest. `following` is the token after each span."""
+    text, starts, ends, new_starts, new_ends, firsts = arrays
     count = 0
     for span in range(len(starts)):
         firsts[span] = count
         start = at = starts[span]
         end = ends[span]
         while True:
-            while at < end and not opens[text[np.uint64(at)]]:
+            while at < end and not first_bytes[text[np.uint64(at)]]:
                 at += 1
             if at == end:
                 break
             token, stop = longest(trie, ROOT, text, at, end)
-            if token != NO_ID and not habits[token, _STAYS_TEXT]:
-                if habits[token, _STRIPS_LEFT]:
+            if token != NO_ID and not flags[token, _STAYS_TEXT]:
+                if flags[token, _STRIPS_LEFT]:
                     at = before_spaces(text, start, at)
-                if habits[token, _STRIPS_RIGHT]:
+                if flags[token, _STRIPS_RIGHT]:
                     stop = after_spaces(text, stop, end)
                 new_starts[count], new_ends[count], following[count] = start, at, token
                 count += 1

@@ -7,13 +7,7 @@ import numpy.typing as npt
 
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import (
-    CODE_POINTS,
-    NO_ID,
-    Ids,
-    Places,
-    char_at,
-)
+from dprep.preprocess.tokenizer.kernels.spans import CODE_POINTS, NO_ID, Ids, Ints, char_at
 from dprep.preprocess.tokenizer.kernels.tables import (
     ID_BITS,
     ROOT,
@@ -30,18 +24,18 @@ from dprep.preprocess.tokenizer.structure import (
     NoFastEngine,
     SavedBpe,
     fallback_ids,
-    require_plain_words,
+    require_plain_bpe,
 )
 
-Alphabets = tuple[npt.NDArray[np.int32], Places, int, bool]
-"""The ids of characters (none at byte level) and of bytes, the unknown's, and whether it fuses."""
+Alphabets = tuple[npt.NDArray[np.int32], Ints, int, bool]
+"""The ids of characters (none at byte level), of bytes and of the unknown token; and `fuse_unk`."""
 
 _PLACE_BITS = 36
 _NO_MERGE = 1 << 62
 
 
 def _byte_alphabet() -> list[str]:
-    """Byte-level tokens spell the unprintable bytes with the characters from U+0100 on."""
+    """Byte-level tokens write the unprintable bytes as the characters from U+0100 on."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     spare = iter(range(0x100, 0x200))
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
@@ -50,7 +44,7 @@ def _byte_alphabet() -> list[str]:
 class Bpe:
     def __init__(self, saved: SavedBpe, *, byte_level: bool) -> None:
         vocab, merges = saved.vocab, saved.merges
-        require_plain_words(saved, byte_level=byte_level)
+        require_plain_bpe(saved, byte_level=byte_level)
         if saved.unk_token is not None and saved.unk_token not in vocab:
             raise NoFastEngine("its vocabulary lacks its unknown token")
         if len(merges) >> VALUE_BITS - 1:
@@ -79,19 +73,19 @@ class Bpe:
         alphabets: Alphabets = char_ids, np.array(byte_ids, np.int64), unknown, saved.fuse_unk
         self._settings = trie_of(words, words.values()), alphabets, ranks, merged
 
-    def __call__(self, text: Text, edges: Places) -> tuple[Ids, Places]:
+    def __call__(self, text: Text, edges: Ints) -> tuple[Ids, Ints]:
         ids = np.empty(edges[-1] - edges[0], np.uint32)
         lengths = np.diff(edges)
         room = int(lengths.max()) + 1
-        (symbols, lefts, rights), bids = np.empty((3, room), np.int64), np.empty(4 * room, np.int64)
-        count = _encode(text, edges, ids, lengths, symbols, lefts, rights, bids, *self._settings)
+        (symbols, lefts, rights), tree = np.empty((3, room), np.int64), np.empty(4 * room, np.int64)
+        count = _encode(text, edges, ids, lengths, symbols, lefts, rights, tree, *self._settings)
         return ids[:count], lengths
 
 
-def seams_of(saved: SavedBpe) -> list[tuple[str, str]] | None:
+def mergeable_pairs(saved: SavedBpe) -> list[tuple[str, str]] | None:
     """The pairs of characters that a merge can join. A cut between any others changes no id.
 
-    None unless each symbol that can merge spells its own text, and every character has symbols.
+    None if that may not hold: whole words skip merging, byte tokens merge, or some text is unknown.
     """
     if saved.ignore_merges or not saved.byte_fallback:
         return None
@@ -101,7 +95,7 @@ def seams_of(saved: SavedBpe) -> list[tuple[str, str]] | None:
 
 
 @kernel
-def _rank_pairs(ranks: Table, pairs: Places) -> None:
+def _rank_pairs(ranks: Table, pairs: Ints) -> None:
     for rank in range(len(pairs) // 2):
         key = pairs[2 * rank] << ID_BITS | pairs[2 * rank + 1]
         put(ranks, slot_of(ranks, key), key, rank)
@@ -110,19 +104,19 @@ def _rank_pairs(ranks: Table, pairs: Places) -> None:
 @kernel
 def _encode(
     text: Text,
-    edges: Places,
+    edges: Ints,
     ids: Ids,
-    lengths: Places,
-    symbols: Places,
-    lefts: Places,
-    rights: Places,
-    bids: Places,
+    lengths: Ints,
+    symbols: Ints,
+    lefts: Ints,
+    rights: Ints,
+    tree: Ints,
     whole_words: Table,
     alphabets: Alphabets,
     ranks: Table,
-    merged: Places,
+    merged: Ints,
 ) -> int:
-    """Each symbol bids to merge with the next, and a tournament tree holds the lowest bid."""
+    """Symbols form a linked list. A tournament tree holds the lowest (rank, place) of any pair."""
     count = 0
     for number in range(len(lengths)):
         word = text[edges[number] : edges[number + 1]]
@@ -133,21 +127,21 @@ def _encode(
             leaves *= 2
         for at in range(size):
             lefts[at], rights[at] = at - 1, at + 1
-            bids[leaves + at] = _bid(ranks, symbols, at, at + 1, size)
+            tree[leaves + at] = _priority(ranks, symbols, at, at + 1, size)
         for at in range(size, leaves):
-            bids[leaves + at] = _NO_MERGE
+            tree[leaves + at] = _NO_MERGE
         for node in range(leaves - 1, 0, -1):
-            bids[node] = min(bids[2 * node], bids[2 * node + 1])
+            tree[node] = min(tree[2 * node], tree[2 * node + 1])
 
-        while bids[1] != _NO_MERGE:
-            at = bids[1] & (1 << _PLACE_BITS) - 1
+        while tree[1] != _NO_MERGE:
+            at = tree[1] & (1 << _PLACE_BITS) - 1
             left, absorbed = lefts[at], rights[at]
             right = rights[at] = rights[absorbed]
-            symbols[at], lefts[right] = merged[bids[1] >> _PLACE_BITS], at
-            _enter(bids, leaves + absorbed, _NO_MERGE)
-            _enter(bids, leaves + at, _bid(ranks, symbols, at, right, size))
+            symbols[at], lefts[right] = merged[tree[1] >> _PLACE_BITS], at
+            _update(tree, leaves + absorbed, _NO_MERGE)
+            _update(tree, leaves + at, _priority(ranks, symbols, at, right, size))
             if left >= 0:
-                _enter(bids, leaves + left, _bid(ranks, symbols, left, at, size))
+                _update(tree, leaves + left, _priority(ranks, symbols, left, at, size))
 
         first, at = count, 0
         while at < size:
@@ -158,8 +152,8 @@ def _encode(
 
 
 @helper
-def _first_symbols(word: Text, symbols: Places, alphabets: Alphabets) -> int:
-    """What has no id is unknown, or is dropped if there is no token for that."""
+def _first_symbols(word: Text, symbols: Ints, alphabets: Alphabets) -> int:
+    """A character without an id becomes the unknown token, or is dropped if there is none."""
     char_ids, byte_ids, unknown, fuse = alphabets
     size = at = 0
     was_unknown = False
@@ -181,7 +175,7 @@ def _first_symbols(word: Text, symbols: Places, alphabets: Alphabets) -> int:
 
 
 @helper
-def _bid(ranks: Table, symbols: Places, left: int, right: int, size: int) -> int:
+def _priority(ranks: Table, symbols: Ints, left: int, right: int, size: int) -> int:
     if right >= size:
         return _NO_MERGE
     rank = value_in(ranks, slot_of(ranks, symbols[left] << ID_BITS | symbols[right]))
@@ -189,10 +183,10 @@ def _bid(ranks: Table, symbols: Places, left: int, right: int, size: int) -> int
 
 
 @helper
-def _enter(bids: Places, leaf: int, bid: int) -> None:
+def _update(tree: Ints, leaf: int, priority: int) -> None:
     node, one = np.uint64(leaf), np.uint64(1)
     while node > one:
-        bids[node] = bid
-        bid = min(bid, bids[node ^ one])
+        tree[node] = priority
+        priority = min(priority, tree[node ^ one])
         node >>= one
-    bids[1] = bid
+    tree[1] = priority

@@ -1,7 +1,7 @@
-"""Classes of characters, learnt as the characters turn up.
+"""Character classes, each worked out when its character first appears.
 
-Python, Rust and the regex engine in `tokenizers` each know another release of Unicode, so no table
-is kept here: where a class decides the ids, `tokenizers` itself is asked.
+Python, Rust and the regex engine in `tokenizers` each know a different release of Unicode, so no
+table is kept here: where a class decides the ids, `tokenizers` itself is asked.
 """
 
 from collections.abc import Callable
@@ -21,15 +21,15 @@ ClassTable = npt.NDArray[np.uint8]
 _HIGH_BITS = Word(0x8080808080808080)
 
 
-class Classes:
+class CharClasses:
     def __init__(self, classify: Callable[[str], int]) -> None:
         """No class may be 0. Threads need no lock, since they can only write the same classes."""
         self._classify = classify
         self._table = np.zeros(CODE_POINTS, np.uint8)
         self._table[:0x80] = [classify(chr(code)) for code in range(0x80)]
 
-    def covering(self, text: Text) -> ClassTable:
-        """The class of each code point, for all that the text holds."""
+    def table_for(self, text: Text) -> ClassTable:
+        """The class of each code point, filled in for all those in the text."""
         unknown = np.zeros(CODE_POINTS, np.bool_)
         _mark_unknown(text, self._table, unknown)
         for code in np.flatnonzero(unknown).tolist():
@@ -37,7 +37,7 @@ class Classes:
         return self._table
 
 
-def lone_step(**step: dict[str, Any]) -> Tokenizer:
+def tokenizer_with(**step: dict[str, Any]) -> Tokenizer:
     """A tokenizer that has only this `normalizer` or `pre_tokenizer`."""
     model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
     return Tokenizer.from_buffer(msgspec.json.encode({"model": model, **step}))

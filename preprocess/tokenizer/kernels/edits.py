@@ -6,12 +6,13 @@ from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text
 from dprep.preprocess.tokenizer.kernels.spans import (
     Flags,
-    Places,
+    Ints,
+    RewriteArrays,
     Spans,
     after_spaces,
     as_text,
     before_spaces,
-    holds_at,
+    matches_at,
 )
 
 
@@ -37,22 +38,14 @@ def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
 
 
 @kernel
-def _replace(
-    text: Text,
-    starts: Places,
-    ends: Places,
-    new_text: Text,
-    new_starts: Places,
-    old: Text,
-    new: Text,
-    swallow_spaces: bool,
-) -> None:
+def _replace(arrays: RewriteArrays, old: Text, new: Text, swallow_spaces: bool) -> None:
+    text, starts, ends, new_text, new_starts = arrays
     size = 0
     for span in range(len(starts)):
         new_starts[span] = size
         at, end = starts[span], ends[span]
         while at < end:
-            if text[at] == old[0] and holds_at(text, at, end, old):
+            if text[at] == old[0] and matches_at(text, at, end, old):
                 size = _append(new_text, size, new)
                 at += len(old)
                 while swallow_spaces and at < end and text[at] == 0x20:
@@ -65,28 +58,20 @@ def _replace(
 
 
 @kernel
-def _prepend(
-    text: Text,
-    starts: Places,
-    ends: Places,
-    new_text: Text,
-    new_starts: Places,
-    prefix: Text,
-    repeat: bool,
-    chosen: Flags,
-) -> None:
+def _prepend(arrays: RewriteArrays, prefix: Text, repeat: bool, chosen: Flags) -> None:
+    text, starts, ends, new_text, new_starts = arrays
     size = 0
     for span in range(len(starts)):
         new_starts[span] = size
         start, end = starts[span], ends[span]
-        if start < end and chosen[span] and (repeat or not holds_at(text, start, end, prefix)):
+        if start < end and chosen[span] and (repeat or not matches_at(text, start, end, prefix)):
             size = _append(new_text, size, prefix)
         size = _append(new_text, size, text[start:end])
     new_starts[len(starts)] = size
 
 
 @kernel
-def _strip(text: Text, starts: Places, ends: Places, left: bool, right: bool) -> None:
+def _strip(text: Text, starts: Ints, ends: Ints, left: bool, right: bool) -> None:
     for span in range(len(starts)):
         if left:
             starts[span] = after_spaces(text, starts[span], ends[span])

@@ -8,18 +8,18 @@ from tokenizers import AddedToken
 
 from dprep.preprocess.tokenizer.kernels import edits
 from dprep.preprocess.tokenizer.kernels.added import AddedTokens, Encode
-from dprep.preprocess.tokenizer.kernels.bpe import Bpe, seams_of
+from dprep.preprocess.tokenizer.kernels.bpe import Bpe, mergeable_pairs
 from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
-from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon, Speller
-from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans, Step
+from dprep.preprocess.tokenizer.kernels.spans import Ids, Ints, Spans, Step
 from dprep.preprocess.tokenizer.kernels.splits import (
     Gpt2Splitter,
     RunSplitter,
-    SeamSplitter,
+    UnmergeableSplitter,
     cut_before,
 )
 from dprep.preprocess.tokenizer.kernels.tables import ID_BITS
 from dprep.preprocess.tokenizer.kernels.unigram import Unigram
+from dprep.preprocess.tokenizer.kernels.word_cache import WordCache, WordEncoder
 from dprep.preprocess.tokenizer.kernels.wordpiece import WordPiece
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.structure import (
@@ -46,25 +46,25 @@ class Pipeline:
         raw, normalized = _added_tokens(model)
         normalizers = [_normalizer(step) for step in structure.normalizers]
         splitters = list(_pre_tokenizers(structure))
-        speller, further_cuts = _speller(model, structure)
-        self._lexicon = Lexicon(speller)
-        encode = _after([*splitters, *further_cuts], self._spell)
+        encoder, further_cuts = _word_encoder(model, structure)
+        self._cache = WordCache(encoder)
+        encode = _chained([*splitters, *further_cuts], self._encode_words)
         encode = AddedTokens(normalized, parse_special, encode) if normalized else encode
-        encode = _after(normalizers, encode)
+        encode = _chained(normalizers, encode)
         self._encode = AddedTokens(raw, parse_special, encode) if raw else encode
 
-    def encode(self, texts: list[str]) -> tuple[Ids, Places]:
+    def encode(self, texts: list[str]) -> tuple[Ids, Ints]:
         """The ids, and how many each text has."""
         ids, edges = self._encode(Spans.of([text.encode() for text in texts]))
         return ids, np.diff(edges)
 
-    def _spell(self, words: Spans) -> tuple[Ids, Places]:
-        ids, places = self._lexicon.look_up(words)
-        return ids, places[words.edges]
+    def _encode_words(self, words: Spans) -> tuple[Ids, Ints]:
+        ids, offsets = self._cache.look_up(words)
+        return ids, offsets[words.edges]
 
 
-def _after(steps: list[Step], encode: Encode) -> Encode:
-    def run(spans: Spans) -> tuple[Ids, Places]:
+def _chained(steps: list[Step], encode: Encode) -> Encode:
+    def run(spans: Spans) -> tuple[Ids, Ints]:
         for step in steps:
             spans = step(spans)
         return encode(spans)
@@ -73,7 +73,7 @@ def _after(steps: list[Step], encode: Encode) -> Encode:
 
 
 def _added_tokens(model: TokenizerModel) -> list[dict[str, tuple[int, AddedToken]]]:
-    """Those found in the raw text and those found in the normalized, by their spelling there."""
+    """Those found in the raw text and those found in the normalized, by their text there."""
     added = model.huggingface.get_added_tokens_decoder()
     normalizer = model.huggingface.normalizer
     normalize: Callable[[str], str] = normalizer.normalize_str if normalizer else str
@@ -131,30 +131,30 @@ def _pre_tokenizers(structure: Structure) -> Iterator[Step]:
 
 
 def _metaspace(spans: Spans, mark: str, scheme: str) -> Spans:
-    only = spans.open_documents() if scheme == "first" else None
+    only = spans.at_document_start() if scheme == "first" else None
     spans = edits.replace(spans, " ", mark)
     return spans if scheme == "never" else edits.prepend(spans, mark, repeat=False, only=only)
 
 
-def _speller(model: TokenizerModel, structure: Structure) -> tuple[Speller, list[Step]]:
-    """The model, and any cuts that change no id but make words short enough to recur."""
+def _word_encoder(model: TokenizerModel, structure: Structure) -> tuple[WordEncoder, list[Step]]:
+    """The model, and any cuts that change no id but make words short enough to cache."""
     match structure.kind:
         case "WordPiece":
             pieces = structure.model(SavedWordPiece)
-            _require_own_ids(model, pieces.vocab)
+            _require_distinct_ids(model, pieces.vocab)
             return WordPiece(pieces), []
         case "Unigram":
             return Unigram(structure.model(SavedUnigram)), []
         case "BPE":
             saved, steps = structure.model(SavedBpe), structure.pre_tokenizers
-            _require_own_ids(model, saved.vocab)
+            _require_distinct_ids(model, saved.vocab)
             bpe = Bpe(saved, byte_level=bool(steps) and steps[-1]["type"] == "ByteLevel")
-            seams = seams_of(saved)
-            return bpe, [] if seams is None else [SeamSplitter(seams)]
+            pairs = mergeable_pairs(saved)
+            return bpe, [] if pairs is None else [UnmergeableSplitter(pairs)]
     raise NoFastEngine(f"it is a {structure.kind} model")
 
 
-def _require_own_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
+def _require_distinct_ids(model: TokenizerModel, saved: dict[str, int]) -> None:
     """Saving keeps one token for each id, so the kernels would never see the others."""
     loaded = model.huggingface
     added = {token.content for token in loaded.get_added_tokens_decoder().values()}

@@ -1,4 +1,4 @@
-"""What the steps hand each other: stretches of one buffer of UTF-8."""
+"""What the steps hand each other: spans of one buffer of UTF-8."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
@@ -10,10 +10,16 @@ from dprep.formats.base.jit import helper
 from dprep.formats.base.simd import Text
 from dprep.formats.tokens.store import offsets_of
 
-Places = npt.NDArray[np.int64]
+Ints = npt.NDArray[np.int64]
 Ids = npt.NDArray[np.uint32]
 Flags = npt.NDArray[np.bool_]
-Array = TypeVar("Array", Places, Ids)
+Array = TypeVar("Array", Ints, Ids)
+
+CutArrays = tuple[Text, Ints, Ints, Ints, Ints, Ints]
+"""The text and its spans' starts and ends. Then, to be filled: the new spans' starts and ends, and
+the number of the first new span that each old one gave."""
+RewriteArrays = tuple[Text, Ints, Ints, Text, Ints]
+"""The text and its spans' starts and ends. Then, to be filled: the new text and the new starts."""
 
 CODE_POINTS = 0x110000
 NO_ID = -1
@@ -22,9 +28,9 @@ _SEPARATOR = 0xFF  # UTF-8 never uses it
 
 class Spans(NamedTuple):
     text: Text
-    starts: Places
-    ends: Places
-    edges: Places
+    starts: Ints
+    ends: Ints
+    edges: Ints
     """Document `d` owns the spans from `edges[d]` to `edges[d + 1]`."""
 
     @classmethod
@@ -33,32 +39,32 @@ class Spans(NamedTuple):
         marks = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)) + 1)
         return cls(text, marks[:-1] + 1, marks[1:], np.arange(len(marks)))
 
-    def open_documents(self) -> Flags:
+    def at_document_start(self) -> Flags:
         """Which spans start where their document does. A rewritten text no longer tells."""
         return cast(Flags, self.text[self.starts - 1] == _SEPARATOR)
 
     def cut(self, kernel: Callable[..., None], *settings: object) -> "Spans":
-        """The kernel writes the new spans, and the number of the first that each old one gave."""
+        """Other spans of the same text, from a kernel that takes `CutArrays`."""
         room = len(self.text) + len(self.starts) + 1
         starts, ends = np.empty(room, np.int64), np.empty(room, np.int64)
         firsts = np.empty(len(self.starts) + 1, np.int64)
-        kernel(self.text, self.starts, self.ends, starts, ends, firsts, *settings)
+        kernel((self.text, self.starts, self.ends, starts, ends, firsts), *settings)
         return Spans(
             self.text, shrunk(starts, firsts[-1]), shrunk(ends, firsts[-1]), firsts[self.edges]
         )
 
     def rewritten(self, room: int, kernel: Callable[..., None], *settings: object) -> "Spans":
-        """The kernel writes a new text of at most `room` bytes, and where each span starts."""
-        text, places = np.empty(room, np.uint8), np.empty(len(self.starts) + 1, np.int64)
-        kernel(self.text, self.starts, self.ends, text, places, *settings)
-        return Spans(text[: places[-1]], places[:-1], places[1:], self.edges)
+        """A new text of at most `room` bytes, from a kernel that takes `RewriteArrays`."""
+        text, offsets = np.empty(room, np.uint8), np.empty(len(self.starts) + 1, np.int64)
+        kernel((self.text, self.starts, self.ends, text, offsets), *settings)
+        return Spans(text[: offsets[-1]], offsets[:-1], offsets[1:], self.edges)
 
 
 Step = Callable[[Spans], Spans]
 
 
 def shrunk(array: Array, size: int) -> Array:
-    """The start of an array that has no views. A slice would hold on to all the spare room."""
+    """Truncate in place, as a slice would keep the spare memory. The array must have no views."""
     array.resize(size, refcheck=False)
     return array
 
@@ -70,7 +76,7 @@ def as_text(string: str) -> Text:
 @helper
 def char_at(text: Text, at: int) -> tuple[int, int]:
     """The code point that starts here, and where the next one starts."""
-    lead = int(text[np.uint64(at)]) & 0xFF  # as a signed word
+    lead = int(text[np.uint64(at)]) & 0xFF  # the mask makes numba type it as signed
     if lead < 0x80:
         return lead, at + 1
     code = (lead & 0x1F) << 6 | int(text[at + 1]) & 0x3F
@@ -83,7 +89,7 @@ def char_at(text: Text, at: int) -> tuple[int, int]:
 
 
 @helper
-def holds_at(text: Text, at: int, end: int, wanted: Text) -> bool:
+def matches_at(text: Text, at: int, end: int, wanted: Text) -> bool:
     if end - at < len(wanted):
         return False
     same = 0

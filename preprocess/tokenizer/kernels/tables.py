@@ -8,10 +8,10 @@ import numpy.typing as npt
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Places
+from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ints
 
 Table = npt.NDArray[np.int64]
-"""A slot holds a key of 40 bits, above one more than its value. An empty slot is 0."""
+"""A slot holds a key in its high 40 bits, and its value plus 1 in the rest. An empty slot is 0."""
 
 ID_BITS, VALUE_BITS = 20, 23
 NO_NODE, ROOT = 0, 1
@@ -55,7 +55,7 @@ def put(table: Table, slot: int, key: int, value: int) -> None:
 
 @helper
 def descend(trie: Table, node: int, byte: int) -> tuple[int, int]:
-    """A node's child, and the id of the token that ends there. A node is named for its slot."""
+    """A node's child, and the id of the token that ends there. Its slot gives a node's number."""
     slot = slot_of(trie, node << 8 | byte)
     return slot + ROOT + 1 if trie[slot] else NO_NODE, value_in(trie, slot)
 
@@ -73,7 +73,7 @@ def longest(trie: Table, node: int, text: Text, start: int, end: int) -> tuple[i
 
 
 @kernel
-def _fill_trie(trie: Table, text: Text, edges: Places, ids: Places) -> None:
+def _fill_trie(trie: Table, text: Text, edges: Ints, ids: Ints) -> None:
     for token in range(len(ids)):
         node = ROOT
         for at in range(edges[token], edges[token + 1]):

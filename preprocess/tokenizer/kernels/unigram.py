@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Places, char_at
+from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Ints, char_at
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
     ROOT,
@@ -36,61 +36,61 @@ class Unigram:
         fallback = fallback_ids({p: n for n, p in enumerate(pieces)}) if saved.byte_fallback else []
         self._settings = trie, scores, saved.unk_id, unknown_score, np.array(fallback, np.int64)
 
-    def __call__(self, text: Text, edges: Places) -> tuple[Ids, Places]:
+    def __call__(self, text: Text, edges: Ints) -> tuple[Ids, Ints]:
         ids = np.empty(edges[-1] - edges[0], np.uint32)
         lengths = np.diff(edges)
         room = lengths.max() + 1
-        totals, (sources, pieces) = np.empty(room, np.float64), np.empty((2, room), np.int64)
-        count = _encode(text, edges, ids, lengths, totals, sources, pieces, *self._settings)
+        totals, (starts, pieces) = np.empty(room, np.float64), np.empty((2, room), np.int64)
+        count = _encode(text, edges, ids, lengths, totals, starts, pieces, *self._settings)
         return ids[:count], lengths
 
 
 @kernel
 def _encode(
     text: Text,
-    edges: Places,
+    edges: Ints,
     ids: Ids,
-    lengths: Places,
+    lengths: Ints,
     totals: Scores,
-    sources: Places,
-    pieces: Places,
+    starts: Ints,
+    pieces: Ints,
     trie: Table,
     scores: Scores,
     unknown: int,
     unknown_score: float,
-    byte_ids: Places,
+    byte_ids: Ints,
 ) -> int:
-    """For each place in a word, the best path there has a total, a last piece and its source."""
+    """Viterbi: each offset keeps the best path's total, its last piece and where that starts."""
     count = 0
     for number in range(len(lengths)):
         word = text[edges[number] : edges[number + 1]]
         for at in range(len(word) + 1):
-            totals[at], sources[at] = 0.0, _UNREACHED
+            totals[at], starts[at] = 0.0, _UNREACHED
         start = 0
         while start < len(word):
             after_char = char_at(word, start)[1]
-            node, end, spelt = ROOT, start, False
+            node, end, is_known = ROOT, start, False
             while node != NO_NODE and end < len(word):
                 node, piece = descend(trie, node, word[end])
                 end += 1
                 if piece != NO_ID:
-                    _offer(totals, sources, pieces, start, end, piece, scores[piece])
-                    spelt |= end == after_char
-            if not spelt:
-                _offer(totals, sources, pieces, start, after_char, unknown, unknown_score)
+                    _keep_if_better(totals, starts, pieces, start, end, piece, scores[piece])
+                    is_known |= end == after_char
+            if not is_known:
+                _keep_if_better(totals, starts, pieces, start, after_char, unknown, unknown_score)
             start = after_char
 
         first, end = count, len(word)
         while end:
-            start, piece = sources[end], pieces[end]
-            spelt = piece != unknown
-            if not spelt:  # a run of unknowns is one, unless it happens to be a piece
+            start, piece = starts[end], pieces[end]
+            is_known = piece != unknown
+            if not is_known:  # a run of unknowns is one, unless it happens to be a piece
                 while start and pieces[start] == unknown:
-                    start = sources[start]
+                    start = starts[start]
                 whole, stop = longest(trie, ROOT, word, start, end)
-                spelt = stop == end
-                piece = whole if spelt else unknown
-            if spelt or not len(byte_ids):
+                is_known = stop == end
+                piece = whole if is_known else unknown
+            if is_known or not len(byte_ids):
                 ids[count] = piece
                 count += 1
             else:
@@ -105,9 +105,9 @@ def _encode(
 
 
 @helper
-def _offer(
-    totals: Scores, sources: Places, pieces: Places, start: int, end: int, piece: int, score: float
+def _keep_if_better(
+    totals: Scores, starts: Ints, pieces: Ints, start: int, end: int, piece: int, score: float
 ) -> None:
     total = score + totals[start]
-    if sources[end] == _UNREACHED or total > totals[end]:
-        totals[end], sources[end], pieces[end] = total, start, piece
+    if starts[end] == _UNREACHED or total > totals[end]:
+        totals[end], starts[end], pieces[end] = total, start, piece

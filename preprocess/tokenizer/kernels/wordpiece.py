@@ -1,10 +1,10 @@
-"""WordPiece: the longest token again and again, or one unknown for the whole word."""
+"""WordPiece: greedy longest match, or one unknown token for the whole word."""
 
 import numpy as np
 
 from dprep.formats.base.jit import kernel
 from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Places, as_text
+from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Ints, as_text
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
     ROOT,
@@ -23,25 +23,25 @@ class WordPiece:
         self._trie = trie_of([token.encode() for token in saved.vocab], saved.vocab.values())
         self._prefix = as_text(saved.continuing_subword_prefix)
         self._unknown = saved.vocab[saved.unk_token]
-        self._most_chars = min(saved.max_input_chars_per_word, 1 << 62)
+        self._max_chars = min(saved.max_input_chars_per_word, 1 << 62)
 
-    def __call__(self, text: Text, edges: Places) -> tuple[Ids, Places]:
+    def __call__(self, text: Text, edges: Ints) -> tuple[Ids, Ints]:
         ids = np.empty(edges[-1] - edges[0], np.uint32)
         lengths = np.empty(len(edges) - 1, np.int64)
-        settings = self._trie, self._prefix, self._unknown, self._most_chars
+        settings = self._trie, self._prefix, self._unknown, self._max_chars
         return ids[: _encode(text, edges, ids, lengths, *settings)], lengths
 
 
 @kernel
 def _encode(
     text: Text,
-    edges: Places,
+    edges: Ints,
     ids: Ids,
-    lengths: Places,
+    lengths: Ints,
     trie: Table,
     prefix: Text,
     unknown: int,
-    most_chars: int,
+    max_chars: int,
 ) -> int:
     within_word = ROOT
     for byte in prefix:
@@ -56,7 +56,7 @@ def _encode(
         while start < end:
             node = ROOT if count == first else within_word
             token, start = longest(trie, node, text, start, end)
-            if token == NO_ID or chars > most_chars:
+            if token == NO_ID or chars > max_chars:
                 count, token, start = first, unknown, end
             ids[count] = token
             count += 1

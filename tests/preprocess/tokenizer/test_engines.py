@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -10,6 +11,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess import tokenize
 from dprep.preprocess.tokenizer import engines
+from dprep.preprocess.tokenizer.fast_loading import load_fastokens, start_preload
+from dprep.preprocess.tokenizer.kernels.pipeline import Pipeline
 from dprep.preprocess.tokenizer.load import from_json, load_tokenizer
 from dprep.preprocess.tokenizer.probes import AWKWARD
 from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
@@ -234,13 +237,13 @@ def in_an_old_layout(merges):
     [(["b c", "a b", "ab c"], True), (["a b", "b c", "ab c", "a b"], False)],
     ids=["completed", "corrected"],
 )
-def test_a_head_start_is_kept_unless_tokenizers_corrects_the_file(tmp_path, merges, kept):
+def test_a_preload_is_kept_unless_tokenizers_corrects_the_file(tmp_path, merges, kept):
     path = write(tmp_path / "old.json", in_an_old_layout(merges))
     model = load_tokenizer(path, to_encode=True)
-    engine = engines.choose_engine(model, parse_special=True, fast=True)
-    assert (engine._tokenizer is vars(model)["head_start"].tokenizer.result()) is kept
+    tokenizer, _ = load_fastokens(model)
+    assert (tokenizer is start_preload(path.read_text()).tokenizer.result()) is kept
     expected = Tokenizer.from_file(str(path)).encode("abc").ids
-    assert engine._encode(["abc"]).ids.tolist() == expected
+    assert tokenizer.encode("abc").ids == expected
     assert len(expected) == 2  # the whole word is in the vocabulary, and must not be taken
 
 
@@ -249,12 +252,18 @@ BOTH_ENGINES = pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-unc
 
 def sabotage(monkeypatch, trigger):
     """Make the fast engines wrong on texts that hold `trigger`."""
-    for kind in engines._Fastokens, engines._Kernels:
 
-        def encode(self, texts, honest=kind._encode):
-            return honest(self, [text.replace(trigger, "?") for text in texts])
+    def wrong(texts):
+        return [text.replace(trigger, "?") for text in texts]
 
-        monkeypatch.setattr(kind, "_encode", encode)
+    def load(model):
+        real, has_dummy_ids = load_fastokens(model)
+        encode = lambda texts, **flags: real.encode_batch_flat(wrong(texts), **flags)  # noqa: E731
+        return SimpleNamespace(encode_batch_flat=encode), has_dummy_ids
+
+    honest = Pipeline.encode
+    monkeypatch.setattr(Pipeline, "encode", lambda self, texts: honest(self, wrong(texts)))
+    monkeypatch.setattr(engines, "load_fastokens", load)
 
 
 @BOTH_ENGINES

@@ -15,11 +15,11 @@ from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.engines import choose_engine
 from dprep.preprocess.tokenizer.hub import hub_folder
 from dprep.preprocess.tokenizer.kernels import pipeline
-from dprep.preprocess.tokenizer.kernels.classes import Classes, lone_step
+from dprep.preprocess.tokenizer.kernels.classes import CharClasses, tokenizer_with
 from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
-from dprep.preprocess.tokenizer.kernels.lexicon import Lexicon
 from dprep.preprocess.tokenizer.kernels.spans import Spans
 from dprep.preprocess.tokenizer.kernels.splits import Gpt2Splitter, RunSplitter
+from dprep.preprocess.tokenizer.kernels.word_cache import WordCache
 from dprep.preprocess.tokenizer.load import from_json
 from dprep.preprocess.tokenizer.structure import NoFastEngine, Structure
 from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
@@ -65,7 +65,7 @@ def test_every_step_is_swept():
 def test_clusters_normalize_as_whole_texts_do(name):
     """A character may compose with, reorder with or swallow what is on either side of it."""
     step = NORMALIZERS.get(name) or precompiled()
-    ours, theirs = ClusterNormalizer(step), lone_step(normalizer=step).normalizer
+    ours, theirs = ClusterNormalizer(step), tokenizer_with(normalizer=step).normalizer
     for text in swept_texts("E{0}\u0323 ª{0}ª가{0}\u11a8 a\u302e{0}\u1b44 {0}{0}\n"):
         assert texts_in(ours(Spans.of([text.encode()]))) == [theirs.normalize_str(text)]
 
@@ -74,7 +74,7 @@ def test_clusters_normalize_as_whole_texts_do(name):
 def test_words_are_cut_in_the_same_places(name):
     step = SPLITTERS.get(name) or byte_level(use_regex=True)
     ours = RunSplitter(step) if name in SPLITTERS else Gpt2Splitter()
-    theirs = lone_step(pre_tokenizer=step).pre_tokenizer
+    theirs = tokenizer_with(pre_tokenizer=step).pre_tokenizer
     for text in swept_texts("a{0}'s1{0}.{0}  {0}{0}'{0}\n"):
         expected = [text[start:end] for _, (start, end) in theirs.pre_tokenize_str(text)]
         assert texts_in(ours(Spans.of([text.encode()]))) == expected
@@ -119,8 +119,8 @@ def random_model(rng, kind, letters):
         limit = {"max_input_chars_per_word": rng.choice([0, 4, 100, 100, 1 << 63])}
         return model | limit | {"unk_token": "<unk>", "continuing_subword_prefix": prefix}
     merges = rng.sample(merges, len(merges)) if flip() else merges
-    habits = {"fuse_unk": flip(), "ignore_merges": flip() and flip(), "byte_fallback": fallback}
-    return model | habits | {"merges": merges, "unk_token": "<unk>" if flip() else None}
+    flags = {"fuse_unk": flip(), "ignore_merges": flip() and flip(), "byte_fallback": fallback}
+    return model | flags | {"merges": merges, "unk_token": "<unk>" if flip() else None}
 
 
 def random_tokenizer(rng):
@@ -138,7 +138,7 @@ def random_tokenizer(rng):
     steps = [precompiled()] * (rng.random() < 0.1) + steps
     added = [
         {"id": 1000 + number, "content": content, "single_word": False}
-        | {habit: flip() for habit in ("lstrip", "rstrip", "special", "normalized")}
+        | {flag: flip() for flag in ("lstrip", "rstrip", "special", "normalized")}
         for number, content in enumerate(rng.sample(ADDED, rng.randint(0, 3)))
     ]
     return {
@@ -179,8 +179,8 @@ def wordpiece(vocab):
 
 
 def added_token(content):
-    habits = "single_word", "lstrip", "rstrip", "special", "normalized"
-    return {"id": 9, "content": content} | dict.fromkeys(habits, False)
+    flags = "single_word", "lstrip", "rstrip", "special", "normalized"
+    return {"id": 9, "content": content} | dict.fromkeys(flags, False)
 
 
 @pytest.mark.parametrize(
@@ -222,28 +222,28 @@ def test_a_vocabulary_that_cannot_be_saved_whole_is_refused(saved):
         from_json("odd", json.dumps(saved))
 
 
-def test_a_full_lexicon_starts_afresh_on_any_thread():
-    spelt = []
+def test_a_full_word_cache_starts_afresh_on_any_thread():
+    encoded = []
 
     def twice(text, edges):
-        spelt.append(len(edges) - 1)
+        encoded.append(len(edges) - 1)
         return text[edges[0] : edges[-1]].repeat(2).astype(np.uint32), 2 * np.diff(edges)
 
     def check(seed):
         rng = random.Random(seed)
         widths = rng.choices([0, 1, 7, 8, 9, 13, 14, 16, 17, 40, 1000], k=300)
         words = [bytes(rng.choices(b"\0a", [9, 1], k=width)) for width in widths]
-        values, places = lexicon.look_up(Spans.of(words))
+        values, offsets = cache.look_up(Spans.of(words))
         assert values.tolist() == [byte for word in words for byte in word for _ in range(2)]
-        assert np.diff(places).tolist() == [2 * width for width in widths]
+        assert np.diff(offsets).tolist() == [2 * width for width in widths]
 
-    lexicon = Lexicon(twice, most_words=16)
+    cache = WordCache(twice, max_words=16)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(check, range(9)))
-    assert max(spelt) <= 16
-    spelt.clear()
-    Lexicon(twice).look_up(Spans.of([b"short", b"longer than a slot holds"] * 50))
-    assert spelt == [2]
+    assert max(encoded) <= 16
+    encoded.clear()
+    WordCache(twice).look_up(Spans.of([b"short", b"longer than a slot holds"] * 50))
+    assert encoded == [2]
 
 
 def traced_bytes(work):
@@ -260,11 +260,11 @@ def traced_bytes(work):
 def test_steps_keep_no_spare_room():
     spans = Spans.of([(b"a" * 999 + b" ") * 1000])
     splitter = RunSplitter(SPLITTERS["WhitespaceSplit"])
-    lexicon = Lexicon(lambda _, edges: (np.zeros(1, np.uint32), np.ones(1, np.int64)))
+    cache = WordCache(lambda _, edges: (np.zeros(1, np.uint32), np.ones(1, np.int64)))
     assert traced_bytes(lambda: splitter(spans))[0] < 50_000
-    assert traced_bytes(lambda: lexicon.look_up(splitter(spans)))[0] < 50_000
+    assert traced_bytes(lambda: cache.look_up(splitter(spans)))[0] < 50_000
 
 
 def test_a_new_character_costs_the_same_however_often_it_comes():
     text = Spans.of(["日本".encode() * 200_000]).text
-    assert traced_bytes(lambda: Classes(lambda _: 1).covering(text))[1] < 3_000_000
+    assert traced_bytes(lambda: CharClasses(lambda _: 1).table_for(text))[1] < 3_000_000

@@ -1,4 +1,4 @@
-"""A bounded memory of what words turn into, since nearly every word has been seen before."""
+"""A bounded cache of each word's ids, since nearly every word has been seen before."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +12,15 @@ from numba.core import cgutils
 from dprep.formats.base.jit import helper, instruction, kernel
 from dprep.formats.base.simd import Text, Word, word_at
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import Ids, Places, Spans, shrunk
+from dprep.preprocess.tokenizer.kernels.spans import Ids, Ints, Spans, shrunk
 from dprep.preprocess.tokenizer.kernels.tables import MIXER
 
 Slots = npt.NDArray[np.uint64]
 Numbers = npt.NDArray[np.uint32]
-Speller = Callable[[Text, Places], tuple[Ids, Places]]
-"""From a text and the edges of its words, to their values and how many each has."""
+WordEncoder = Callable[[Text, Ints], tuple[Ids, Ints]]
+"""From a text and the offsets of its words, to their ids and how many each has."""
 
-MOST_WORDS = 1 << 19
+MAX_WORDS = 1 << 19
 _BYTES_PER_WORD = 16
 
 # A slot is two machine words: 13 bytes of text, then its length and the word's number.
@@ -29,83 +29,83 @@ _INLINE = 13
 _LENGTH_SHIFT, _NUMBER_SHIFT = Word(40), Word(44)
 _KEY = Word((1 << 44) - 1)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], Word)
-_COPIED_BLINDLY = 8
-_AHEAD = 16  # how many words early the memory for a word is asked for
+_ALWAYS_COPIED = 8
+_AHEAD = 16  # a word's memory is prefetched this many words early
 
 
-class Lexicon:
-    """Threads share it, and each borrows a volume of its own."""
+class WordCache:
+    """Threads share it. Each borrows a hash table of its own, so none needs a lock."""
 
-    def __init__(self, spell: Speller, most_words: int = MOST_WORDS) -> None:
-        self._spell, self._most_words = spell, min(most_words, MOST_WORDS)
-        self._shelf: list[_Volume] = []
+    def __init__(self, encode: WordEncoder, max_words: int = MAX_WORDS) -> None:
+        self._encode, self._max_words = encode, min(max_words, MAX_WORDS)
+        self._idle_tables: list[_WordTable] = []
 
-    def look_up(self, words: Spans) -> tuple[Ids, Places]:
-        """Every word's values in turn, and where each word's start."""
+    def look_up(self, words: Spans) -> tuple[Ids, Ints]:
+        """The ids of all the words, and the offset of each word's first."""
         try:
-            volume = self._shelf.pop()
+            table = self._idle_tables.pop()
         except IndexError:
-            volume = _Volume(self._most_words)
-        values, places = volume.look_up(words.text, words.starts, words.ends, self._spell)
-        parts = [(values, places)]
-        done = len(places) - 1
+            table = _WordTable(self._max_words)
+        ids, offsets = table.look_up(words.text, words.starts, words.ends, self._encode)
+        parts = [(ids, offsets)]
+        done = len(offsets) - 1
         while done < len(words.starts):  # it is full, so start afresh
             starts, ends = words.starts[done:], words.ends[done:]
-            volume = _Volume(self._most_words, ends[0] - starts[0])
-            parts.append(volume.look_up(words.text, starts, ends, self._spell))
+            table = _WordTable(self._max_words, ends[0] - starts[0])
+            parts.append(table.look_up(words.text, starts, ends, self._encode))
             done += len(parts[-1][1]) - 1
-        self._shelf.append(volume)
+        self._idle_tables.append(table)
         if len(parts) > 1:
-            values = np.concatenate([values for values, _ in parts])
-            places = offsets_of(np.concatenate([np.diff(places) for _, places in parts]))
-        return values, places
+            ids = np.concatenate([ids for ids, _ in parts])
+            offsets = offsets_of(np.concatenate([np.diff(offsets) for _, offsets in parts]))
+        return ids, offsets
 
 
-class _Volume:
-    """Words are numbered as they arrive, so that the common ones lie together."""
+class _WordTable:
+    """Words are numbered as they arrive, so that the common ones are close in memory."""
 
-    def __init__(self, most_words: int, first_width: int = 0) -> None:
-        self._slots = np.zeros((2 << (most_words - 1).bit_length(), 2), Word)
+    def __init__(self, max_words: int, first_width: int = 0) -> None:
+        self._slots = np.zeros((2 << (max_words - 1).bit_length(), 2), Word)
         self._keys = np.empty((_AHEAD, 3), Word)
         self._count = 0
-        self._words = np.empty(max(most_words * _BYTES_PER_WORD, first_width), np.uint8)
-        self._word_edges = np.zeros(most_words + 1, np.int64)
-        self._values = np.empty(_COPIED_BLINDLY, np.uint32)
-        self._value_edges = np.zeros(most_words + 1, np.int64)
-        self._values_per_byte = 1
+        self._words = np.empty(max(max_words * _BYTES_PER_WORD, first_width), np.uint8)
+        self._word_edges = np.zeros(max_words + 1, np.int64)
+        self._ids = np.empty(_ALWAYS_COPIED, np.uint32)
+        self._id_edges = np.zeros(max_words + 1, np.int64)
+        self._ids_per_byte = 1
 
     def look_up(
-        self, text: Text, starts: Places, ends: Places, spell: Speller
-    ) -> tuple[Ids, Places]:
+        self, text: Text, starts: Ints, ends: Ints, encode: WordEncoder
+    ) -> tuple[Ids, Ints]:
         """Stops before the first word for which there is no room."""
         numbers = np.empty(len(starts), np.uint32)
         known = self._slots, self._words, self._word_edges, self._count
-        taken, count = _number(text, starts, ends, numbers, self._keys, *known)
+        taken, count = _number_words(text, starts, ends, numbers, self._keys, *known)
         if count > self._count:
-            self._learn(count, spell)
-        values = np.empty(len(text) * self._values_per_byte + _COPIED_BLINDLY, np.uint32)
-        places = np.empty(taken + 1, np.int64)
-        _gather(numbers[:taken], self._values, self._value_edges, values, places)
-        return shrunk(values, places[-1]), places
+            self._encode_new(count, encode)
+        ids = np.empty(len(text) * self._ids_per_byte + _ALWAYS_COPIED, np.uint32)
+        offsets = np.empty(taken + 1, np.int64)
+        _gather(numbers[:taken], self._ids, self._id_edges, ids, offsets)
+        return shrunk(ids, offsets[-1]), offsets
 
-    def _learn(self, count: int, spell: Speller) -> None:
+    def _encode_new(self, count: int, encode: WordEncoder) -> None:
         edges = self._word_edges[self._count : count + 1]
-        values, lengths = spell(self._words, edges)
-        start = self._value_edges[self._count]
-        end = start + len(values)
-        if end + _COPIED_BLINDLY > len(self._values):
-            grown = np.empty(2 * end + _COPIED_BLINDLY, np.uint32)
-            grown[:start] = self._values[:start]
-            self._values = grown
-        self._values[start:end] = values
-        self._value_edges[self._count : count + 1] = start + offsets_of(lengths)
+        ids, lengths = encode(self._words, edges)
+        start = self._id_edges[self._count]
+        end = start + len(ids)
+        if end + _ALWAYS_COPIED > len(self._ids):
+            grown = np.empty(2 * end + _ALWAYS_COPIED, np.uint32)
+            grown[:start] = self._ids[:start]
+            self._ids = grown
+        self._ids[start:end] = ids
+        self._id_edges[self._count : count + 1] = start + offsets_of(lengths)
         growth = np.ceil(lengths / np.maximum(1, np.diff(edges))).max()
-        self._values_per_byte, self._count = max(self._values_per_byte, int(growth)), count
+        self._ids_per_byte, self._count = max(self._ids_per_byte, int(growth)), count
 
 
 @instruction
 def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
-    """Start to bring this byte of an array into the cache, without waiting for it."""
+    """Start to bring this byte of an array into the CPU's cache, without waiting for it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
@@ -119,27 +119,27 @@ def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
 
 
 @kernel
-def _number(
+def _number_words(
     text: Text,
-    starts: Places,
-    ends: Places,
+    starts: Ints,
+    ends: Ints,
     numbers: Numbers,
     keys: Slots,
     slots: Slots,
     words: Text,
-    edges: Places,
+    edges: Ints,
     count: int,
 ) -> tuple[int, int]:
-    """How many of the words were numbered, and how many are known now."""
+    """Returns how many of the words were given a number, and how many the table holds now."""
     mask = Word(len(slots) - 1)
     for word in range(-_AHEAD, len(starts)):
-        turn = Word(word & _AHEAD - 1)
-        head, tail, slot = keys[turn, 0], keys[turn, 1], keys[turn, 2]
+        ring = Word(word & _AHEAD - 1)
+        head, tail, slot = keys[ring, 0], keys[ring, 1], keys[ring, 2]
         if word + _AHEAD < len(starts):
             coming = Word(word + _AHEAD)
-            keys[turn, 0], keys[turn, 1] = _key(text, starts[coming], ends[coming] - starts[coming])
-            keys[turn, 2] = ((keys[turn, 0] ^ keys[turn, 1] * MIXER) * MIXER >> Word(40)) & mask
-            _prefetch(slots, np.int64(keys[turn, 2]) * slots.strides[0])
+            keys[ring, 0], keys[ring, 1] = _key(text, starts[coming], ends[coming] - starts[coming])
+            keys[ring, 2] = ((keys[ring, 0] ^ keys[ring, 1] * MIXER) * MIXER >> Word(40)) & mask
+            _prefetch(slots, np.int64(keys[ring, 2]) * slots.strides[0])
         if word < 0:
             continue
         start, width = starts[word], ends[word] - starts[word]
@@ -175,7 +175,7 @@ def _key(text: Text, start: int, width: int) -> tuple[Word, Word]:
 
 
 @helper
-def _same(text: Text, start: int, width: int, words: Text, edges: Places) -> bool:
+def _same(text: Text, start: int, width: int, words: Text, edges: Ints) -> bool:
     if edges[1] - edges[0] != width:
         return False
     difference = word_at(text, start + width - 8) ^ word_at(words, edges[1] - 8)
@@ -185,18 +185,18 @@ def _same(text: Text, start: int, width: int, words: Text, edges: Places) -> boo
 
 
 @kernel
-def _gather(numbers: Numbers, values: Ids, edges: Places, gathered: Ids, places: Places) -> None:
+def _gather(numbers: Numbers, ids: Ids, edges: Ints, gathered: Ids, offsets: Ints) -> None:
     place = 0
     for word in range(len(numbers)):
         if word + _AHEAD < len(numbers):
             _prefetch(edges, numbers[word + _AHEAD] * edges.itemsize)
-            _prefetch(values, edges[numbers[word + _AHEAD // 2]] * values.itemsize)
+            _prefetch(ids, edges[numbers[word + _AHEAD // 2]] * ids.itemsize)
         start, end = edges[numbers[word]], edges[numbers[word] + 1]
-        places[word] = place
+        offsets[word] = place
         # A fixed count needs no branch, and the next word overwrites what was too much.
-        for step in range(_COPIED_BLINDLY):
-            gathered[Word(place + step)] = values[Word(start + step)]
-        for step in range(_COPIED_BLINDLY, end - start):
-            gathered[place + step] = values[start + step]
+        for step in range(_ALWAYS_COPIED):
+            gathered[Word(place + step)] = ids[Word(start + step)]
+        for step in range(_ALWAYS_COPIED, end - start):
+            gathered[place + step] = ids[start + step]
         place += end - start
-    places[len(numbers)] = place
+    offsets[len(numbers)] = place
