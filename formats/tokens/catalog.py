@@ -100,20 +100,20 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     origin_files: list[OriginFile] | None = None
     """If set, the origins files hold places in these, and there are no stretches."""
     tokenizer_name: str | None = None
-    """Of converted shards: all that nanotron's files say of their tokenizer."""
+    """For shards converted from nanotron's, whose files give only their tokenizer's name."""
     keys_left_out: list[str] = []
-    """Of imported records."""
+    """The keys of imported records that were not stored."""
 
     @classmethod
     def planned(cls, layout: ShardLayout, **known: Any) -> Self:
-        """Before any shard is written."""
+        """The catalog before any shard is written."""
         known |= dict.fromkeys(["read", "documents", "rejected", "tokens"], 0)
         known |= {"format": layout.format, "dtype": layout.dtype, "masked": layout.masked}
         return cls(cut_short=[], rejects_file=None, shards=[], **known)
 
 
 class TextCatalog(Struct, frozen=True):
-    """Of shards that were decoded to JSON Lines."""
+    """The catalog of shards that were decoded to JSON Lines."""
 
     documents: Count
     tokens: Count

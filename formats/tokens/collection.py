@@ -25,7 +25,7 @@ from dprep.formats.tokens.catalog import (
 from dprep.formats.tokens.format import TokenFormat
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import ENTRIES, TOKENS, Counts, TokenStore
-from dprep.formats.tokens.tensors import Groups, group_tensors, less_side_tensors, other_tensors
+from dprep.formats.tokens.tensors import Groups, group_tensors, no_such_tensor, only_tokens
 
 _JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
 _NESTED_DEPTH = 4
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a manifest knows of its shards. The keys are absolute."""
+    """What a manifest records about its shards, by absolute path."""
 
     output: Output
     catalog: TokenCatalog
@@ -99,7 +99,7 @@ class Provenance:
             numbers = np.arange(first, first := first + len(lines))
             if first > shard.documents:
                 break
-            yield _placed(shard, numbers, lines)
+            yield _places_of(shard, numbers, lines)
         if first != shard.documents:
             raise DamagedError(f"{path} does not hold as many documents as its shard")
 
@@ -110,8 +110,8 @@ class Provenance:
         shard, numbers = self.shards[prefix], np.array(sorted(set(documents)), np.int64)
         if shard.origins is None:
             return dict.fromkeys(numbers.tolist())
-        places = _placed(shard, numbers, origins.lines_of(self.output.path(shard.origins), numbers))
-        found = (self._origin(prefix, place) for place in places.tolist())
+        lines = origins.lines_of(self.output.path(shard.origins), numbers)
+        found = (self._origin(prefix, p) for p in _places_of(shard, numbers, lines).tolist())
         return dict(zip(numbers.tolist(), found, strict=True))
 
     def _origin(self, prefix: str, place: int) -> Origin | None:
@@ -124,7 +124,8 @@ class Provenance:
         return Origin(file.path, line, file.numbering)
 
 
-def _placed(shard: ShardEntry, documents: Counts, lines: Counts) -> Counts:
+def _places_of(shard: ShardEntry, documents: Counts, lines: Counts) -> Counts:
+    """From the lines in an origins file to `file << LINE_BITS | line`."""
     if not shard.stretches:
         return lines
     ends = np.cumsum([stretch.documents for stretch in shard.stretches])
@@ -187,13 +188,13 @@ class ShardFinder:
             matches = [place] if storage.stat(place) else storage.glob(place)
             folders = [m for m in matches if storage.is_folder(m) and not storage.stat(f"{m}.idx")]
             inside = [prefix for folder in folders for prefix in self.prefixes(folder)]
-            files = less_side_tensors(registry.prefixes_of(matches), self._names)
+            files = only_tokens(registry.prefixes_of(matches), self._names)
             found = sorted({*files, *inside}, key=natural_key)
         if not found and not storage.stat(place):
             stems = registry.prefixes_of(storage.glob(f"{place}_*.npy"))
             stems = [stem for stem in stems if registry.format_of(stem).has_tensors]
             if stems := [stem for stem in stems if stem.startswith(f"{place}_")]:
-                raise other_tensors(place, stems, self._tensor)
+                raise no_such_tensor(place, stems, self._tensor)
         if not found:
             problem = "holds no token shards" if storage.stat(place) else "does not exist"
             raise NoShardsError(
@@ -202,11 +203,11 @@ class ShardFinder:
         return found
 
     def in_folder(self, folder: str) -> list[str]:
-        found = less_side_tensors(pairs_in(folder), self._names)
+        found = only_tokens(pairs_in(folder), self._names)
         tensors = [prefix for prefix in found if registry.format_of(prefix).has_tensors]
         others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
         if others and len(tensors) > 1:
-            raise other_tensors(folder, others, self._tensor)
+            raise no_such_tensor(folder, others, self._tensor)
         return found
 
     def tensors(self, prefix: str) -> dict[str, str]:
@@ -218,7 +219,7 @@ class ShardFinder:
             stem = prefix.removesuffix(own.catalog.tensors[0])
             return {name: stem + name for name in own.catalog.tensors}
         if not prefix.endswith(f"_{self._tensor}"):
-            raise other_tensors(os.path.dirname(prefix), [prefix], self._tensor)
+            raise no_such_tensor(os.path.dirname(prefix), [prefix], self._tensor)
         if (folder := os.path.dirname(prefix)) not in self._groups:
             self._groups[folder] = group_tensors(pairs_in(folder), self._names)
         if (beside := self._groups[folder].get(prefix)) is None:  # it was taken for a tensor
@@ -287,7 +288,7 @@ def pairs_in(folder: str) -> list[str]:
 
 
 def expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
-    """The folders that these paths or globs name whole, and all that they take shards from."""
+    """The folders that these paths or globs name, and every folder that they take shards from."""
     whole, used = [], set()
     for place in places:
         if os.path.basename(place) == Output("").manifest:
@@ -301,7 +302,7 @@ def expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
 
 
 def nested_warnings(places: Iterable[str]) -> list[str]:
-    """A folder is read without the folders inside it, unless those are among the places too."""
+    """Subfolders are not read unless they are named too, so warn of those that hold shards."""
     folders, used = expand_places(places)
     found = list(dict.fromkeys(line for folder in folders for line in _nested(folder, used)))
     if len(found) > _NESTED_NAMED + 1:
@@ -310,9 +311,9 @@ def nested_warnings(places: Iterable[str]) -> list[str]:
 
 
 def _nested(folder: str, used: set[str], depth: int = 0) -> Iterator[str]:
-    with suppress(DprepError):  # one that cannot be read, such as lost+found, stops nothing
+    with suppress(DprepError):  # skip a folder that cannot be read, such as lost+found
         if depth and (job := Output(folder).job()):
-            if depth == 1 or job in _JOBS:  # further down lie the blends of a cache
+            if depth == 1 or job in _JOBS:  # deeper jobs of other kinds are cached blends
                 yield f"{folder} is another job's, and was left out"
             return
         entries = storage.folder_stats(folder)

@@ -8,7 +8,7 @@ from dprep.formats import storage
 from dprep.formats.findings import Finding, Rule
 from dprep.formats.storage.random_access import RandomAccess, Values
 from dprep.formats.tokens.offsets import OrderCheck
-from dprep.formats.tokens.store import COPY_AGAIN, ENTRIES, Counts, Lookup, TokenStore
+from dprep.formats.tokens.store import ENTRIES, Counts, Lookup, TokenStore
 
 END = np.dtype("<i8")
 FALLING = Rule(
@@ -51,7 +51,7 @@ class EndsStore(TokenStore):
         width = min(widths, key=lambda width: abs(width * self.tokens - size))
         if width * self.tokens != size:
             claim = " or ".join(f"{width * self.tokens:,}" for width in widths)
-            raise self._wrong_data_size(size, width * self.tokens, COPY_AGAIN, claim)
+            raise self._wrong_data_size(size, width * self.tokens, claim)
         self.dtype = np.dtype(f"<u{width}")
 
     def _ends(self, files: RandomAccess) -> Values:

@@ -12,7 +12,7 @@ from dprep.formats.findings import Breaches, Finding, Rule
 from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens import megatron
 from dprep.formats.tokens.offsets import OffsetCheck
-from dprep.formats.tokens.store import COPY_AGAIN, ENTRIES, Counts, Lookup, TokenStore, offsets_of
+from dprep.formats.tokens.store import ENTRIES, Counts, Lookup, TokenStore, offsets_of
 
 LAZY_MAGIC = b"TNTIDX\0\0"
 
@@ -78,7 +78,7 @@ class LazyStore(TokenStore):
             raise self._damaged("dimensions", problem, "", found=sizes, expected=items)
         self.tokens = int(self._table(1, items, items + 1)[0])
         if (size := self._size_of(self.data_path)) != self.tokens * width:
-            raise self._wrong_data_size(size, self.tokens * width, COPY_AGAIN)
+            raise self._wrong_data_size(size, self.tokens * width)
 
     def offsets(self, first: int, last: int) -> Counts:
         return self._ordered(self._table(1, first, last + 1))

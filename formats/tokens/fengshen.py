@@ -24,13 +24,14 @@ from dprep.formats.tokens.store import (
     Lookup,
     MaskFile,
     TokenStore,
+    TokenWriter,
     mask_of,
 )
 
 SUFFIXES = ".bin", ".npy"
 
 _LONG = np.dtype("<i8")
-_APART = Rule("offsets", "row", "row {position} must run on from {expected}, but starts at {found}")
+_GAP = Rule("offsets", "row", "row {position} must run on from {expected}, but starts at {found}")
 _FALLING = Rule("offsets", "row", "row {position} runs backwards, from {expected} to {found}")
 
 
@@ -38,24 +39,24 @@ def mask_prefix(prefix: str) -> str:
     return f"{prefix.removesuffix(f'_{TOKENS}')}_{MASK}"
 
 
-class FengshenWriter:
+class FengshenWriter(TokenWriter):
     """The index waits on disk, since its header needs the number of rows."""
 
     def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
-        self.documents = self.sequences = self.tokens = 0
-        plain = ShardLayout(layout.format, layout.dtype)
-        self._mask = FengshenWriter(files, mask_prefix(prefix), plain) if layout.masked else None
+        super().__init__(files, prefix, _LONG.name, masked=False)
+        plain, mask = ShardLayout(layout.format, layout.dtype), mask_prefix(prefix)
+        self._mask_tensor = FengshenWriter(files, mask, plain) if layout.masked else None
         self._data, self._index = (files.create(prefix + suffix) for suffix in SUFFIXES)
         self._rows = files.spill()
 
     def append(self, batch: Documents) -> None:
+        super().append(batch)
+        if self._mask_tensor:
+            self._mask_tensor.append(replace(batch, tokens=mask_of(batch)))
+
+    def _add_to_index(self, batch: Documents) -> None:
         offsets = self.tokens + batch.offsets()
-        self._data.write(np.ascontiguousarray(batch.tokens, _LONG))
         self._rows.write(np.column_stack([offsets[:-1], offsets[1:]]).astype(_LONG))
-        if self._mask:
-            self._mask.append(replace(batch, tokens=mask_of(batch)))
-        self.documents = self.sequences = self.documents + len(batch)
-        self.tokens += len(batch.tokens)
 
     def finish(self) -> None:
         if not self.tokens:
@@ -66,8 +67,8 @@ class FengshenWriter:
         self._index.write(npy.header(_LONG, (self.documents, 2)))
         for block in self._rows.blocks(MIB):
             self._index.write(block)
-        if self._mask:
-            self._mask.finish()
+        if self._mask_tensor:
+            self._mask_tensor.finish()
 
 
 class FengshenStore(TokenStore):
@@ -89,7 +90,7 @@ class FengshenStore(TokenStore):
             cure = "If its values are narrower, write them as int64." if narrow else COPY_AGAIN
             expected = self.tokens * _LONG.itemsize
             claim = f"{self.tokens:,} int64 values, which take {expected:,}"
-            raise self._wrong_data_size(size, expected, cure, claim)
+            raise self._wrong_data_size(size, expected, claim, cure)
         if storage.file_size(mask := f"{mask_prefix(prefix)}.bin") == size:
             self._mask = MaskFile(mask, _LONG)
 
@@ -98,10 +99,9 @@ class FengshenStore(TokenStore):
             return np.array([self.tokens])
         rows = self._rows(first, max(last, first + 1))
         offsets = np.append(rows[:, 0], rows[-1, 1])
-        sound = (offsets[1:] == rows[:, 1]).all() and (offsets[1:] >= offsets[:-1]).all()
-        if not sound or offsets[0] < 0 or offsets[-1] > self.tokens:
+        if (offsets[1:] != rows[:, 1]).any():
             raise self._broken_index()
-        return offsets[: last - first + 1]
+        return self._ordered(offsets)[: last - first + 1]
 
     def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
         layout = self._layout
@@ -115,15 +115,15 @@ class FengshenStore(TokenStore):
         )
 
     def index_findings(self) -> Iterator[Finding]:
-        apart, order = Breaches(_APART, self.index_path), OrderCheck(self.index_path, _FALLING)
+        gaps, order = Breaches(_GAP, self.index_path), OrderCheck(self.index_path, _FALLING)
         start = 0
         for first in range(0, self.documents, ENTRIES):
             starts, ends = self._rows(first, min(first + ENTRIES, self.documents)).T
             expected = np.append(start, ends[:-1])
-            apart.check(starts != expected, first, starts, expected)
+            gaps.check(starts != expected, first, starts, expected)
             order.check(first, starts, ends)
             start = int(ends[-1])
-        yield from (*apart, *order)
+        yield from (*gaps, *order)
 
     def _rows(self, first: int, last: int) -> Counts:
         rows = np.empty((last - first, 2), self._layout.dtype)
@@ -137,9 +137,8 @@ class FengshenFormat(TokenFormat):
     has_tensors = True
 
     def owns(self, prefix: str) -> bool:
-        return prefix.endswith(f"_{TOKENS}") or all(
-            storage.stat(prefix + s) for s in SUFFIXES[::-1]
-        )
+        files = (prefix + suffix for suffix in reversed(SUFFIXES))
+        return prefix.endswith(f"_{TOKENS}") or all(map(storage.stat, files))
 
     def prefix_of(self, path: str) -> str | None:
         stem = path.removesuffix(".npy")

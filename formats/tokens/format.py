@@ -1,4 +1,4 @@
-"""What a token format says of itself. Only its own module knows its names and bytes.
+"""What every token format provides. Only its own module knows its names and bytes.
 
 A shard is named by its prefix, which is what its files' names start with: `shard` for Megatron's
 `shard.bin`, `shard.ds` for nanotron's, and `shard_input_ids` for Fengshen's `shard_input_ids.bin`.
@@ -46,11 +46,11 @@ class TokenFormat(ABC):
     """Whether its trainer can open a shard that has no tokens."""
     read_by_megatron = False
     bos_warning = ""
-    """For when a BOS is added unasked, if the format's usual writer would add none."""
+    """Shown when dprep adds a BOS by default and the format's usual writer would not."""
 
     @abstractmethod
     def owns(self, prefix: str) -> bool:
-        """Whether the shard is in this format, to judge by its names."""
+        """Whether the shard is in this format. Formats are asked in the order of `FormatName`."""
 
     @abstractmethod
     def prefix_of(self, path: str) -> str | None:
@@ -63,7 +63,7 @@ class TokenFormat(ABC):
         return prefix + MASK_SUFFIX
 
     def files(self, prefix: str) -> list[str]:
-        """Those that decide a stored shard's documents: its data, its index, and any loss mask."""
+        """A stored shard's data, index and any loss mask, in that order."""
         mask = self.mask_file(prefix)
         return [prefix + suffix for suffix in self.suffixes] + [mask] * bool(storage.stat(mask))
 
@@ -78,7 +78,7 @@ class TokenFormat(ABC):
         return ()
 
     def choose_dtype(self, highest: int, wanted: str | None = None) -> str:
-        """The type for ids up to `highest`. One that is wanted may be too narrow."""
+        """The type for ids up to `highest`. The caller checks that `wanted` is wide enough."""
         allowed = self.dtypes
         if wanted is None:
             return next((name for name in allowed if highest <= np.iinfo(name).max), allowed[-1])

@@ -19,7 +19,6 @@ from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OffsetCheck
 from dprep.formats.tokens.store import (
     BLOCK_BYTES,
-    COPY_AGAIN,
     ENTRIES,
     MASK_SUFFIX,
     Counts,
@@ -27,7 +26,7 @@ from dprep.formats.tokens.store import (
     FileMaker,
     Lookup,
     TokenStore,
-    mask_of,
+    TokenWriter,
     offsets_of,
 )
 
@@ -51,7 +50,7 @@ _FALLING = Rule(
 
 
 def is_fairseqs(index: str) -> bool:
-    """fairseq has the same magic, and no boundaries. Two signs of three allow for some damage."""
+    """fairseq's has the same magic but no boundaries. Two signs suffice, in case of damage."""
     header, size = storage.read(index, 0, _HEADER.size), storage.file_size(index) or 0
     lengths_at = _HEADER.size - _OFFSET.itemsize
     if not header.startswith(MAGIC) or size < lengths_at:
@@ -62,32 +61,26 @@ def is_fairseqs(index: str) -> bool:
     return sum(signs) >= 2
 
 
-class MegatronWriter:
+class MegatronWriter(TokenWriter):
     """Streams tokens to the `.bin`. The index waits on disk, since its header needs the totals."""
 
+    keeps_sentences = True
+
     def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
-        self.documents = self.sequences = self.tokens = 0
-        self._dtype = np.dtype(layout.dtype).newbyteorder("<")
-        self._mask = files.create(prefix + MASK_SUFFIX) if layout.masked else None
+        super().__init__(files, prefix, layout.dtype, masked=layout.masked)
         self._data = files.create(f"{prefix}.bin")
         self._index = files.create(f"{prefix}.idx")
         self._lengths = files.spill()
         self._boundaries = files.spill()
 
-    def append(self, batch: Documents) -> None:
+    def _add_to_index(self, batch: Documents) -> None:
         if batch.sequence_lengths.max(initial=0) > np.iinfo(_LENGTH).max:
             raise InputError(
                 f"{self._data.path}: a document has 2^31 tokens or more, which .idx cannot hold",
                 "Split the document.",
             )
-        self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
         self._lengths.write(batch.sequence_lengths.astype(_LENGTH))
         self._boundaries.write(self.sequences + np.cumsum(batch.sequence_counts, dtype=_OFFSET))
-        if self._mask:
-            self._mask.write(mask_of(batch))
-        self.documents += len(batch)
-        self.sequences += len(batch.sequence_lengths)
-        self.tokens += len(batch.tokens)
 
     def finish(self) -> None:
         code = _CODES[self._dtype]
@@ -213,7 +206,7 @@ class MegatronStore(TokenStore):
             length, offset = self._lengths(last - 1, last), self._offsets(last - 1, last)
             expected = int(offset[0]) + int(length[0]) * self.dtype.itemsize
         if self._data_size != expected or expected % self.dtype.itemsize:
-            raise self._wrong_data_size(self._data_size, expected, COPY_AGAIN)
+            raise self._wrong_data_size(self._data_size, expected)
 
     def _byte_positions(self, boundaries: Counts) -> Counts:
         """Where in the `.bin` each of these document boundaries lies."""

@@ -4,15 +4,13 @@ import os
 import re
 from collections.abc import Callable, Iterator, Set
 
-import numpy as np
-
 from dprep.formats import storage
 from dprep.formats.base.text import decode_text
 from dprep.formats.errors import OutputError
 from dprep.formats.findings import Finding
 from dprep.formats.tokens.ends import END, EndsStore
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
-from dprep.formats.tokens.store import COPY_AGAIN, MASK_SUFFIX, Documents, FileMaker, mask_of
+from dprep.formats.tokens.store import COPY_AGAIN, MASK_SUFFIX, Documents, FileMaker, TokenWriter
 
 EXTENSION = ".ds"
 SUFFIXES = "", ".index"
@@ -23,31 +21,24 @@ _METADATA = re.compile(r"(?P<name>.*?)(?:\|[24])?\|(?P<width>[24])(?:\n(?P<token
 _UNKNOWN = "Unknown Tokenizer"
 
 
-class NanotronWriter:
+class NanotronWriter(TokenWriter):
     def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
-        self.documents = self.sequences = self.tokens = 0
-        self._dtype = np.dtype(layout.dtype).newbyteorder("<")
+        super().__init__(files, prefix, layout.dtype, masked=layout.masked)
         self._tokenizer = layout.tokenizer or f"{_UNKNOWN}|{self._dtype.itemsize}"  # as datatrove
         # nanotron looks only for the `.ds`, so that is published last.
-        self._mask = files.create(prefix + MASK_SUFFIX) if layout.masked else None
         self._metadata = files.create(prefix + METADATA_SUFFIX)
         self._index = files.create(f"{prefix}.index")
         self._data = files.create(prefix)
 
-    def append(self, batch: Documents) -> None:
-        self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
+    def _add_to_index(self, batch: Documents) -> None:
         self._index.write((self.tokens + batch.offsets()[1:]).astype(END))
-        if self._mask:
-            self._mask.write(mask_of(batch))
-        self.documents = self.sequences = self.documents + len(batch)
-        self.tokens += len(batch.tokens)
 
     def finish(self) -> None:
-        lines = f"{self._tokenizer}|{self._dtype.itemsize}", self.tokens, _readable(self.tokens)
+        lines = f"{self._tokenizer}|{self._dtype.itemsize}", self.tokens, si_count(self.tokens)
         self._metadata.write("\n".join(map(str, lines)).encode())
 
 
-def _readable(tokens: int) -> str:
+def si_count(tokens: int) -> str:
     """Three digits and an SI prefix, as in `17.0 kT`."""
     power = (len(str(tokens)) - 1) // 3
     if float(f"{tokens / 1000**power:.3g}") >= 1000:
@@ -80,7 +71,7 @@ class NanotronStore(EndsStore):
             yield Finding.of("metadata", path, problem, found=stated, expected=self.tokens)
 
     def _read_metadata(self) -> tuple[str | None, int | None, int | None]:
-        """The tokenizer, the bytes in a token and the tokens, where there is such a file."""
+        """The tokenizer's name, the bytes in a token and the token count, as far as given."""
         if storage.stat(self._metadata_path) is None:
             return None, None, None
         text = decode_text(storage.read(self._metadata_path, 0, _MAX_METADATA), "replace")

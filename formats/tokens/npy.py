@@ -27,7 +27,7 @@ from dprep.formats.tokens.store import (
     Counts,
     Documents,
     FileMaker,
-    mask_of,
+    TokenWriter,
 )
 
 SUFFIXES = ".npy", ".csv.gz"
@@ -38,7 +38,7 @@ _MAGIC = b"DPREPEND"
 _GZIP_TRAILER = 8  # the checksum and the size of the text
 _ROW = re.compile(rb"^(\d{1,18},\d{1,18})(?:,.*|\r*)$", re.MULTILINE)
 _USUAL_NAME = re.compile(r"/(shard|part-\d+)-\d{5}$")  # dprep's and dolma's
-_APART = Rule(
+_GAP = Rule(
     "offsets", "document", "document {position} must start at token {expected}, not {found}"
 )
 _DIFFERS = Rule(
@@ -46,24 +46,17 @@ _DIFFERS = Rule(
 )
 
 
-class NpyWriter:
+class NpyWriter(TokenWriter):
     def __init__(self, files: FileMaker, prefix: str, layout: ShardLayout) -> None:
-        self.documents = self.sequences = self.tokens = 0
-        self._dtype = np.dtype(layout.dtype).newbyteorder("<")
+        super().__init__(files, prefix, layout.dtype, masked=layout.masked)
         # Trainers look for the `.npy`, so that is published last.
-        self._mask = files.create(prefix + MASK_SUFFIX) if layout.masked else None
         self._index = files.create(prefix + ENDS_SUFFIX)
         self._csv = files.create(f"{prefix}.csv.gz")
         self._data = files.create(f"{prefix}.npy")
         self._ends = files.spill()
 
-    def append(self, batch: Documents) -> None:
-        self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
+    def _add_to_index(self, batch: Documents) -> None:
         self._ends.write((self.tokens + batch.offsets()[1:]).astype(END))
-        if self._mask:
-            self._mask.write(mask_of(batch))
-        self.documents = self.sequences = self.documents + len(batch)
-        self.tokens += len(batch.tokens)
 
     def finish(self) -> None:
         # zlib's header has no time or name, and even blocks keep the bytes free of the batching.
@@ -93,7 +86,7 @@ def _csv_text(path: str) -> Iterator[bytes]:
 
 def _csv_ends(path: str) -> Iterator[Counts]:
     """Like OLMo-core, take a line's first two columns. dolma adds an id, a file and a line."""
-    apart, falling, first, start = Breaches(_APART, path), Breaches(FALLING, path), 0, 0
+    gaps, falling, first, start = Breaches(_GAP, path), Breaches(FALLING, path), 0, 0
     for text in _csv_text(path):
         if len(rows := _ROW.findall(text)) <= text.count(b"\n"):
             lines = enumerate(text.split(b"\n"), first + 1)
@@ -104,11 +97,11 @@ def _csv_ends(path: str) -> Iterator[Counts]:
             raise finding.error(COPY_AGAIN)
         starts, ends = np.fromstring(b",".join(rows), END, sep=",").reshape(-1, 2).T.copy()
         expected = np.append(start, ends[:-1])
-        apart.check(starts != expected, first, starts, expected)
+        gaps.check(starts != expected, first, starts, expected)
         falling.check(ends < starts, first, ends, starts)
         first, start = first + len(ends), ends[-1]
         yield ends
-    if findings := [*apart, *falling]:
+    if findings := [*gaps, *falling]:
         raise findings[0].error(COPY_AGAIN, others=findings[1:])
 
 

@@ -23,7 +23,7 @@ TOKENS, MASK = "input_ids", "loss_mask"
 """The names of the tensors that every format has."""
 MASK_SUFFIX = ".loss"
 ENTRIES = 1 << 16
-"""How much of an index is read at a time. More would fall out of the processor's cache."""
+"""How many index entries are read at a time. More would fall out of the processor's cache."""
 BLOCK_BYTES = 4 * MIB
 COPY_AGAIN = "Copy its files again, or tokenize it again."
 
@@ -74,13 +74,31 @@ class FileMaker(Protocol):
     def spill(self) -> storage.Spill: ...
 
 
-class TokenWriter(Protocol):
-    documents: int
-    sequences: int
-    tokens: int
+class TokenWriter(ABC):
+    """Streams the tokens and any mask to their files. The index is each format's own."""
 
-    def append(self, batch: Documents) -> None: ...
+    documents = sequences = tokens = 0
+    keeps_sentences: ClassVar = False
+    _data: storage.StagedFile
 
+    def __init__(self, files: FileMaker, prefix: str, dtype: str, *, masked: bool) -> None:
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._mask = files.create(prefix + MASK_SUFFIX) if masked else None
+
+    def append(self, batch: Documents) -> None:
+        self._add_to_index(batch)
+        self._data.write(np.ascontiguousarray(batch.tokens, self._dtype))
+        if self._mask:
+            self._mask.write(mask_of(batch))
+        self.documents += len(batch)
+        self.sequences += len(batch.sequence_lengths if self.keeps_sentences else batch)
+        self.tokens += len(batch.tokens)
+
+    @abstractmethod
+    def _add_to_index(self, batch: Documents) -> None:
+        """The counts do not include the batch yet."""
+
+    @abstractmethod
     def finish(self) -> None: ...
 
 
@@ -105,20 +123,20 @@ class MaskFile(NamedTuple):
 
     def read(self, start: int, end: int) -> Mask:
         values = _values(self.path, self.dtype, start, end)
-        odd = Breaches(_MASK_VALUES, self.path)
-        odd.check(values >> 1 != 0, start, values)
-        for finding in odd:
+        invalid = Breaches(_MASK_VALUES, self.path)
+        invalid.check(values >> 1 != 0, start, values)
+        for finding in invalid:
             raise finding.error()
         return values.astype(np.bool_)
 
     def findings(self) -> Iterator[Finding]:
-        odd, start = Breaches(_MASK_VALUES, self.path), 0
+        invalid, start = Breaches(_MASK_VALUES, self.path), 0
         for block in storage.read_blocks(self.path, MIB):
             values = np.frombuffer(block, f"<u{self.dtype.itemsize}")
             if values.max() > 1:
-                odd.check(values > 1, start, values.view(self.dtype))
+                invalid.check(values > 1, start, values.view(self.dtype))
             start += len(values)
-        return iter(odd)
+        return iter(invalid)
 
 
 class TokenStore(ABC):
@@ -132,7 +150,7 @@ class TokenStore(ABC):
     sequences: int
     tokens: int
     tokenizer_name: str | None = None
-    """As the format itself records it."""
+    """If the format's own files record it."""
     has_modes = False
     """Whether it gives each sequence a mode, as Megatron's multimodal shards do."""
     id_shift = 0
@@ -170,12 +188,6 @@ class TokenStore(ABC):
         tokens = self.ids(_values(self.data_path, self.dtype, start, end))
         return Documents.whole(tokens, np.diff(offsets), self._mask and self._mask.read(start, end))
 
-    def document(self, number: int) -> Tokens:
-        return self.read(number, number + 1).tokens
-
-    def document_mask(self, number: int) -> Mask | None:
-        return self.read(number, number + 1).loss_mask
-
     def tokens_before(self, document: int) -> int:
         return int(self.offsets(document, document)[0])
 
@@ -185,10 +197,10 @@ class TokenStore(ABC):
             yield np.diff(self.offsets(start, min(start + ENTRIES, last)))
 
     def batches(self) -> Iterator[Documents]:
-        for lengths_at in range(0, self.documents, ENTRIES):
-            offsets = self.offsets(lengths_at, min(lengths_at + ENTRIES, self.documents))
+        for first in range(0, self.documents, ENTRIES):
+            offsets = self.offsets(first, min(first + ENTRIES, self.documents))
             for low, high in runs_of(offsets, BLOCK_BYTES // self.dtype.itemsize):
-                yield self.read(lengths_at + low, lengths_at + high)
+                yield self.read(first + low, first + high)
 
     def token_windows(self, size: int, overlap: int) -> Iterator[tuple[Tokens, Tokens]]:
         """Blocks of `size` bytes, each with a view that starts up to `overlap` tokens earlier.
@@ -212,12 +224,12 @@ class TokenStore(ABC):
             buffer[:kept] = window[len(window) - kept :]
 
     def ids(self, stored: storage.Bytes) -> Tokens:
-        """Of bytes from the data file."""
+        """The ids in some bytes of the data file."""
         values = np.frombuffer(stored, self.dtype)
         return values - self.dtype.type(self.id_shift) if self.id_shift else values
 
     def require_as_long(self, other: "TokenStore") -> None:
-        """For the tensors of one shard, whose rows belong together."""
+        """The tensors of one shard must have the same number of rows."""
         if other.documents != self.documents:
             raise DamagedError(
                 f"{other.index_path} has {other.documents:,} rows, "
@@ -279,13 +291,13 @@ class TokenStore(ABC):
         return offsets
 
     def _broken_index(self) -> DamagedError:
-        """For a reader that has met a bad entry. The whole index is checked, to say which."""
+        """After a read has met a bad entry, check the whole index to name the first."""
         for finding in self.index_findings():
             return finding.error(COPY_AGAIN)
         return self._damaged("offsets", "an offset is out of range")
 
     def _wrong_data_size(
-        self, size: int, expected: int, cure: str, claim: str = ""
+        self, size: int, expected: int, claim: str = "", cure: str = COPY_AGAIN
     ) -> DamagedError:
         """The index is blamed if it contradicts itself, and otherwise the data."""
         claim = f"its index describes {claim or format(expected, ',')}"

@@ -25,15 +25,15 @@ def group_tensors(prefixes: Iterable[str], names: Sequence[str]) -> Groups:
         owner = next((stem for stem in _stems(prefix) if stem + ending in groups), None)
         name = prefix.removeprefix(f"{owner}_")
         is_tokens = prefix.endswith(ending) and name not in names[1:]
-        if owner and (not is_tokens or _alike(owner + ending, prefix, name)):
+        if owner and (not is_tokens or _looks_like_tensor(owner + ending, prefix, name)):
             groups[owner + ending][name] = prefix
         elif prefix.endswith(ending):
             groups[prefix] = {}
     return groups
 
 
-def less_side_tensors(prefixes: list[str], names: Sequence[str]) -> list[str]:
-    """For the files of a folder or a glob, where a wrong guess would add or lose documents."""
+def only_tokens(prefixes: list[str], names: Sequence[str]) -> list[str]:
+    """Keep only the tokens' files. Refuse to guess, since that could add or lose documents."""
     beside = set()
     for group in group_tensors(prefixes, names).values():
         for name, prefix in group.items():
@@ -47,7 +47,7 @@ def less_side_tensors(prefixes: list[str], names: Sequence[str]) -> list[str]:
     return [prefix for prefix in prefixes if prefix not in beside]
 
 
-def other_tensors(place: str, prefixes: Iterable[str], wanted: str) -> InputError:
+def no_such_tensor(place: str, prefixes: Iterable[str], wanted: str) -> InputError:
     """`place` is a folder or a stem that has Fengshen's files, but not the wanted ones."""
     found = [os.path.basename(prefix) + ".bin" for prefix in prefixes]
     return InputError(
@@ -58,13 +58,14 @@ def other_tensors(place: str, prefixes: Iterable[str], wanted: str) -> InputErro
 
 
 def _stems(prefix: str) -> Iterator[str]:
-    """The longest first."""
+    """What precedes each `_` in the name, the longest first."""
     start = len(os.path.dirname(prefix))
     while len(prefix := prefix.rpartition("_")[0]) > start:
         yield prefix
 
 
-def _alike(tokens: str, prefix: str, name: str) -> bool:
+def _looks_like_tensor(tokens: str, prefix: str, name: str) -> bool:
+    """It has as many rows as the tokens, and no digit, which would suggest a shard's number."""
     with suppress(DamagedError):  # opening it will say so
         shapes = {npy.read_layout(f"{each}.npy").shape for each in (tokens, prefix)}
         return len(shapes) == 1 and not any(map(str.isdigit, name))

@@ -61,7 +61,7 @@ def test_we_read_what_megatron_wrote(tmp_path, monkeypatch, documents, multimoda
     monkeypatch.setattr("dprep.formats.tokens.store.BLOCK_BYTES", 16)
     store = MegatronStore(str(megatron_shard(tmp_path / "a", documents, np.int32, multimodal)))
     flat = [[token for sequence in document for token in sequence] for document in documents]
-    assert [store.document(number).tolist() for number in range(store.documents)] == flat
+    assert [store.read(n, n + 1).tokens.tolist() for n in range(store.documents)] == flat
     assert [n for block in store.document_lengths() for n in block] == list(map(len, flat))
     assert not list(store.check_index())
     for field in ("tokens", "sequence_lengths", "sequence_counts"):
@@ -85,7 +85,7 @@ def test_offsets_past_32_bits(tmp_path):
     assert theirs.index.sequence_pointers.tolist() == [0, 2 * huge, 4 * huge, 6 * huge]
     assert theirs[3].tolist() == [7, 8, 9]
     ours = MegatronStore(str(tmp_path / "big"))
-    assert (ours.tokens, ours.document(3).tolist()) == (3 * huge + 3, [7, 8, 9])
+    assert (ours.tokens, ours.read(3, 4).tokens.tolist()) == (3 * huge + 3, [7, 8, 9])
     assert not list(ours.check_index())
 
     with open(tmp_path / "big.idx", "r+b") as index:

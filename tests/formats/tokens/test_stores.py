@@ -79,11 +79,11 @@ def test_what_is_written_is_read_back_in_every_way(format, documents, cut, maske
         lookup = store.lookup(RandomAccess(use_mmap=bool(cut % 2)))
         for number, row in enumerate(rows):
             start, end = lookup.extent(number)
-            assert store.document(number).tolist() == row
+            assert store.read(number, number + 1).tokens.tolist() == row
             assert np.frombuffer(lookup.tokens[start:end], lookup.dtype).tolist() == row
             assert store.tokens_before(number) == start
             if masked:
-                assert store.document_mask(number).tolist() == masks[number]
+                assert store.read(number, number + 1).loss_mask.tolist() == masks[number]
                 assert lookup.loss_mask(start, end).tolist() == masks[number]
         assert store.tokens_before(len(rows)) == store.tokens == sum(map(len, rows))
         assert np.concatenate(list(store.document_lengths())).tolist() == [len(r) for r in rows]
@@ -106,7 +106,7 @@ def test_the_readable_count_is_datatroves(power, digits, nudge):
 
     for leading in (digits, 9995, 9994, 1005):
         count = max(0, leading * 10**power // 1000 + nudge)
-        assert nanotron._readable(count) == humanize.metric(count, unit="T")
+        assert nanotron.si_count(count) == humanize.metric(count, unit="T")
 
 
 def test_tokenize_writes_what_datatrove_writes_and_reads(tmp_path, dprep):

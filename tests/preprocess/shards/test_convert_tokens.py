@@ -23,9 +23,9 @@ def stored(folder):
     """Each document's ids and mask."""
     shards = ShardCollection.at(folder)
     return [
-        (store.document(n).tolist(), store.document_mask(n).tolist() if store.has_mask else None)
+        (one.tokens.tolist(), one.loss_mask.tolist() if store.has_mask else None)
         for store in map(shards.open, shards.shards)
-        for n in range(store.documents)
+        for one in (store.read(n, n + 1) for n in range(store.documents))
     ]
 
 
