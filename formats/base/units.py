@@ -27,7 +27,7 @@ def parse_number(text: str) -> Fraction | None:
 
 
 def parse_count(text: str) -> int | None:
-    """A whole number. Only there can a comma, as in `1,000`, not be a decimal mark."""
+    """A whole number. It may be written `1,000`, since the comma cannot be a decimal mark."""
     number = parse_number(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
     return int(number) if number is not None and number.denominator == 1 else None
 
@@ -58,6 +58,6 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def name_files(paths: Sequence[str], most: int = 3) -> str:
-    named, more = ", ".join(paths[:most]), len(paths) - most
+def name_files(paths: Sequence[str]) -> str:
+    named, more = ", ".join(paths[:3]), len(paths) - 3
     return f"{named} and {count_of(more, 'other file')}" if more > 0 else named

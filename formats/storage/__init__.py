@@ -1,4 +1,4 @@
-"""The one door to files. A path is a string or a URL, and a refusal is a `StorageError`."""
+"""All file access. A path is a local path or a URL, and a failure is a `StorageError`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from dprep.formats.storage.common import Stat as Stat
 from dprep.formats.storage.common import checksum_of as checksum_of
 from dprep.formats.storage.common import explained as explained
 from dprep.formats.storage.read_cache import cached_reads as cached_reads
-from dprep.formats.storage.requests import at_once
+from dprep.formats.storage.requests import concurrent_map
 from dprep.formats.storage.staged import Spill as Spill
 from dprep.formats.storage.staged import StagedFile as StagedFile
 from dprep.formats.storage.urls import absolute as absolute
@@ -28,15 +28,15 @@ from dprep.formats.storage.urls import relative as relative
 from dprep.formats.storage.urls import resolve as resolve
 
 Item = TypeVar("Item")
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 def each(
-    function: Callable[[Item], Answer], items: Sequence[Item], path: Callable[[Item], str] = str
-) -> list[Answer]:
-    """`function` of every item, in order. Where their paths are URLs, several wait at once."""
+    function: Callable[[Item], Result], items: Sequence[Item], path: Callable[[Item], str] = str
+) -> list[Result]:
+    """`function` of every item, in order. Items whose paths are URLs run concurrently."""
     if any(is_url(path(item)) for item in items):
-        return at_once(function, items)
+        return concurrent_map(function, items)
     return list(map(function, items))
 
 
@@ -45,7 +45,7 @@ def stat(path: str) -> Stat | None:
 
 
 def stats(paths: Iterable[str]) -> dict[str, Stat]:
-    """Those of the paths that exist. An object store is asked for listings, not for each."""
+    """The stats of the paths that exist. Many objects in one folder take only a listing."""
     paths = list(paths)
     return local.stats(p for p in paths if not is_url(p)) | remote.stats(filter(is_url, paths))
 
@@ -63,7 +63,7 @@ def real_path(path: str) -> str:
 
 
 def real_paths(paths: Iterable[str]) -> list[str]:
-    """The same for many files, with each folder resolved once."""
+    """`real_path` of many files, with each folder resolved once."""
     real_folder = cache(real_path)
 
     def real(path: str) -> str:
@@ -94,7 +94,7 @@ def folder_stats(folder: str) -> Mapping[str, Stat | None]:
 
 
 def glob_stats(pattern: str) -> Mapping[str, Stat | None]:
-    """The same for what `glob` finds."""
+    """Like `folder_stats`, for the matches of a pattern."""
     if is_url(pattern):
         return remote.glob(pattern)
     return {path: local.stat(path) for path in local.glob(pattern)}
@@ -148,7 +148,7 @@ def make_folder(folder: str) -> None:
 
 
 def require_writable(folder: str) -> None:
-    """Raise if it could be neither written to nor made."""
+    """Raise unless the folder is writable, or could be created."""
     if not is_url(folder):
         while not os.path.lexists(folder):
             folder = os.path.dirname(folder)
@@ -157,7 +157,7 @@ def require_writable(folder: str) -> None:
 
 
 def link(existing: str, path: str) -> bool:
-    """Give a file a second name, if the file system can."""
+    """Make a hard link, and say whether the file system allowed it."""
     return not (is_url(existing) or is_url(path)) and local.link(existing, path)
 
 

@@ -1,4 +1,4 @@
-"""What disks and object stores have in common: a file's facts, checksums and refusals."""
+"""What disks and object stores have in common: stats, checksums and error messages."""
 
 import errno
 from collections.abc import Iterator
@@ -28,11 +28,12 @@ class Stat(NamedTuple):
     size: int
     mtime_ns: int
     etag: str = ""
-    """An object store's name for the content, which stands in for its time."""
+    """An object's ETag, which is used instead of its time to detect changes."""
 
 
 @contextmanager
 def explained(action: str, path: str) -> Iterator[None]:
+    """Turn an `OSError` into a `StorageError` that names the path and a cure."""
     try:
         yield
     except OSError as error:

@@ -12,10 +12,10 @@ from dprep.formats import storage
 from dprep.formats.base.units import KIB
 from dprep.formats.errors import InputError
 
-Seen = TypeVar("Seen")
+Result = TypeVar("Result")
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
-_MARKERS = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
+_IGNORED_NAMES = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
@@ -28,7 +28,7 @@ class InputFile(Struct, frozen=True):
     size: int
     mtime_ns: int
     sample_checksum: str
-    """Of an object, that of its ETag, which covers every byte. Its `mtime_ns` is then 0."""
+    """For an object, the checksum of its ETag, which covers every byte. `mtime_ns` is then 0."""
     read_as: str = ""
 
     @property
@@ -48,15 +48,15 @@ class InputFile(Struct, frozen=True):
 class FoundFile(NamedTuple):
     path: str
     in_folder: bool
-    """Whether it was only met in a folder, rather than named or matched by a glob."""
+    """Whether it was found by searching a folder, rather than named or matched by a glob."""
     stat: storage.Stat | None
 
     def identify(self) -> InputFile:
-        return _identify(self.path, self.stat)
+        return identify(self.path, self.stat)
 
     @property
     def is_paperwork(self) -> bool:
-        """Whether it looks like notes that came with the data."""
+        """Whether it is a README, a licence or a similar file that came with the data."""
         return self.in_folder and bool(_PAPERWORK.fullmatch(os.path.basename(self.path)))
 
 
@@ -81,7 +81,7 @@ def expand(
     literals = storage.each(storage.stat, patterns)
     for argument, pattern, literal in zip(arguments, patterns, literals, strict=True):
         matches = {pattern: literal} if literal else storage.glob_stats(pattern)
-        # `**` matches a folder and its files too, which is one mention of each.
+        # `**` matches a folder and its files too, so drop the duplicates.
         files = {
             file.path: file
             for file in _files_among(matches)
@@ -108,8 +108,8 @@ def _cure_for(pattern: str) -> str:
     return "Check the path."
 
 
-def examine(files: Sequence[FoundFile], look: Callable[[InputFile], Seen]) -> list[Seen]:
-    """Identify each file and look into it, several at once where they are remote."""
+def examine(files: Sequence[FoundFile], look: Callable[[InputFile], Result]) -> list[Result]:
+    """Identify each file and call `look` on it. Remote files are done concurrently."""
     return storage.each(lambda file: look(file.identify()), files, lambda file: file.path)
 
 
@@ -126,7 +126,7 @@ def _files_among(
     # A folder's entries differ only in their names, which sort several times quicker.
     key = (lambda path: natural_key(os.path.basename(path))) if parents else natural_key
     for path in sorted(entries, key=key):
-        if parents and _MARKERS.fullmatch(os.path.basename(path)):
+        if parents and _IGNORED_NAMES.fullmatch(os.path.basename(path)):
             continue
         if not (found := entries[path]) or found.kind != "folder":
             yield FoundFile(path, bool(parents), found)
@@ -134,13 +134,9 @@ def _files_among(
             yield from _files_among(storage.folder_stats(path), (*parents, real))
 
 
-def identify(path: str) -> InputFile:
+def identify(path: str, found: storage.Stat | None = None) -> InputFile:
     """Size, time and a checksum of evenly spaced samples: cheap at any size."""
-    return _identify(path, storage.stat(path))
-
-
-def _identify(path: str, found: storage.Stat | None) -> InputFile:
-    if found is None:
+    if (found := found or storage.stat(path)) is None:
         raise InputError(f"{path} is missing, or is a link to nothing", "Restore it or remove it.")
     if found.kind != "file":
         raise InputError(

@@ -21,7 +21,7 @@ def stat(path: str) -> Stat | None:
     with explained("read", path):
         try:
             found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError, ValueError):  # the last, at a NUL
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # ValueError: a NUL in it
             return None
     if modes.S_ISREG(found.st_mode):
         return Stat("file", found.st_size, found.st_mtime_ns)
@@ -29,20 +29,20 @@ def stat(path: str) -> Stat | None:
 
 
 def stats(paths: Iterable[str]) -> dict[str, Stat]:
-    """As they are now, although another machine may just have written them."""
+    """Up to date, even if another machine has only just written the files."""
     for folder in set(map(os.path.dirname, paths := list(paths))):
-        _look_afresh(folder)
+        _refresh_nfs_cache(folder)
     return {path: found for path in paths if (found := stat(path))}
 
 
-def _look_afresh(folder: str) -> None:
+def _refresh_nfs_cache(folder: str) -> None:
     """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
-    if not _opens(folder) and (parent := os.path.dirname(folder)) != folder:
-        _look_afresh(parent)
-        _opens(folder)
+    if not _try_open(folder) and (parent := os.path.dirname(folder)) != folder:
+        _refresh_nfs_cache(parent)
+        _try_open(folder)
 
 
-def _opens(folder: str) -> bool:
+def _try_open(folder: str) -> bool:
     try:
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
     except OSError:
@@ -52,9 +52,8 @@ def _opens(folder: str) -> bool:
 
 def list_folder(folder: str) -> list[str]:
     with explained("list", folder):
-        return (
-            sorted(os.listdir(folder)) if (found := stat(folder)) and found.kind == "folder" else []
-        )
+        found = stat(folder)
+        return sorted(os.listdir(folder)) if found and found.kind == "folder" else []
 
 
 def glob(pattern: str) -> list[str]:
@@ -103,10 +102,10 @@ def read_ranges(path: str, starts: Iterable[int], size: int) -> list[bytes]:
 
 def read_into(path: str, start: int, array: npt.NDArray[Any]) -> None:
     with explained("read", path), open(path, "rb", buffering=0) as file:
-        fill(file.fileno(), start, array)
+        pread_into(file.fileno(), start, array)
 
 
-def fill(descriptor: int, start: int, array: npt.NDArray[Any]) -> None:
+def pread_into(descriptor: int, start: int, array: npt.NDArray[Any]) -> None:
     unfilled = array.data.cast("B") if array.size else memoryview(b"")
     while unfilled:
         if not (count := os.preadv(descriptor, [unfilled], start)):
@@ -136,12 +135,12 @@ def remove(path: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    def unless_gone(function: object, path: str, error: Any) -> None:
+    def ignore_missing(function: object, path: str, error: Any) -> None:
         if not isinstance(error[1], FileNotFoundError):
             raise error[1]
 
     with explained("remove", folder):
-        shutil.rmtree(folder, onerror=unless_gone)
+        shutil.rmtree(folder, onerror=ignore_missing)
 
 
 def sync_folder(folder: str) -> None:

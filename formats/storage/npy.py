@@ -13,8 +13,8 @@ import numpy.typing as npt
 from dprep.formats import storage
 from dprep.formats.findings import Finding
 
+REWRITE_CURE = "Delete it, and run the command that wrote it again."
 _MAX_HEADER = 10_000  # NumPy's own limit
-_CURE = "Delete it, and run the command that wrote it again."
 
 
 class NpyLayout(NamedTuple):
@@ -46,11 +46,11 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
         formats = np.lib.format
         read = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a damaged header's escapes and old type names
+            warnings.simplefilter("ignore")  # about a damaged header's escapes and type names
             shape, fortran_order, dtype = read(head)
     except Exception as error:  # NumPy passes on whatever Python's parser and its dtypes raise
         message = f"{path} has no valid .npy header: {str(error)[:200]}"
-        raise Finding(rule="header", file=path, message=message).error(_CURE) from error
+        raise Finding(rule="header", file=path, message=message).error(REWRITE_CURE) from error
     if dtype.kind not in "biuf" or fortran_order or not _is_possible(shape):
         found = "a pickle, which dprep never loads" if dtype.hasobject else f"{dtype} {shape}"
         problem = f"expected plain numbers in C order, found {found}"
@@ -58,14 +58,14 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
     layout = NpyLayout(dtype, shape, start + head.tell())
     if (end := size if end is None else min(end, size)) != layout.end:
         claim = f"{dtype.name} values of shape {shape} take {layout.end - start:,}"
-        raise Finding.of_size(path, end - start, layout.end - start, claim).error(_CURE)
+        raise Finding.of_size(path, end - start, layout.end - start, claim).error(REWRITE_CURE)
     return layout
 
 
 def _is_possible(shape: tuple[int, ...]) -> bool:
-    """An empty array fits its file whatever its other sides claim, and NumPy still has limits."""
-    sides_sound = len(shape) <= 32 and all(type(side) is int and side >= 0 for side in shape)
-    return sides_sound and math.prod(filter(None, shape)) < 1 << 59
+    """An empty array fits its file whatever its other dimensions are, but NumPy limits them."""
+    valid = len(shape) <= 32 and all(type(length) is int and length >= 0 for length in shape)
+    return valid and math.prod(filter(None, shape)) < 1 << 59
 
 
 def read_integers(path: str, width: tuple[int, ...] | None = ()) -> NpyLayout:
@@ -74,7 +74,7 @@ def read_integers(path: str, width: tuple[int, ...] | None = ()) -> NpyLayout:
     if dtype.kind not in "iu" or not dtype.isnative or not shape or width not in (None, shape[1:]):
         wanted = ", ".join(["N", *map(str, width or ())])
         problem = f"expected whole numbers of shape ({wanted}), found {dtype} {shape}"
-        raise Finding.of("shape", path, problem, found=f"{dtype} {shape}").error(_CURE)
+        raise Finding.of("shape", path, problem, found=f"{dtype} {shape}").error(REWRITE_CURE)
     return layout
 
 

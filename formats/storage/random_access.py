@@ -33,7 +33,7 @@ class Values(Protocol):
 
 
 class RandomAccess:
-    """Maps files while it may and can, and reads the others with pread or a ranged request."""
+    """Maps up to `MAX_MAPPED` local files, and reads the rest with pread or range requests."""
 
     def __init__(self, *, use_mmap: bool = True) -> None:
         self._use_mmap = use_mmap
@@ -46,7 +46,7 @@ class RandomAccess:
             with storage.open_read(path) as file, suppress(OSError):
                 self._mapped[path] = _map(file)
         if (whole := self._mapped.get(path)) is None:
-            return _Unmapped(self, path, start, count, dtype)
+            return _UnmappedValues(self, path, start, count, dtype)
         view: Any = whole[start : start + count * dtype.itemsize]
         values: Values = view.cast(dtype.char)
         return values
@@ -77,7 +77,7 @@ def _map(file: BinaryIO) -> memoryview:
     return memoryview(pages).cast("B").toreadonly()
 
 
-class _Unmapped:
+class _UnmappedValues:
     def __init__(
         self, files: RandomAccess, path: str, start: int, count: int, dtype: np.dtype[Any]
     ) -> None:

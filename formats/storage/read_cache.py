@@ -1,4 +1,4 @@
-"""Asking an object store once, for work that only reads what is finished."""
+"""Caching an object store's responses, for work that only reads finished outputs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from contextvars import ContextVar
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
-Question = TypeVar("Question", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _caches: ContextVar[dict[object, Any] | None] = ContextVar("caches", default=None)
 
 
 @contextmanager
 def cached_reads() -> Iterator[None]:
-    """Within it, this thread may be given an earlier answer, and its small reads fetch ahead."""
+    """Within it, this thread may get cached responses, and its small reads fetch whole pages."""
     before = _caches.set({})
     try:
         yield
@@ -21,22 +21,22 @@ def cached_reads() -> Iterator[None]:
         _caches.reset(before)
 
 
-def is_recalling() -> bool:
+def is_caching() -> bool:
     return _caches.get() is not None
 
 
-def recalled(answers: int) -> Callable[[Question], Question]:
-    """While `cached_reads`, keep a function's last answers."""
+def cacheable(size: int) -> Callable[[Function], Function]:
+    """`lru_cache(size)`, but only within `cached_reads`."""
 
-    def decorate(ask: Question) -> Question:
-        @wraps(ask)
-        def answer(*question: Any) -> Any:
+    def decorate(function: Function) -> Function:
+        @wraps(function)
+        def call(*arguments: Any) -> Any:
             if (caches := _caches.get()) is None:
-                return ask(*question)
-            if ask not in caches:
-                caches[ask] = lru_cache(answers)(ask)
-            return caches[ask](*question)
+                return function(*arguments)
+            if function not in caches:
+                caches[function] = lru_cache(size)(function)
+            return caches[function](*arguments)
 
-        return cast(Question, answer)
+        return cast(Function, call)
 
     return decorate

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cache
@@ -17,27 +18,32 @@ import numpy.typing as npt
 from dprep.formats.base.units import KIB, MIB
 from dprep.formats.errors import StorageError
 from dprep.formats.storage.common import Stat
-from dprep.formats.storage.read_cache import is_recalling, recalled
-from dprep.formats.storage.requests import S3_SCHEMES, at_once, request
+from dprep.formats.storage.read_cache import cacheable, is_caching
+from dprep.formats.storage.requests import S3_SCHEMES, concurrent_map, request
 
+MIN_FETCH, READ_AHEAD_FROM, MAX_FETCH = 64 * KIB, 4 * MIB, 16 * MIB
+"""Sequential reads fetch ranges that double in size, and prefetch once those are large."""
+SMALL_READ, PAGE = MIB, 4 * MIB
+"""Within `cached_reads`, a read of less than `SMALL_READ` bytes fetches and keeps its page."""
+UPLOAD_PART = 16 * MIB
+"""The size of a multipart upload's parts, unless that would make too many."""
+
+_MAX_UPLOAD_PARTS = 9000
+_MIN_URLS_FOR_LISTING = 8
 _FOLDER = Stat("folder", 0, 0)
 _WILDCARD = re.compile(r"[*?[]")
-_ENDLESS = 1 << 50
-_LEAST_FETCH, _READ_AHEAD_FROM, _LARGEST_FETCH = 64 * KIB, 4 * MIB, 16 * MIB
-_UPLOAD_PART, _MAX_UPLOAD_PARTS = 16 * MIB, 9000
-_WORTH_A_LISTING = 8
-_SMALL_READ, _PAGE = MIB, 4 * MIB
+_NO_END = 1 << 50
 
 
-@recalled(4096)
+@cacheable(4096)
 def stat(url: str) -> Stat | None:
-    def ask(files: Any) -> Stat | None:
+    def send(files: Any) -> Stat | None:
         try:
             return _stat_of(files.info(url))
         except FileNotFoundError:
             return None
 
-    found = request("read", url, ask)
+    found = request("read", url, send)
     # Some tools mark a folder with an empty object of its name.
     return _FOLDER if found and found.kind == "file" and not found.size and entries(url) else found
 
@@ -46,10 +52,10 @@ def stats(urls: Iterable[str]) -> dict[str, Stat]:
     by_folder = defaultdict(list)
     for url in (urls := list(urls)):
         by_folder[os.path.dirname(url)].append(url)
-    listed = {f for f, own in by_folder.items() if len(own) >= _WORTH_A_LISTING and "://" in f}
+    listed = {f for f, own in by_folder.items() if len(own) >= _MIN_URLS_FOR_LISTING and "://" in f}
     single = [url for url in urls if os.path.dirname(url) not in listed]
-    found = dict(zip(single, at_once(stat, single), strict=True))
-    for listing in at_once(entries, listed):
+    found = dict(zip(single, concurrent_map(stat, single), strict=True))
+    for listing in concurrent_map(entries, listed):
         found |= listing
     return {url: known for url in urls if (known := found.get(url))}
 
@@ -59,7 +65,7 @@ def list_folder(folder: str) -> list[str]:
 
 
 def glob(pattern: str) -> dict[str, Stat]:
-    """As on a disk, which fsspec's own is not: that matches hidden files, and lists them all."""
+    """Matches as on a disk. fsspec's glob matches hidden files, and lists every object."""
     scheme, _, rest = pattern.partition("://")
     bucket, *steps = rest.split("/")
     root = f"{scheme}://{bucket}"
@@ -90,7 +96,7 @@ def entries(folder: str) -> dict[str, Stat]:
 
 
 def all_entries(folder: str) -> dict[str, Stat]:
-    """The same for a folder of inputs, where objects that no path leads to must not be missed."""
+    """Like `entries`, but refuses objects that no path can name, so that no input is missed."""
     known: dict[str, Stat] = {}
     for name, found in _listing(folder):
         url = f"{folder}/{name}"
@@ -106,11 +112,11 @@ def all_entries(folder: str) -> dict[str, Stat]:
     return known
 
 
-@recalled(4)
+@cacheable(4)
 def _listing(folder: str) -> list[tuple[str, Stat]]:
-    """Less the empty objects that mark folders."""
+    """Names and stats, without the empty objects that mark folders."""
 
-    def ask(files: Any) -> list[tuple[str, Stat]]:
+    def send(files: Any) -> list[tuple[str, Stat]]:
         try:
             listing = files.ls(folder, detail=True)
         except (FileNotFoundError, NotADirectoryError):
@@ -120,9 +126,9 @@ def _listing(folder: str) -> list[tuple[str, Stat]]:
         inside = (entry for entry in listing if entry["name"].startswith(start))
         return [(entry["name"][len(start) :].strip("/"), _stat_of(entry)) for entry in inside]
 
-    named = request("list", folder, ask)
+    named = request("list", folder, send)
     marked = {"", *(name for name, found in named if found == _FOLDER)}
-    return [(name, it) for name, it in named if it.size or it == _FOLDER or name not in marked]
+    return [(name, s) for name, s in named if s.size or s == _FOLDER or name not in marked]
 
 
 def _stat_of(entry: dict[str, Any]) -> Stat:
@@ -136,16 +142,16 @@ def _stat_of(entry: dict[str, Any]) -> Stat:
 
 
 def read(url: str, start: int, size: int) -> bytes:
-    if not (0 < size < _SMALL_READ and is_recalling()):
+    if not (0 < size < SMALL_READ and is_caching()):
         return _read(url, start, size)
-    page, at = divmod(start, _PAGE)
+    page, at = divmod(start, PAGE)
     data = _page(url, page)[at : at + size]
-    return data + _page(url, page + 1)[: at + size - _PAGE] if at + size > _PAGE else data
+    return data + _page(url, page + 1)[: at + size - PAGE] if at + size > PAGE else data
 
 
-@recalled(8)
+@cacheable(8)
 def _page(url: str, number: int) -> bytes:
-    return _read(url, number * _PAGE, _PAGE)
+    return _read(url, number * PAGE, PAGE)
 
 
 def _read(url: str, start: int, size: int) -> bytes:
@@ -154,13 +160,13 @@ def _read(url: str, start: int, size: int) -> bytes:
     return data
 
 
-@recalled(8)
+@cacheable(8)
 def read_if_present(url: str, size: int) -> bytes | None:
     return _fetch(url, 0, size)
 
 
 def _fetch(url: str, start: int, size: int) -> bytes | None:
-    def ask(files: Any) -> bytes | None:
+    def send(files: Any) -> bytes | None:
         try:
             data: bytes = files.cat_file(url, start=start, end=end)
         except FileNotFoundError:
@@ -173,16 +179,16 @@ def _fetch(url: str, start: int, size: int) -> bytes | None:
             raise StorageError(f"cannot read {url}: its server does not serve ranges")
         return data
 
-    end = start + (_ENDLESS if size < 0 else size)
-    return request("read", url, ask) if size else b""
+    end = start + (_NO_END if size < 0 else size)
+    return request("read", url, send) if size else b""
 
 
 def read_ranges(url: str, starts: Iterable[int], size: int) -> list[bytes]:
-    return at_once(lambda start: read(url, start, size), starts)
+    return concurrent_map(lambda start: read(url, start, size), starts)
 
 
 def read_blocks(url: str, size: int, start: int, end: int | None) -> Iterator[bytes]:
-    for data in _fetches(url, size, start, _ENDLESS if end is None else end):
+    for data in _fetches(url, size, start, _NO_END if end is None else end):
         for at in range(0, len(data), size):
             yield data[at : at + size]
 
@@ -190,7 +196,7 @@ def read_blocks(url: str, size: int, start: int, end: int | None) -> Iterator[by
 def read_into(url: str, start: int, array: npt.NDArray[Any]) -> None:
     unfilled = array.data.cast("B") if array.size else memoryview(b"")
     end = start + len(unfilled)
-    for data in _fetches(url, _LARGEST_FETCH, start, end):
+    for data in _fetches(url, MAX_FETCH, start, end):
         unfilled[: len(data)] = data
         unfilled = unfilled[len(data) :]
     if unfilled:
@@ -198,29 +204,29 @@ def read_into(url: str, start: int, array: npt.NDArray[Any]) -> None:
 
 
 def _fetches(url: str, size: int, start: int, end: int) -> Generator[bytes, None, None]:
-    """Ranges that double, so a glance is cheap. A long read has its next range on the way."""
-    pool, coming = ThreadPoolExecutor(1), None
+    """Ranges that double in size, so a short read is cheap. A long one prefetches the next."""
+    pool, prefetch = ThreadPoolExecutor(1), None
     try:
         while wanted := max(0, min(size, end - start)):
-            data = coming.result() if coming else read(url, start, wanted)
+            data = prefetch.result() if prefetch else read(url, start, wanted)
             if len(data) < wanted:
                 end = start
             start += len(data)
-            size = 2 * size if 2 * size <= _LARGEST_FETCH else size
-            if size >= _READ_AHEAD_FROM and start < end:
-                coming = pool.submit(read, url, start, min(size, end - start))
+            size = 2 * size if 2 * size <= MAX_FETCH else size
+            if size >= READ_AHEAD_FROM and start < end:
+                prefetch = pool.submit(read, url, start, min(size, end - start))
             if data:
                 yield data
     finally:
         pool.shutdown(wait=False)
 
 
-class _Reader(io.RawIOBase):
+class _ObjectReader(io.RawIOBase):
     def __init__(self, url: str, size: int) -> None:
         self._url, self._size = url, size
-        self._position = self._held_from = 0
-        self._held = memoryview(b"")
-        self._following: Iterator[bytes] = iter(())
+        self._position = self._buffer_start = 0
+        self._buffer = memoryview(b"")
+        self._next_ranges: Iterator[bytes] = iter(())
 
     def readable(self) -> bool:
         return True
@@ -237,19 +243,19 @@ class _Reader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        while not 0 <= (at := self._position - self._held_from) < len(self._held):
-            # A short step forward, as over a Parquet file's other columns, keeps the run going.
-            if 0 <= at < 2 * len(self._held):
-                self._held_from += len(self._held)
+        while not 0 <= (at := self._position - self._buffer_start) < len(self._buffer):
+            # A short step forward, as over a Parquet file's other columns, does not start over.
+            if 0 <= at < 2 * len(self._buffer):
+                self._buffer_start += len(self._buffer)
             else:
-                size = min(max(len(buffer), _LEAST_FETCH), _LARGEST_FETCH)
-                self._following = _fetches(self._url, size, self._position, self._size)
-                self._held_from = self._position
-            self._held = memoryview(b"")  # in case the request fails
-            self._held = memoryview(next(self._following, b""))
-            if not self._held:
+                size = min(max(len(buffer), MIN_FETCH), MAX_FETCH)
+                self._next_ranges = _fetches(self._url, size, self._position, self._size)
+                self._buffer_start = self._position
+            self._buffer = memoryview(b"")  # in case the request fails
+            self._buffer = memoryview(next(self._next_ranges, b""))
+            if not self._buffer:
                 raise StorageError(f"cannot read {self._url}: it changed while in use")
-        data = self._held[at : at + len(buffer)]
+        data = self._buffer[at : at + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -257,12 +263,12 @@ class _Reader(io.RawIOBase):
 
 def open_read(url: str) -> BinaryIO:
     size: int = request("read", url, lambda files: files.size(url))
-    return io.BufferedReader(_Reader(url, size))
+    return io.BufferedReader(_ObjectReader(url, size))
 
 
 def upload(file: IO[bytes], size: int, url: str) -> None:
     """The object appears whole, or not at all."""
-    part = max(_UPLOAD_PART, size // _MAX_UPLOAD_PARTS)
+    part = max(UPLOAD_PART, size // _MAX_UPLOAD_PARTS)
     # s3fs would hold ten parts of 50 MiB.
     limits = {"chunksize": part, "max_concurrency": 4} if url.split(":")[0] in S3_SCHEMES else {}
 
@@ -274,18 +280,16 @@ def upload(file: IO[bytes], size: int, url: str) -> None:
 
 
 def remove(url: str) -> None:
-    def ask(files: Any) -> None:
-        try:
+    def send(files: Any) -> None:
+        with suppress(FileNotFoundError):
             files.rm_file(url)
-        except FileNotFoundError:
-            return
 
-    request("remove", url, ask)
+    request("remove", url, send)
 
 
 def remove_folder(folder: str) -> None:
     listing = entries(folder)
-    at_once(remove, (url for url, found in listing.items() if found.kind == "file"))
+    concurrent_map(remove, (url for url, found in listing.items() if found.kind == "file"))
     for url, found in listing.items():
         if found.kind == "folder":
             remove_folder(url)

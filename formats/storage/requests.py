@@ -14,20 +14,21 @@ from dprep.formats.errors import MissingExtraError, StorageError, extra_needed, 
 from dprep.formats.storage.urls import redact
 
 Item = TypeVar("Item")
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 WAITS = 0.5, 2.0, 8.0, 20.0
 """Seconds before each further attempt, on top of the client's own quick retries."""
 
 S3_SCHEMES = "s3", "s3a"
-_PATIENCE_SECONDS = 60
-_AT_ONCE = 16
-_FINAL_ERRORS = FileNotFoundError, ValueError, TypeError, NotImplementedError
-_FINAL_CODES = errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENAMETOOLONG
+_RETRY_SECONDS = 60
+_CONCURRENT_REQUESTS = 16
+_PERMANENT_ERRORS = FileNotFoundError, ValueError, TypeError, NotImplementedError
+_PERMANENT_CODES = errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENAMETOOLONG
+_NETWORK_CURE = "Check the endpoint and the network, then run the same command: it resumes."
 _CREDENTIALS_CURE = "Check the credentials, which come from the environment or the store's config."
 
 
-def request(action: str, url: str, call: Callable[[Any], Answer]) -> Answer:
+def request(action: str, url: str, call: Callable[[Any], Result]) -> Result:
     """`call` is given the file system, and must be safe to repeat."""
     files = _file_system(url.partition("://")[0], os.getpid())
     waits, deadline = list(WAITS), math.inf
@@ -37,40 +38,36 @@ def request(action: str, url: str, call: Callable[[Any], Answer]) -> Answer:
         except (MemoryError, StorageError):
             raise
         except Exception as error:  # each client has errors of its own
-            cure = _cure_if_final(error)
+            cure = _cure_if_permanent(error)
             reason = redact(str(getattr(error, "strerror", None) or error) or type(error).__name__)
         # Raised out here, so that the client's error and its secrets are not chained to ours.
         if cure or not waits or time.monotonic() > deadline:
-            raise StorageError(
-                f"cannot {action} {url}: {reason}",
-                cure
-                or "Check the endpoint and the network, then run the same command: it resumes.",
-            )
-        # From the first failure, since a large upload may itself take longer.
-        deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
+            raise StorageError(f"cannot {action} {url}: {reason}", cure or _NETWORK_CURE)
+        # Counted from the first failure, since a large upload may itself take longer.
+        deadline = min(deadline, time.monotonic() + _RETRY_SECONDS)
         time.sleep(waits.pop(0) * random.uniform(0.5, 1))
 
 
-def at_once(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
-    """In order, with several requests under way."""
+def concurrent_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map`, with several requests in flight."""
     if len(items := list(items)) < 2:
         return list(map(function, items))
-    pool = ThreadPoolExecutor(_AT_ONCE)
+    pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS)
     try:
         return list(pool.map(function, items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _cure_if_final(error: Exception) -> str | None:
+def _cure_if_permanent(error: Exception) -> str | None:
     kind = type(error).__name__
     if isinstance(error, PermissionError) or any(
         word in kind for word in ("Credential", "Profile", "Token")
     ):
         return _CREDENTIALS_CURE
-    if isinstance(error, _FINAL_ERRORS) or "Validation" in kind:
+    if isinstance(error, _PERMANENT_ERRORS) or "Validation" in kind:
         return "Check the URL, and that its bucket exists."
-    if getattr(error, "errno", None) in _FINAL_CODES:
+    if getattr(error, "errno", None) in _PERMANENT_CODES:
         return "Check the URL, the endpoint and the region."
     return None
 
@@ -87,7 +84,7 @@ def _file_system(scheme: str, process: int) -> Any:
             f"cannot open {scheme}:// URLs", "Use an object store such as s3://, or local files."
         )
     try:
-        # Other machines write beside this one, so no listing may be remembered.
+        # Other machines write beside this one, so listings must not be cached.
         return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
     except ImportError as error:
         raise MissingExtraError(f"cannot open {scheme}:// URLs", str(error)) from error

@@ -13,7 +13,7 @@ PICKLE = "a pickle, which dprep never loads"
 _INDEX = "an index of tokens"
 _HEADERLESS = "not NumPy's, and may be nanotron's bare ids from before 2024"
 _HEAD_BYTES = 4 * KIB
-_LEAST_OPCODES = 8
+_MIN_OPCODES = 8
 _PICKLE_MARK = re.compile(rb"\x80[\x02-\x05]")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _KINDS = {
@@ -82,5 +82,5 @@ def _is_pickle(head: bytes) -> bool:
         ran_out = len(head) == _HEAD_BYTES and re.search(
             "exhausted|remain|enough|no newline", str(error)
         )
-        return bool(ran_out) and opcodes >= (2 if marked else _LEAST_OPCODES)
+        return bool(ran_out) and opcodes >= (2 if marked else _MIN_OPCODES)
     return opcodes > 2 and (bool(marked) or end == len(head))

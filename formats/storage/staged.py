@@ -1,4 +1,4 @@
-"""Files that are being written: spills, and outputs that have not taken their names."""
+"""Files that are being written: spills, and outputs that are not yet published."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ _CACHED_BLOCK = MIB // 4
 
 
 class Spill:
-    """A nameless file for what must not grow in memory. It vanishes with its process."""
+    """An anonymous temporary file, for data that must not grow in memory."""
 
     def __init__(self, folder: str | None = None) -> None:
         folder = None if folder and is_url(folder) else folder
@@ -35,7 +35,7 @@ class Spill:
 
     def read_into(self, start: int, array: npt.NDArray[Any]) -> None:
         with explained("read", self._place):
-            local.fill(self.file.fileno(), start, array)
+            local.pread_into(self.file.fileno(), start, array)
 
     def rewind(self) -> None:
         """Write over it from the start."""
@@ -57,14 +57,14 @@ class Spill:
 
 
 class StagedFile:
-    """A file that takes its name only once it is whole and on disk.
+    """A file that appears at its path only once it is complete and on disk.
 
     An object is written to the temporary folder and then uploaded, because fsspec publishes
     a truncated object when a write to it fails.
     """
 
     def __init__(self, path: str, staging_folder: str | None) -> None:
-        """Without a folder, it can only be discarded."""
+        """A local file without a staging folder can only be discarded."""
         self.path = path
         self.size = 0
         self.checksum = Checksum()
@@ -73,9 +73,9 @@ class StagedFile:
         self._file: IO[bytes]
         folder = None if is_url(path) else staging_folder
         self._temporary = folder and os.path.join(folder, uuid.uuid4().hex)
-        self._place = path if self._temporary else f"{path} by way of {tempfile.gettempdir()}"
+        self._place = path if self._temporary else f"{path} through {tempfile.gettempdir()}"
         with explained("write", self._place):
-            # A nameless file leaves nothing behind on a machine where its process is killed.
+            # An anonymous file leaves nothing behind on a machine where its process is killed.
             self._file = (
                 open(self._temporary, "x+b") if self._temporary else tempfile.TemporaryFile()  # noqa: SIM115
             )
@@ -87,13 +87,13 @@ class StagedFile:
             self.size += self._file.write(data)  # type: ignore[arg-type]
         behind = self.size - self._flushed >= _WRITEBACK_STEP
         if behind and self._temporary and hasattr(os, "posix_fadvise"):
-            # Starts the disk on these pages now, which leaves the final fsync little to wait for.
+            # Starts writeback of these pages now, so the final fsync has little to wait for.
             with suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
     def draft_start(self, data: bytes) -> None:
-        """Hold the place of a header that `rewrite_start` will give. Checksumming waits for it."""
+        """Write a placeholder header. `rewrite_start` replaces it and takes the checksum."""
         self._start_pending = True
         self.write(data)
 

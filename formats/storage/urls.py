@@ -22,10 +22,10 @@ def is_url(path: str) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The one spelling of a path or URL. A URL that holds credentials is refused unrepeated."""
+    """The canonical form of a path or URL. One with credentials is refused, and not quoted."""
     if not is_url(text := _without_nul(os.fspath(path))):
-        if isinstance(path, os.PathLike) and (bent := re.match(r"(s3a?|gc?s|az|abfss?):/", text)):
-            raise UsageError(f"the {bent[1]}:// URL was passed as a Path", "Pass it as a string.")
+        if isinstance(path, os.PathLike) and (url := re.match(r"(s3a?|gc?s|az|abfss?):/", text)):
+            raise UsageError(f"the {url[1]}:// URL was passed as a Path", "Pass it as a string.")
         return os.path.abspath(os.path.expanduser(text))
     scheme, _, rest = text.partition("://")
     if (scheme := scheme.lower()) == "file":
@@ -34,10 +34,9 @@ def absolute(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"{scheme}:// is a chain of file systems", "Give the plain URL.")
     bucket = rest.partition("/")[0]
     # A secret key may itself hold a slash.
-    signed_in = re.match(r"[^/]*:.*@", rest) or (
-        "@" in bucket and scheme not in _CONTAINER_AT_ACCOUNT
-    )
-    if signed_in or re.search(r"\?[\w-]+=", rest):
+    has_password = re.match(r"[^/]*:.*@", rest)
+    has_user = "@" in bucket and scheme not in _CONTAINER_AT_ACCOUNT
+    if has_password or has_user or re.search(r"\?[\w-]+=", rest):
         raise UsageError(
             f"the {scheme}:// URL holds credentials or a query, which the manifest would record",
             "Give the plain URL, and put credentials in the environment or the store's own config.",
@@ -65,7 +64,7 @@ def resolve(path: str, folder: str) -> str:
 
 
 def redact(message: str) -> str:
-    """A library's or a server's words, less anything that looks like a credential."""
+    """A library's or a server's message, without anything that looks like a credential."""
     secrets = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= 6:

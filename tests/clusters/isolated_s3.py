@@ -221,9 +221,9 @@ def test_a_request_that_fails_after_a_long_time_is_tried_again(s3, monkeypatch):
 
 def test_reads_from_anywhere_give_the_objects_bytes(s3, monkeypatch):
     for name, size in (
-        ("_LEAST_FETCH", 512),
-        ("_READ_AHEAD_FROM", 8192),
-        ("_LARGEST_FETCH", 32768),
+        ("MIN_FETCH", 512),
+        ("READ_AHEAD_FROM", 8192),
+        ("MAX_FETCH", 32768),
     ):
         monkeypatch.setattr(remote, name, size)
     rng = random.Random(0)
@@ -243,7 +243,7 @@ def test_reads_from_anywhere_give_the_objects_bytes(s3, monkeypatch):
 
 
 def test_a_large_file_goes_up_in_parts(s3, monkeypatch):
-    monkeypatch.setattr(remote, "_UPLOAD_PART", 5 << 20)
+    monkeypatch.setattr(remote, "UPLOAD_PART", 5 << 20)
     s3.fault = lambda r: (
         "500 InternalError" if "partNumber=2" in r.query and not s3.failed else None
     )
@@ -281,8 +281,8 @@ def test_converting_in_a_bucket(s3, corpus, tokens, tmp_path):
 def test_verifying_asks_once_and_then_forgets(s3, tokens, monkeypatch):
     assert inspect(tokens, verify=True).verify.ok
     assert sum(r.method == "GET" and r.key.endswith("00000.idx") for r in s3.requests) <= 2
-    monkeypatch.setattr(remote, "_PAGE", 64)
-    monkeypatch.setattr(remote, "_SMALL_READ", 16)
+    monkeypatch.setattr(remote, "PAGE", 64)
+    monkeypatch.setattr(remote, "SMALL_READ", 16)
     url = s3.put("pages", data := bytes(range(128)))
     with storage.cached_reads():
         assert all(storage.read(url, at, 15) == data[at : at + 15] for at in range(140))

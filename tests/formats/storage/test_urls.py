@@ -62,4 +62,4 @@ def test_secrets_are_taken_out_of_messages(monkeypatch):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(MissingExtraError, match=r"pip install '\.\[s3\]'"):
-        requests._file_system("s3", 0)
+        requests.request("read", "s3://bucket/key", lambda files: None)
