@@ -50,7 +50,7 @@ class CriteoCatalog(Struct, frozen=True, kw_only=True):
     vocabulary_sizes: list[int] | None
     """Every contiguous id is below its column's size."""
     table_sizes: list[int] | None
-    """As asked for, or else the vocabulary's."""
+    """`--table-sizes`, or else `vocabulary_sizes`."""
     multi_hot: MultiHot | None
     rejected: int
     rejects_file: str | None

@@ -1,4 +1,4 @@
-"""The ways that a conversion may be done. Light to import, so that `--help` stays quick."""
+"""The values of a conversion's options. Light to import, so that `--help` stays quick."""
 
 from typing import Literal
 

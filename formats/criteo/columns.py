@@ -22,7 +22,7 @@ SPARSE_NAMES = [f"cat_{number}" for number in range(SPARSE)]
 
 _FEATURE = re.compile(r"(?:(i|int|integerfeature)|c|cat|categoricalfeature)(\d{1,2})")
 _LABEL = re.compile(r"label|click(ed)?|target")
-_BOOKKEEPING = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
+_INDEX_COLUMN = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
 _FIRST_PLACEHOLDER = re.compile(r"(_c|f|v|x|column_?)?[01]", re.IGNORECASE)
 _CURE = "Name the columns label, I1 to I13 and C1 to C26."
 
@@ -35,7 +35,7 @@ def slot_name(slot: int) -> str:
 
 def is_header(names: Sequence[str]) -> bool:
     # `c1` is also hexadecimal, so only the names of integers tell a header from a row.
-    return any((match := _FEATURE.fullmatch(_folded(name))) and match[1] for name in names)
+    return any((match := _FEATURE.fullmatch(_normalized(name))) and match[1] for name in names)
 
 
 def are_placeholders(names: Sequence[str]) -> bool:
@@ -48,21 +48,21 @@ def are_placeholders(names: Sequence[str]) -> bool:
 
 def slots_of(names: Sequence[str]) -> tuple[int, ...]:
     """The slot of each named column. Features may count from 1, or from 0 as torchrec's do."""
-    own = [name for name in names if not _BOOKKEEPING.fullmatch(_folded(name))]
-    if len(own) in (SLOTS - 1, SLOTS) and are_placeholders(own):
-        by_name = {name: slot for slot, name in enumerate(own, SLOTS - len(own))}
+    data = [name for name in names if not _INDEX_COLUMN.fullmatch(_normalized(name))]
+    if len(data) in (SLOTS - 1, SLOTS) and are_placeholders(data):
+        by_name = {name: slot for slot, name in enumerate(data, SLOTS - len(data))}
         return tuple(by_name.get(name, IGNORED) for name in names)
-    features = [_FEATURE.fullmatch(_folded(name)) for name in names]
+    features = [_FEATURE.fullmatch(_normalized(name)) for name in names]
     first = min([1, *(int(match[2]) for match in features if match)])
     # Without a label, a column of an unknown name may be the label.
-    labelled = any(_LABEL.fullmatch(_folded(name)) for name in names)
+    labelled = any(_LABEL.fullmatch(_normalized(name)) for name in names)
     slots: list[int] = []
     for name, match in zip(names, features, strict=True):
         if match and int(match[2]) - first < (DENSE if match[1] else SPARSE):
             slot = (1 if match[1] else FIRST_ID) + int(match[2]) - first
-        elif _LABEL.fullmatch(_folded(name)):
+        elif _LABEL.fullmatch(_normalized(name)):
             slot = LABEL
-        elif _BOOKKEEPING.fullmatch(_folded(name)) or (labelled and not match):
+        elif _INDEX_COLUMN.fullmatch(_normalized(name)) or (labelled and not match):
             slot = IGNORED
         else:
             raise InputError(f"column {len(slots) + 1} has the unknown name {excerpt(name)}", _CURE)
@@ -74,14 +74,16 @@ def slots_of(names: Sequence[str]) -> tuple[int, ...]:
     return tuple(slots)
 
 
-def _folded(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_#\ufeff-]", "", name.casefold())
 
 
 class Table(Struct, frozen=True):
+    """An input file and its layout."""
+
     source: CorpusFile
     slots: tuple[int, ...]
-    """What each of the file's columns holds."""
+    """The slot of each of the file's columns."""
     rows: int
     """Exact for Parquet, and estimated for text."""
     lines_above: int = 0
@@ -91,7 +93,7 @@ class Table(Struct, frozen=True):
     usual_fields: int = 0
     """More than the columns where every row ends in further delimiters."""
     numbered_header: str = ""
-    """The line `0,1,2,...` or its like, which would pass for a row if it came again."""
+    """A header such as `0,1,2,...`, kept so that a repeat of it is not parsed as a row."""
 
     @property
     def labelled(self) -> bool:

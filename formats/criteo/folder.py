@@ -16,7 +16,7 @@ from dprep.formats.findings import Finding
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.storage import npy
 from dprep.formats.storage.inputs import natural_key
-from dprep.formats.storage.npy import Array as Array
+from dprep.formats.storage.npy import REWRITE_CURE, Array
 
 _DENSE_SUFFIX = DayFiles("").dense
 _DAY_FILE = re.compile(r"([^.].*)_(?:(?:dense|sparse|labels)\.npy|sparse_multi_hot\.npz)")
@@ -28,7 +28,6 @@ _ROLES: dict[tuple[np.dtype[Any], tuple[int, ...]], Role] = {
     (np.dtype("i8"), (SPARSE,)): "sparse",
     (np.dtype("i4"), (1,)): "labels",
 }
-_CURE = "Delete it, and run the command that wrote it again."
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class StoredDay:
     folder: str
     files: DayFiles
     recorded: Day | None = None
+    """Its entry in the manifest, if dprep wrote it."""
 
     @property
     def name(self) -> str:
@@ -59,8 +59,7 @@ class StoredDay:
             raise InputError(
                 f"{path} is missing", "Convert the days with --multi-hot-sizes and --table-sizes."
             )
-        layouts = multi_hot.read_layouts(path)
-        return [_checked(Array(path, layout), ["int32"], None, rows) for layout in layouts]
+        return _multi_hot_arrays(path, rows)
 
     def holds(self, name: str) -> bool:
         return storage.stat(os.path.join(self.folder, name)) is not None
@@ -111,12 +110,10 @@ def day_of_file(name: str) -> str | None:
 
 
 def lone_array(path: str) -> tuple[Role, list[Array]] | None:
-    """What a file is by its type and shape, whatever its name: one of a day's arrays, or none."""
+    """Which of a day's arrays a single file is, going by its dtype and shape, not its name."""
     head = storage.read(path, 0, 64)
     if head.startswith(b"PK\3\4") and re.match(rb"\d\d?\.npy", head[30:]):
-        arrays = [Array(path, layout) for layout in multi_hot.read_layouts(path)]
-        rows = next(iter(arrays[0].layout.shape), 0)
-        return "multi_hot", [_checked(array, ["int32"], None, rows) for array in arrays]
+        return "multi_hot", _multi_hot_arrays(path, None)
     if not head.startswith(np.lib.format.MAGIC_PREFIX) or b"'|O'" in head:
         return None
     dtype, shape, _ = layout = npy.read_layout(path)
@@ -132,6 +129,13 @@ def _day_names(folder: str) -> list[str]:
     return sorted({day for name in names if (day := day_of_file(name))}, key=natural_key)
 
 
+def _multi_hot_arrays(path: str, rows: int | None) -> list[Array]:
+    """All must have `rows` rows, or else as many as the first."""
+    arrays = [Array(path, member.layout) for member in multi_hot.read_members(path)]
+    rows = next(iter(arrays[0].layout.shape), 0) if rows is None else rows
+    return [_checked(array, ["int32"], None, rows) for array in arrays]
+
+
 def _checked(array: Array, dtypes: list[str], width: int | None, rows: int | None) -> Array:
     dtype, shape, _ = array.layout
     if (
@@ -145,5 +149,7 @@ def _checked(array: Array, dtypes: list[str], width: int | None, rows: int | Non
         expected = f"{' or '.join(dtypes)} values of shape "
         expected += f"({'N' if rows is None else rows}, {width or 'K'})"
         problem = f"expected {expected}, found {found}"
-        raise Finding.of("shape", array.path, problem, found=found, expected=expected).error(_CURE)
+        raise Finding.of("shape", array.path, problem, found=found, expected=expected).error(
+            REWRITE_CURE
+        )
     return array

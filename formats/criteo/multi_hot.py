@@ -1,4 +1,4 @@
-"""The `.npz` of multi-hot ids: members `0.npy` to `25.npy`, stored so that they can be mapped."""
+"""The `.npz` of multi-hot ids: members `0.npy` to `25.npy`, uncompressed so they can be mapped."""
 
 import struct
 import zipfile
@@ -15,11 +15,11 @@ from dprep.formats.findings import Finding
 from dprep.formats.storage import npy
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
-_CURE = "Delete it, and run the command that wrote it again."
+_ZIP_ERRORS = zipfile.BadZipFile, KeyError, ValueError, NotImplementedError, OSError, OverflowError
 
 
-class _Stream:
-    """A staged file as zipfile wants it. It cannot seek, so sizes follow each member."""
+class _ZipSink:
+    """Adapts a staged file for zipfile. Without `seek`, sizes follow each member."""
 
     def __init__(self, file: storage.StagedFile) -> None:
         self._file = file
@@ -37,7 +37,7 @@ def write_members(
     file: storage.StagedFile, members: Iterable[tuple[tuple[int, int], Iterable[Int32s]]]
 ) -> None:
     """Write each feature from its shape and its blocks of rows."""
-    with zipfile.ZipFile(cast(IO[bytes], _Stream(file)), "w") as archive:
+    with zipfile.ZipFile(cast(IO[bytes], _ZipSink(file)), "w") as archive:
         for feature, (shape, blocks) in enumerate(members):
             # A bare ZipInfo has a fixed date, so the bytes do not depend on the clock.
             with archive.open(zipfile.ZipInfo(f"{feature}.npy"), "w", force_zip64=True) as member:
@@ -49,33 +49,22 @@ def write_members(
 class ArchiveMember(NamedTuple):
     layout: npy.NpyLayout
     start: int
-    """Of its `.npy` header, which the checksum covers too."""
+    """Where its `.npy` header starts. The checksum covers that too."""
     crc32: int
 
 
-def read_layouts(path: str) -> list[npy.NpyLayout]:
-    """Where each feature's array lies in the file."""
-    return [member.layout for member in read_members(path)]
-
-
 def read_members(path: str) -> list[ArchiveMember]:
+    """Where each feature's array lies in the file."""
     try:
         with storage.open_read(path) as file, zipfile.ZipFile(file) as archive:
             members = [archive.getinfo(f"{feature}.npy") for feature in range(SPARSE)]
-        return [_located(path, member) for member in members]
-    except (
-        zipfile.BadZipFile,
-        KeyError,
-        ValueError,
-        NotImplementedError,
-        OSError,
-        OverflowError,
-    ) as error:
+        return [_locate(path, member) for member in members]
+    except _ZIP_ERRORS as error:
         message = f"{path} is not an archive of 0.npy to 25.npy: {error}"
-        raise Finding(rule="header", file=path, message=message).error(_CURE) from error
+        raise Finding(rule="header", file=path, message=message).error(npy.REWRITE_CURE) from error
 
 
-def _located(path: str, member: zipfile.ZipInfo) -> ArchiveMember:
+def _locate(path: str, member: zipfile.ZipInfo) -> ArchiveMember:
     if member.compress_type != zipfile.ZIP_STORED:
         raise DamagedError(
             f"{path} is compressed, so it cannot be mapped", "Write it with numpy.savez."

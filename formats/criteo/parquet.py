@@ -18,15 +18,15 @@ from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, Table, slots_of
 from dprep.formats.criteo.rows import ClickChunk, ClickRows, Hashes, Int32s
-from dprep.formats.criteo.scanner import Marks
+from dprep.formats.criteo.scanner import RowMask
 from dprep.formats.errors import InputError
 
-Bits = npt.NDArray[np.uint8]
+Bitmap = npt.NDArray[np.uint8]
 
 _BATCH_ROWS = 32768
 _MAX_BATCH_BYTES = 64 * MIB
 _SMALL_DICTIONARY = 160 * KIB
-_BYTES_OF_AN_INDEX = 3
+_MAX_BYTES_PER_INDEX = 3
 
 
 def describe(source: CorpusFile) -> Table:
@@ -59,7 +59,7 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
             parquet = pq.ParquetFile(
                 file,
                 metadata=metadata,
-                read_dictionary=_with_few_values(described),
+                read_dictionary=_dictionary_columns(described),
                 buffer_size=256 * KIB,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -71,20 +71,20 @@ def read_parquet(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
                 yield ClickChunk(batch.nbytes, partial(_parse, table, batch))
 
 
-def _with_few_values(group: pq.RowGroupMetaData) -> list[int]:
-    """The columns of strings for which parsing each distinct one is quicker than decoding all."""
+def _dictionary_columns(group: pq.RowGroupMetaData) -> list[int]:
+    """String columns with so few distinct values that parsing only their dictionary is faster."""
     return [
         number
         for number, column in enumerate(map(group.column, range(group.num_columns)))
         if column.physical_type == "BYTE_ARRAY"
         and column.has_dictionary_page
         and column.data_page_offset - column.dictionary_page_offset < _SMALL_DICTIONARY
-        and column.total_uncompressed_size < _BYTES_OF_AN_INDEX * column.num_values
+        and column.total_uncompressed_size < _MAX_BYTES_PER_INDEX * column.num_values
     ]
 
 
 def _check_indices(batch: pa.RecordBatch) -> None:
-    """Arrow passes on a dictionary's indices unchecked, unless it builds the array anew."""
+    """Arrow checks a dictionary's indices only when it builds the array, not when it reads one."""
     for column in batch.columns:
         if pa.types.is_dictionary(column.type):
             pa.DictionaryArray.from_arrays(column.indices, column.dictionary, safe=True)
@@ -108,19 +108,19 @@ def _parse(table: Table, batch: pa.RecordBatch) -> ClickRows:
         elif slot != IGNORED:
             _copy_numbers(column, slot, rows.numbers, unknown)
     records = (
-        (row, json.dumps([_spelt(column[row]) for column in batch.columns]))
+        (row, json.dumps([_as_text(column[row]) for column in batch.columns]))
         for row in np.flatnonzero(unknown).tolist()
     )
     rows.settle(records, json.loads, table.slots)
     return rows
 
 
-def _copy_ids(column: pa.Array, ids: Hashes, unknown: Marks) -> None:
+def _copy_ids(column: pa.Array, ids: Hashes, unknown: RowMask) -> None:
     if pa.types.is_dictionary(column.type):
         count = len(column.dictionary) + 1  # the last stands for null
-        distinct, odd = np.zeros(count, np.uint32), np.zeros(count, np.bool_)
-        _copy_ids(column.dictionary, distinct[:-1], odd[:-1])
-        _look_up(*_values(column.indices, np.int32), distinct, odd, ids, unknown)
+        distinct, unparsed = np.zeros(count, np.uint32), np.zeros(count, np.bool_)
+        _copy_ids(column.dictionary, distinct[:-1], unparsed[:-1])
+        _look_up(*_values(column.indices, np.int32), distinct, unparsed, ids, unknown)
         return
     if column.type not in (pa.string(), pa.binary()):
         column = column.cast(pa.binary())
@@ -130,7 +130,7 @@ def _copy_ids(column: pa.Array, ids: Hashes, unknown: Marks) -> None:
     scanner.scan_ids(np.frombuffer(text or b"", np.uint8), starts, ids, unknown)
 
 
-def _copy_numbers(column: pa.Array, slot: int, numbers: Int32s, unknown: Marks) -> None:
+def _copy_numbers(column: pa.Array, slot: int, numbers: Int32s, unknown: RowMask) -> None:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if _is_number(column.type) or column.null_count == len(column):
@@ -139,8 +139,8 @@ def _copy_numbers(column: pa.Array, slot: int, numbers: Int32s, unknown: Marks) 
         unknown[:] = True
 
 
-def _values(column: pa.Array, dtype: type[np.number]) -> tuple[npt.NDArray[Any], Bits, int]:
-    """With Arrow's bits for those that are not null, and the place of the first bit."""
+def _values(column: pa.Array, dtype: type[np.number]) -> tuple[npt.NDArray[Any], Bitmap, int]:
+    """A column's values, its validity bitmap, and its offset in that bitmap."""
     column = column.cast(pa.from_numpy_dtype(dtype), safe=False)
     bits, values = column.buffers()
     return (
@@ -151,35 +151,35 @@ def _values(column: pa.Array, dtype: type[np.number]) -> tuple[npt.NDArray[Any],
 
 
 @inlined
-def _is_present(bits: Bits, at: int) -> bool:
+def _is_present(bits: Bitmap, at: int) -> bool:
     return len(bits) == 0 or bool(bits[at >> 3] >> (at & 7) & 1)
 
 
 @kernel
 def _look_up(
     indices: Int32s,
-    bits: Bits,
+    bits: Bitmap,
     first_bit: int,
     distinct: Hashes,
-    odd: Marks,
+    unparsed: RowMask,
     ids: Hashes,
-    unknown: Marks,
+    unknown: RowMask,
 ) -> None:
     null = len(distinct) - 1
     for row in range(len(ids)):
         index = indices[row] if _is_present(bits, first_bit + row) else null
         ids[row] = distinct[index]
-        unknown[row] |= odd[index]
+        unknown[row] |= unparsed[index]
 
 
 @kernel
 def _take_integers(
     values: npt.NDArray[np.float64],
-    bits: Bits,
+    bits: Bitmap,
     first_bit: int,
     slot: int,
     numbers: Int32s,
-    unknown: Marks,
+    unknown: RowMask,
 ) -> None:
     low, high = (0, 1) if slot == LABEL else (-(1 << 31), (1 << 31) - 1)
     for row in range(len(values)):
@@ -190,7 +190,7 @@ def _take_integers(
         unknown[row] |= (slot == LABEL) if missing else not known
 
 
-def _spelt(cell: pa.Scalar) -> str:
+def _as_text(cell: pa.Scalar) -> str:
     if cell.is_valid and pa.types.is_dictionary(cell.type):
         cell = cell.value
     if cell.is_valid and cell.type in (pa.string(), pa.large_string(), pa.string_view()):

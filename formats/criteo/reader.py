@@ -1,4 +1,4 @@
-"""One way to read a piece of any table."""
+"""Reading a piece of a click log, whether text or Parquet."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +11,7 @@ from dprep.formats.errors import InputError
 
 
 def read_piece(table: Table, piece: Piece) -> Iterator[tuple[ClickChunk, int]]:
-    """Chunks, and the stored bytes that each stands for. Damage ends them with a reject."""
+    """Each chunk with its size on disk. If the file is damaged, the last chunk is a reject."""
     stream, reported = PieceStream(piece, BLOCK_BYTES), 0
     read = read_text
     if table.source.format == "parquet":
@@ -21,7 +21,5 @@ def read_piece(table: Table, piece: Piece) -> Iterator[tuple[ClickChunk, int]]:
             yield chunk, stream.consumed - reported
             reported = stream.consumed
     except InputError as error:
-        yield (
-            ClickChunk(0, partial(ClickRows.rejected, error, ends_file=True)),
-            piece.size - reported,
-        )
+        reject = ClickChunk(0, partial(ClickRows.rejected, error, ends_file=True))
+        yield reject, piece.size - reported

@@ -1,4 +1,4 @@
-"""Parsed rows, and the rules for one field. The fast readers hand over what they do not know."""
+"""Parsed rows, and the slow, exact parser for the rows that the compiled readers pass on."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -29,12 +29,12 @@ _ID_AS_NUMBER = "A spreadsheet or pandas may have taken the id for a number: rea
 
 @dataclass
 class ClickRows:
-    """A stretch of a file. Lines count from 1 at its start."""
+    """Consecutive rows of a file. The line numbers of its rejects count from 1 at its start."""
 
     numbers: Int32s
-    """One row for each: the label, then the integers."""
+    """Shaped (rows, 14): the label, then the integers."""
     ids: Hashes
-    """One row for each column, which is how vocabularies are built."""
+    """Shaped (26, rows), because vocabularies are built a column at a time."""
     span: int
     """How many lines it covers."""
     padded: int = 0
@@ -101,7 +101,7 @@ class ClickRows:
 
 
 class ClickChunk(NamedTuple):
-    """Rows that any thread may parse."""
+    """Rows that have been read but not parsed. Any thread may call `parse`."""
 
     size: int
     parse: Callable[[], ClickRows]

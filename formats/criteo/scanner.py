@@ -1,7 +1,8 @@
-"""The fast path for rows as they are usually spelt.
+"""The fast path for rows in the usual notation.
 
 It finds the fields of a few lines, then converts them a column at a time, in loops that the
-compiler can vectorise. It never rejects a row: one that it does not know is marked, for `rows.py`.
+compiler can vectorise. It never rejects a row: it marks an unusual one as unknown, and `rows.py`
+parses that in Python.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL
 from dprep.formats.criteo.rows import ClickRows, Hashes, Int32s
 
 Int64s = npt.NDArray[np.int64]
-Marks = npt.NDArray[np.bool_]
+RowMask = npt.NDArray[np.bool_]
 
 _LF, _CR, _QUOTE, _MINUS, _POINT, _ZERO, _NINE = b'\n\r"-.09'
 _TILE = 64
@@ -24,20 +25,20 @@ _TILE = 64
 _INT32_END = 1 << 31
 
 
-class Lines(NamedTuple):
+class ScannedLines(NamedTuple):
     ends: Int64s
-    """Where each one's newline is, after a first entry of -1."""
-    unknown: Marks
-    padded: Marks
+    """-1, then the position of each line's newline."""
+    unknown: RowMask
+    padded: RowMask
 
 
 def scan_lines(
     block: bytes, delimiter: str, slots: tuple[int, ...], least_fields: int
-) -> tuple[ClickRows, Lines]:
+) -> tuple[ClickRows, ScannedLines]:
     """One row for each line. Those that are marked unknown hold nothing of use."""
     text = np.frombuffer(block, np.uint8)
     rows = ClickRows.allocate(count := _count_lines(text))
-    lines = Lines(np.full(count + 1, -1), *np.zeros((2, count), np.bool_))
+    lines = ScannedLines(np.full(count + 1, -1), *np.zeros((2, count), np.bool_))
     bounds = np.empty((_TILE, len(slots) + WINDOW + 1), np.int32)
     column = np.empty(_TILE, np.uint64), np.empty(_TILE, np.int64), np.empty(_TILE, np.int64)
     layout = ord(delimiter), np.array(slots, np.int32), least_fields
@@ -46,7 +47,7 @@ def scan_lines(
 
 
 @kernel
-def scan_ids(text: Text, offsets: Int32s, ids: Hashes, unknown: Marks) -> None:
+def scan_ids(text: Text, offsets: Int32s, ids: Hashes, unknown: RowMask) -> None:
     """Parse a column of Arrow strings, and mark the rows that are not plain ids."""
     for row in range(len(ids)):
         word = simd.word_at(text, offsets[row])
@@ -71,8 +72,8 @@ def _scan(
     numbers: Int32s,
     ids: Hashes,
     ends: Int64s,
-    unknown: Marks,
-    padded: Marks,
+    unknown: RowMask,
+    padded: RowMask,
     bounds: Int32s,
     heads: npt.NDArray[np.uint64],
     widths: Int64s,
@@ -149,7 +150,7 @@ def _plain_ids(heads: npt.NDArray[np.uint64], widths: Int64s, ids: Hashes) -> bo
 
 
 @kernel
-def _other_ids(text: Text, bounds: Int32s, ids: Hashes, unknown: Marks) -> None:
+def _other_ids(text: Text, bounds: Int32s, ids: Hashes, unknown: RowMask) -> None:
     for line in range(len(bounds)):
         start, end = _unquoted(text, bounds[line, 0] + 1, bounds[line, 1])
         ids[line] = value = simd.hexadecimal(simd.word_at(text, start), end - start)

@@ -12,7 +12,7 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.folder import open_folder
 from dprep.formats.errors import UsageError
 from dprep.loaders.criteo.rows import STAGES, StageRows, Values, stage_spans
-from dprep.loaders.criteo.schedule import Schedule, shuffled_share
+from dprep.loaders.criteo.schedule import RankBatches, shuffled_share
 from dprep.loaders.criteo.tensors import Batch, make_batch
 
 _MAX_WORKERS = 1024
@@ -51,19 +51,18 @@ class CriteoBatches(IterableDataset[Batch]):
         if not 0 <= rank < world_size:
             raise UsageError(f"rank={rank}: expected 0 to below world_size, which is {world_size}")
         opened = open_folder(folder)
-        if table_sizes is None and opened.catalog:
-            catalog = opened.catalog
-            table_sizes = catalog.table_sizes if catalog.folds_ids else None
+        if table_sizes is None and opened.catalog and opened.catalog.folds_ids:
+            table_sizes = opened.catalog.table_sizes
         self._table_sizes = None if table_sizes is None else checked_sizes(table_sizes)
         self._rows = StageRows(stage_spans(opened, stage, days), multi_hot=multi_hot)
         self._multi_hot, self._long_ids = multi_hot, long_ids
         self._shuffle_batches = shuffle_batches
         self._state = np.random.RandomState(seed)
         self._order: Values | None = None
-        self._schedule = Schedule(len(self._rows), batch_size, rank, world_size, drop_last)
+        self._schedule = RankBatches(len(self._rows), batch_size, rank, world_size, drop_last)
         if shuffle_training_set and stage == "train":
             self._order = shuffled_share(len(self._rows), rank, world_size, self._state)
-            self._schedule = Schedule(len(self._order), batch_size, drop_last=drop_last)
+            self._schedule = RankBatches(len(self._order), batch_size, drop_last=drop_last)
         if not 0 <= start_batch <= len(self):
             raise UsageError(f"start_batch={start_batch}: expected 0 to {len(self)}")
         if not len(self):
@@ -75,7 +74,7 @@ class CriteoBatches(IterableDataset[Batch]):
         self._start_batch = start_batch
         self._passes_drawn = 0
         self._passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64)
-        if start_batch or shuffle_batches:  # a worker's copy would forget each pass that it made
+        if start_batch or shuffle_batches:  # DataLoader's workers get a fresh copy on every pass
             self._passes.share_memory_()  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
@@ -87,11 +86,12 @@ class CriteoBatches(IterableDataset[Batch]):
         passes = int(self._passes[own][0])
         self._passes[own] = passes + 1
         wanted = range(0 if passes else self._start_batch, len(self))[own]
+        # A fresh copy replays the shuffles of earlier passes, to bring its generator up to date.
         for _ in range(self._passes_drawn, passes) if self._shuffle_batches else ():
             for number in range(len(self)):
                 self._state.permutation(len(self._schedule[number]))
         self._passes_drawn = passes + 1
-        # Each batch's shuffle follows the last one's, so those passed over are still drawn.
+        # All batches share one generator, so the shuffles of skipped batches are drawn too.
         for number in range(len(self)) if self._shuffle_batches else wanted:
             rows = self._schedule[number]
             order = self._state.permutation(len(rows)) if self._shuffle_batches else slice(None)

@@ -1,4 +1,4 @@
-"""A stand-in for `get_dataloader` in dlrm's `torchrec_dlrm/data/dlrm_dataloader.py`."""
+"""A drop-in replacement for `get_dataloader` in dlrm's `torchrec_dlrm/data/dlrm_dataloader.py`."""
 
 from argparse import Namespace
 from typing import Any
@@ -59,7 +59,7 @@ def _stored_batches(
         drop_last=stage == "train" and _get(args, "drop_last_training_batch", False),
         multi_hot=multi_hot,
         table_sizes=table_sizes,
-        # torchrec's ids widen when it folds them batch by batch, which it does for mapped files.
+        # With mapped files, torchrec takes the modulo batch by batch, which makes the ids int64.
         long_ids=_get(args, "mmap_mode", False) and table_sizes is not None and not multi_hot,
         shuffle_batches=_get(args, "shuffle_batches", False),
         shuffle_training_set=_get(args, "shuffle_training_set", False),

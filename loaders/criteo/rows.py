@@ -9,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.criteo.folder import Array, CriteoFolder, StoredDay
+from dprep.formats.criteo.folder import CriteoFolder, StoredDay
 from dprep.formats.errors import DamagedError, InputError, list_choices
+from dprep.formats.storage.npy import Array
 
 STAGES = "train", "val", "test"
 
@@ -54,7 +55,7 @@ class StageRows:
         return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
 
     def gather(self, rows: Values) -> list[Values]:
-        """The same, for rows in any order."""
+        """Like `read`, for rows in any order."""
         days = self._days_of(rows := rows.astype(np.int64))
         pieces = []
         for day in np.unique(days).tolist():
@@ -95,7 +96,7 @@ def stage_spans(
     if len(days) == 1:
         warnings.warn(
             f"{days[0].name} is the only labelled day, so val and test are both its second half, "
-            "as for Kaggle in dlrm. They overlap the training rows, so their scores will flatter.",
+            "as for Kaggle in dlrm. They overlap the training rows, so their scores are inflated.",
             stacklevel=3,
         )
     rows = range(days[-1].dense().rows)

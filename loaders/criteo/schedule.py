@@ -1,4 +1,4 @@
-"""Which rows go into which rank's batches, as torchrec deals them. No file is touched here."""
+"""Which rows go into which rank's batches, as in torchrec. No file is touched here."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,8 @@ _BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Batches are dealt to the ranks in turn, and the rows left over are spread evenly."""
+class RankBatches:
+    """The rows of one rank's batches. Ranks take turns, and share the leftover rows evenly."""
 
     rows: int
     batch_size: int
@@ -22,7 +22,7 @@ class Schedule:
     @property
     def full_rounds(self) -> int:
         rounds, left = divmod(self.rows, self.batch_size * self.world_size)
-        # Too few rows for every rank to have one are added to the round before.
+        # Leftover rows join the previous round if there are fewer of them than ranks.
         joins = not self.drop_last and 0 < left < self.world_size
         return max(0, rounds - joins)
 
@@ -36,10 +36,10 @@ class Schedule:
         round_rows = self.batch_size * self.world_size
         start = batch * round_rows
         stop = start + round_rows if batch < self.full_rounds else self.rows
-        return share(range(start, stop), self.rank, self.world_size)
+        return _rank_rows(range(start, stop), self.rank, self.world_size)
 
 
-def share(rows: range, rank: int, world_size: int) -> range:
+def _rank_rows(rows: range, rank: int, world_size: int) -> range:
     """A rank's block of the rows. The low ranks take one more where they do not divide."""
     each, more = divmod(len(rows), world_size)
     return rows[rank * each + min(rank, more) : (rank + 1) * each + min(rank + 1, more)]
@@ -51,7 +51,7 @@ def shuffled_share(
     """The rows of a rank, in order, when row i moves to place `state.permutation(rows)[i]`."""
     places: npt.NDArray[Any] = np.arange(rows, dtype=np.uint32 if rows <= 1 << 32 else np.uint64)
     state.shuffle(places)
-    own = share(range(rows), rank, world_size)
+    own = _rank_rows(range(rows), rank, world_size)
     order = np.empty(len(own), places.dtype)
     for start in range(0, rows, _BLOCK):
         block = places[start : start + _BLOCK]

@@ -28,7 +28,7 @@ Batch = Any
 
 @cache
 def has_torchrec() -> bool:
-    # A torchrec that is installed but broken should fail aloud, not change the batches' type.
+    # A torchrec that is installed but broken should raise, not change the batches' type.
     return find_spec("torchrec") is not None
 
 

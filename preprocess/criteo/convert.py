@@ -14,7 +14,7 @@ from dprep.preprocess.criteo import needs
 from dprep.preprocess.criteo.job import CriteoConversion
 from dprep.preprocess.criteo.plan import find_days
 from dprep.preprocess.criteo.report import CriteoConversionReport, with_counts
-from dprep.preprocess.criteo.settings import Request, resolve
+from dprep.preprocess.criteo.settings import CriteoFlags, resolve
 from dprep.preprocess.runner.choices import (
     CriteoPreset,
     OnError,
@@ -27,7 +27,8 @@ from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.report import JobPlan, run_plan
 
-_MEMORY_WORTH_A_NOTE = 100_000_000
+LARGE_PERMUTATION_BYTES = 100_000_000
+"""A permutation that takes this much memory is announced before the job starts."""
 
 
 @respelt(dict.fromkeys(["--input-format", "--text-key", "--max-record-size"]))
@@ -59,7 +60,7 @@ def convert_criteo(
     check_choices(convert_criteo, locals())
     run = RunOptions.of(run_flags, memory="4GB")
     policy = RejectPolicy(on_error, max_errors)
-    request = Request(
+    flags = CriteoFlags(
         ids=ids,
         min_count=min_count,
         dense=dense,
@@ -69,23 +70,22 @@ def convert_criteo(
         multi_hot_sizes=multi_hot_sizes,
         multi_hot_distribution=multi_hot_distribution,
     )
-    settings, target = resolve(request, preset, vocab_from), Output(storage.absolute(output))
-    if settings.saved and storage.real_path(settings.saved.folder) == storage.real_path(
-        target.folder
-    ):
+    settings, target = resolve(flags, preset, vocab_from), Output(storage.absolute(output))
+    saved = settings.saved
+    if saved and storage.real_path(saved.folder) == storage.real_path(target.folder):
         raise UsageError("--vocab-from names the output itself", "Choose another output.")
 
     days, warnings = find_days(as_paths(inputs), target)
-    work = CriteoConversion(days, settings, policy, run)
-    if settings.seed is not None and not work.shuffled:
+    conversion = CriteoConversion(days, settings, policy, run)
+    if settings.seed is not None and not conversion.shuffled_days:
         warnings.append("no input has labels, so --shuffle leaves every row in place")
-    job = work.job(target)
-    needed = needs.estimate(work, job)
+    job = conversion.job(target)
+    needed = needs.estimate(conversion, job)
     if dry_run:
         warnings += map(str, needed.shortfalls(run))
     elif not ignore_space and (shortfall := next(needed.shortfalls(run), None)):
         raise shortfall
-    elif needed.permutation_bytes >= _MEMORY_WORTH_A_NOTE:
+    elif needed.permutation_bytes >= LARGE_PERMUTATION_BYTES:
         size = format_size(needed.permutation_bytes)
         run.progress.note(f"the permutation will take about {size} of memory beyond --memory")
     plan = JobPlan(
@@ -100,7 +100,7 @@ def convert_criteo(
     result = run_plan(plan, run, dry_run=dry_run)
     report = CriteoConversionReport(
         **asdict(result.report),
-        days=work.estimated_days,
+        days=conversion.estimated_days,
         ids=settings.ids,
         dense=settings.dense,
         table_sizes=settings.table_sizes,

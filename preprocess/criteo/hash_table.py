@@ -8,16 +8,16 @@ from dprep.formats.criteo.rows import Hashes
 
 ABSENT = 0xFFFFFFFF
 BYTES_PER_HASH = 36
-"""Two slots, the hash, its count, and what numbering it takes at the end."""
+"""Two slots, the hash, its count, and the arrays that turn its number into an id."""
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIBONACCI_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
 Slots = npt.NDArray[np.uint64]
 
 
 class HashTable:
-    """Open addressing. A slot is 0, or a hash above its number plus 1."""
+    """Open addressing. An empty slot is 0, and a used one is `hash << 32 | (number + 1)`."""
 
     def __init__(self, capacity: int) -> None:
         self._hashes = np.empty(capacity, np.uint32)
@@ -33,9 +33,9 @@ class HashTable:
         """The number of each, or ABSENT for a new one that found no room."""
         capacity = len(self._hashes)
         if len(self._slots) < 2 * min(capacity, self._size + len(hashes)):
-            del self._slots  # the two need not fit in memory together
+            del self._slots  # free the old slots before allocating the new
             self._slots = np.zeros(2 * min(capacity, 3 * (self._size + len(hashes))), np.uint64)
-            _restore(self._slots, self.hashes)
+            _rehash(self._slots, self.hashes)
         return self._look_up(hashes, capacity)
 
     def find(self, hashes: Hashes) -> Hashes:
@@ -75,7 +75,7 @@ def _look_up(
 
 
 @kernel
-def _restore(slots: Slots, hashes: Hashes) -> None:
+def _rehash(slots: Slots, hashes: Hashes) -> None:
     for number in range(len(hashes)):
         key = np.uint64(hashes[number])
         slots[_place(slots, key)] = key << _HALF | np.uint64(number + 1)
@@ -85,7 +85,7 @@ def _restore(slots: Slots, hashes: Hashes) -> None:
 def _place(slots: Slots, key: np.uint64) -> np.uint64:
     """The slot that holds `key`, or the empty one where it belongs."""
     count = np.uint64(len(slots))
-    place = (key * _GOLDEN >> _HALF) * count >> _HALF
+    place = (key * _FIBONACCI_MULTIPLIER >> _HALF) * count >> _HALF
     while slots[place] and slots[place] >> _HALF != key:
         place += np.uint64(1)
         if place == count:

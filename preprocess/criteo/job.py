@@ -1,88 +1,90 @@
 """A conversion's stages. Which tasks there are depends only on the inputs and the settings."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
+from dprep.formats.corpus.source import CorpusFile
 from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles, vocabulary_file
 from dprep.formats.criteo.columns import FIRST_ID, SPARSE
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.criteo import multi_hot, shuffle, vocabulary, write
-from dprep.preprocess.criteo.budget import working_memory
-from dprep.preprocess.criteo.parse import Parsed, ParseTask
-from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts, shuffled_days
+from dprep.preprocess.criteo.parse import ParseCounts, ParseTask
+from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts
 from dprep.preprocess.criteo.scratch import ids_file
-from dprep.preprocess.criteo.settings import Settings
+from dprep.preprocess.criteo.settings import CriteoSettings
 from dprep.preprocess.criteo.summary import SummaryTask
 from dprep.preprocess.criteo.tally import TALLY, TallyTask
 from dprep.preprocess.runner import rejects
-from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.job import PROCESS_BYTES, Job, RunOptions, Stage
+from dprep.preprocess.runner.local import share_cores
 from dprep.preprocess.runner.task import Task
 
 ALGORITHM = 2
 """Raise it with any change that alters the output or the scratch files of the same job."""
 
 NUMBER_BYTES, HASH_BYTES = 4 * FIRST_ID, 4 * SPARSE
-"""Of one row."""
+"""The size of one row's label and integers, and of its 32-bit ids."""
+
+MIN_ROWS_FOR_PROCESSES = 1_000_000
+"""With fewer rows than this, starting another process takes longer than it saves."""
+
+STREAMING_MEMORY, VOCABULARY_MEMORY, SHUFFLE_MEMORY = 400_000_000, 1_000_000_000, 2_000_000_000
+"""The least memory for which another process is started. Multi-hot tasks need the shuffle's.
+
+Stages that spill lose more from a small share of memory than they gain from another core.
+"""
 
 # A task's files are written by one thread at a time, so it can use about this many.
 _THREADS_PER_TASK = 4
-# With fewer rows than this, starting another process takes longer than it saves.
-_ROWS_FOR_PROCESSES = 1_000_000
-_STREAMING_MEMORY = 400_000_000
-# Stages that spill lose more from a small share of memory than they gain from another core.
-_VOCABULARY_MEMORY = 1_000_000_000
-_SHUFFLE_MEMORY = _EXPAND_MEMORY = 2_000_000_000
 
 
 @dataclass(frozen=True)
 class CriteoConversion:
     days: list[InputDay]
-    settings: Settings
+    settings: CriteoSettings
     policy: rejects.RejectPolicy
     run: RunOptions
 
     @cached_property
     def parts(self) -> list[DayPart]:
-        return plan_parts(self.days, whole=self.direct)
+        return plan_parts(self.days, whole=self.direct_days)
 
     @cached_property
-    def shuffled(self) -> list[int]:
-        return [] if self.settings.seed is None else shuffled_days(self.days)
+    def sources(self) -> list[CorpusFile]:
+        return [table.source for day in self.days for table in day.tables]
 
     @cached_property
-    def direct(self) -> list[int]:
-        """The days whose ids are final as they are parsed, and so skip the scratch files."""
-        days = range(0 if self.contiguous else len(self.days))
-        return [day for day in days if day not in self.shuffled]
+    def shuffled_days(self) -> list[int]:
+        """Every labelled day but the last, which is held out unless it is the only one."""
+        labelled = [number for number, day in enumerate(self.days) if day.labelled]
+        return [] if self.settings.seed is None else labelled[:-1] or labelled
 
-    @property
-    def contiguous(self) -> bool:
-        return self.settings.ids == "contiguous"
+    @cached_property
+    def direct_days(self) -> list[int]:
+        """The days whose ids are final once parsed, and so go straight to the output."""
+        days = range(0 if self.settings.contiguous else len(self.days))
+        return [day for day in days if day not in self.shuffled_days]
 
     @property
     def id_bytes(self) -> int:
-        """Of one row of the output."""
-        return HASH_BYTES if self.contiguous else 2 * HASH_BYTES
+        """The size of one row's ids in the output."""
+        return HASH_BYTES if self.settings.contiguous else 2 * HASH_BYTES
 
     @property
     def estimated_rows(self) -> int:
         return sum(day.estimated_rows for day in self.days)
 
     @property
-    def estimated_shuffled_rows(self) -> int:
-        return sum(self.days[day].estimated_rows for day in self.shuffled)
-
-    @property
     def estimated_days(self) -> list[Day]:
         return [
-            Day(day.name, day.estimated_rows, day.labelled, number in self.shuffled)
+            Day(day.name, day.estimated_rows, day.labelled, number in self.shuffled_days)
             for number, day in enumerate(self.days)
         ]
 
     def job(self, output: Output) -> Job[CriteoCatalog]:
-        inputs = [table.source.file for day in self.days for table in day.tables]
+        inputs = [source.file for source in self.sources]
         options = self.settings.as_flags()
         recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=inputs)
         summary = SummaryTask(name="summary", outputs=(), settings=self.settings)
@@ -91,52 +93,49 @@ class CriteoConversion:
     def _stages(self) -> Iterator[Stage[Any]]:
         yield self._parse_stage()
         yield Stage("tally", [self._tally_task()])
-        if self.contiguous:
-            yield self._stage("vocabulary", self._vocabulary_tasks, 1, _VOCABULARY_MEMORY)
-        if self.shuffled:
-            yield Stage("permute", [self._permute_task()])
-            yield self._stage("scatter", self._scatter_tasks, _THREADS_PER_TASK, _SHUFFLE_MEMORY)
-        memory = _SHUFFLE_MEMORY if self.shuffled else _STREAMING_MEMORY
+        if self.settings.contiguous:
+            yield self._stage("vocabulary", self._vocabulary_tasks, 1, VOCABULARY_MEMORY)
+        if self.settings.seed is not None and self.shuffled_days:
+            yield Stage("permute", [self._permute_task(self.settings.seed)])
+            yield self._stage("scatter", self._scatter_tasks, _THREADS_PER_TASK, SHUFFLE_MEMORY)
+        memory = SHUFFLE_MEMORY if self.shuffled_days else STREAMING_MEMORY
         yield self._stage("write", self._write_tasks, _THREADS_PER_TASK, memory)
-        if self.settings.multi_hot:
-            yield Stage("draw", [self._draw_task()])
-            yield self._stage("multi-hot", self._expand_tasks, 1, _EXPAND_MEMORY)
+        yield from self._multi_hot_stages()
 
     def _stage(
         self, name: str, tasks: Callable[[int], Sequence[Task[Any]]], threads: int, memory: int
     ) -> Stage[Any]:
-        """`tasks` is told how much each may hold."""
-        shape = Stage(name, tasks(0), self._threads(threads), memory)
-        return Stage(name, tasks(working_memory(shape, self.run)), shape.threads_per_task, memory)
+        """`tasks` is given each task's share of `--memory`, which depends on how many there are."""
+        draft = Stage(name, tasks(0), self._threads(threads), memory)
+        return replace(draft, tasks=tasks(self._task_memory(draft)))
+
+    def _task_memory(self, stage: Stage[Any]) -> int:
+        """At least a quarter of `--memory` is shared out, even if the processes need it all."""
+        memory, workers = self.run.memory_allowed(), 1
+        if self.run.engine != "ray":  # under Ray, `--memory` is each task's
+            workers = len(share_cores(stage, len(stage.tasks), self.run))
+        processes = workers + (workers > 1)
+        return max(memory - processes * PROCESS_BYTES, memory // 4) // workers
 
     def _threads(self, usable: int) -> int:
-        if self.estimated_rows < _ROWS_FOR_PROCESSES:
-            return self.run.cores()
-        return usable
+        return self.run.cores() if self.estimated_rows < MIN_ROWS_FOR_PROCESSES else usable
 
-    def _parse_stage(self) -> Stage[Parsed]:
+    def _parse_stage(self) -> Stage[ParseCounts]:
         # Decompressing a file or decoding Parquet takes one thread, and most of the time.
-        sources = [table.source for day in self.days for table in day.tables]
-        plain = all(source.format == "text" and not source.compression for source in sources)
+        plain = all(source.format == "text" and not source.compression for source in self.sources)
         threads = self._threads(_THREADS_PER_TASK if plain else 1)
-        sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct}
+        sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct_days}
         tasks = [ParseTask.of(part, self.policy, sparse.get(part.day)) for part in self.parts]
-        return Stage(
-            "parse",
-            tasks,
-            threads,
-            _STREAMING_MEMORY,
-            self.policy.watch(lambda parsed: parsed.rejected),
-        )
+        watch: Callable[[ParseCounts], None] = self.policy.watch(lambda parsed: parsed.rejected)
+        return Stage("parse", tasks, threads, STREAMING_MEMORY, watch)
 
     def _tally_task(self) -> TallyTask:
-        sources = [table.source for day in self.days for table in day.tables]
         return TallyTask(
             name=TALLY,
             outputs=(rejects.FILE_NAME,),
             days=self.estimated_days,
             parts={part.name: part.day for part in self.parts},
-            inputs=[(source.file.path, source.numbering) for source in sources],
+            inputs=[(source.file.path, source.numbering) for source in self.sources],
         )
 
     def _vocabulary_tasks(self, memory: int) -> list[vocabulary.VocabularyTask]:
@@ -153,14 +152,9 @@ class CriteoConversion:
             for column in range(SPARSE)
         ]
 
-    def _permute_task(self) -> shuffle.PermuteTask:
-        assert self.settings.seed is not None
-        return shuffle.PermuteTask(
-            name="permute",
-            outputs=(shuffle.DESTINATIONS,),
-            size=4 * self.estimated_shuffled_rows,
-            seed=self.settings.seed,
-        )
+    def _permute_task(self, seed: int) -> shuffle.PermuteTask:
+        size = 4 * sum(self.days[day].estimated_rows for day in self.shuffled_days)
+        return shuffle.PermuteTask(seed, name="permute", outputs=(shuffle.DESTINATIONS,), size=size)
 
     def _scatter_tasks(self, memory: int) -> list[shuffle.ScatterTask]:
         return [
@@ -169,17 +163,17 @@ class CriteoConversion:
                 outputs=(),
                 size=shuffle.RECORD_BYTES * part.estimated_rows,
                 part=number,
-                contiguous=self.contiguous,
+                contiguous=self.settings.contiguous,
                 memory=memory,
             )
             for number, part in enumerate(self.parts)
-            if part.day in self.shuffled
+            if part.day in self.shuffled_days
         ]
 
     def _write_tasks(self, memory: int) -> list[write.WriteTask]:
         tasks = []
         for number, day in enumerate(self.days):
-            files, with_ids = DayFiles(day.name), number not in self.direct
+            files, with_ids = DayFiles(day.name), number not in self.direct_days
             tasks.append(
                 write.WriteTask(
                     name=write.task_name(number),
@@ -192,21 +186,22 @@ class CriteoConversion:
             )
         return tasks
 
-    def _draw_task(self) -> multi_hot.DrawTask:
+    def _multi_hot_stages(self) -> Iterator[Stage[Any]]:
         sizes, wanted = self.settings.table_sizes, self.settings.multi_hot
-        assert sizes
-        assert wanted
-        return multi_hot.DrawTask(
+        if not (sizes and wanted):
+            return
+        draw = multi_hot.DrawTask(
             name=multi_hot.DRAW,
             outputs=tuple(map(multi_hot.table_file, range(SPARSE))),
             size=4 * sum(size * width for size, width in zip(sizes, wanted.sizes, strict=True)),
             table_sizes=sizes,
             multi_hot=wanted,
-            contiguous=self.contiguous,
+            contiguous=self.settings.contiguous,
         )
+        yield Stage("draw", [draw])
+        yield self._stage("multi-hot", partial(self._expand_tasks, draw), 1, SHUFFLE_MEMORY)
 
-    def _expand_tasks(self, memory: int) -> list[multi_hot.ExpandTask]:
-        draw = self._draw_task()
+    def _expand_tasks(self, draw: multi_hot.DrawTask, memory: int) -> list[multi_hot.ExpandTask]:
         return [
             multi_hot.ExpandTask(
                 name=f"multi-hot-{number}",

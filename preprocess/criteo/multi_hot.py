@@ -1,28 +1,30 @@
 """dlrm's synthetic multi-hot ids: each id is followed by its row of a table of random draws."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from dprep.formats import storage
 from dprep.formats.criteo.catalog import DayFiles, MultiHot
 from dprep.formats.criteo.choices import Distribution
 from dprep.formats.criteo.columns import SPARSE
-from dprep.formats.criteo.folder import Array, StoredDay
+from dprep.formats.criteo.folder import StoredDay
 from dprep.formats.criteo.multi_hot import write_members
 from dprep.formats.criteo.rows import INT32, Hashes, Int32s
+from dprep.formats.storage.npy import Array, NpyLayout
 from dprep.preprocess.criteo import vocabulary
-from dprep.preprocess.criteo.scratch import SCRATCH, Clip, Tape, spans
+from dprep.preprocess.criteo.scratch import SCRATCH, spans
+from dprep.preprocess.criteo.spill import ArraySpill, SpilledArray
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import Task, TaskContext
 
 DRAW = "draw"
 
-_BLOCK_VALUES = 1 << 20
-_BLOCK_ROWS = 1 << 16
+BLOCK_VALUES, BLOCK_ROWS = 1 << 20, 1 << 16
+"""How many multi-hot ids are made at a time, and how many rows of a day are read."""
+
 _PARETO_SHAPE = 0.25
-_LEAST_SLAB_ROWS = 16
+_MIN_SLICE_ROWS = 16
 
 
 def table_file(feature: int) -> str:
@@ -38,11 +40,11 @@ class DrawTask(Task[list[int]], frozen=True):
 
     def run(self, context: TaskContext) -> list[int]:
         state = np.random.RandomState(0)  # one stream serves all the features, as in dlrm
-        shapes = list(zip(self.table_sizes, self.multi_hot.sizes, strict=True))
+        shapes = zip(self.table_sizes, self.multi_hot.sizes, strict=True)
         saved = [self._reachable(context, feature) for feature in range(SPARSE)]
         for feature, (size, width) in enumerate(shapes):
             file = context.create(table_file(feature))
-            for rows in spans(range(size), max(1, _BLOCK_VALUES // width)):
+            for rows in spans(range(size), max(1, BLOCK_VALUES // width)):
                 draws = _draw(state, self.multi_hot.distribution, size, (len(rows), width - 1))
                 if kept := range(rows.start, min(rows.stop, saved[feature])):
                     own = np.arange(kept.start, kept.stop, dtype=np.int32)
@@ -53,7 +55,7 @@ class DrawTask(Task[list[int]], frozen=True):
     def _reachable(self, context: TaskContext, feature: int) -> int:
         if not self.contiguous:
             return self.table_sizes[feature]
-        ids = context.result(vocabulary.task_name(feature), vocabulary.Vocabulary)
+        ids = context.result(vocabulary.task_name(feature), vocabulary.VocabularyCounts)
         return min(self.table_sizes[feature], ids.size)
 
 
@@ -67,20 +69,8 @@ def _draw(
     return np.where(draws < INT32.max + 1, draws, INT32.min).astype(np.int32) % np.int32(size)
 
 
-@dataclass(frozen=True)
-class _Table:
-    path: str
-    rows: int
-    width: int
-
-    def read(self, rows: range) -> Int32s:
-        slab = np.empty((len(rows), self.width), np.int32)
-        storage.read_into(self.path, rows.start * self.width * slab.itemsize, slab)
-        return slab
-
-
 class ExpandTask(Task[int], frozen=True):
-    """Writes a day's archive. Its result is the number of rows."""
+    """Writes a day's `.npz`. Its result is the number of rows."""
 
     day: DayFiles
     table_sizes: list[int]
@@ -89,64 +79,64 @@ class ExpandTask(Task[int], frozen=True):
 
     def run(self, context: TaskContext) -> int:
         sparse = StoredDay(context.output.folder, self.day).sparse()
-        columns = self._columns(context, sparse)
+        # The ids are spilled by feature, modulo their tables' sizes, so the day is read only once.
+        spill, sizes = ArraySpill(context.spill()), np.array(self.table_sizes, sparse.layout.dtype)
+        spilled = [
+            spill.finish([np.ascontiguousarray((block % sizes).T, np.uint32)])
+            for block in sparse.blocks(BLOCK_ROWS)
+        ]
         table_rows, share = context.result(DRAW, list[int]), Share(context.advance, self.size)
 
-        def blocks(feature: int) -> Iterator[Int32s]:
-            path = context.output.path(table_file(feature))
-            table = _Table(path, table_rows[feature], self.widths[feature])
-            for block in self._expand(context, table, lambda: columns(feature, table.width)):
+        def blocks(feature: int, width: int) -> Iterator[Int32s]:
+            layout = NpyLayout(np.dtype(np.int32), (table_rows[feature], width), 0)
+            table = Array(context.output.path(table_file(feature)), layout)
+            ids = partial(_feature_ids, spilled, feature, max(1, BLOCK_VALUES // width))
+            for block in self._expand(context, table, ids):
                 share.advance(block.size, sparse.rows * sum(self.widths))
                 yield block
 
-        members = (((sparse.rows, width), blocks(at)) for at, width in enumerate(self.widths))
+        members = (((sparse.rows, k), blocks(feature, k)) for feature, k in enumerate(self.widths))
         write_members(context.create(self.day.multi_hot), members)
         return sparse.rows
 
-    def _columns(
-        self, context: TaskContext, sparse: Array
-    ) -> Callable[[int, int], Iterator[Hashes]]:
-        """Spill the ids by column and folded into their tables, so the day is read only once."""
-        tape, clips = Tape(context.spill()), list[Clip]()
-        sizes = np.array(self.table_sizes, sparse.layout.dtype)
-        for block in sparse.blocks(_BLOCK_ROWS):
-            tape.append(np.ascontiguousarray((block % sizes).T, np.uint32))
-            clips.append(tape.cut())
-
-        def column(feature: int, width: int) -> Iterator[Hashes]:
-            for clip in clips:
-                rows = len(clip) // SPARSE
-                own = range(feature * rows, (feature + 1) * rows)
-                yield from map(clip.read, spans(own, max(1, _BLOCK_VALUES // width)))
-
-        return column
-
     def _expand(
-        self, context: TaskContext, table: _Table, ids: Callable[[], Iterator[Hashes]]
+        self, context: TaskContext, table: Array, ids: Callable[[], Iterator[Hashes]]
     ) -> Iterator[Int32s]:
-        """A table too large to hold is read in slabs. All but the first spill their answers."""
-        slab_rows = max(_LEAST_SLAB_ROWS, self.memory // (4 * table.width))
-        first, *others = spans(range(table.rows), slab_rows)
-        spill = context.spill()
-        tape = Tape(spill)
-        answers = [_look_up(tape, table, rows, ids()) for rows in others]
-        slab = table.read(first)
+        """The table's row for each id.
+
+        A table too large for memory is read in slices. The rows wanted from each later slice are
+        spilled in order, and merged in during the pass over the first.
+        """
+        slice_rows = max(_MIN_SLICE_ROWS, self.memory // (4 * table.width))
+        first, *others = spans(range(table.rows), slice_rows)
+        spill = ArraySpill(file := context.spill())
+        later = [_spill_rows(spill, table, rows, ids()) for rows in others]
+        loaded = table.read(first.start, first.stop)
         for block in ids():
-            expanded = slab.take(block, axis=0, mode="clip")
-            if answers:
-                slabs = block // slab_rows
-                for number in np.unique(slabs[slabs > 0]).tolist():
-                    places = np.flatnonzero(slabs == number)
-                    answer = answers[number - 1].take(len(places) * table.width)
-                    expanded[places] = answer.reshape(-1, table.width)
+            expanded = loaded.take(block, axis=0, mode="clip")
+            if later:
+                slices = block // slice_rows
+                for number in np.unique(slices[slices > 0]).tolist():
+                    places = np.flatnonzero(slices == number)
+                    rows = later[number - 1].take(len(places) * table.width)
+                    expanded[places] = rows.reshape(-1, table.width)
             yield expanded
-        spill.close()
+        file.close()
 
 
-def _look_up(tape: Tape, table: _Table, rows: range, ids: Iterator[Hashes]) -> Clip:
+def _feature_ids(spilled: list[SpilledArray], feature: int, size: int) -> Iterator[Hashes]:
+    """One feature's ids, `size` at a time, from blocks shaped (26, rows)."""
+    for block in spilled:
+        rows = len(block) // SPARSE
+        yield from map(block.read, spans(range(feature * rows, (feature + 1) * rows), size))
+
+
+def _spill_rows(
+    spill: ArraySpill, table: Array, rows: range, ids: Iterator[Hashes]
+) -> SpilledArray:
     """The table's rows for those ids that lie in `rows`, in order."""
-    slab = table.read(rows)
+    loaded = table.read(rows.start, rows.stop)
     for block in ids:
         inside = block[(rows.start <= block) & (block < rows.stop)]
-        tape.append(slab.take(inside - rows.start, axis=0))
-    return tape.cut()
+        spill.append(loaded.take(inside - rows.start, axis=0))
+    return spill.finish()

@@ -25,10 +25,10 @@ class Needs(JobPreview, frozen=True, kw_only=True):
     estimated_rows: int
     output_bytes: int
     permutation_bytes: int
-    """Memory beyond `--memory`, for as long as the permutation is drawn."""
+    """The memory that the permute stage takes on top of `--memory`."""
 
     def shortfalls(self, run: RunOptions) -> Iterator[DprepError]:
-        """Why the job would fail hours from now."""
+        """An error for each reason that the job would fail part-way."""
         cure = "If the estimate is wrong, pass --ignore-space."
         if self.disk_needed > self.disk_free:
             yield StorageError(
@@ -45,7 +45,7 @@ class Needs(JobPreview, frozen=True, kw_only=True):
             )
         # Terabyte is within 3% of the limit, which is closer than an estimate can tell.
         if self.permutation_bytes // 4 > shuffle.MAX_ROWS * 5 // 4:
-            yield shuffle.too_many(self.permutation_bytes // 4)
+            yield shuffle.too_many_rows(self.permutation_bytes // 4)
 
 
 def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> Needs:
@@ -72,11 +72,12 @@ def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> Needs:
 
 
 def _bytes_written(work: CriteoConversion, stage: Stage[Any]) -> int:
-    sizes, wanted = work.settings.table_sizes, work.settings.multi_hot
+    settings = work.settings
+    sizes, wanted = settings.table_sizes, settings.multi_hot
     if stage.name == "parse":
-        direct = sum(work.days[day].estimated_rows for day in work.direct)
+        direct = sum(work.days[day].estimated_rows for day in work.direct_days)
         return (NUMBER_BYTES + HASH_BYTES) * work.estimated_rows + HASH_BYTES * direct
-    if stage.name == "draw" and work.contiguous and not work.settings.saved and sizes and wanted:
+    if stage.name == "draw" and settings.contiguous and not settings.saved and sizes and wanted:
         rows = (min(size, work.estimated_rows) for size in sizes)
         return 4 * sum(count * width for count, width in zip(rows, wanted.sizes, strict=True))
     return sum(task.size for task in stage.tasks)

@@ -1,4 +1,4 @@
-"""The first stage: from text or Parquet to bare integers, with one file for each id column."""
+"""The first stage: from text or Parquet to integers, with a scratch file for each id column."""
 
 import numpy as np
 from msgspec import Struct
@@ -12,36 +12,32 @@ from dprep.formats.criteo.rows import ClickChunk, ClickRows
 from dprep.formats.storage import npy
 from dprep.formats.storage.lines import count_lines
 from dprep.preprocess.criteo.plan import DayPart
-from dprep.preprocess.criteo.scratch import SCRATCH, by_row, hashes_file, numbers_file
+from dprep.preprocess.criteo.scratch import by_row, hashes_file, numbers_file, rejects_file
 from dprep.preprocess.runner.rejects import PendingReject, RejectPolicy, save
 from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.threads import reuse_freed_memory
 
 
-class Parsed(Struct):
+class ParseCounts(Struct):
     rows: int = 0
     minimum: int = -1
     """The lower of -1 and the lowest integer."""
     padded: int = 0
     rejected: int = 0
     lines: dict[int, int] = {}
-    """How many lines were read of each input."""
+    """How many lines were read, by the input's number."""
     cut_short: list[int] = []
 
 
-class _Block(Struct):
+class _ParsedBlock(Struct):
     rows: ClickRows
     arrays: list[storage.Bytes]
     """One for each of the task's files."""
     minimum: int
-    consumed: int
+    input_bytes: int
 
 
-def rejects_file(part: str) -> str:
-    return f"{SCRATCH}/{part}/rejects"
-
-
-class ParseTask(Task[Parsed], frozen=True):
+class ParseTask(Task[ParseCounts], frozen=True):
     part: DayPart
     policy: RejectPolicy
     sparse: str | None
@@ -59,12 +55,12 @@ class ParseTask(Task[Parsed], frozen=True):
             sparse=sparse,
         )
 
-    def run(self, context: TaskContext) -> Parsed:
+    def run(self, context: TaskContext) -> ParseCounts:
         reuse_freed_memory()
         files = [context.create(name) for name in self.outputs[1:]]
         if self.sparse:
             files[-1].draft_start(_sparse_header(0))
-        result = Parsed()
+        result = ParseCounts()
         for table, piece in self.part.pieces:
             self._add_piece(context, table, piece, files, result)
         if self.sparse:
@@ -77,11 +73,11 @@ class ParseTask(Task[Parsed], frozen=True):
         table: Table,
         piece: Piece,
         files: list[storage.StagedFile],
-        result: Parsed,
+        result: ParseCounts,
     ) -> None:
         lines = 0
 
-        def store(block: _Block) -> int:
+        def store(block: _ParsedBlock) -> int:
             nonlocal lines
             for reject in block.rows.rejects:
                 self._reject(context, result, piece, reject._replace(line=lines + reject.line))
@@ -92,21 +88,23 @@ class ParseTask(Task[Parsed], frozen=True):
             context.records_kept += len(block.rows)
             result.padded += block.rows.padded
             result.minimum = min(result.minimum, block.minimum)
-            return block.consumed
+            return block.input_bytes
 
         for consumed in context.threads.relay(self._parse, store, read_piece(table, piece)):
             context.advance(consumed)
         result.lines[piece.input] = result.lines.get(piece.input, 0) + lines
         piece.source.file.require_unchanged()
 
-    def _parse(self, item: tuple[ClickChunk, int]) -> _Block:
+    def _parse(self, item: tuple[ClickChunk, int]) -> _ParsedBlock:
         chunk, consumed = item
         rows = chunk.parse()
         ids = [by_row(rows.ids, np.int64)] if self.sparse else list(rows.ids)
         # No label is below -1, so labels cannot lower the minimum.
-        return _Block(rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed)
+        return _ParsedBlock(rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed)
 
-    def _reject(self, context: TaskContext, result: Parsed, piece: Piece, reject: Reject) -> None:
+    def _reject(
+        self, context: TaskContext, result: ParseCounts, piece: Piece, reject: Reject
+    ) -> None:
         def place() -> str:
             path = piece.source.file.path
             before = piece.rows_before if piece.row_groups else count_lines(path, 0, piece.start)

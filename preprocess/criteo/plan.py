@@ -29,7 +29,7 @@ _NUMBERED_DAY = re.compile(r"day_[0-9]+")
 
 
 class DayPart(Struct, frozen=True):
-    """Pieces of one day's files."""
+    """What one parse task reads: pieces of one day's files."""
 
     name: str
     day: int
@@ -68,7 +68,9 @@ def find_days(
     data = [file for file in found if not file.is_paperwork]
     paths = [file.path for file in data]
     if not paths:
-        raise InputError(f"the only inputs are notes, such as {found[0].path}", "Check the path.")
+        raise InputError(
+            f"there are no click logs, only files like {found[0].path}", "Check the path."
+        )
     warnings += input_warnings(data, [file.path for file in found if file.is_paperwork])
     if paths == sorted(paths) != (natural := sorted(paths, key=natural_key)):
         # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
@@ -83,7 +85,7 @@ def find_days(
             folders += 1
         else:
             days += [_day(_EXTENSIONS.sub("", os.path.basename(p)), [tables[p]]) for p in members]
-    _refuse_clashes(days)
+    _check_day_names(days)
     numbered = [day.name for day in days if _NUMBERED_DAY.fullmatch(day.name)]
     if numbered != sorted(numbered, key=natural_key):
         warnings.append(f"the days are taken in the order given, so {numbered[-1]} is the last")
@@ -91,7 +93,7 @@ def find_days(
 
 
 def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
-    """The days numbered in `whole` are one part each."""
+    """Split each day into parts of about `PART_BYTES`, except the days numbered in `whole`."""
     groups: list[tuple[int, list[tuple[Table, Piece]]]] = []
     number = 0
     for day_number, day in enumerate(days):
@@ -105,12 +107,6 @@ def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
                 room -= piece.size
             number += 1
     return [DayPart(f"part-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
-
-
-def shuffled_days(days: list[InputDay]) -> list[int]:
-    """Every labelled day but the last, which is held out unless it is the only one."""
-    labelled = [number for number, day in enumerate(days) if day.labelled]
-    return labelled[:-1] or labelled
 
 
 def _day_folder(path: str) -> str | None:
@@ -133,7 +129,7 @@ def _day(name: str, sniffed: list[Table]) -> InputDay:
     return InputDay(name, tables)
 
 
-def _refuse_clashes(days: list[InputDay]) -> None:
+def _check_day_names(days: list[InputDay]) -> None:
     named: dict[str, InputDay] = {}
     folders: set[str] = set()
     for day in days:

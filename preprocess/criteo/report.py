@@ -1,4 +1,4 @@
-"""What came of a conversion. The fields are the keys of `--json`."""
+"""A conversion's report. The fields are the keys of `--json`."""
 
 from msgspec.structs import replace
 
@@ -14,11 +14,11 @@ class CriteoConversionReport(JobReport, frozen=True, kw_only=True):
     padded: int = 0
     """Rows that lacked their last fields, which were taken as missing."""
     clamped: int = 0
-    """Integers below a saved m."""
+    """Integers below the minimum that `--vocab-from` gave."""
     unseen: int = 0
     """Values that a saved vocabulary did not hold."""
     days: list[Day]
-    """Estimated, until it is complete."""
+    """Their rows are estimates until the job is complete."""
     ids: Ids
     dense: Dense
     dense_minimum: int | None = None
@@ -30,19 +30,8 @@ class CriteoConversionReport(JobReport, frozen=True, kw_only=True):
 def with_counts(
     report: CriteoConversionReport, catalog: CriteoCatalog, *, preset: bool
 ) -> CriteoConversionReport:
-    same = "padded", "clamped", "unseen", "days", "dense_minimum", "table_sizes"
-    warnings = report.warnings + _warnings(catalog)
-    if preset and report.dense == "log" and catalog.dense_minimum != -1:
-        warnings.append(
-            f"the lowest integer is {catalog.dense_minimum}, so the dense values are not "
-            "MLPerf's ln(x + 3): these are not the Terabyte logs"
-        )
-    counts = {name: getattr(catalog, name) for name in same}
-    return replace(report, **counts, rows=sum(day.rows for day in catalog.days), warnings=warnings)
-
-
-def _warnings(catalog: CriteoCatalog) -> list[str]:
-    warnings = []
+    """Fill in what only a finished job knows."""
+    warnings = list(report.warnings)
     if catalog.padded:
         warnings.append(
             f"{count_of(catalog.padded, 'row')} ended early, as if trailing tabs were stripped: "
@@ -53,4 +42,11 @@ def _warnings(catalog: CriteoCatalog) -> list[str]:
             f"{count_of(catalog.clamped, 'integer')} below the saved minimum "
             f"of {catalog.dense_minimum}: clamped to it"
         )
-    return warnings
+    if preset and report.dense == "log" and catalog.dense_minimum != -1:
+        warnings.append(
+            f"the lowest integer is {catalog.dense_minimum}, so the dense values are not "
+            "MLPerf's ln(x + 3): these are not the Terabyte logs"
+        )
+    copied = "padded", "clamped", "unseen", "days", "dense_minimum", "table_sizes"
+    counts = {name: getattr(catalog, name) for name in copied}
+    return replace(report, **counts, rows=sum(day.rows for day in catalog.days), warnings=warnings)

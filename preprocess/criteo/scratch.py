@@ -1,8 +1,7 @@
-"""What the stages leave for each other: bare arrays, whose lengths are in the receipts."""
+"""The files that stages leave for each other: headerless arrays, with lengths in the receipts."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy.typing as npt
 
 from dprep.formats import storage
 from dprep.formats.base.jit import kernel
-from dprep.formats.criteo.columns import SPARSE
-from dprep.formats.criteo.rows import Hashes
+from dprep.formats.criteo.columns import FIRST_ID, SPARSE
+from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.manifest import Output
 
 SCRATCH = Output("").scratch
@@ -27,17 +26,21 @@ def hashes_file(part: str, column: int) -> str:
     return f"{SCRATCH}/{part}/hashes-{column}"
 
 
+def rejects_file(part: str) -> str:
+    return f"{SCRATCH}/{part}/rejects"
+
+
 def ids_file(column: int) -> str:
     """A column's contiguous ids, for every row of the job."""
     return f"{SCRATCH}/ids-{column}"
 
 
-class Chain:
-    """Files that are read as one array."""
+class JoinedFiles:
+    """Files that are read as one array. `rows` has the number of rows in each."""
 
-    def __init__(self, paths: Sequence[str], rows: Sequence[int]) -> None:
-        self._paths = paths
-        self._starts = [0, *accumulate(rows)]
+    def __init__(self, output: Output, rows: Mapping[str, int]) -> None:
+        self._paths = list(map(output.path, rows))
+        self._starts = [0, *accumulate(rows.values())]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -56,44 +59,36 @@ class Chain:
             yield block
 
 
-class Tape:
-    """Many lists of 32-bit values, one after another in one temporary file."""
+class ParsedRows:
+    """The job's rows in input order, with their final ids and their integers still unscaled."""
 
-    def __init__(self, spill: storage.Spill) -> None:
-        self._spill = spill
-        self._cut = self._end = 0
+    def __init__(self, output: Output, part_rows: Mapping[str, int], *, contiguous: bool) -> None:
+        self._folder = output.folder
+        self._numbers = JoinedFiles(output, {numbers_file(p): n for p, n in part_rows.items()})
+        self._columns = [
+            JoinedFiles(output, {ids_file(column): len(self._numbers)})
+            if contiguous
+            else column_hashes(output, part_rows, column)
+            for column in range(SPARSE)
+        ]
 
-    def append(self, values: npt.NDArray[np.uint32] | npt.NDArray[np.int32]) -> None:
-        self._spill.write(values)
-        self._end += values.size
+    def numbers(self, rows: range) -> Int32s:
+        self._numbers.read_into(rows.start, numbers := np.empty((len(rows), FIRST_ID), np.int32))
+        return numbers
 
-    def cut(self) -> "Clip":
-        """Everything that was appended since the last cut."""
-        start, self._cut = self._cut, self._end
-        return Clip(self._spill, start, self._end - start)
+    def ids(self, rows: range) -> Hashes:
+        """Shaped (26, rows)."""
+        ids = np.empty((SPARSE, len(rows)), np.uint32)
+        storage.each(
+            lambda column: self._columns[column].read_into(rows.start, ids[column]),
+            range(SPARSE),
+            lambda column: self._folder,
+        )
+        return ids
 
 
-@dataclass
-class Clip:
-    spill: storage.Spill
-    start: int
-    count: int
-    taken: int = 0
-
-    def __len__(self) -> int:
-        return self.count
-
-    def read(self, span: range) -> Hashes:
-        self.spill.read_into(4 * (self.start + span.start), values := np.empty(len(span), "u4"))
-        return values
-
-    def take(self, count: int) -> Hashes:
-        """The next values that have not been taken."""
-        self.taken += count
-        return self.read(range(self.taken - count, self.taken))
-
-    def blocks(self, size: int) -> Iterator[Hashes]:
-        return map(self.read, spans(range(self.count), size))
+def column_hashes(output: Output, part_rows: Mapping[str, int], column: int) -> JoinedFiles:
+    return JoinedFiles(output, {hashes_file(part, column): n for part, n in part_rows.items()})
 
 
 def spans(rows: range, size: int) -> Iterator[range]:
@@ -101,7 +96,7 @@ def spans(rows: range, size: int) -> Iterator[range]:
 
 
 def by_row(by_column: Hashes, dtype: npt.DTypeLike) -> npt.NDArray[Any]:
-    """Ids as the output holds them."""
+    """Transpose ids to the output's shape, (rows, 26)."""
     _transpose(by_column, rows := np.empty(by_column.shape[::-1], dtype))
     return rows
 

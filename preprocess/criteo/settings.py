@@ -1,10 +1,8 @@
-"""What a conversion is asked for, once the preset, a saved vocabulary and defaults have spoken."""
+"""A conversion's settings: its flags, then the preset, a saved vocabulary and the defaults."""
 
 import operator
-import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -16,7 +14,7 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.folder import open_folder
 from dprep.formats.errors import InputError, UsageError
 from dprep.formats.manifest import OutputFile
-from dprep.preprocess.runner.choices import CriteoPreset
+from dprep.preprocess.runner.choices import CriteoPreset, PathLike
 
 Sizes = str | Sequence[int]
 
@@ -25,8 +23,8 @@ _MAX_MULTI_HOT_SIZE = 10_000
 _MAX_UINT32 = (1 << 32) - 1
 
 
-class Saved(Struct, frozen=True):
-    """An earlier conversion, whose ids and dense scale new files take."""
+class EarlierOutput(Struct, frozen=True):
+    """The output that `--vocab-from` names. New files get its ids and dense scale."""
 
     folder: str
     ids: Ids
@@ -39,15 +37,19 @@ class Saved(Struct, frozen=True):
         return storage.checksum_of(" ".join(parts).encode())
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class CriteoSettings(Struct, frozen=True, kw_only=True):
     ids: Ids
     min_count: int
-    saved: Saved | None
+    saved: EarlierOutput | None
     dense: Dense
     seed: int | None
     """None leaves the rows in order."""
     table_sizes: list[int] | None
     multi_hot: MultiHot | None
+
+    @property
+    def contiguous(self) -> bool:
+        return self.ids == "contiguous"
 
     def as_flags(self) -> dict[str, Any]:
         return {
@@ -63,9 +65,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The flags as they were given. None is a flag that was left out."""
+class CriteoFlags(NamedTuple):
+    """None stands for a flag that was left out."""
 
     ids: Ids | None = None
     min_count: int | None = None
@@ -76,13 +77,9 @@ class Request:
     multi_hot_sizes: Sizes | None = None
     multi_hot_distribution: Distribution | None = None
 
-    def over(self, defaults: "Request") -> "Request":
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(defaults, **{name: v for name, v in given.items() if v is not None})
 
-
-PRESETS: dict[CriteoPreset, Request] = {
-    "mlperf": Request(
+PRESETS: dict[CriteoPreset, CriteoFlags] = {
+    "mlperf": CriteoFlags(
         ids="contiguous",
         dense="log",
         shuffle=True,
@@ -94,47 +91,49 @@ PRESETS: dict[CriteoPreset, Request] = {
 
 
 def resolve(
-    request: Request, preset: CriteoPreset | None, vocab_from: str | os.PathLike[str] | None
-) -> Settings:
-    request = request.over(PRESETS[preset]) if preset else request
-    _refuse_idle_flags(request, vocab_from is not None)
-    table_sizes = _sizes(request.table_sizes, "--table-sizes", MAX_TABLE_SIZE)
-    sizes = _sizes(request.multi_hot_sizes, "--multi-hot-sizes", _MAX_MULTI_HOT_SIZE)
-    for flag, value in (("--seed", request.seed), ("--min-count", request.min_count)):
+    flags: CriteoFlags, preset: CriteoPreset | None, vocab_from: PathLike | None
+) -> CriteoSettings:
+    if preset:
+        given = {name: value for name, value in flags._asdict().items() if value is not None}
+        flags = PRESETS[preset]._replace(**given)
+    _refuse_unused_flags(flags, vocab_from is not None)
+    table_sizes = _parse_sizes(flags.table_sizes, "--table-sizes", MAX_TABLE_SIZE)
+    sizes = _parse_sizes(flags.multi_hot_sizes, "--multi-hot-sizes", _MAX_MULTI_HOT_SIZE)
+    for flag, value in (("--seed", flags.seed), ("--min-count", flags.min_count)):
         if value is not None and not 0 <= value <= _MAX_UINT32:
             raise UsageError(f"{flag} {value}: expected 0 to {_MAX_UINT32}")
-    saved = None if vocab_from is None else _saved(vocab_from, request)
-    return Settings(
-        ids=saved.ids if saved else request.ids or "contiguous",
-        min_count=max(1, request.min_count or 1),
+    saved = None if vocab_from is None else _open_saved(vocab_from, flags)
+    return CriteoSettings(
+        ids=saved.ids if saved else flags.ids or "contiguous",
+        min_count=max(1, flags.min_count or 1),
         saved=saved,
-        dense=saved.dense if saved else request.dense or "log",
-        seed=(request.seed or 0) if request.shuffle else None,
+        dense=saved.dense if saved else flags.dense or "log",
+        seed=(flags.seed or 0) if flags.shuffle else None,
         table_sizes=table_sizes,
-        multi_hot=MultiHot(sizes, request.multi_hot_distribution or "uniform") if sizes else None,
+        multi_hot=MultiHot(sizes, flags.multi_hot_distribution or "uniform") if sizes else None,
     )
 
 
-def _refuse_idle_flags(request: Request, has_vocabulary: bool) -> None:
-    """A flag that would have no effect is more likely a mistake than a wish."""
-    if (request.min_count or 0) > 1 and (request.ids == "raw" or has_vocabulary):
+def _refuse_unused_flags(flags: CriteoFlags, has_vocabulary: bool) -> None:
+    """A flag that would have no effect is probably a mistake."""
+    if (flags.min_count or 0) > 1 and (flags.ids == "raw" or has_vocabulary):
         other = "--vocab-from" if has_vocabulary else "--ids raw"
-        raise UsageError(f"--min-count shapes a new vocabulary, and {other} builds none")
-    if request.seed and not request.shuffle:
+        raise UsageError(f"--min-count applies to a new vocabulary, and {other} builds none")
+    if flags.seed and not flags.shuffle:
         raise UsageError("--seed needs --shuffle")
-    if request.multi_hot_sizes is None and request.multi_hot_distribution:
+    if flags.multi_hot_sizes is None and flags.multi_hot_distribution:
         raise UsageError("--multi-hot-distribution needs --multi-hot-sizes")
-    if request.multi_hot_sizes is not None and request.table_sizes is None:
+    if flags.multi_hot_sizes is not None and flags.table_sizes is None:
         raise UsageError(
             "--multi-hot-sizes needs --table-sizes, since its ids are drawn from each table",
             "Pass the sizes that the trainer gets as --num_embeddings_per_feature.",
         )
 
 
-def _sizes(given: Sizes | None, flag: str, highest: int) -> list[int] | None:
+def _parse_sizes(given: Sizes | None, flag: str, highest: int) -> list[int] | None:
     if given is None:
         return None
-    expected = f"{flag}: expected {SPARSE} numbers from 1 to {highest}, between commas"
+    expected = f"{flag}: expected {SPARSE} comma-separated numbers from 1 to {highest}"
     try:
         numbers: Iterable[Any] = (
             map(parse_count, given.split(",")) if isinstance(given, str) else given
@@ -149,7 +148,7 @@ def _sizes(given: Sizes | None, flag: str, highest: int) -> list[int] | None:
     return sizes
 
 
-def _saved(path: str | os.PathLike[str], request: Request) -> Saved:
+def _open_saved(path: PathLike, flags: CriteoFlags) -> EarlierOutput:
     folder = open_folder(path)
     if not (catalog := folder.catalog):
         raise InputError(
@@ -157,8 +156,8 @@ def _saved(path: str | os.PathLike[str], request: Request) -> Saved:
             "Convert the earlier days with dprep.",
         )
     for flag, asked, used in (
-        ("--ids", request.ids, catalog.ids),
-        ("--dense", request.dense, catalog.dense),
+        ("--ids", flags.ids, catalog.ids),
+        ("--dense", flags.dense, catalog.dense),
     ):
         if asked not in (None, used):
             raise UsageError(
@@ -167,4 +166,4 @@ def _saved(path: str | os.PathLike[str], request: Request) -> Saved:
             )
     names = {vocabulary_file(column) for column in range(SPARSE)}
     vocabulary = [file for file in folder.files if file.name in names]
-    return Saved(folder.path, catalog.ids, catalog.dense, catalog.dense_minimum, vocabulary)
+    return EarlierOutput(folder.path, catalog.ids, catalog.dense, catalog.dense_minimum, vocabulary)

@@ -19,8 +19,9 @@ from dprep.formats.base.units import KIB
 from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
-from dprep.preprocess.criteo.scratch import SCRATCH, Tape, spans
-from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
+from dprep.preprocess.criteo.scratch import SCRATCH, ParsedRows, spans
+from dprep.preprocess.criteo.spill import ArraySpill
+from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.indexing.shuffle import shuffle
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import Task, TaskContext
@@ -31,17 +32,17 @@ RECORD_BYTES = 4 * (SLOTS + 1)
 """A row's values, then its destination."""
 
 _BLOCK = 1 << 20
-_LEAST_BUCKET_BITS, _BUCKET_COUNT_BITS = 9, 16
-_GOOD_READ = 128 * KIB
-# A row under way is held as it was read, and again as it will be written.
-_BYTES_PER_ROW_UNDER_WAY = 3 * RECORD_BYTES
+_MIN_BUCKET_BITS, _BUCKET_COUNT_BITS = 9, 16
+_EFFICIENT_READ = 128 * KIB
+# A row in flight is held both as it was read and as it will be written.
+_BYTES_PER_ROW_IN_FLIGHT = 3 * RECORD_BYTES
 
 
 def runs_file(part: str, run_rows: int) -> str:
-    """Run after run: where each bucket starts and the last one ends, then the records.
+    """For each run: the offsets of its buckets, then its records.
 
-    The size of a run follows the machine, so it is in the name: a task that runs twice must
-    never put other bytes under the same one.
+    The size of a run depends on the machine, so it is in the name: a task that runs twice must
+    never write different bytes under the same name.
     """
     return f"{SCRATCH}/{part}/runs-{run_rows}"
 
@@ -50,7 +51,7 @@ def scatter_name(part: str) -> str:
     return f"scatter-{part}"
 
 
-def too_many(rows: int) -> InputError:
+def too_many_rows(rows: int) -> InputError:
     return InputError(
         f"--shuffle takes up to {MAX_ROWS:,} rows, and these days hold about {rows:,}",
         "Convert fewer days at once.",
@@ -63,7 +64,7 @@ class Buckets:
 
     @property
     def bits(self) -> int:
-        return max(_LEAST_BUCKET_BITS, self.rows.bit_length() - _BUCKET_COUNT_BITS)
+        return max(_MIN_BUCKET_BITS, self.rows.bit_length() - _BUCKET_COUNT_BITS)
 
     @property
     def count(self) -> int:
@@ -71,12 +72,14 @@ class Buckets:
 
     def rows_at_once(self, memory: int, threads: int) -> int:
         """The size of a run or a window. Larger ones make longer reads, and miss the cache."""
-        fitting = memory // ((2 * threads + 2) * _BYTES_PER_ROW_UNDER_WAY)
-        enough = math.isqrt(self.rows * _GOOD_READ // RECORD_BYTES)
+        fitting = memory // ((2 * threads + 2) * _BYTES_PER_ROW_IN_FLIGHT)
+        enough = math.isqrt(self.rows * _EFFICIENT_READ // RECORD_BYTES)
         return max(1, min(fitting, enough) >> self.bits) << self.bits
 
 
 class PermuteTask(Task[int], frozen=True):
+    """Saves each row's destination. Its result is the number of rows."""
+
     seed: int
 
     @property
@@ -86,13 +89,11 @@ class PermuteTask(Task[int], frozen=True):
     def run(self, context: TaskContext) -> int:
         rows = context.result(TALLY, Tally).shuffled_rows
         if rows > MAX_ROWS:
-            raise too_many(rows)
+            raise too_many_rows(rows)
         order = np.arange(rows, dtype=np.uint32)
         shuffle(order, np.random.RandomState(self.seed))
-        # Inverted by way of the disk, so that one array is enough.
-        tape = Tape(context.spill())
-        tape.append(order)
-        sources, file = tape.cut(), context.create(DESTINATIONS)
+        # Inverted through a temporary file, so that one array in memory is enough.
+        sources, file = ArraySpill(context.spill()).finish([order]), context.create(DESTINATIONS)
         for span in spans(range(rows), _BLOCK):
             order[sources.read(span)] = np.arange(span.start, span.stop, dtype=np.uint32)
         for span in spans(range(rows), _BLOCK):
@@ -102,7 +103,7 @@ class PermuteTask(Task[int], frozen=True):
 
 
 class ScatterTask(Task[int], frozen=True):
-    """Its result is the size of its runs."""
+    """Sorts one part's rows into runs. Its result is the number of rows in a run."""
 
     part: int
     contiguous: bool
@@ -110,7 +111,7 @@ class ScatterTask(Task[int], frozen=True):
 
     def run(self, context: TaskContext) -> int:
         tally = context.result(TALLY, Tally)
-        parsed = ParsedRows(context.output, tally, contiguous=self.contiguous)
+        parsed = ParsedRows(context.output, tally.part_rows, contiguous=self.contiguous)
         buckets, part = Buckets(tally.shuffled_rows), tally.parts[self.part]
         first = sum(earlier.rows for earlier in tally.parts[: self.part])
         not_shuffled = tally.first_row(part.day) - tally.first_row(part.day, among_shuffled=True)
@@ -136,10 +137,10 @@ class ScatterTask(Task[int], frozen=True):
         return run_rows
 
 
-class _Run(NamedTuple):
+class _SortedRun(NamedTuple):
     path: str
     offset: int
-    """Of its records."""
+    """The byte at which its records start."""
     starts: Hashes
     """The record at which each window starts, and the last one ends."""
 
@@ -175,7 +176,7 @@ class ShuffledDay:
         return numbers, ids
 
 
-def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterator[_Run]:
+def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterator[_SortedRun]:
     starts = np.empty(Buckets(tally.shuffled_rows).count + 1, np.uint32)
     for part in tally.parts:
         if tally.days[part.day].shuffled:
@@ -183,7 +184,7 @@ def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterat
             path, offset = context.output.path(runs_file(part.name, run_rows)), 0
             for rows in spans(range(part.rows), run_rows):
                 storage.read_into(path, offset, starts)
-                yield _Run(path, offset + starts.nbytes, starts[edges])
+                yield _SortedRun(path, offset + starts.nbytes, starts[edges])
                 offset += starts.nbytes + len(rows) * RECORD_BYTES
 
 
@@ -211,7 +212,7 @@ def _sort_by_bucket(
 def _place(records: Hashes, first: int, numbers: Int32s, ids: npt.NDArray[Any]) -> None:
     for record in range(len(records)):
         row = records[record, SLOTS] - first
-        if 0 <= row < len(numbers):  # a bucket may reach into the next day or the last
+        if 0 <= row < len(numbers):  # a bucket may reach into the day before or after
             for slot in range(FIRST_ID):
                 numbers[row, slot] = records[record, slot]
             for column in range(SPARSE):

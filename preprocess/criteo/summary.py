@@ -3,20 +3,20 @@
 from dprep.formats.criteo.catalog import CriteoCatalog
 from dprep.formats.criteo.columns import SPARSE
 from dprep.preprocess.criteo import vocabulary, write
-from dprep.preprocess.criteo.settings import Settings
+from dprep.preprocess.criteo.settings import CriteoSettings
 from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.task import Task, TaskContext
 
 
 class SummaryTask(Task[CriteoCatalog], frozen=True):
-    settings: Settings
+    settings: CriteoSettings
 
     def run(self, context: TaskContext) -> CriteoCatalog:
         settings, tally = self.settings, context.result(TALLY, Tally)
         vocabularies = [
-            context.result(vocabulary.task_name(column), vocabulary.Vocabulary)
-            for column in range(SPARSE if settings.ids == "contiguous" else 0)
+            context.result(vocabulary.task_name(column), vocabulary.VocabularyCounts)
+            for column in range(SPARSE if settings.contiguous else 0)
         ]
         sizes = [each.size for each in vocabularies] or None
         return CriteoCatalog(

@@ -2,18 +2,13 @@
 
 from collections import Counter
 
-import msgspec
-import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from dprep.formats import storage
 from dprep.formats.criteo.catalog import Day
-from dprep.formats.criteo.columns import FIRST_ID, SPARSE
-from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
-from dprep.formats.manifest import Output
-from dprep.preprocess.criteo.parse import Parsed, rejects_file
-from dprep.preprocess.criteo.scratch import Chain, hashes_file, ids_file, numbers_file
+from dprep.preprocess.criteo.parse import ParseCounts
+from dprep.preprocess.criteo.scratch import rejects_file
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.task import Task, TaskContext
 
@@ -37,8 +32,8 @@ class Tally(Struct, frozen=True, kw_only=True):
     cut_short: list[str]
 
     @property
-    def rows(self) -> int:
-        return sum(day.rows for day in self.days)
+    def part_rows(self) -> dict[str, int]:
+        return {part.name: part.rows for part in self.parts}
 
     @property
     def shuffled_rows(self) -> int:
@@ -47,53 +42,20 @@ class Tally(Struct, frozen=True, kw_only=True):
     def first_row(self, day: int, *, among_shuffled: bool = False) -> int:
         return sum(each.rows for each in self.days[:day] if each.shuffled or not among_shuffled)
 
-    def hashes(self, output: Output, column: int) -> Chain:
-        paths = [output.path(hashes_file(part.name, column)) for part in self.parts]
-        return Chain(paths, [part.rows for part in self.parts])
-
-
-class ParsedRows:
-    """The job's rows in input order, with their final ids and their integers as they were."""
-
-    def __init__(self, output: Output, tally: Tally, *, contiguous: bool) -> None:
-        paths = [output.path(numbers_file(part.name)) for part in tally.parts]
-        self._folder = output.folder
-        self._numbers = Chain(paths, [part.rows for part in tally.parts])
-        self._columns = [
-            Chain([output.path(ids_file(column))], [tally.rows])
-            if contiguous
-            else tally.hashes(output, column)
-            for column in range(SPARSE)
-        ]
-
-    def numbers(self, rows: range) -> Int32s:
-        self._numbers.read_into(rows.start, numbers := np.empty((len(rows), FIRST_ID), np.int32))
-        return numbers
-
-    def ids(self, rows: range) -> Hashes:
-        """By column."""
-        ids = np.empty((SPARSE, len(rows)), np.uint32)
-        storage.each(
-            lambda column: self._columns[column].read_into(rows.start, ids[column]),
-            range(SPARSE),
-            lambda column: self._folder,
-        )
-        return ids
-
 
 class TallyTask(Task[Tally], frozen=True):
     days: list[Day]
-    """With their rows yet to be counted."""
+    """Their `rows` are estimates, which this task replaces with counts."""
     parts: dict[str, int]
-    """The day of each."""
+    """The number of each part's day, by the part's name."""
     inputs: list[tuple[str, str]]
-    """Each file's path, and whether it has lines or rows."""
+    """Each file's path, and the word for its records: "line" or "row"."""
 
     def run(self, context: TaskContext) -> Tally:
-        results = {name: context.result(name, Parsed) for name in self.parts}
+        results = {name: context.result(name, ParseCounts) for name in self.parts}
         parts = [PartRows(name, day, results[name].rows) for name, day in self.parts.items()]
         days = [
-            msgspec.structs.replace(day, rows=sum(p.rows for p in parts if p.day == number))
+            replace(day, rows=sum(p.rows for p in parts if p.day == number))
             for number, day in enumerate(self.days)
         ]
         self._save_rejects(context, results, days)
@@ -109,7 +71,7 @@ class TallyTask(Task[Tally], frozen=True):
         )
 
     def _save_rejects(
-        self, context: TaskContext, results: dict[str, Parsed], days: list[Day]
+        self, context: TaskContext, results: dict[str, ParseCounts], days: list[Day]
     ) -> None:
         paths, lines_before = [path for path, _ in self.inputs], Counter[int]()
         for name, result in results.items():

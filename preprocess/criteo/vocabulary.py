@@ -1,8 +1,8 @@
 """Contiguous ids for one column, in bounded memory.
 
-A table takes hashes until it is full, so it holds exactly those that appear first. The values
-that it had no room for are spilled in order, and are the input of the next round. Each round's
-ids follow the last one's. Then the rounds are merged, from the last back to the first.
+A hash table takes hashes until it is full, so it holds exactly those that appear first. The values
+that did not fit are spilled in order, and are the input of the next round. Each round's ids
+continue from the previous round's. Then the rounds are merged, from the last back to the first.
 """
 
 import os
@@ -20,17 +20,18 @@ from dprep.formats.criteo.rows import Hashes
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.storage import npy
 from dprep.preprocess.criteo.hash_table import ABSENT, BYTES_PER_HASH, HashTable, count_into
-from dprep.preprocess.criteo.scratch import Chain, Clip, Tape, ids_file, spans
-from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, Saved
+from dprep.preprocess.criteo.scratch import JoinedFiles, column_hashes, ids_file
+from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, EarlierOutput
+from dprep.preprocess.criteo.spill import ArraySpill, SpilledArray
 from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import Task, TaskContext
 
 _BLOCK = 1 << 17
-_CAPACITIES = range(256, 1 << 30)
+_MIN_CAPACITY, _MAX_CAPACITY = 256, (1 << 30) - 1
 
 
-class Vocabulary(Struct, frozen=True):
+class VocabularyCounts(Struct, frozen=True):
     size: int
     """One more than the highest id."""
     unseen: int
@@ -38,11 +39,11 @@ class Vocabulary(Struct, frozen=True):
 
 
 class _Round(NamedTuple):
-    numbers: Clip
+    numbers: SpilledArray
     """The table's number for each value, or ABSENT."""
-    ids: Clip
+    ids: SpilledArray
     """The id for each number."""
-    kept: Clip
+    kept: SpilledArray
     """The hashes that have an id of their own."""
 
 
@@ -50,111 +51,105 @@ def task_name(column: int) -> str:
     return f"vocabulary-{column}"
 
 
-class VocabularyTask(Task[Vocabulary], frozen=True):
+class VocabularyTask(Task[VocabularyCounts], frozen=True):
     column: int
     min_count: int
-    saved: Saved | None
+    saved: EarlierOutput | None
     memory: int
 
-    def run(self, context: TaskContext) -> Vocabulary:
-        hashes = context.result(TALLY, Tally).hashes(context.output, self.column)
-        numbering = _Numbering(context, self.min_count, hashes)
-        capacity = int(np.clip(self.memory // BYTES_PER_HASH, _CAPACITIES[0], _CAPACITIES[-1]))
+    def run(self, context: TaskContext) -> VocabularyCounts:
+        hashes = column_hashes(context.output, context.result(TALLY, Tally).part_rows, self.column)
+        assigner = _IdAssigner(context, self.min_count, hashes)
+        capacity = min(max(self.memory // BYTES_PER_HASH, _MIN_CAPACITY), _MAX_CAPACITY)
         if self.saved:
-            for known in self._saved_hashes(self.saved, capacity):
-                numbering.look_up(known)
+            for known in self._saved_hashes(self.saved).blocks(capacity):
+                assigner.number_known(known)
         else:
-            while numbering.pending:
-                numbering.admit(min(capacity, len(numbering.pending)))
-        if numbering.next_id > MAX_TABLE_SIZE:
+            while assigner.pending:
+                assigner.number_new(min(capacity, len(assigner.pending)))
+        if assigner.next_id > MAX_TABLE_SIZE:
             raise InputError(
                 f"column C{self.column + 1} has more values than int32 ids can number",
                 "Pass --min-count, or --ids raw.",
             )
         vocabulary = context.create(vocabulary_file(self.column))
-        vocabulary.write(npy.header(np.uint32, (numbering.next_id - FIRST_KEPT_ID,)))
-        for each in numbering.rounds:
-            for block in each.kept.blocks(_BLOCK):
+        vocabulary.write(npy.header(np.uint32, (assigner.next_id - FIRST_KEPT_ID,)))
+        for round_ in assigner.rounds:
+            for block in round_.kept.blocks(_BLOCK):
                 vocabulary.write(block)
         ids, share = context.create(ids_file(self.column)), Share(context.advance, self.size)
-        for block in numbering.ids():
+        for block in assigner.ids():
             ids.write(block)
             share.advance(len(block), len(hashes))
-        return Vocabulary(numbering.next_id, unseen=len(numbering.pending))
+        return VocabularyCounts(assigner.next_id, unseen=len(assigner.pending))
 
-    def _saved_hashes(self, saved: Saved, capacity: int) -> Iterator[Hashes]:
+    def _saved_hashes(self, saved: EarlierOutput) -> npy.Array:
         path = os.path.join(saved.folder, vocabulary_file(self.column))
         layout = npy.read_layout(path)
         if storage.checksum_file(path) != saved.vocabulary[self.column].xxh3_128:
-            raise DamagedError(
-                f"{path} does not have the checksum that its manifest gives",
-                "Delete it, and run the command that wrote it again.",
-            )
-        for span in spans(range(layout.shape[0]), capacity):
-            known = np.empty(len(span), np.uint32)
-            storage.read_into(path, layout.offset + span.start * known.itemsize, known)
-            yield known
+            problem = f"{path} does not have the checksum that its manifest gives"
+            raise DamagedError(problem, npy.REWRITE_CURE)
+        return npy.Array(path, layout)
 
 
-class _Numbering:
-    def __init__(self, context: TaskContext, min_count: int, hashes: Chain) -> None:
-        self.pending: Chain | Clip = hashes
-        """The values that no round has resolved."""
+class _IdAssigner:
+    def __init__(self, context: TaskContext, min_count: int, hashes: JoinedFiles) -> None:
+        self.pending: JoinedFiles | SpilledArray = hashes
+        """The values that have no id yet."""
         self.rounds: list[_Round] = []
         self.next_id = FIRST_KEPT_ID
         self._min_count = min_count
-        self._tape, self._overflow = Tape(context.spill()), Tape(context.spill())
+        self._spill, self._overflow = ArraySpill(context.spill()), ArraySpill(context.spill())
 
-    def admit(self, capacity: int) -> None:
-        """A round that takes new hashes."""
+    def number_new(self, capacity: int) -> None:
+        """A round that gives ids to the first `capacity` distinct hashes that are pending."""
         table = HashTable(capacity)
-        numbers = self._sift(table.add)
+        numbers = self._look_up_pending(table.add)
         counts = np.full(len(table.hashes), self._min_count == 1, np.uint32)
         if self._min_count > 1:
             for block in numbers.blocks(_BLOCK):
                 count_into(counts, block, self._min_count)
-        self._close_round(numbers, table.hashes, counts >= self._min_count)
+        self._end_round(numbers, table.hashes, counts >= self._min_count)
 
-    def look_up(self, known: Hashes) -> None:
-        """A round that takes only these, the next of a saved vocabulary."""
+    def number_known(self, known: Hashes) -> None:
+        """A round that gives ids only to `known`, the next block of a saved vocabulary."""
         table = HashTable(len(known))
         table.add(known)
-        self._close_round(self._sift(table.find), known, np.ones(len(known), np.bool_))
+        self._end_round(self._look_up_pending(table.find), known, np.ones(len(known), np.bool_))
 
     def ids(self) -> Iterator[Hashes]:
         """The id of every value. Those that are still pending are rare."""
-        later: Clip | None = None
-        for each in reversed(self.rounds[1:]):
-            for block in _merge(each, later):
-                self._tape.append(block)
-            later = self._tape.cut()
+        later: SpilledArray | None = None
+        for round_ in reversed(self.rounds[1:]):
+            later = self._spill.finish(_merge(round_, later))
         if self.rounds:
             return _merge(self.rounds[0], later)
         return (np.full_like(block, RARE_ID) for block in self.pending.blocks(_BLOCK))
 
-    def _sift(self, number: Callable[[Hashes], Hashes]) -> Clip:
+    def _look_up_pending(self, number: Callable[[Hashes], Hashes]) -> SpilledArray:
+        """Spill each pending value's number. The ABSENT ones stay pending."""
         for hashes in self.pending.blocks(_BLOCK):
-            self._tape.append(numbers := number(hashes))
+            self._spill.append(numbers := number(hashes))
             if numbers.max() == ABSENT:
                 self._overflow.append(hashes[numbers == ABSENT])
-        self.pending = self._overflow.cut()
-        return self._tape.cut()
+        self.pending = self._overflow.finish()
+        return self._spill.finish()
 
-    def _close_round(self, numbers: Clip, hashes: Hashes, kept: npt.NDArray[np.bool_]) -> None:
+    def _end_round(
+        self, numbers: SpilledArray, hashes: Hashes, kept: npt.NDArray[np.bool_]
+    ) -> None:
         ids = np.cumsum(kept, dtype=np.uint32)
         ids += self.next_id - 1
         ids[~kept] = RARE_ID
-        self._tape.append(ids)
-        id_of_number = self._tape.cut()
-        self._tape.append(hashes[kept])
-        self.rounds.append(_Round(numbers, id_of_number, self._tape.cut()))
+        finish = self._spill.finish
+        self.rounds.append(_Round(numbers, finish([ids]), finish([hashes[kept]])))
         self.next_id += len(self.rounds[-1].kept)
 
 
-def _merge(each: _Round, later: Clip | None) -> Iterator[Hashes]:
+def _merge(round_: _Round, later: SpilledArray | None) -> Iterator[Hashes]:
     """A round's ids, with its gaps filled in order from the rounds after it."""
-    id_of_number = each.ids.read(range(len(each.ids)))
-    for block in each.numbers.blocks(_BLOCK):
+    id_of_number = round_.ids.read(range(len(round_.ids)))
+    for block in round_.numbers.blocks(_BLOCK):
         if gaps := _translate(block, id_of_number):
             block[block == ABSENT] = RARE_ID if later is None else later.take(gaps)
         yield block

@@ -11,24 +11,25 @@ from dprep.formats.criteo.catalog import DayFiles
 from dprep.formats.criteo.columns import DENSE, LABEL, SPARSE
 from dprep.formats.storage import npy
 from dprep.preprocess.criteo.dense import scale
-from dprep.preprocess.criteo.scratch import by_row, spans
-from dprep.preprocess.criteo.settings import Settings
+from dprep.preprocess.criteo.scratch import ParsedRows, by_row, spans
+from dprep.preprocess.criteo.settings import CriteoSettings
 from dprep.preprocess.criteo.shuffle import ShuffledDay
-from dprep.preprocess.criteo.tally import TALLY, ParsedRows, Tally
+from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import Task, TaskContext
 
 _BLOCK_ROWS = 16_000
 
-Block = Callable[[], Sequence[npt.NDArray[Any]]]
-"""Reads some rows' numbers, and their ids unless parsing has written those."""
+Arrays = Sequence[npt.NDArray[Any]]
+BlockReader = Callable[[], Arrays]
+"""Reads a block's labels and integers, then its ids unless the parse stage wrote those."""
 
 
 def task_name(day: int) -> str:
     return f"write-{day}"
 
 
-def dense_minimum(settings: Settings, tally: Tally) -> int:
+def dense_minimum(settings: CriteoSettings, tally: Tally) -> int:
     return settings.saved.dense_minimum if settings.saved else tally.minimum
 
 
@@ -36,51 +37,45 @@ class WriteTask(Task[int], frozen=True):
     """Its result is how many values were clamped."""
 
     day: int
-    settings: Settings
+    settings: CriteoSettings
     memory: int
 
     def run(self, context: TaskContext) -> int:
         tally = context.result(TALLY, Tally)
         day, minimum = tally.days[self.day], dense_minimum(self.settings, tally)
-        id_type = np.int32 if self.settings.ids == "contiguous" else np.int64
-        names = DayFiles(day.name)
-        kinds = {
-            names.dense: (np.float32, DENSE),
-            names.labels: (np.int32, 1),
-            names.sparse: (id_type, SPARSE),
-        }
-        files = [context.create(name) for name in self.outputs]
-        for name, file in zip(self.outputs, files, strict=True):
-            dtype, width = kinds[name]
+        id_type = np.int32 if self.settings.contiguous else np.int64
+        files = [context.create(name) for name in self.outputs]  # dense, labels and perhaps sparse
+        layouts = (np.float32, DENSE), (np.int32, 1), (id_type, SPARSE)
+        for file, (dtype, width) in zip(files, layouts, strict=False):
             file.write(npy.header(dtype, (day.rows, width)))
 
-        def finish(block: Block) -> tuple[Sequence[npt.NDArray[Any]], int]:
-            numbers, *ids = block()
+        def convert(read: BlockReader) -> tuple[Arrays, int]:
+            numbers, *ids = read()
             dense, clamped = scale(numbers, self.settings.dense, minimum)
             return (dense, numbers[:, LABEL].copy(), *ids), clamped
 
-        def store(finished: tuple[Sequence[npt.NDArray[Any]], int]) -> tuple[int, int]:
-            arrays, clamped = finished
+        def store(converted: tuple[Arrays, int]) -> tuple[int, int]:
+            arrays, clamped = converted
             for file, array in zip(files, arrays, strict=True):
                 file.write(array)
             return len(arrays[0]), clamped
 
         total, share = 0, Share(context.advance, self.size)
-        blocks = self._blocks(context, tally, id_type)
-        for rows, clamped in context.threads.relay(finish, store, blocks):
+        readers = self._readers(context, tally, id_type)
+        for rows, clamped in context.threads.relay(convert, store, readers):
             total += clamped
             share.advance(rows, day.rows)
         return total
 
-    def _blocks(self, context: TaskContext, tally: Tally, id_type: npt.DTypeLike) -> list[Block]:
+    def _readers(self, context: TaskContext, tally: Tally, id_type: type) -> list[BlockReader]:
         day = tally.days[self.day]
         if day.shuffled:
             shuffled = ShuffledDay(context, tally, self.day, self.memory)
             return [partial(shuffled.read, window, id_type) for window in shuffled.windows]
-        parsed = ParsedRows(context.output, tally, contiguous=self.settings.ids == "contiguous")
+        parsed = ParsedRows(context.output, tally.part_rows, contiguous=self.settings.contiguous)
         with_ids = DayFiles(day.name).sparse in self.outputs
 
-        def read(rows: range) -> Sequence[npt.NDArray[Any]]:
+        def read(rows: range) -> Arrays:
             ids = [by_row(parsed.ids(rows), id_type)] if with_ids else []
             return parsed.numbers(rows), *ids
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from dprep.formats.errors import DprepError
-from dprep.loaders.criteo import CriteoBatches, dlrm, get_dataloader, tensors
+from dprep.loaders.criteo import CriteoBatches, get_dataloader, tensors
 from dprep.preprocess import convert_criteo
 from tests.criteo_support import (
     MULTI_HOT_SIZES,
@@ -99,7 +99,9 @@ def test_get_dataloader_gives_each_rank_torchrecs_batches(
     )
     for rank in range(world_size):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(dlrm, "_rank_and_world_size", lambda rank=rank: (rank, world_size))
+            patch.setattr(torch.distributed, "is_initialized", lambda: True)
+            patch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+            patch.setattr(torch.distributed, "get_world_size", lambda: world_size)
             ours = get_dataloader(args, "gloo", stage.upper())
         theirs = their_batches(
             folders / ids,

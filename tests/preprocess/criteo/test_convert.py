@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError, UsageError
 from dprep.preprocess import convert_criteo, inspect
 from dprep.preprocess.criteo import dense, multi_hot, plan
@@ -86,16 +87,16 @@ def test_the_shuffle_is_torchrecs(days, contiguous, tmp_path, memory, seed):
 
 
 def test_the_tiny_cap_does_spill(days, tmp_path, monkeypatch):
-    sizes, slabs, look_up = [], [], multi_hot._look_up
+    sizes, reads, read_into = [], [], storage.read_into
     monkeypatch.setattr(
         "dprep.preprocess.criteo.vocabulary.HashTable", lambda n: sizes.append(n) or HashTable(n)
     )
-    monkeypatch.setattr(multi_hot, "_look_up", lambda *a: slabs.append(a) or look_up(*a))
+    monkeypatch.setattr(storage, "read_into", lambda *a: reads.append(a[:2]) or read_into(*a))
     multi = {"table_sizes": TABLE_SIZES, "multi_hot_sizes": MULTI_HOT_SIZES}
     convert_criteo(days, tmp_path, shuffle=True, memory=TINY, **multi)
     run_rows = json.loads((tmp_path / ".dprep/receipts/scatter-part-00000.json").read_text())
     assert len(sizes) > 3 * 26
-    assert slabs
+    assert any(start for path, start in reads if "/scratch/table-" in path)
     assert run_rows["result"] < COUNTS[0] // 2
 
 
@@ -243,8 +244,8 @@ def whole_tables(distribution):
 @MEMORIES
 @pytest.mark.parametrize(("distribution", "ids"), [("uniform", "contiguous"), ("pareto", "raw")])
 def test_multi_hot_ids_are_dlrms(days, tmp_path, monkeypatch, memory, distribution, ids):
-    monkeypatch.setattr(multi_hot, "_BLOCK_VALUES", 1000)
-    monkeypatch.setattr(multi_hot, "_BLOCK_ROWS", 700)
+    monkeypatch.setattr(multi_hot, "BLOCK_VALUES", 1000)
+    monkeypatch.setattr(multi_hot, "BLOCK_ROWS", 700)
     convert_criteo(
         days[2:],
         tmp_path,

@@ -78,10 +78,10 @@ def test_every_stage_resumes_under_another_cap_to_the_same_bytes(days, finished,
 def test_worker_processes_and_small_parts_give_the_same_bytes(
     days, finished, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(job, "_ROWS_FOR_PROCESSES", 0)
+    monkeypatch.setattr(job, "MIN_ROWS_FOR_PROCESSES", 0)
     monkeypatch.setattr(plan, "PART_BYTES", 100_000)
     options = {"workers": 5, "memory": "4GB", **EVERYTHING}
-    monkeypatch.setattr(job, "_VOCABULARY_MEMORY", 2_000_000_000)
+    monkeypatch.setattr(job, "VOCABULARY_MEMORY", 2_000_000_000)
     stages = convert_criteo(days, tmp_path, dry_run=True, **options).plan.stages
     assert [stage.processes for stage in stages] == [2, 1, 2, 1, 2, 2, 1, 2]
     convert_criteo(days, tmp_path, **options)
@@ -195,7 +195,7 @@ def test_a_permutation_past_the_limits_is_refused(
 def test_only_a_large_permutation_is_announced(days, tmp_path, monkeypatch, dprep):
     command = "criteo", "convert", *days, "--shuffle", "--ids", "raw", "-o"
     assert "permutation" not in dprep(*command, tmp_path / "small").err
-    monkeypatch.setattr(convert, "_MEMORY_WORTH_A_NOTE", 7000)
+    monkeypatch.setattr(convert, "LARGE_PERMUTATION_BYTES", 7000)
     assert "the permutation will take about 7.2 kB" in dprep(*command, tmp_path / "large").err
 
 
