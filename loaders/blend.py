@@ -98,7 +98,7 @@ class BlendDataset(Dataset[Item]):
             windows, numbers, _, _ = batch = index.read_with_masks(samples)
         windows, streams = windows[rows], np.array(numbers[rows], np.int64)
         tokens, labels = windows[..., :-1].astype(np.int64), windows[..., 1:].astype(np.int64)
-        ones, steps = _starting_point(tokens.shape)
+        ones, steps = _default_mask_and_positions(tokens.shape)
         loss_mask, positions = ones.copy(), steps.copy()
         arrays: dict[str, Array] = {
             "tokens": tokens,
@@ -116,10 +116,10 @@ class BlendDataset(Dataset[Item]):
             if self.eod_mask_loss:
                 loss_mask[ends] = 0
             if not index.packed:
-                self._restart_after(ends, arrays)
+                self._reset_after_eod(ends, arrays)
         if batch and index.packed:
             positions[:] = batch.positions[rows, :-1]
-            arrays["cu_seqlens"] = _boundaries(batch.positions[:, :-1], index.most_documents)[rows]
+            arrays["cu_seqlens"] = _cu_seqlens(batch.positions[:, :-1], index.most_documents)[rows]
             if self.create_attention_mask:
                 arrays["attention_mask"] |= (
                     steps[..., None, None, :] < (steps - positions)[..., None, :, None]
@@ -129,7 +129,7 @@ class BlendDataset(Dataset[Item]):
             tokens[tokens == self.pad_id] = labels[labels == self.pad_id] = 0
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def _restart_after(self, ends: Array, arrays: dict[str, Array]) -> None:
+    def _reset_after_eod(self, ends: Array, arrays: dict[str, Array]) -> None:
         if self.reset_position_ids or self.reset_attention_mask:
             steps, starts = np.arange(ends.shape[-1]), np.zeros(ends.shape, np.int64)
             np.maximum.accumulate(ends[..., :-1] * steps[1:], axis=-1, out=starts[..., 1:])
@@ -178,7 +178,7 @@ class BlendDataset(Dataset[Item]):
         return found
 
 
-def _boundaries(positions: Array, most_documents: int) -> Array:
+def _cu_seqlens(positions: Array, most_documents: int) -> Array:
     """Where each document starts, and the padding. The rest is S, so that all rows are as long."""
     boundaries = np.full((len(positions), most_documents + 2), positions.shape[1], np.int32)
     rows, starts = np.nonzero(positions == 0)
@@ -187,7 +187,7 @@ def _boundaries(positions: Array, most_documents: int) -> Array:
 
 
 @lru_cache(maxsize=8)
-def _starting_point(shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _default_mask_and_positions(shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The loss mask and the positions, before any option changes them."""
     return np.ones(shape, np.float32), np.tile(
         np.arange(shape[-1], dtype=np.int64), (*shape[:-1], 1)

@@ -11,11 +11,11 @@ with extra_needed("lightning"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.blend import BlendDataset, Item
-from dprep.loaders.resuming import CountsBatches, SharedOut
+from dprep.loaders.resuming import ResumableDataModule, SharedOut
 from dprep.loaders.sampler import RankSampler
 
 
-class BlendDataModule(CountsBatches, LightningDataModule):
+class BlendDataModule(ResumableDataModule, LightningDataModule):
     """One epoch is the whole blend. `dataset_options` go to `BlendDataset`."""
 
     def __init__(
@@ -39,7 +39,7 @@ class BlendDataModule(CountsBatches, LightningDataModule):
         }
 
     def train_dataloader(self) -> DataLoader[Item]:
-        self._round_sizes.add(self.micro_batch_size * self._place()[1])
+        self._round_sizes.add(self.micro_batch_size * self._rank_and_size()[1])
         return self._loader(self.train_data, SharedOut(self._rest_of_training, self._epoch_length))
 
     def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
@@ -58,18 +58,18 @@ class BlendDataModule(CountsBatches, LightningDataModule):
             "used_up": not len(self._sampler(self.train_data, self.consumed_samples)),
         }
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self.consumed_samples = self._epoch = self._batches_in_epoch = 0
         self._round_sizes.clear()
 
     def _count_batch(self) -> None:
-        self.consumed_samples += self.micro_batch_size * self._place()[1]
+        self.consumed_samples += self.micro_batch_size * self._rank_and_size()[1]
         self._batches_in_epoch += 1
         self._epoch = self.trainer.current_epoch
 
     def _resume(self, state_dict: dict[str, Any]) -> None:
         if state_dict["key"] != self.train_data.key:
-            self._require_same_past(state_dict["key"], state_dict["consumed_samples"])
+            self._check_continues(state_dict["key"], state_dict["consumed_samples"])
             epochs = state_dict["epoch"] + 2
             if state_dict.get("used_up") and self.trainer and self.trainer.max_epochs == epochs - 1:
                 raise UsageError(
@@ -81,7 +81,7 @@ class BlendDataModule(CountsBatches, LightningDataModule):
         self._round_sizes = set(state_dict["round_sizes"])
         self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
 
-    def _require_same_past(self, key: str, consumed: int) -> None:
+    def _check_continues(self, key: str, consumed: int) -> None:
         if (shared := self.train_data.index.catalog.samples_shared_with(key)) is None:
             raise UsageError(
                 f"the checkpoint was trained on blend {key}, "
@@ -96,7 +96,7 @@ class BlendDataModule(CountsBatches, LightningDataModule):
             )
 
     def _sampler(self, data: BlendDataset, consumed: int = 0) -> RankSampler:
-        return RankSampler(len(data), self.micro_batch_size, *self._place(), consumed)
+        return RankSampler(len(data), self.micro_batch_size, *self._rank_and_size(), consumed)
 
     def _position(self) -> tuple[int, int]:
         """The samples consumed, and the batches that Lightning counts in the present epoch."""

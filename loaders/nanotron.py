@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from dprep.formats.errors import UsageError, extra_needed
 from dprep.loaders.blend import BlendDataset
-from dprep.loaders.sampler import check_place
+from dprep.loaders.sampler import check_sampler
 
 with extra_needed("torch"):
     import torch
@@ -48,7 +48,7 @@ def build_nanoset_dataloader(
     use_doc_masking: bool | None = None,
 ) -> DataLoader[Arrays]:
     """nanotron's function of this name. `use_doc_masking` follows `use_position_ids` if unset."""
-    _check(dataset, sequence_length)
+    _check_dataset(dataset, sequence_length)
     stage, data_group = parallel_context.pp_pg.rank(), parallel_context.dp_pg
     collator = _Collator(
         input_pp_rank,
@@ -69,7 +69,7 @@ def build_nanoset_dataloader(
     reads = stage in (input_pp_rank, output_pp_rank)
     by_document = use_position_ids if use_doc_masking is None else use_doc_masking
     return _CountingLoader(
-        Windows(dataset, sampler.first, reads=reads, by_document=by_document),
+        _NanotronDataset(dataset, sampler.first, reads=reads, by_document=by_document),
         batch_sampler=sampler,
         collate_fn=collator,
         num_workers=dataloader_num_workers if reads else 0,
@@ -78,7 +78,7 @@ def build_nanoset_dataloader(
     )
 
 
-class Windows(Dataset[Arrays]):
+class _NanotronDataset(Dataset[Arrays]):
     """Samples of `sequence_length + 1` tokens, or as many empty ones on a middle pipeline rank."""
 
     def __init__(
@@ -128,14 +128,14 @@ class _StridedBatches:
     def __init__(
         self, total: int, size: int, rank: int, ranks: int, consumed: int, drop_last: bool
     ) -> None:
-        check_place(total, size, rank, ranks, consumed)
-        if again := consumed % ranks:
+        check_sampler(total, size, rank, ranks, consumed)
+        if repeated := consumed % ranks:
             warnings.warn(
                 f"consumed_train_samples is not a multiple of the {ranks} data-parallel ranks, "
-                f"so the last {again} come again, as in nanotron",
+                f"so the last {repeated} come again, as in nanotron",
                 stacklevel=3,
             )
-        self.first, self.round = consumed - again, size * ranks
+        self.first, self.round = consumed - repeated, size * ranks
         left = total - self.first
         self._end = self.first + (
             left // self.round * self.round if drop_last else -(-left // ranks) * ranks
@@ -147,14 +147,14 @@ class _StridedBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         for start in range(self.first, self._end, self.round):
-            places = range(start + self._rank, min(start + self.round, self._end), self._ranks)
-            yield [place % self._total for place in places]
+            samples = range(start + self._rank, min(start + self.round, self._end), self._ranks)
+            yield [sample % self._total for sample in samples]
 
 
 class _CountingLoader(DataLoader[Arrays]):
     """Counts a batch as it is handed over: workers read well ahead of that."""
 
-    dataset: Windows
+    dataset: _NanotronDataset
     batch_sampler: _StridedBatches
     collate_fn: "_Collator"
 
@@ -180,8 +180,8 @@ class _Collator:
     pointer: type
 
     def __call__(self, rows: Any) -> dict[str, Any]:
-        beside = "position_ids" if self.with_positions else "input_mask"
-        batch = {key: self.pointer(self.input_rank) for key in ("input_ids", beside)}
+        second_input = "position_ids" if self.with_positions else "input_mask"
+        batch = {key: self.pointer(self.input_rank) for key in ("input_ids", second_input)}
         batch |= {key: self.pointer(self.output_rank) for key in ("label_ids", "label_mask")}
         if self.stage not in (self.input_rank, self.output_rank):
             return batch
@@ -210,7 +210,7 @@ class _Collator:
         return {"label_ids": ids, "label_mask": mask}
 
 
-def _check(dataset: BlendDataset, sequence_length: int) -> None:
+def _check_dataset(dataset: BlendDataset, sequence_length: int) -> None:
     if sequence_length != (built := dataset.index.catalog.sequence_length):
         raise UsageError(
             f"sequence_length is {sequence_length}, but {dataset.path} was built for {built}",

@@ -12,7 +12,7 @@ Index = TypeVar("Index")
 
 
 class SharedOut(DistributedSampler[Index]):
-    """Its base class tells Lightning that the data is already shared out among the ranks.
+    """Its base class tells Lightning that the data is already sharded among the ranks.
 
     `length` must count what lies behind a checkpoint too, since Lightning carries on counting.
     """
@@ -30,8 +30,8 @@ class SharedOut(DistributedSampler[Index]):
         return self._length()
 
 
-class CountsBatches:
-    """For a data module that counts what the model has been given, and resumes from that."""
+class ResumableDataModule:
+    """A mixin that counts what the model has been given, and resumes from that."""
 
     trainer: Any
     _counted_for: object = None
@@ -39,7 +39,7 @@ class CountsBatches:
     def setup(self, stage: str | None = None) -> None:
         # Another trainer starts afresh, unless its checkpoint, which is loaded next, says not to.
         if stage == "fit" and self._counted_for not in (None, self.trainer):
-            self._start_afresh()
+            self._reset()
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         # Counted here, where a batch reaches the model: workers read well ahead of that.
@@ -52,12 +52,12 @@ class CountsBatches:
         if not self.trainer or self.trainer.state.fn in (None, "fit"):
             self._resume(state_dict)
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         """The data-parallel rank and size: under model parallelism, not the global ones."""
         given = (self.trainer and self.trainer.distributed_sampler_kwargs) or {}
         return given.get("rank", 0), given.get("num_replicas", 1)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         raise NotImplementedError
 
     def _count_batch(self) -> None:

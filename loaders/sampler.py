@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dprep.formats.errors import UsageError
 
 
-def check_place(total: int, micro_batch_size: int, rank: int, ranks: int, consumed: int) -> None:
+def check_sampler(total: int, micro_batch_size: int, rank: int, ranks: int, consumed: int) -> None:
     if micro_batch_size < 1:
         raise UsageError(f"micro_batch_size is {micro_batch_size}: expected 1 or more")
     if not 0 <= rank < ranks:
@@ -15,7 +15,7 @@ def check_place(total: int, micro_batch_size: int, rank: int, ranks: int, consum
 
 
 class RankSampler:
-    """Contiguous micro-batches, dealt to the ranks in turn, less an incomplete last round.
+    """Contiguous micro-batches, taken by the ranks in turn. An incomplete last round is dropped.
 
     The ranks together always take the next samples in order. So one integer, the samples
     consumed by all ranks, resumes a run at any world size.
@@ -29,7 +29,7 @@ class RankSampler:
         world_size: int = 1,
         consumed_samples: int = 0,
     ) -> None:
-        check_place(total_samples, micro_batch_size, rank, world_size, consumed_samples)
+        check_sampler(total_samples, micro_batch_size, rank, world_size, consumed_samples)
         self.total_samples = total_samples
         self.micro_batch_size = micro_batch_size
         self.rank = rank

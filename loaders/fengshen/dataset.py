@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 Row = dict[str, torch.Tensor]
 
 
-class _Tensor(NamedTuple):
+class _TensorSource(NamedTuple):
     store: TokenStore
     is_mask: bool
 
@@ -47,18 +47,18 @@ class MMapIndexDataset(Dataset[Row]):
         for warning in nested_warnings(map(storage.absolute, paths)):
             warnings.warn(warning, stacklevel=2)
         self._shards = [_open_shard(prefix, names, finder) for prefix in prefixes]
-        self._firsts = [0, *accumulate(s[names[0]].store.documents for s in self._shards)]
+        self._first_rows = [0, *accumulate(s[names[0]].store.documents for s in self._shards)]
         self._files = RandomAccess()
         self._lookups: dict[tuple[int, str], Lookup] = {}
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._first_rows[-1]
 
     def __getitem__(self, idx: int) -> Row:
         if not -len(self) <= (number := operator.index(idx)) < len(self):
             raise IndexError(f"row {number} is outside 0 to {len(self) - 1}")
-        shard = bisect_right(self._firsts, number := number % len(self)) - 1
-        row = number - self._firsts[shard]
+        shard = bisect_right(self._first_rows, number := number % len(self)) - 1
+        row = number - self._first_rows[shard]
         return {name: self._read(shard, name, row) for name in self._shards[shard]}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,15 +81,15 @@ class MMapIndexDataset(Dataset[Row]):
         return torch.from_numpy(values.astype(np.int64))
 
 
-def _open_shard(prefix: str, names: list[str], finder: ShardFinder) -> dict[str, _Tensor]:
+def _open_shard(prefix: str, names: list[str], finder: ShardFinder) -> dict[str, _TensorSource]:
     main, present = finder.open(prefix), finder.tensors(prefix)
     tensors = {}
     for name in names:
         if name in present:
             store = main if present[name] == prefix else FengshenStore(present[name])
-            tensors[name] = _Tensor(store, is_mask=False)
+            tensors[name] = _TensorSource(store, is_mask=False)
         elif name == MASK and main.has_mask:
-            tensors[name] = _Tensor(main, is_mask=True)
+            tensors[name] = _TensorSource(main, is_mask=True)
         else:
             raise InputError(
                 f"{prefix} has no tensor {name!r}, only {list_choices(name, present)}",

@@ -16,7 +16,7 @@ with extra_needed("fengshen"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.fengshen.dataset import MMapIndexDataset, Row
-from dprep.loaders.resuming import CountsBatches, SharedOut
+from dprep.loaders.resuming import ResumableDataModule, SharedOut
 
 _DEFAULTS: dict[str, Any] = {
     "num_workers": 8,
@@ -30,7 +30,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class MMapDataModule(CountsBatches, LightningDataModule):
+class MMapDataModule(ResumableDataModule, LightningDataModule):
     """Only training is shuffled, and a checkpoint resumes it. A split may be left out."""
 
     @staticmethod
@@ -68,14 +68,14 @@ class MMapDataModule(CountsBatches, LightningDataModule):
         return [] if data is None else self._loader(data, "test_batchsize")
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"seed": self._seed, "epoch": self._epoch, "consumed": self._consumed}
-        return place | {"rows": self._rows}
+        position = {"seed": self._seed, "epoch": self._epoch, "consumed": self._consumed}
+        return position | {"rows": self._rows}
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._epoch = self._consumed = 0
 
     def _count_batch(self) -> None:
-        self._advance(self._setting("train_batchsize") * self._place()[1])
+        self._advance(self._setting("train_batchsize") * self._rank_and_size()[1])
 
     def _resume(self, state_dict: dict[str, Any]) -> None:
         if state_dict["consumed"] and state_dict["rows"] != self._rows:
@@ -107,19 +107,19 @@ class MMapDataModule(CountsBatches, LightningDataModule):
             self._epoch, self._consumed = self._epoch + 1, 0
 
     def _epoch_length(self) -> int:
-        return -(-self._rows // self._place()[1])
+        return -(-self._rows // self._rank_and_size()[1])
 
     def _rest_of_epoch(self) -> Iterator[int]:
         """The ranks take rows in turn. As in torch, the first rows even out the last round."""
         if self._seed is None:
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         order = np.random.RandomState([self._seed, self._epoch]).permutation(self._rows)
-        rank, ranks = self._place()
+        rank, ranks = self._rank_and_size()
         rounds = -(-(self._rows - self._consumed) // ranks)
-        places = range(self._consumed + rank, self._consumed + rounds * ranks, ranks)
+        positions = range(self._consumed + rank, self._consumed + rounds * ranks, ranks)
         if self.trainer is None:
             self._advance(self._rows)
-        return (int(order[place % len(order)]) for place in places)
+        return (int(order[position % len(order)]) for position in positions)
 
     def _loader(
         self, data: MMapIndexDataset, batch_size: str, rows: SharedOut[int] | None = None
