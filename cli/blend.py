@@ -1,18 +1,20 @@
 """`dprep blend`."""
 
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from dprep import preprocess
-from dprep.cli import options
-from dprep.cli.drawing import branches
-from dprep.cli.output import Console, cache_title, columns, table
+from dprep.cli import options, summaries
+from dprep.cli.drawing import Row, columns, table, tree
+from dprep.cli.output import Printer
 from dprep.cli.parsing import App
 from dprep.formats.base.units import format_size
 
 if TYPE_CHECKING:
+    from dprep.preprocess.blending.diff import BlendDiff
     from dprep.preprocess.blending.report import BlendReport
 
 app = App("Precompute the order of samples in a blend of sources.")
@@ -35,15 +37,16 @@ def build(
     Example:
       dprep blend build blend.yaml
     """
-    console = Console(json, quiet)
+    printer = Printer(json, quiet)
     if dry_run:
         report = preprocess.plan_blend(config)
     else:
         report = preprocess.build_blend(
-            config, workers=workers, memory=memory, overwrite=overwrite, progress=console.progress()
+            config, workers=workers, memory=memory, overwrite=overwrite, progress=printer.progress()
         )
-    title = cache_title(report.path, built=report.built, kept=report.complete and not overwrite)
-    console.result(report, describe(title, report), report.warnings)
+    kept = report.complete and not overwrite
+    title = summaries.cache_title(report.path, built=report.built, kept=kept)
+    printer.result(report, partial(describe, title), report.warnings)
 
 
 @app.command()
@@ -71,8 +74,12 @@ def diff(
       dprep blend build new.yaml
       dprep blend diff blend.yaml new.yaml
     """
-    console = Console(json, quiet)
-    report = preprocess.diff_blends(first, second, progress=console.progress())
+    printer = Printer(json, quiet)
+    report = preprocess.diff_blends(first, second, progress=printer.progress())
+    printer.result(report, _describe_diff)
+
+
+def _describe_diff(report: "BlendDiff") -> str:
     lines = [f"From {report.keys[0]} to {report.keys[1]}:"]
     lines += [f"  {line}" for line in report.differences or ["the configs mean the same"]]
     if (sample := report.first_sample) is None:
@@ -82,15 +89,15 @@ def diff(
         place = f"step {report.first_step:,} ({place})" if report.first_step else place
         ended = ", which only one of them has" if sample == min(report.samples) else ""
         lines.append(f"The training samples first differ at {place}{ended}.")
-    console.result(report, "\n".join(lines))
+    return "\n".join(lines)
 
 
-def describe(title: str, report: "BlendReport", *, tree: bool = False) -> str:
+def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
     facts = [
         ("sequence length", report.sequence_length),
         ("index size", format_size(report.index_bytes)),
         ("indices reused", report.reused or None),
-        ("verified", ", ".join(report.verify.checked) if report.verify else None),
+        summaries.verified_row(report.verify),
         *(
             (
                 "continues" if number == 0 else "which continued",
@@ -108,29 +115,35 @@ def describe(title: str, report: "BlendReport", *, tree: bool = False) -> str:
             if len(report.phases) > 1
         ),
     ]
-    rows: list[list[object]] = [
-        ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
+    lines = [
+        title,
+        table(facts),
+        "",
+        _sources(report, guides),
+        *_left_out(report),
+        *_packing(report),
     ]
-    for name, split in report.splits.items():
-        drawn = split.samples * report.sequence_length
-        rows.append([name, "", "", drawn, split.samples, "", ""])
-        rows += [
-            [
-                *(
-                    (branch if tree else "  ") + use.name,
-                    use.shards,
-                    use.tokens_available,
-                    use.tokens_drawn,
-                ),
-                *(use.samples, f"{use.share:.2%}", f"{use.epochs:,.2f}"),
-            ]
-            for use, (branch, _) in zip(split.sources, branches(len(split.sources)), strict=True)
-        ]
-    lines = [title, table(facts), "", columns(rows), *_left_out(report), *_packing(report)]
     if report.megatron_flags:
         flags = shlex.join(report.megatron_flags).replace(" --", " \\\n  --")
         lines += ["", "Train Megatron with:", f"  {flags}"]
     return "\n".join(lines)
+
+
+def _sources(report: "BlendReport", guides: bool) -> str:
+    rows: list[Row] = [
+        ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
+    ]
+    for name, split in report.splits.items():
+        total = [name, "", "", split.samples * report.sequence_length, split.samples, "", ""]
+        uses = [
+            [
+                *(use.name if guides else f"  {use.name}", use.shards, use.tokens_available),
+                *(use.tokens_drawn, use.samples, f"{use.share:.2%}", f"{use.epochs:,.2f}"),
+            ]
+            for use in split.sources
+        ]
+        rows += tree(total, [[use] for use in uses]) if guides else [total, *uses]
+    return columns(rows)
 
 
 def _left_out(report: "BlendReport") -> list[str]:

@@ -1,13 +1,13 @@
 """`dprep cache`."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import options
-from dprep.cli.output import Console, columns
+from dprep.cli.drawing import Row, columns
+from dprep.cli.output import Printer
 from dprep.cli.parsing import INPUT, App, flag
 from dprep.formats.base.units import format_size
 
@@ -36,7 +36,7 @@ def ls(
     """
     report = preprocess.list_cache(cache or cache_dir)
     title = f"{report.path}: {len(report.entries):,} cached, {format_size(report.size)}"
-    Console(json, quiet).result(report, "\n".join([title, *_lines(report.entries)]))
+    Printer(json, quiet).result(report, lambda _: _listing(title, report.entries))
 
 
 @app.command()
@@ -60,27 +60,27 @@ def rm(
       dprep cache rm --all --dry-run
       dprep cache rm blend.yaml
     """
-    console = Console(json, quiet)
+    printer = Printer(json, quiet)
     report = preprocess.remove_cached(
         targets or [],
         cache_dir=cache_dir,
         everything=everything,
         dry_run=dry_run,
-        progress=console.progress(),
+        progress=printer.progress(),
     )
-    title = f"{'Would remove' if dry_run else 'Removed'} {len(report.removed):,}"
-    lines = [f"{title} ({format_size(report.size)})", *_lines(report.removed)]
-    console.result(report, "\n".join(lines), report.warnings)
+    verb = "Would remove" if dry_run else "Removed"
+    title = f"{verb} {len(report.removed):,} ({format_size(report.size)})"
+    printer.result(report, lambda _: _listing(title, report.removed), report.warnings)
 
 
-def _lines(entries: list["CacheEntry"]) -> Iterable[str]:
-    rows: list[list[object]] = [["key", "kind", "modified (UTC)", "size", "steps", "samples"]]
-    notes = ["sources"]
-    for entry in entries:
-        when, size = (entry.modified or "")[:16].replace("T", " "), format_size(entry.size)
-        rows.append([entry.key, entry.kind, when, size, entry.steps or "-", entry.samples or "-"])
-        names = entry.sources[:_SOURCES_SHOWN] + ["..."] * (len(entry.sources) > _SOURCES_SHOWN)
-        note = ", ".join(names) if entry.state == "built" else f"({entry.state})"
-        notes.append(f"{note} (continues {entry.continues[:8]})" if entry.continues else note)
-    lines = zip(columns(rows).split("\n"), notes, strict=False)
-    return [f"{line}  {note}" for line, note in lines if entries]
+def _listing(title: str, entries: list["CacheEntry"]) -> str:
+    header = "key", "kind", "modified (UTC)", "size", "steps", "samples", "sources"
+    return f"{title}\n{columns([header, *map(_row, entries)], '<>>>>><')}" if entries else title
+
+
+def _row(entry: "CacheEntry") -> Row:
+    when, size = (entry.modified or "")[:16].replace("T", " "), format_size(entry.size)
+    names = entry.sources[:_SOURCES_SHOWN] + ["..."] * (len(entry.sources) > _SOURCES_SHOWN)
+    note = ", ".join(names) if entry.state == "built" else f"({entry.state})"
+    note += f" (continues {entry.continues[:8]})" if entry.continues else ""
+    return entry.key, entry.kind, when, size, entry.steps or "-", entry.samples or "-", note

@@ -1,40 +1,35 @@
 """`dprep convert`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Context
 
 from dprep import preprocess
-from dprep.cli import options
-from dprep.cli.output import (
-    Console,
-    describe_disk,
-    describe_remaining,
-    nanotron_row,
-    stage_rows,
-    table,
-)
+from dprep.cli import options, summaries
+from dprep.cli.drawing import Fact, table
 from dprep.cli.parsing import INPUT, OUTPUT, flag
 from dprep.formats.base.units import count_of, format_size
-from dprep.preprocess.runner.choices import ConvertFormat, RunFlags
+from dprep.preprocess.runner.choices import ConvertFormat
 
 if TYPE_CHECKING:
     from dprep.preprocess.shards.report import ConversionReport
 
 
-@options.with_run_flags
+@options.with_job_flags
 def command(
+    context: Context,
     inputs: Annotated[
         list[str],
         Argument(metavar="INPUT...", help="Shards of any format, or JSON Lines of ids, in order."),
     ],
     output: options.Output,
     format: Annotated[ConvertFormat, flag(OUTPUT, "What to write. jsonl is text.")] = "megatron",
-    tensor: Annotated[
+    tensors: Annotated[
         list[str] | None,
         flag(
             INPUT,
             "A tensor to keep, the tokens first. Repeat it for more.",
+            "--tensor",
             takes="NAME",
             default="all",
         ),
@@ -52,11 +47,7 @@ def command(
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
     memory: options.SpillMemory = "4GB",
-    *,
-    run: RunFlags,
-    dry_run: options.DryRun = False,
-    json: options.Json = False,
-    quiet: options.Quiet = False,
+    **job_flags: Any,
 ) -> None:
     """Convert, merge, shuffle, import or decode token shards.
 
@@ -68,40 +59,23 @@ def command(
       dprep convert ids.jsonl -o tensors --format fengshen
       dprep convert tokens/web -o text --format jsonl
     """
-    console = Console(json, quiet)
-    report = preprocess.convert(
-        inputs,
-        output,
-        format=format,
-        tensors=tensor or (),
-        dtype=dtype,
-        tokenizer=tokenizer,
-        shuffle=shuffle,
-        seed=seed,
-        shard_size=shard_size,
-        max_record_size=max_record_size,
-        on_error=on_error,
-        max_errors=max_errors,
-        dry_run=dry_run,
-        **run | {"progress": console.progress()},
-    )
-    console.result(report, describe(report), report.warnings)
+    options.run_job(preprocess.convert, context.params | {"tensors": tensors or ()}, describe)
 
 
 def describe(report: "ConversionReport") -> str:
     if report.remaining:
-        return describe_remaining(report.path, report.remaining)
-    rows: list[tuple[str, object]] = [
-        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        return summaries.describe_remaining(report.path, report.remaining)
+    rows: list[Fact] = [
+        summaries.input_row(report.files, report.input_bytes),
         ("tokenizer", report.tokenizer),
-        nanotron_row(report.tokenizer_name_or_path),
+        summaries.trainer_row(report.tokenizer_name_or_path),
         ("format", ", ".join(filter(None, (report.format, report.dtype)))),
         ("tensors", ", ".join(report.tensors) if report.tensors != ["input_ids"] else None),
     ]
     shards = count_of(report.shards, "shard")
     if plan := report.plan:
-        rows += [("output", shards), *stage_rows(plan.stages)]
-        rows += [("disk", describe_disk(plan.disk_needed, plan.disk_free))]
+        rows += [("output", shards), *summaries.stage_rows(plan.stages)]
+        rows += [summaries.disk_row(plan.disk_needed, plan.disk_free)]
         return f"Would write {report.path}\n{table(rows)}"
     rows += [
         ("documents", report.documents),
@@ -109,4 +83,4 @@ def describe(report: "ConversionReport") -> str:
         ("tokens", report.tokens),
         ("output", f"{shards}, {format_size(report.output_bytes)}"),
     ]
-    return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"
+    return f"{summaries.output_title(report.path, built=report.built)}\n{table(rows)}"

@@ -1,16 +1,16 @@
 """`dprep criteo convert`, and how `dprep inspect` shows what it writes."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Context
 
 from dprep import preprocess
-from dprep.cli import options
-from dprep.cli.output import Console, columns, describe_disk, describe_remaining, stage_rows, table
+from dprep.cli import options, summaries
+from dprep.cli.drawing import Fact, columns, table
 from dprep.cli.parsing import OUTPUT, RUNNING, App, count, flag
 from dprep.formats.base.units import count_of, format_size
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
-from dprep.preprocess.runner.choices import CriteoPreset, RunFlags
+from dprep.preprocess.runner.choices import CriteoPreset
 
 if TYPE_CHECKING:
     from dprep.preprocess.criteo.needs import Needs
@@ -22,8 +22,9 @@ VALUES = "Ids and dense values"
 
 
 @app.command()
-@options.with_run_flags
+@options.with_job_flags
 def convert(
+    context: Context,
     inputs: Annotated[
         list[str], Argument(metavar="INPUT...", help="Day files, folders or globs, in order.")
     ],
@@ -62,14 +63,10 @@ def convert(
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
     memory: options.SpillMemory = "4GB",
-    *,
-    run: RunFlags,
     ignore_space: Annotated[
         bool, flag(RUNNING, "Start although the disk or memory looks too small.", "--ignore-space")
     ] = False,
-    dry_run: options.DryRun = False,
-    json: options.Json = False,
-    quiet: options.Quiet = False,
+    **job_flags: Any,
 ) -> None:
     """Write the .npy files that torchrec and dlrm read.
 
@@ -80,37 +77,17 @@ def convert(
       dprep criteo convert train.txt test.txt -o kaggle
       dprep criteo convert days/ -o terabyte --shuffle --min-count 2
     """
-    console = Console(json, quiet)
-    report = preprocess.convert_criteo(
-        inputs,
-        output,
-        ids=ids,
-        min_count=min_count,
-        vocab_from=vocab_from,
-        dense=dense,
-        shuffle=shuffle,
-        seed=seed,
-        table_sizes=table_sizes,
-        multi_hot_sizes=multi_hot_sizes,
-        multi_hot_distribution=multi_hot_distribution,
-        preset=preset,
-        on_error=on_error,
-        max_errors=max_errors,
-        ignore_space=ignore_space,
-        dry_run=dry_run,
-        **run | {"progress": console.progress()},
-    )
-    console.result(report, _describe(report), report.warnings)
+    options.run_job(preprocess.convert_criteo, context.params, _describe)
 
 
 def _describe(report: "CriteoConversionReport") -> str:
     if report.remaining:
-        return describe_remaining(report.path, report.remaining)
+        return summaries.describe_remaining(report.path, report.remaining)
     days = report.days
     names = days[0].name if len(days) == 1 else f"{days[0].name} to {days[-1].name}"
     shuffled = sum(day.shuffled for day in days)
     shared = [
-        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        summaries.input_row(report.files, report.input_bytes),
         ("days", f"{len(days):,} ({names})" + (f", {shuffled:,} shuffled" if shuffled else "")),
         ("unlabelled", ", ".join(day.name for day in days if not day.labelled) or None),
         ("ids", report.ids + (f", {report.unseen:,} unseen" if report.unseen else "")),
@@ -124,19 +101,19 @@ def _describe(report: "CriteoConversionReport") -> str:
         ("rows", f"{report.rows:,} written, {report.rejected:,} rejected"),
         ("output", format_size(report.output_bytes)),
     ]
-    title = f"{'Wrote' if report.built else 'Already finished:'} {report.path}"
+    title = summaries.output_title(report.path, built=report.built)
     return "\n".join([title, table(rows), *_trainer_flag(report.table_sizes)])
 
 
-def _plan_rows(plan: "Needs") -> list[tuple[str, object]]:
-    beyond = plan.permutation_bytes
+def _plan_rows(plan: "Needs") -> list[Fact]:
+    memory = plan.permutation_bytes
     return [
         ("rows", f"about {plan.estimated_rows:,}"),
-        *stage_rows(plan.stages),
+        *summaries.stage_rows(plan.stages),
         ("with --part", f"up to {count_of(plan.rounds, 'round')}" if plan.rounds else None),
         ("output", f"about {format_size(plan.output_bytes)}"),
-        ("disk", describe_disk(plan.disk_needed, plan.disk_free)),
-        ("permutation", f"about {format_size(beyond)} of memory" if beyond else None),
+        summaries.disk_row(plan.disk_needed, plan.disk_free),
+        ("permutation", f"about {format_size(memory)} of memory" if memory else None),
     ]
 
 
@@ -149,7 +126,7 @@ def describe_inspection(report: "CriteoReport") -> str:
         ("dense", report.dense and _formula(report.dense, report.dense_minimum)),
         ("multi-hot", report.multi_hot_sizes and ",".join(map(str, report.multi_hot_sizes))),
         ("statistics", f"from a sample of {report.rows_examined:,} rows" if sampled else None),
-        ("verified", ", ".join(report.verify.checked) if report.verify else None),
+        summaries.verified_row(report.verify),
     ]
     days = ((d.name, f"{d.rows:,}", _percent(d.click_rate) or "no labels") for d in report.days)
     dense = (

@@ -1,6 +1,7 @@
 """`dprep inspect`."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,20 +9,19 @@ from typer import Argument
 
 from dprep import preprocess
 from dprep.cli import inspect_trace, options, speech
-from dprep.cli.output import Console, share_of, show_highlighted, table
+from dprep.cli.drawing import highlight
+from dprep.cli.output import Printer, log
 from dprep.cli.parsing import INPUT, PRINTING, count, flag
 from dprep.formats.base.units import parse_count
 from dprep.formats.errors import UsageError, excerpt
 
 if TYPE_CHECKING:
     from dprep.preprocess.inspecting.html.page import Shown
-    from dprep.preprocess.inspecting.recognise import Report
     from dprep.preprocess.inspecting.reports import DocumentReport
     from dprep.preprocess.inspecting.speech.steps import SpeechStepsReport
     from dprep.preprocess.inspecting.trace.samples import StepsReport
 
 VERIFYING, TRACING = "Verifying", "Tracing"
-_IDS_SHOWN = 32
 
 
 def command(
@@ -83,7 +83,7 @@ def command(
       dprep inspect blend.yaml --find part-1.jsonl:207
       dprep inspect blend.yaml --html blend.html
     """
-    console, verify = Console(json, quiet), verify or deep
+    printer, verify = Printer(json, quiet), verify or deep
     asked = {"--step": step, "--find": find, "--doc": doc, "--verify": verify or None}
     if len(questions := [name for name, value in asked.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(questions)} are separate questions", "Ask one at a time.")
@@ -98,19 +98,19 @@ def command(
         page_path(html, path)  # before hours of verifying
 
     shown: Shown
-    sound = True
+    errors: list[str] = []
     if step is not None:
         first, last = _step_range(step)
         shown = preprocess.inspect_steps(path, first, last, **batching, tokenizer=tokenizer)
-        _show_steps(console, shown, full=full or not sys.stdout.isatty())
+        _show_steps(printer, shown, full=full or not sys.stdout.isatty())
     elif find is not None:
         shown = preprocess.find_steps(path, find, **batching)
-        console.result(shown, inspect_trace.describe_found(shown), shown.warnings)
+        printer.result(shown, inspect_trace.describe_found, shown.warnings)
     elif doc is not None:
-        _show_document(
-            console, shown := preprocess.inspect_document(path, doc, tokenizer=tokenizer)
-        )
+        shown = preprocess.inspect_document(path, doc, tokenizer=tokenizer)
+        _show_document(printer, shown)
     else:
+        from dprep.cli.inspect_reports import describe
         from dprep.preprocess.inspecting.unfinished import UnfinishedError
 
         try:
@@ -121,18 +121,19 @@ def command(
                 tokenizer=tokenizer,
                 vocab_size=vocab_size,
                 memory=memory,
-                progress=console.progress(),
+                progress=printer.progress(),
             )
             errors = shown.verify.findings if shown.verify else []
         except UnfinishedError as error:
             shown = error.report
             errors = [str(error), *(shown.verify.findings[1:] if shown.verify else ())]
-        _show_report(console, shown, errors)
-        sound = not errors
+        printer.result(shown, describe, shown.warnings)
+        for message in errors:
+            log(f"error: {message}")
     if html is not None:
         preprocess.write_page(shown, html, title=path, global_batch_size=global_batch_size)
-        console.progress().note(f"Wrote {html}")
-    if not sound:
+        printer.progress().note(f"Wrote {html}")
+    if errors:
         raise typer.Exit(1)
 
 
@@ -144,49 +145,17 @@ def _step_range(text: str) -> tuple[int, int]:
     return first, last
 
 
-def _show_report(console: Console, report: "Report", errors: list[str]) -> None:
-    from dprep.cli.inspect_reports import describe
-
-    console.result(report, describe(report) if console.prints_text else "", report.warnings)
-    console.findings(errors)
-
-
-def _show_steps(console: Console, report: "StepsReport | SpeechStepsReport", *, full: bool) -> None:
+def _show_steps(printer: Printer, report: "StepsReport | SpeechStepsReport", *, full: bool) -> None:
     from dprep.preprocess.inspecting.trace.samples import StepsReport
 
     if isinstance(report, StepsReport):
-        text = inspect_trace.describe_steps(report, full=full) if console.prints_text else ""
-        console.result(report, text, report.warnings)
+        printer.result(report, partial(inspect_trace.describe_steps, full=full), report.warnings)
     else:
-        console.result(report, speech.describe_steps(report))
+        printer.result(report, speech.describe_steps)
 
 
-def _show_document(console: Console, document: "DocumentReport") -> None:
-    text = _describe_document(document)
-    if console.prints_text and document.trained_spans:
-        head = len(text) - len(document.text or "")
-        show_highlighted(text, [(head + a, head + b) for a, b in document.trained_spans])
-    else:
-        console.result(document, text)
-
-
-def _trained(report: "DocumentReport") -> str | None:
-    if (mask := report.loss_mask) is None:
-        return None
-    shown = ", shown as ⟦text⟧" if report.trained_spans else ""
-    return f"{share_of(sum(mask), len(mask))}{shown}"
-
-
-def _describe_document(report: "DocumentReport") -> str:
-    ids = [str(token_id) for token_id in report.ids]
-    if report.text is not None and len(ids) > _IDS_SHOWN:
-        ids[_IDS_SHOWN - 4 : -4] = ["..."]
-    rows = [
-        ("source", report.file and f"{report.file}, {report.numbering} {report.line}"),
-        ("shard", f"{report.shard}, document {report.document_in_shard}"),
-        ("tokens", len(report.ids)),
-        ("trained", _trained(report)),
-        ("ids", " ".join(ids)),
-    ]
-    text = "(pass --tokenizer to see the text)" if report.text is None else report.text
-    return f"Document {report.document}\n{table(rows)}\n\n{text}"
+def _show_document(printer: Printer, report: "DocumentReport") -> None:
+    printer.result(report, inspect_trace.describe_document)
+    if not (printer.as_json or printer.quiet):
+        text = "(pass --tokenizer to see the text)" if report.text is None else report.text
+        print(highlight(text, report.trained_spans or ()), flush=True)

@@ -3,11 +3,10 @@
 import json
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from dprep.cli import blend, criteo, speech
-from dprep.cli.drawing import branches, histogram, sparkline
-from dprep.cli.output import columns, table
+from dprep.cli import blend, criteo, speech, summaries
+from dprep.cli.drawing import Fact, Row, columns, histogram, sparkline, table, tree
 from dprep.formats.base.units import count_of, format_size
 from dprep.preprocess.inspecting import figures
 from dprep.preprocess.inspecting import recognise as kinds
@@ -18,8 +17,6 @@ _SHOWN = 20
 _MIX_WIDTH = 60
 _LENGTHS = "Documents by length in tokens"
 
-Row = list[object]
-
 
 def describe(report: kinds.Report) -> str:
     if _is_damaged(report):
@@ -29,9 +26,9 @@ def describe(report: kinds.Report) -> str:
             lines = _tokens(report)
         case kinds.BlendReport():
             title = f"{report.path} (blend)"
-            lines = [blend.describe(title, report, tree=True), *_run(report.path)]
+            lines = [blend.describe(title, report, guides=True), *_charts(report.path)]
         case kinds.MegatronCacheReport():
-            lines = [*_facts(report, []), "", _cached(report), *_run(report.path)]
+            lines = [*_heading(report, []), "", _cached_datasets(report), *_charts(report.path)]
         case kinds.CriteoReport():
             lines = [criteo.describe_inspection(report)]
         case kinds.SpeechReport():
@@ -40,18 +37,18 @@ def describe(report: kinds.Report) -> str:
             lines = _corpus(report)
         case kinds.UnfinishedReport():
             written = f"{count_of(report.files_done, 'file')}, {format_size(report.bytes_done)}"
-            lines = _facts(
+            lines = _heading(
                 report, [("job", report.job), ("done", _size(report)), ("written", written)]
             )
         case kinds.FolderReport():
-            lines = [*_facts(report, [("tokens", report.tokens or None)]), "", *_tree(report)]
+            lines = [*_heading(report, [("tokens", report.tokens or None)]), "", *_folder(report)]
         case kinds.OtherReport():
             lines = [f"{report.path} is {report.what}"]
     return "\n".join(lines)
 
 
-def _facts(report: kinds.Report, rows: Sequence[tuple[str, object]]) -> list[str]:
-    rows = [*rows, ("verified", ", ".join(report.verify.checked) if report.verify else None)]
+def _heading(report: kinds.Report, rows: Sequence[Fact]) -> list[str]:
+    rows = [*rows, summaries.verified_row(report.verify)]
     known = any(value is not None for _, value in rows)
     return [f"{report.path} ({report.kind})", *([table(rows)] if known else [])]
 
@@ -77,7 +74,11 @@ def _tokens(report: kinds.TokensReport) -> list[str]:
         ("lengths", f"{lengths.min:,} to {lengths.max:,} tokens, mean {lengths.mean:,.1f}"),
     ]
     shards = figures.if_readable(figures.shard_tokens, report.path) if report.shards > 1 else None
-    return [*_facts(report, rows), *_shards(shards or {}), *histogram(_LENGTHS, lengths.histogram)]
+    return [
+        *_heading(report, rows),
+        *_shards(shards or {}),
+        *histogram(_LENGTHS, lengths.histogram),
+    ]
 
 
 def _shards(tokens: dict[str, int]) -> list[str]:
@@ -88,14 +89,11 @@ def _shards(tokens: dict[str, int]) -> list[str]:
     if len(named) > _SHOWN:
         rest = named[_SHOWN - 1 :]
         named[_SHOWN - 1 :] = [(f"{len(rest):,} more", sum(count for _, count in rest))]
-    rows = [
-        [branch + name, count, f"{count / max(1, total):.2%}"]
-        for (name, count), (branch, _) in zip(named, branches(len(named)), strict=True)
-    ]
-    return ["", columns([["shard", "tokens", "share"], *rows])]
+    branches = [[(name, count, f"{count / max(1, total):.2%}")] for name, count in named]
+    return ["", columns(tree(["shard", "tokens", "share"], branches))]
 
 
-def _run(path: str) -> list[str]:
+def _charts(path: str) -> list[str]:
     if not (found := figures.if_readable(figures.run_figures, path)):
         return []
     title = _LENGTHS + ", from a sample" * found.lengths.estimated
@@ -113,7 +111,7 @@ def _mix(mix: figures.Mix) -> list[str]:
     return ["", f"The mix from {mix.unit} 1 to {mix.edges[-1]:,.0f}", table(rows)]
 
 
-def _cached(report: kinds.MegatronCacheReport) -> str:
+def _cached_datasets(report: kinds.MegatronCacheReport) -> str:
     by_key = {each.key: each for each in report.datasets}
     blended = {key for each in report.datasets for key in each.datasets}
 
@@ -126,12 +124,10 @@ def _cached(report: kinds.MegatronCacheReport) -> str:
         pairs = zip(each.datasets, each.weights, strict=False)
         members = [(by_key[key], weight) for key, weight in pairs if key in by_key]
         length = members[0][0].sequence_length if members else each.sequence_length
-        rows.append(row(f"{each.split} {each.dataset_path or each.kind}", each, length, ""))
+        parent = row(f"{each.split} {each.dataset_path or each.kind}", each, length, "")
         total = sum(each.weights) or 1
-        rows += [
-            row(f"{branch}{member.dataset_path}", member, length, f"{weight / total:.2%}")
-            for (member, weight), (branch, _) in zip(members, branches(len(members)), strict=True)
-        ]
+        branches = [[row(str(m.dataset_path), m, length, f"{w / total:.2%}")] for m, w in members]
+        rows += tree(parent, branches)
     return columns(rows)
 
 
@@ -145,30 +141,32 @@ def _corpus(report: kinds.CorpusReport) -> list[str]:
         ("text key", report.text_key),
         ("sample", json.dumps(report.sample, ensure_ascii=False)),
     ]
-    return _facts(report, rows)
+    return _heading(report, rows)
 
 
-def _tree(folder: kinds.FolderReport) -> Iterator[str]:
-    entries = [["", "kind", "size", "share of tokens"], *_entries(folder, folder.tokens)]
-    aligned = iter(columns((each for each in entries if isinstance(each, list)), 2).split("\n"))
-    return (next(aligned) if isinstance(each, list) else f"  {each}" for each in entries)
+def _folder(folder: kinds.FolderReport) -> list[str]:
+    """A row without figures is a sentence, which may run across the columns."""
+    rows = _entry_tree(["", "kind", "size", "share of tokens"], folder, folder.tokens)
+    aligned = iter(columns([row for row in rows if len(row) > 1], "<<").split("\n"))
+    return [next(aligned) if len(row) > 1 else f"  {row[0]}" for row in rows]
 
 
-def _entries(folder: kinds.FolderReport, total: int, indent: str = "") -> Iterator[Row | str]:
-    """What has no figures is a sentence, which may run across the columns."""
-    ends = list(branches(len(folder.children) + bool(folder.files_left_out)))
-    for child, (branch, below) in zip(folder.children, ends, strict=False):
-        name = indent + branch + figures.path_within(folder.path, child.path).replace("\n", "\\n")
+def _entry_tree(parent: Row, folder: kinds.FolderReport, total: int) -> list[Row]:
+    branches: list[list[Row]] = []
+    for child in folder.children:
+        name = figures.path_within(folder.path, child.path)
         if isinstance(child, kinds.OtherReport):
-            yield f"{name} is {child.what}"
+            branches.append([[f"{name} is {child.what}"]])
             continue
         tokens = child.tokens if isinstance(child, kinds.TokensReport | kinds.FolderReport) else 0
         kind = child.kind + ", damaged" * _is_damaged(child)
-        yield [name, kind, _size(child), f"{tokens / total:.2%}" if tokens else ""]
-        if isinstance(child, kinds.FolderReport):
-            yield from _entries(child, total, indent + below)
+        row = [name, kind, _size(child), f"{tokens / total:.2%}" if tokens else ""]
+        branches.append(
+            _entry_tree(row, child, total) if isinstance(child, kinds.FolderReport) else [row]
+        )
     if folder.files_left_out:
-        yield indent + ends[-1][0] + count_of(folder.files_left_out, "more file")
+        branches.append([[count_of(folder.files_left_out, "more file")]])
+    return tree(parent, branches)
 
 
 def _is_damaged(report: kinds.Report) -> bool:

@@ -1,22 +1,41 @@
-"""What `dprep inspect --step` and `--find` print."""
+"""What `dprep inspect --doc`, `--step` and `--find` print."""
 
 import os
 from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from dprep.cli.output import columns
+from dprep.cli.drawing import columns, table
+from dprep.cli.summaries import share_of
 from dprep.formats.base.units import count_of
 
 if TYPE_CHECKING:
+    from dprep.preprocess.inspecting.reports import DocumentReport
     from dprep.preprocess.inspecting.trace.find import FindReport, FoundDocument
     from dprep.preprocess.inspecting.trace.samples import StepsReport, TracedSample
 
 EXCERPT = 400
 """The characters of each document that a terminal gets, without --full."""
 
-_RANKED = 5
+_IDS_SHOWN = 32
+_REPETITIVE_SHOWN = 5
 _GUTTER = "    | "
+
+
+def describe_document(report: "DocumentReport") -> str:
+    """All that goes before its text."""
+    ids = [str(token_id) for token_id in report.ids]
+    if report.text is not None and len(ids) > _IDS_SHOWN:
+        ids[_IDS_SHOWN - 4 : -4] = ["..."]
+    mask, marked = report.loss_mask, ", shown as ⟦text⟧" * bool(report.trained_spans)
+    rows = [
+        ("source", report.file and f"{report.file}, {report.numbering} {report.line}"),
+        ("shard", f"{report.shard}, document {report.document_in_shard}"),
+        ("tokens", len(report.ids)),
+        ("trained", None if mask is None else f"{share_of(sum(mask), len(mask))}{marked}"),
+        ("ids", " ".join(ids)),
+    ]
+    return f"Document {report.document}\n{table(rows)}\n"
 
 
 def describe_steps(report: "StepsReport", *, full: bool) -> str:
@@ -26,7 +45,7 @@ def describe_steps(report: "StepsReport", *, full: bool) -> str:
         lines += [f"Step {step}: {count_of(len(own), 'sample')}", ""]
         for sample in own:
             lines += [*_sample(sample, full), ""]
-    if len(report.samples) > _RANKED:
+    if len(report.samples) > _REPETITIVE_SHOWN:
         lines += ["Most repetitive", *_most_repetitive(report)]
     return "\n".join(lines).rstrip() or "These steps give this rank no samples."
 
@@ -47,10 +66,10 @@ def _sample(sample: "TracedSample", full: bool) -> Iterator[str]:
         yield f"    {part.place(os.getcwd())}, {part.extent()}{score}"
         text = "".join(f"⟦{run}⟧" if trained else run for run, trained in sample.runs(part))
         # The gutter keeps a document from passing for a line of this report.
-        yield from (_GUTTER + line for line in (text if full else _cut(text)).split("\n"))
+        yield from (_GUTTER + line for line in (text if full else _shorten(text)).split("\n"))
 
 
-def _cut(text: str) -> str:
+def _shorten(text: str) -> str:
     if len(text) <= 1.2 * EXCERPT:
         return text
     head = EXCERPT * 3 // 4
@@ -59,7 +78,7 @@ def _cut(text: str) -> str:
 
 
 def _most_repetitive(report: "StepsReport") -> Iterator[str]:
-    for sample in report.most_repetitive(_RANKED):
+    for sample in report.most_repetitive(_REPETITIVE_SHOWN):
         place = sample.most_repetitive().place(os.getcwd())
         yield f"  {sample.repetition:.2f}  step {sample.step}, sample {sample.sample}: {place}"
 

@@ -9,8 +9,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from dprep.cli import blend, cache, convert, criteo, inspect, megatron, speech, tokenize
-from dprep.cli.output import Console
-from dprep.cli.parsing import App, mend_zsh_script, without_credentials
+from dprep.cli.output import Printer
+from dprep.cli.parsing import App, without_credentials
 from dprep.formats.errors import DprepError, UsageError
 from dprep.preprocess.runner import process
 
@@ -52,27 +52,25 @@ def _root(
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code."""
-    console = Console(as_json="--json" in arguments)
-    if {"--install-completion", "--show-completion"}.intersection(arguments):
-        mend_zsh_script()
+    printer = Printer(as_json="--json" in arguments)
     try:
         app(arguments, prog_name="dprep")
     except SystemExit as stop:
         if stop.code == 128 + signal.SIGINT:
-            console.fail(DprepError("interrupted", "Run the same command to resume."))
+            printer.fail(DprepError("interrupted", "Run the same command to resume."))
         return stop.code if isinstance(stop.code, int) else 1
     except MemoryError:
-        console.fail(DprepError("out of memory", "Use fewer workers, or a larger machine."))
+        printer.fail(DprepError("out of memory", "Use fewer workers, or a larger machine."))
         return 1
     except UsageError as error:
-        console.fail(without_credentials(error))
+        printer.fail(without_credentials(error))
         return 2
     except DprepError as error:
-        console.fail(error)
+        printer.fail(error)
         return 1
     except OSError as error:  # all other files are reached through storage
         with suppress(OSError):
-            Console().fail(DprepError(f"cannot write the result: {error.strerror or error}"))
+            Printer().fail(DprepError(f"cannot write the result: {error.strerror or error}"))
         return 1
     return 0
 

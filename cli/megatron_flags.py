@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, get_args
 
 from dprep.cli import options
+from dprep.cli.output import Printer
 from dprep.cli.parsing import Command, usage_error, whole_number
 from dprep.preprocess.megatron.flags import FlagParser
 from dprep.preprocess.runner.choices import OnError
@@ -55,13 +56,19 @@ class Parser(FlagParser):
     def error(self, message: str) -> NoReturn:
         raise usage_error(message, self.prog)
 
-    def share(self, *names: str) -> None:
+    def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
+        parsed = super().parse_known_args(*arguments, **keywords)
+        for warning in self.repeats():
+            Printer().warn(warning)
+        return parsed
+
+    def add_shared(self, *names: str) -> None:
         """Add these flags of dprep's own, with the help that they have in other commands."""
         shared: dict[str, tuple[Any, dict[str, Any]]] = {
             "--max-record-size": (options.MaxRecordSize, {"default": "128MiB"}),
             "--on-error": (options.OnErrorFlag, {"choices": get_args(OnError), "default": "fail"}),
-            "--max-errors": (options.MaxErrors, {"type": _from(0)}),
-            "--workers": (options.Workers, {"type": _from(1)}),
+            "--max-errors": (options.MaxErrors, {"type": _at_least(0)}),
+            "--workers": (options.Workers, {"type": _at_least(1)}),
             "--memory": (options.Memory, {}),
             "--overwrite": (options.Overwrite, {"action": "store_true"}),
             "--ignore-mtime": (options.IgnoreMtime, {"action": "store_true"}),
@@ -75,7 +82,7 @@ class Parser(FlagParser):
             settings |= {"metavar": option.metavar} if option.metavar else {}
             self.add_argument(*["-q"] * (name == "--quiet"), name, help=option.help, **settings)
 
-    def add_version(self) -> None:
+    def add_megatron_version(self) -> None:
         default = "[default: the installed megatron-core's, else the newest]"
         self.add_argument("--megatron-version", metavar="0.N", help=f"Whose rules. {default}")
 
@@ -91,7 +98,7 @@ class Parser(FlagParser):
 def parsed_by(parser: Callable[[], Parser]) -> dict[str, Any]:
     """The settings of a command that leaves its arguments, help and completion to `parser`."""
 
-    class Unparsed(Command):
+    class ArgparseCommand(Command):
         def get_help(self, ctx: Any) -> str:
             return parser().format_help().rstrip()
 
@@ -99,10 +106,10 @@ def parsed_by(parser: Callable[[], Parser]) -> dict[str, Any]:
             return list(map(_Completion, parser().completions("".join(ctx.args[-1:]), incomplete)))
 
     unparsed = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-    return {"cls": Unparsed, "context_settings": unparsed}
+    return {"cls": ArgparseCommand, "context_settings": unparsed}
 
 
-def _from(least: int) -> Callable[[str], int]:
+def _at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
             return whole_number(text, least)
@@ -123,7 +130,7 @@ def preprocess_data() -> Parser:
     add("--split-sentences", action="store_true", help="Needs the nltk extra and punkt_tab.")
     add("--keep-newlines", action="store_true", help="Keep those between sentences.")
     add("--lang", default="english", help="The sentences' language. [default: english]")
-    add("--partitions", type=_from(1), default=1, metavar="N", help="Deal documents among N.")
+    add("--partitions", type=_at_least(1), default=1, metavar="N", help="Spread documents over N.")
     add("--keep-sequential-samples", action="store_true", help="Keep their order all the same.")
 
     parser.add_tokenizer_flags()
@@ -131,9 +138,11 @@ def preprocess_data() -> Parser:
     parser.ignore({"--tiktoken-special-tokens": "+"})
     parser.refuse({"--find-optimal-num-workers": 0})
 
-    parser.add_version()
+    parser.add_megatron_version()
     parser.add_argument("--no-fast", dest="fast", action="store_false", help="Use no fast engine.")
-    parser.share("--max-record-size", "--on-error", "--max-errors", "--workers", "--ignore-mtime")
+    parser.add_shared(
+        "--max-record-size", "--on-error", "--max-errors", "--workers", "--ignore-mtime"
+    )
     return parser
 
 
@@ -143,12 +152,12 @@ def merge_datasets() -> Parser:
     add("--input", required=True, metavar="DIR", help="A folder of .bin/.idx pairs.")
     add("--output-prefix", required=True, metavar="PREFIX", help="Write PREFIX.bin and .idx.")
     add("--multimodal", action="store_true", help="Keep the sequences' modes.")
-    parser.share("--workers", "--ignore-mtime")
+    parser.add_shared("--workers", "--ignore-mtime")
     return parser
 
 
 def prepare_cache() -> Parser:
     parser = Parser("prepare-cache", "FLAGS_OF_PRETRAIN_GPT...", _PREPARE_CACHE, abbreviates=False)
-    parser.add_version()
-    parser.share("--workers", "--memory")
+    parser.add_megatron_version()
+    parser.add_shared("--workers", "--memory")
     return parser

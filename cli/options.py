@@ -1,10 +1,10 @@
-"""Flags that mean the same in every command."""
+"""Flags that mean the same in every command, and how a command passes its flags to its job."""
 
 from collections.abc import Callable
-from functools import wraps
-from inspect import Parameter, signature
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
+from dprep.cli.output import Printer
 from dprep.cli.parsing import INPUT, OUTPUT, PRINTING, RUNNING, count, flag
 from dprep.preprocess.runner.choices import Dtype, EngineName, OnError
 
@@ -49,7 +49,7 @@ RayAddress = Annotated[
 Json = Annotated[bool, flag(PRINTING, "Print the result as one JSON object.", "--json")]
 Quiet = Annotated[bool, flag(PRINTING, "Print only warnings and errors.", "--quiet", "-q")]
 
-_RUN_FLAGS = {
+_JOB_FLAGS = {
     "workers": (Workers, None),
     "memory": (Memory, None),
     "part": (Part, None),
@@ -57,27 +57,32 @@ _RUN_FLAGS = {
     "ray_address": (RayAddress, None),
     "overwrite": (Overwrite, False),
     "ignore_mtime": (IgnoreMtime, False),
+    "dry_run": (DryRun, False),
+    "json": (Json, False),
+    "quiet": (Quiet, False),
 }
 
 
-def with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's `run: RunFlags` into the flags that say how a job is run.
+def with_job_flags(command: Any) -> Any:
+    """Show Typer the flags that every job takes, in place of a command's `**job_flags`.
 
-    A flag that the command declares itself keeps its own help and default, and is in `run` too.
+    One that the command declares itself keeps its own help and default.
     """
-    own = signature(command).parameters
-    shared = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-        for name, (annotation, default) in _RUN_FLAGS.items()
+    own = dict(signature(command).parameters)
+    del own["job_flags"]
+    shared = {
+        name: Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for name, (annotation, default) in _JOB_FLAGS.items()
         if name not in own
-    ]
-    parameters = [p for name in own for p in (shared if name == "run" else [own[name]])]
+    }
+    command.__signature__ = Signature([*own.values(), *shared.values()])
+    command.__annotations__ |= {name: each.annotation for name, each in shared.items()}
+    return command
 
-    @wraps(command)
-    def expanded(**flags: Any) -> None:
-        run = {name: flags[name] for name in _RUN_FLAGS}
-        command(**{name: flags[name] for name in flags if name in own}, run=run)
 
-    expanded.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
+def run_job(job: Callable[..., Any], flags: dict[str, Any], describe: Callable[[Any], str]) -> None:
+    """Call a function whose parameters are named as the flags are, and print its report."""
+    arguments = dict(flags)
+    printer = Printer(arguments.pop("json"), arguments.pop("quiet"))
+    report = job(**arguments, progress=printer.progress())
+    printer.result(report, describe, report.warnings)

@@ -1,144 +1,64 @@
 """Results go to stdout, and everything else to stderr. Users' text is only ever shown as text."""
 
-import os
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO, TypeVar
 
-from dprep.formats.base.units import UNLIMITED, count_of, format_size
+from dprep.formats.base.units import format_size
 from dprep.formats.errors import DprepError, harmless
 from dprep.preprocess.runner.progress import Progress
 
-if TYPE_CHECKING:
-    from dprep.preprocess.runner.parts import Remaining
-    from dprep.preprocess.runner.run import StagePreview
+AnyReport = TypeVar("AnyReport")
 
 _LOG_SECONDS = 15
-_PARTS_SHOWN = 20
 
 
-def show(text: str, stream: TextIO | None = None) -> None:
-    _print(harmless(text), stream or sys.stdout)
+def printable(text: str, stream: TextIO | None = None) -> str:
+    """With escapes for control characters, and for those that the stream cannot encode."""
+    encoding = (stream or sys.stdout).encoding or "utf-8"
+    return harmless(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def show_highlighted(text: str, spans: Iterable[tuple[int, int]]) -> None:
-    """The spans go between brackets, and on a terminal in colour too."""
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    opening, closing = ("\x1b[1;32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
-    parts: list[str] = []
-    last = 0
-    for start, end in spans:
-        parts += harmless(text[last:start]), opening, harmless(text[start:end]), closing
-        last = end
-    _print("".join([*parts, harmless(text[last:])]), sys.stdout)
-
-
-def _print(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
+def log(message: str) -> None:
     # A job must not die because nobody reads its progress any more.
-    with suppress(OSError) if stream is sys.stderr else nullcontext():
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-
-
-def table(rows: Iterable[tuple[str, object]]) -> str:
-    """Labels and values in two columns. Rows without a value are left out."""
-    shown = [(label, f"{v:,}" if type(v) is int else v) for label, v in rows if v is not None]
-    width = max(len(label) for label, _ in shown)
-    return "\n".join(f"  {label:<{width}}  {value}" for label, value in shown)
-
-
-def share_of(part: int | None, whole: int) -> str | None:
-    return None if part is None else f"{part:,} ({part / max(1, whole):.0%})"
-
-
-def columns(rows: Iterable[Iterable[object]], left: int = 1) -> str:
-    """Names on the left, and figures to the right."""
-    cells = [[f"{cell:,}" if type(cell) is int else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [str.ljust] * left + [str.rjust] * (len(widths) - left)
-    return "\n".join(
-        "".join(
-            f"  {fit(cell, n)}" for fit, cell, n in zip(aligns, row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    )
-
-
-def stage_rows(stages: Iterable["StagePreview"]) -> list[tuple[str, object]]:
-    return [
-        (
-            stage.name,
-            f"{count_of(stage.tasks, 'task')}, {stage.done:,} done; "
-            f"{stage.processes} at a time on {count_of(stage.threads, 'core')}",
-        )
-        for stage in stages
-    ]
-
-
-def nanotron_row(tokenizer: str | None) -> tuple[str, object]:
-    return "nanotron", tokenizer and f"set tokenizer_name_or_path: {tokenizer}"
-
-
-def cache_title(path: str, *, built: bool, kept: bool) -> str:
-    return f"{'Built' if built else 'Cached:' if kept else 'Would build'} {path}"
-
-
-def describe_disk(needed: int, free: int) -> str:
-    room = " in the bucket" if free == UNLIMITED else f", {format_size(free)} free"
-    return f"about {format_size(needed)} needed{room}"
-
-
-def describe_remaining(path: str, left: "Remaining") -> str:
-    """What a command says when its `--part` is done and the job is not."""
-    owners = ", ".join(map(str, left.parts[:_PARTS_SHOWN]))
-    if (more := len(left.parts) - _PARTS_SHOWN) > 0:
-        owners += f" and {more:,} more"
-    rounds = f"run all the parts up to {left.rounds} more times, one round after another"
-    rows = [
-        ("remaining", count_of(left.tasks, f"{left.stage} task")),
-        ("for parts" if len(left.parts) > 1 else "for part", owners),
-        ("rounds", rounds if left.rounds > 1 else None),
-    ]
-    ran = count_of(left.tasks_run, "task")
-    return f"Part {left.part} ran {ran}, and {path} is not complete yet\n{table(rows)}"
+    with suppress(OSError):
+        print(printable(message, sys.stderr), file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)
-class Console:
+class Printer:
+    """Prints as --json and --quiet ask."""
+
     as_json: bool = False
     quiet: bool = False
     _warned: set[str] = field(default_factory=set)
 
-    @property
-    def prints_text(self) -> bool:
-        return not (self.as_json or self.quiet)
-
     def progress(self) -> Progress:
-        kind = _Quiet if self.quiet else _Bar if sys.stderr.isatty() else _Log
-        return kind(self)
+        if self.quiet:
+            return _QuietProgress(self)
+        return _BarProgress(self) if sys.stderr.isatty() else _LogProgress(self)
 
     def warn(self, warning: str) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
-            show(f"warning: {warning}", sys.stderr)
+            log(f"warning: {warning}")
 
-    def result(self, report: object, text: str, warnings: Iterable[str] = ()) -> None:
+    def result(
+        self, report: AnyReport, describe: Callable[[AnyReport], str], warnings: Iterable[str] = ()
+    ) -> None:
+        """`describe` is called only if its text is wanted, since drawing takes time."""
         if self.as_json:
             _show_json(report)
         elif not self.quiet:
-            show(text)
+            print(printable(describe(report)), flush=True)
         for warning in warnings:
             self.warn(warning)
 
-    def findings(self, findings: Iterable[str]) -> None:
-        for finding in findings:
-            show(f"error: {finding}", sys.stderr)
-
     def fail(self, error: DprepError) -> None:
-        show(f"error: {error}", sys.stderr)
+        log(f"error: {error}")
         if self.as_json:
             _show_json({"complete": False, "error": error.message, "cure": error.cure})
 
@@ -151,15 +71,15 @@ def _show_json(report: object) -> None:
     print(json.dumps(msgspec.to_builtins(report)), flush=True)
 
 
-class _Quiet(Progress):
-    def __init__(self, console: Console) -> None:
-        self._console = console
+class _QuietProgress(Progress):
+    def __init__(self, printer: Printer) -> None:
+        self._printer = printer
 
     def warn(self, warning: str) -> None:
-        self._console.warn(warning)
+        self._printer.warn(warning)
 
 
-class _Log(_Quiet):
+class _LogProgress(_QuietProgress):
     """A line now and then, for a log file."""
 
     def start(self, stage: str, total: int, done: int) -> None:
@@ -178,10 +98,10 @@ class _Log(_Quiet):
             )
 
     def note(self, message: str) -> None:
-        show(message, sys.stderr)
+        log(message)
 
 
-class _Bar(_Log):
+class _BarProgress(_LogProgress):
     _bar: Any = None
 
     def start(self, stage: str, total: int, done: int) -> None:

@@ -1,46 +1,51 @@
 """Typer, with help in sections, one syntax for numbers, and usage errors like all the others."""
 
+import getopt
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from types import SimpleNamespace
+from contextlib import contextmanager
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from dprep.cli.output import Console
+from dprep.cli.output import Printer
 from dprep.formats.base.units import parse_count
 from dprep.formats.errors import UsageError, excerpt, repeated_flag
 
 INPUT, OUTPUT, RUNNING, PRINTING = "Input", "Output", "Running", "Printing"
 # Unlike a host's name, a secret key may hold a slash.
-_SIGNED_IN = re.compile(r"(?<=://)[^/\s]*:\S*(?=@)")
-_FIRST_TAB = "[[ $funcstack[1] != _dprep ]] || _dprep_completion\n"
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*:\S*(?=@)")
 
 
-class Command(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for parameter in self.get_params(ctx):
-            _pass_plain_values(parameter)
-        with _own_errors(ctx):
-            rest = super().parse_args(ctx, args[:])
-        if not ctx.resilient_parsing:
-            self._warn_of_repeats(ctx, args)
+class _Parsing:
+    """What commands and groups of commands do alike."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        with _as_usage_errors(ctx):
+            return super().parse_args(ctx, args)  # type: ignore[misc]
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> Any:
+        # Typer draws descriptions with rich, which doubles the wait and breaks long ones in two.
+        completions = super().shell_complete(ctx, incomplete)  # type: ignore[misc]
+        for completion in completions:
+            completion.help = None
+        return completions
+
+
+class _Group(_Parsing, TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with _as_usage_errors(ctx):
+            return super().invoke(ctx)
+
+
+class Command(_Parsing, TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        rest = super().parse_args(ctx, args[:])
+        if not (ctx.resilient_parsing or ctx.ignore_unknown_options):
+            for name in _repeated_flags(self.params, args):
+                Printer().warn(repeated_flag(name))
         return rest
-
-    def _warn_of_repeats(self, ctx: Any, args: list[str]) -> None:
-        """The last value wins, since scripts rely on that. A second parse keeps them all."""
-        parser = self.make_parser(ctx)
-        single: list[Any] = [p for p in self.params if p.opts[0][0] == "-" and not p.multiple]
-        for option in single:
-            action = "append_const" if option.is_flag else "append"
-            for names in (option.opts, option.secondary_opts):
-                parser.add_option(option, names, option.name, action, const=names)
-        given = parser.parse_args(args[:])[0]
-        for option in single:
-            if len(set(map(str, given.get(option.name, ())))) > 1:
-                Console().warn(repeated_flag("/".join([option.opts[0], *option.secondary_opts])))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [str(p.metavar) for p in self.params if p.param_type_name == "argument"]
@@ -62,65 +67,28 @@ class Command(TyperCommand):
                 with formatter.section(section):
                     formatter.write_dl(sections[section], col_max=24)
 
-    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
-        return _undescribed(super().shell_complete(ctx, incomplete))
 
-
-class _Group(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for parameter in self.get_params(ctx):
-            _pass_plain_values(parameter)
-        with _own_errors(ctx):
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: Any) -> Any:
-        with _own_errors(ctx):
-            return super().invoke(ctx)
-
-    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
-        return _undescribed(super().shell_complete(ctx, incomplete))
-
-
-def _pass_plain_values(parameter: Any) -> None:
-    """Typer checks every value with pydantic, whose import is a quarter of a quick command."""
-    try:
-        checker, kind = parameter.get_runtime_param, parameter.type_descriptor
-        is_text, choices = kind.annotation in (str, list[str]), kind.choices or ()
-    except AttributeError:  # another release of Typer, which is only slower
-        return
-
-    def coerce(value: Any, *where: Any, **named: Any) -> Any:
-        if is_text or value is None or isinstance(value, bool) or value in choices:
-            return value
-        return checker().coerce(value, *where, **named)
-
-    parameter.get_runtime_param = lambda: SimpleNamespace(coerce=coerce)
+def _repeated_flags(parameters: list[Any], words: list[str]) -> Iterator[str]:
+    """The flags that are given several values. Typer keeps only the last, and getopt lists all."""
+    options = [each for each in parameters if each.param_type_name == "option"]
+    by_name = {name: each for each in options for name in (*each.opts, *each.secondary_opts)}
+    short = "".join(n[1] + ":" * (not p.is_flag) for n, p in by_name.items() if n[1] != "-")
+    long = [n[2:] + "=" * (not p.is_flag) for n, p in by_name.items() if n[1] == "-"]
+    given, _ = getopt.gnu_getopt(words, short, long)
+    for option in options:
+        values = {(n in option.opts, value) for n, value in given if by_name[n] is option}
+        if len(values) > 1 and not option.multiple:
+            yield "/".join([option.opts[0], *option.secondary_opts])
 
 
 @contextmanager
-def _own_errors(ctx: Any) -> Iterator[None]:
+def _as_usage_errors(ctx: Any) -> Iterator[None]:
     try:
         yield
     except typer.TyperException as error:
-        if error.message.lower().startswith("usage:"):  # the help, for want of arguments
+        if error.message.lower().startswith("usage:"):  # the help that no arguments bring up
             raise
         raise usage_error(error.format_message(), ctx.command_path) from None
-
-
-def _undescribed(completions: list[Any]) -> list[Any]:
-    """Typer draws descriptions with rich, which doubles the wait and breaks long ones in two."""
-    for completion in completions:
-        completion.help = None
-    return completions
-
-
-def mend_zsh_script() -> None:
-    """zsh loads Typer's script at the first Tab, which would then complete nothing."""
-    with suppress(ImportError, KeyError):
-        from typer._completion_shared import _completion_scripts as scripts
-
-        if _FIRST_TAB not in scripts["zsh"]:
-            scripts["zsh"] += _FIRST_TAB
 
 
 class App(typer.Typer):
@@ -173,7 +141,7 @@ def whole_number(text: str, least: int) -> int:
 
 
 def usage_error(message: str, command: str) -> UsageError:
-    """A parser's complaint, in the form of dprep's own."""
+    """An error of Typer's or argparse's, worded as dprep's own are."""
     line = " ".join(message.split()).replace(": Value error, ", ": ")
     return UsageError(line[:1].lower() + line[1:], f"See `{command} --help`.")
 
@@ -183,6 +151,6 @@ def without_credentials(error: UsageError) -> UsageError:
     from dprep.formats.storage.urls import redact
 
     def hide(text: str) -> str:
-        return re.sub(r"://\S+", lambda url: redact(_SIGNED_IN.sub("***", url[0])), text)
+        return re.sub(r"://\S+", lambda url: redact(_CREDENTIALS.sub("***", url[0])), text)
 
     return UsageError(hide(error.message), hide(error.cure))

@@ -1,16 +1,15 @@
 """`dprep speech`."""
 
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Context
 
 from dprep import preprocess
-from dprep.cli import options
-from dprep.cli.output import Console, cache_title, columns, describe_remaining, table
+from dprep.cli import options, summaries
+from dprep.cli.drawing import Row, columns, table
 from dprep.cli.parsing import OUTPUT, App, count
 from dprep.formats.base.units import count_of
-from dprep.preprocess.runner.choices import RunFlags
 
 if TYPE_CHECKING:
     from dprep.formats.speech.catalog import BatchSchedule
@@ -21,16 +20,13 @@ app = App("Precompute the batches of a NeMo or Lhotse speech run.")
 
 
 @app.command()
-@options.with_run_flags
+@options.with_job_flags
 def build(
+    context: Context,
     config: Annotated[str, Argument(metavar="CONFIG", help="NeMo's YAML, with train_ds in it.")],
     world_size: Annotated[int, count(OUTPUT, "The number of data-parallel ranks.", least=1)],
-    *,
-    run: RunFlags,
     overwrite: options.Rebuild = False,
-    dry_run: options.DryRun = False,
-    json: options.Json = False,
-    quiet: options.Quiet = False,
+    **job_flags: Any,
 ) -> None:
     """Write the plan under cache_dir/<md5>/, unless it is there.
 
@@ -40,21 +36,18 @@ def build(
     Example:
       dprep speech build speech.yaml --world-size 8
     """
-    console = Console(json, quiet)
-    report = preprocess.build_speech(
-        config, world_size, dry_run=dry_run, **run | {"progress": console.progress()}
-    )
-    title = cache_title(report.path, built=report.built, kept=report.complete and not overwrite)
-    console.result(report, describe(title, report), report.warnings)
+
+    def summary(report: "SpeechReport") -> str:
+        kept = report.complete and not overwrite
+        return describe(summaries.cache_title(report.path, built=report.built, kept=kept), report)
+
+    options.run_job(preprocess.build_speech, context.params, summary)
 
 
 def describe(title: str, report: "SpeechReport") -> str:
     if report.remaining:
-        return describe_remaining(report.path, report.remaining)
-    facts = [
-        ("world size", report.world_size),
-        ("verified", ", ".join(report.verify.checked) if report.verify else None),
-    ]
+        return summaries.describe_remaining(report.path, report.remaining)
+    facts = [("world size", report.world_size), summaries.verified_row(report.verify)]
     sets = (_describe_set(name, schedule) for name, schedule in report.sets.items())
     return "\n\n".join([f"{title}\n{table(facts)}", *sets])
 
@@ -67,7 +60,7 @@ def _describe_set(name: str, schedule: "BatchSchedule") -> str:
         *([f"{count_of(schedule.splits, 'split')} to even out the ranks"] * bool(schedule.splits)),
         *([f"{count_of(schedule.deferred, 'cut')} deferred"] * bool(schedule.deferred)),
     ]
-    rows: list[list[object]] = [["source", "cuts", "hours", "dropped", "drawn", "share", "repeats"]]
+    rows: list[Row] = [["source", "cuts", "hours", "dropped", "drawn", "share", "repeats"]]
     drops = []
     for use in schedule.sources:
         kept = use.name, use.cuts, f"{use.hours:,.2f}", sum(use.dropped.values())

@@ -1,24 +1,16 @@
 """`dprep tokenize`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Context
 
 from dprep import preprocess
-from dprep.cli import options
-from dprep.cli.output import (
-    Console,
-    describe_disk,
-    describe_remaining,
-    nanotron_row,
-    share_of,
-    stage_rows,
-    table,
-)
+from dprep.cli import options, summaries
+from dprep.cli.drawing import Fact, table
 from dprep.cli.parsing import INPUT, OUTPUT, count, flag
 from dprep.formats.base.units import count_of, format_size
 from dprep.formats.corpus.records import InputFormat, TextUnit
-from dprep.preprocess.runner.choices import ChatTokenizer, FormatName, RunFlags, SpecialTokens
+from dprep.preprocess.runner.choices import ChatTokenizer, FormatName, SpecialTokens
 
 if TYPE_CHECKING:
     from dprep.preprocess.shards.report import TokenizePreview, TokenizeReport
@@ -26,8 +18,9 @@ if TYPE_CHECKING:
 TOKENS, CHAT = "Tokens", "Conversations"
 
 
-@options.with_run_flags
+@options.with_job_flags
 def command(
+    context: Context,
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
     tokenizer: Annotated[
         str,
@@ -91,11 +84,7 @@ def command(
     shard_size: options.ShardSize = "4GB",
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
-    *,
-    run: RunFlags,
-    dry_run: options.DryRun = False,
-    json: options.Json = False,
-    quiet: options.Quiet = False,
+    **job_flags: Any,
 ) -> None:
     """Tokenize a corpus into shards that trainers read unchanged.
 
@@ -107,46 +96,19 @@ def command(
       dprep tokenize 'wiki/*.parquet' -o w --tokenizer ./llama --text-key content
       dprep tokenize chats.jsonl -o sft --tokenizer ./llama --chat
     """
-    console = Console(json, quiet)
-    report = preprocess.tokenize(
-        inputs,
-        output,
-        tokenizer=tokenizer,
-        text_key=text_key,
-        input_format=input_format,
-        text_unit=text_unit,
-        limit=limit,
-        max_record_size=max_record_size,
-        bos=bos,
-        eos=eos,
-        eos_token=eos_token,
-        special_tokens=special_tokens,
-        chat=chat,
-        chat_template=chat_template,
-        chat_date=chat_date,
-        chat_tokenizer=chat_tokenizer,
-        fast=fast,
-        format=format,
-        dtype=dtype,
-        shard_size=shard_size,
-        on_error=on_error,
-        max_errors=max_errors,
-        dry_run=dry_run,
-        **run | {"progress": console.progress()},
-    )
-    console.result(report, describe(report), report.warnings)
+    options.run_job(preprocess.tokenize, context.params, describe)
 
 
 def describe(report: "TokenizeReport") -> str:
     if report.remaining:
-        return describe_remaining(report.path, report.remaining)
+        return summaries.describe_remaining(report.path, report.remaining)
     added = [
         f"{n} {i}" for n, i in (("BOS", report.bos_id), ("EOS", report.eos_id)) if i is not None
     ]
     shared = [
-        ("input", f"{count_of(report.files, 'file')}, {format_size(report.input_bytes)}"),
+        summaries.input_row(report.files, report.input_bytes),
         ("tokenizer", f"{report.tokenizer}, adding {' and '.join(added) or 'no BOS or EOS'}"),
-        nanotron_row(report.tokenizer_name_or_path),
+        summaries.trainer_row(report.tokenizer_name_or_path),
         ("engine", report.engine + (f", since {report.engine_note}" if report.engine_note else "")),
     ]
     if report.plan:
@@ -157,18 +119,18 @@ def describe(report: "TokenizeReport") -> str:
         ("records", records),
         ("documents", report.documents),
         ("tokens", f"{report.tokens:,} ({report.dtype})"),
-        ("trained", share_of(report.trained_tokens, report.tokens)),
+        ("trained", summaries.share_of(report.trained_tokens, report.tokens)),
         ("output", f"{count_of(report.shards, 'shard')}, {format_size(report.output_bytes)}"),
     ]
-    return f"{'Wrote' if report.built else 'Already finished:'} {report.path}\n{table(rows)}"
+    return f"{summaries.output_title(report.path, built=report.built)}\n{table(rows)}"
 
 
-def _plan_rows(report: "TokenizeReport", plan: "TokenizePreview") -> list[tuple[str, object]]:
+def _plan_rows(report: "TokenizeReport", plan: "TokenizePreview") -> list[Fact]:
     largest = format_size(max(plan.shard_input_bytes))
     return [
         ("formats", "; ".join(f"{name} ({files:,})" for name, files in plan.formats.items())),
         ("output", f"{count_of(report.shards, 'shard')}, from tasks of up to {largest} of input"),
-        *stage_rows(plan.stages),
+        *summaries.stage_rows(plan.stages),
         ("tokens", f"about {plan.estimated_tokens:,} ({report.dtype})"),
-        ("disk", describe_disk(plan.disk_needed, plan.disk_free)),
+        summaries.disk_row(plan.disk_needed, plan.disk_free),
     ]

@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT, jsonl, write
 
 HEAVY = "torch", "numpy", "numba", "pyarrow", "tokenizers", "fastokens", "huggingface_hub"
-HEAVY += ("pydantic",)
+HEAVY += ("rich",)
 
 
 @pytest.fixture
@@ -86,10 +86,17 @@ def test_help_imports_nothing_heavy(command):
 
 def test_a_job_imports_only_what_it_uses(tmp_path):
     command = "tokenize", ROOT / "examples/corpus", "-o", tmp_path, "--tokenizer", "bytes"
-    assert imported_by(*command) == {"numpy"}
+    assert imported_by(*command, "--quiet") == {"numpy"}
     config = write(tmp_path / "blend.yaml", "{sequence_length: 8, samples: 9, sources: {a: .}}")
     assert "numba" in imported_by("blend", "build", config)
-    assert imported_by("blend", "build", config) <= {"numpy", "yaml"}
+    assert imported_by("blend", "build", config) == {"numpy", "rich"}
+
+
+@pytest.mark.parametrize("flag", ["--json", "--quiet"])
+def test_nothing_is_drawn_that_is_not_shown(tokenize, tmp_path, flag):
+    tokenize(jsonl("a"))
+    for more in ([], ["--doc", "0"]):
+        assert "rich" not in imported_by("inspect", tmp_path / "out", *more, flag)
 
 
 def test_the_wheel_holds_every_module_and_asks_for_no_torch(tmp_path):

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests.cli.commands import COMMANDS
-from tests.support import write
+from tests.support import ROOT, write
 
 COMPLETED = {
     "tok": "tokenize",
@@ -42,8 +42,12 @@ def test_tab_completes_commands_flags_choices_and_paths(shell, tmp_path):
     # Without this folder, fish starts to read every man page in the background.
     (tmp_path / ".local/share/fish/generated_completions").mkdir(parents=True)
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    place = {"cwd": tmp_path, "env": {"HOME": str(tmp_path), "PATH": path, "TERM": "xterm"}}
+    variables = {"HOME": str(tmp_path), "PATH": path, "TERM": "xterm"}
+    place = {"cwd": tmp_path, "env": variables | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}}
     subprocess.run([shell, "-c", "dprep --install-completion; exit"], check=True, **place)
+    if shell == "zsh":
+        [step] = re.findall(r"`(echo .* >> ~/.zshrc)`", (ROOT / "docs/jobs.md").read_text())
+        subprocess.run([shell, "-c", step], check=True, **place)
 
     terminal, its_end = pty.openpty()
     log_in = functools.partial(os.login_tty, its_end)

@@ -1,5 +1,6 @@
 """What every command has in common: numbers, shared flags, help and usage errors."""
 
+import os
 import re
 
 import pytest
@@ -56,6 +57,27 @@ def test_every_count_is_parsed_alike(dprep, command):
 
 def test_steps_may_be_pasted_as_they_are_printed(dprep):
     assert "--step 41200:41000: the last" in dprep("inspect", "a", "--step", "41,200:41k").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("-oc", True),
+        ("-qo c", True),
+        ("--output=b", False),
+        ("--text-key -o", False),
+        ("-- -oc", False),
+    ],
+)
+def test_a_repeat_is_found_however_it_is_spelt(dprep, tmp_path, monkeypatch, flags, warns):
+    monkeypatch.chdir(tmp_path)
+    ran = dprep(*line("tokenize", *flags.split()))
+    assert (ran.code, "--output is given more than once" in ran.err) == (1, warns)
+
+
+def test_a_name_that_is_not_utf8_reaches_the_command(dprep, tmp_path):
+    ran = dprep("inspect", write(tmp_path / os.fsdecode(b"caf\xe9.jsonl"), jsonl("a")))
+    assert ran.err.endswith("caf\\udce9.jsonl' is not UTF-8\nRename the file.\n")
 
 
 def test_shared_flags_are_everywhere():
