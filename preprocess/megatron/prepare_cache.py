@@ -82,6 +82,7 @@ def prepare_cache(
     warnings, new_flags = [*data.warnings, *_shortfalls(planned)], []
     if data.list_copy:
         name = f"data-args-{storage.checksum_of(data.list_copy.encode())[:16]}.txt"
+        _refuse_edited_copy(output.path(name), data.list_copy)
         tasks.append(TextTask.of(name, data.list_copy))
         new_flags = ["--data-args-path", output.path(name)]
         warnings.append(f"Megatron cannot read your list. Train with: {' '.join(new_flags)}")
@@ -111,6 +112,17 @@ def prepare_cache(
         flags=new_flags,
         warnings=warnings,
     )
+
+
+def _refuse_edited_copy(path: str, text: str) -> None:
+    """The user is told to train with this file, so may well edit it, and a run would undo that."""
+    written = text.encode()
+    if storage.read_if_present(path, len(written) + 1) not in (None, written):
+        raise OutputError(
+            f"{path} has been edited since dprep copied your list there",
+            "To train with the edited list, move it out of that folder and give it as "
+            "--data-args-path. Otherwise delete it.",
+        )
 
 
 def _rehearse(job: Job[Any], run: RunOptions, planned: list[PlannedSplit]) -> None:

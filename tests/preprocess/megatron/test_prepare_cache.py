@@ -262,6 +262,23 @@ def test_a_three_column_list_gets_a_copy_that_megatron_can_read(dprep, example):
     assert blend_from(copy.read_text().split()) == (["a", "b"], [0.3, 0.7])
 
 
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"dry_run": True}])
+@pytest.mark.parametrize("edited", ["0.4 a\n0.6 b\n", "0.3 a\n0.7 b\n0.5 ./a\n"])
+def test_an_edit_to_the_copy_of_a_list_is_never_undone(example, edited, options):
+    flags = *example, *NULL, "--train-iters", 5, "--data-args-path"
+    listed = write(Path("list.txt"), "0.3 a books\n0.7 b web\n")
+    copy = Path(prepare(*flags, listed).flags[1])
+    assert not prepare(*flags, listed).built
+
+    write(copy, edited)
+    with pytest.raises(DprepError, match=f"{copy.name} has been edited"):
+        prepare(*flags, listed, **options)
+    assert copy.read_text() == edited
+    assert prepare(*flags, copy.rename("edited.txt")).built
+    assert prepare(*flags, listed).flags[1] == str(copy)
+    assert copy.read_text() == "0.3 a\n0.7 b\n"
+
+
 @pytest.mark.parametrize(("name", "shards"), [("books", 3), ("dolma", 2419)])
 def test_public_lists(name, shards):
     found, copy = read_list(str(shared(f"blends/alcf/{name}.txt")))
