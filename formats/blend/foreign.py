@@ -7,7 +7,7 @@ from dprep.formats.blend import megatron_cache
 from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BlendCatalog, SourceEntry, SplitIndex, Stream
 from dprep.formats.blend.megatron_cache import BLENDED, DESCRIPTION, GPT, CachedDataset
-from dprep.formats.blend.sources import BlendSource, identify_shard
+from dprep.formats.blend.sources import BlendSource, SourceShard
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import ShardFinder
@@ -26,7 +26,7 @@ def read_megatron_cache(place: str) -> tuple[StoredBlend, list[BlendSource]]:
     sources, entries, streams = [], [], []
     warnings = [] if blended else _doubts_of_a_lone_dataset(run)
     for number, (member, weight) in enumerate(zip(members, weights, strict=True)):
-        shard = identify_shard(_prefix_of(member), finder)
+        shard = SourceShard(_prefix_of(member), finder)
         store, description = shard.open(), member.gpt()
         documents, _, _ = map(member.array, member.arrays)
         if not (own := len(description.sequences(store.sequences))) or documents.rows % own:

@@ -21,6 +21,7 @@ from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.findings import Finding
 from dprep.formats.manifest import MEGATRON_CACHE_JOB, Output
 from dprep.formats.storage import npy
+from dprep.formats.tokens import megatron
 
 GPT, BLENDED = "GPTDataset", "BlendedDataset"
 JOB = MEGATRON_CACHE_JOB
@@ -133,7 +134,7 @@ class CachedDataset:
         # Without --data-cache-path, the cache lies under the prefix, and moves with it.
         if (beside := self.folder.removesuffix(f"/cache/{GPT}_indices")) != self.folder:
             candidates.insert(0, beside)
-        return next((p for p in candidates if storage.file_size(f"{p}.idx") is not None), None)
+        return next(filter(megatron.FORMAT.owns, candidates), None)
 
     def _decoded(self, kind: type[Description]) -> Description:
         try:

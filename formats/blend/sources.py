@@ -1,47 +1,51 @@
 """A source's shards, and a fingerprint of them that every rank can afford at start-up."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.storage.inputs import sample_checksum
-from dprep.formats.tokens import registry
-from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.formats.tokens.collection import Provenance, ShardFinder
-from dprep.formats.tokens.format import TokenFormat
-from dprep.formats.tokens.store import TokenStore
+from dprep.formats.tokens import nanotron, registry
+from dprep.formats.tokens.collection import ShardFinder, StoredShard
+from dprep.formats.tokens.store import TOKENS, TokenStore
 
 
-class SourceShard(NamedTuple):
-    prefix: str
-    provenance: Provenance | None
-    fingerprint: str
-    stats: dict[str, storage.Stat]
-    format: TokenFormat
+class SourceShard(StoredShard):
+    """A shard, with what its files were when it was fingerprinted."""
 
-    @property
-    def tokenizer(self) -> TokenizerInfo | None:
-        return self.provenance.catalog.tokenizer if self.provenance else None
-
-    def bare_tokenizer_name(self) -> str | None:
-        """nanotron's files name their tokenizer, but say nothing of its content."""
-        if self.provenance:
-            return None if self.tokenizer else self.provenance.catalog.tokenizer_name
-        return self.open().tokenizer_name if self.format.names_tokenizer else None
+    def __init__(self, prefix: str, finder: ShardFinder) -> None:
+        super().__init__(prefix, finder.provenance(prefix))
+        self.stats = self._current_stats()
+        files = (self._identify(path, found.size) for path, found in self.stats.items())
+        self.fingerprint = storage.checksum_of(*files)
 
     def open(self) -> TokenStore:
-        """Refuses a shard that was replaced since it was fingerprinted."""
-        if _stats(self.prefix, self.format) != self.stats:
+        """Unlike `store`, this keeps nothing, and refuses a shard that has been replaced."""
+        if self._current_stats() != self.stats:
             raise DamagedError(
                 f"{self.prefix} changed while it was in use", "Build the blend again, and restart."
             )
-        if self.provenance:
-            return self.provenance.open(self.prefix)
-        return self.format.open(self.prefix)
+        return (self.provenance or self.format).open(self.prefix)
+
+    def _current_stats(self) -> dict[str, storage.Stat]:
+        stats = {}
+        for path in self.format.files(self.prefix):
+            if not (found := storage.stat(path)):
+                raise DamagedError(f"{path} is missing", "Restore it, or tokenize again.")
+            stats[path] = found
+        return stats
+
+    def _identify(self, path: str, size: int) -> bytes:
+        """dprep's files are known by their manifest's checksums, and others by samples."""
+        recorded = self.provenance.files.get(path) if self.provenance else None
+        if recorded and recorded.size != size:
+            raise DamagedError(
+                f"{path}: its size is {size:,} bytes, not the recorded {recorded.size:,}",
+                "Run the command that wrote it again.",
+            )
+        return f"{size} {recorded.xxh3_128 if recorded else sample_checksum(path, size)} ".encode()
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class BlendSource:
 def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> BlendSource:
     try:
         prefixes = [prefix for path in paths for prefix in finder.prefixes(path)]
-        shards = [identify_shard(prefix, finder) for prefix in prefixes]
+        shards = [SourceShard(prefix, finder) for prefix in prefixes]
         if not shards:
             raise InputError("it has no shards", "Leave it out, or check its path.")
     except DprepError as error:
@@ -64,39 +68,13 @@ def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> BlendSo
 
 
 def listing_order(source: BlendSource) -> list[int]:
-    """Its shards' numbers as Nanoset lists a folder's `.ds` files: `part10` before `part9`."""
+    """Its shards' numbers as Nanoset would list them in its own format: `part10` before `part9`."""
+    endings = [format.prefix("", TOKENS) for format in registry.FORMATS.values()]
     folders: dict[str, int] = {}
-    keys = [
-        (
-            folders.setdefault(folder, len(folders)),
-            re.sub(r"(\.ds|_input_ids)?$", ".ds", name, count=1),
+    keys = []
+    for folder, name in (os.path.split(shard.prefix) for shard in source.shards):
+        stem = min(map(name.removesuffix, endings), key=len)
+        keys.append(
+            (folders.setdefault(folder, len(folders)), nanotron.FORMAT.prefix(stem, TOKENS))
         )
-        for folder, name in (os.path.split(shard.prefix) for shard in source.shards)
-    ]
     return sorted(range(len(keys)), key=keys.__getitem__)
-
-
-def identify_shard(prefix: str, finder: ShardFinder) -> SourceShard:
-    """dprep's shards are known by their manifest's checksums, and others by samples."""
-    provenance = finder.provenance(prefix)
-    format = provenance.format if provenance else registry.format_of(prefix)
-    stats, parts = _stats(prefix, format), []
-    for path, found in stats.items():
-        recorded = provenance.files.get(path) if provenance else None
-        if recorded and recorded.size != found.size:
-            raise DamagedError(
-                f"{path}: its size is {found.size:,} bytes, not the recorded {recorded.size:,}",
-                "Run the command that wrote it again.",
-            )
-        checksum = recorded.xxh3_128 if recorded else sample_checksum(path, found.size)
-        parts.append(f"{found.size} {checksum} ".encode())
-    return SourceShard(prefix, provenance, storage.checksum_of(*parts), stats, format)
-
-
-def _stats(prefix: str, format: TokenFormat) -> dict[str, storage.Stat]:
-    stats = {}
-    for path in format.files(prefix):
-        if not (found := storage.stat(path)):
-            raise DamagedError(f"{path} is missing", "Restore it, or tokenize again.")
-        stats[path] = found
-    return stats

@@ -29,7 +29,7 @@ def check_tokenizers(inventory: OpenedSources) -> dict[str, int | None]:
             known.append(load_tokenizer(config.locate(stated.tokenizer)))
         for shard, store in zip(source.shards, stores, strict=True):
             if stated and not shard.tokenizer:
-                name = None if stated.tokenizer else shard.bare_tokenizer_name()
+                name = None if stated.tokenizer else shard.tokenizer_name
                 uses.add_unknown(user, store.dtype, name)
         for tokenizer in known:
             uses.add(user, tokenizer)

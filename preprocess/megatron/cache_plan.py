@@ -15,8 +15,9 @@ from dprep.formats import storage
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
 from dprep.formats.blend.megatron_cache import DESCRIPTION, key_of
-from dprep.formats.blend.sources import identify_shard
+from dprep.formats.blend.sources import SourceShard
 from dprep.formats.errors import ConfigError, UsageError
+from dprep.formats.tokens import megatron
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import format_of
@@ -167,20 +168,17 @@ class CachePlanner:
     def _shard(self, prefix: str) -> tuple[MegatronStore, str]:
         if prefix not in self._shards:
             place = storage.absolute(prefix)
-            if (
-                storage.stat(place)
-                and format_of(place).read_by_megatron
-                and not storage.stat(f"{place}.idx")
-            ):
+            taken_for_prefix = storage.stat(place) and format_of(place).read_by_megatron
+            if taken_for_prefix and not megatron.FORMAT.owns(place):
                 raise ConfigError(
                     f"Megatron needs each shard's prefix, and {prefix} is a folder or a file",
-                    "Name the shards less their .bin, or use `dprep blend build` with `megatron:`.",
+                    "Name each shard without a suffix, or use `dprep blend build` with `megatron:`.",
                 )
-            shard = identify_shard(place, self._finder)
+            shard = SourceShard(place, self._finder)
             if not shard.format.read_by_megatron:
                 raise ConfigError(
                     f"{prefix} is in {shard.format.name}'s format, which Megatron cannot read",
-                    "Write a copy with `dprep convert --format megatron`.",
+                    f"Write a copy with `dprep convert --format {megatron.FORMAT.name}`.",
                 )
             store = MegatronStore(shard.prefix)
             if store.sequences >= 2**31:

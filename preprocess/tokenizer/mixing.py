@@ -32,7 +32,7 @@ class TokenizerUses:
         self.vocab_size = max(self.vocab_size or 0, tokenizer.vocab_size)
 
     def add_unknown(self, user: str, dtype: np.dtype[Any], name: str | None) -> None:
-        """A shard without a record of its tokenizer. nanotron's files at least name theirs."""
+        """A shard without a record of its tokenizer. Some formats at least record its name."""
         self._highest_ids.setdefault(np.iinfo(dtype).max, f"{user} holds {dtype.name}")
         if name:
             self.by_name.setdefault(name, f"{user} names {name}")
