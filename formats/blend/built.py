@@ -11,8 +11,8 @@ from typing import Any
 from dprep.formats import storage
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, load_config
-from dprep.formats.blend.exclusions import excluded_documents
-from dprep.formats.blend.ranges import Ranges, spelt
+from dprep.formats.blend.exclusions import Excluded, find_excluded
+from dprep.formats.blend.ranges import spelt
 from dprep.formats.blend.sources import BlendSource, find_source, listing_order
 from dprep.formats.config.cache import cached, key_of, since_nearest
 from dprep.formats.config.values import Value
@@ -32,8 +32,7 @@ class BlendRequest:
     sources: list[BlendSource]
     canonical: dict[str, Any]
     key: str
-    excluded: dict[str, Ranges]
-    """The documents of each source that has any."""
+    excluded: Excluded
     origin: str | None
     """The folder of the blend that it continues, which need not exist any more."""
 
@@ -46,7 +45,7 @@ class BlendRequest:
         for source in sources if config.order else ():
             if (listed := listing_order(source)) != sorted(listed):
                 canonical["sources"][source.name]["listing"] = listed
-        for name, documents in (excluded := excluded_documents(config, sources)).items():
+        for name, documents in (excluded := find_excluded(config, sources)).documents.items():
             canonical["sources"][name]["excluded_documents"] = spelt(documents)
         origin = None
         if config.steering.origin:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from typing import NamedTuple
 
 from dprep.formats.blend.config import BlendConfig
 from dprep.formats.blend.places import InputLines, Lines
@@ -11,11 +12,18 @@ from dprep.formats.blend.steering import EVERY_LINE, Exclusion
 from dprep.formats.errors import InputError
 
 
-def excluded_documents(config: BlendConfig, sources: list[BlendSource]) -> dict[str, Ranges]:
-    """By source, counted through its shards. An entry that names no document is refused."""
+class Excluded(NamedTuple):
+    documents: dict[str, Ranges]
+    """By source, counted through its shards."""
+    lines: dict[str, Ranges]
+    """By input file. A file that is excluded whole is not here: it has no line that could shift."""
+
+
+def find_excluded(config: BlendConfig, sources: list[BlendSource]) -> Excluded:
+    """An entry that names no document is refused."""
     if not (entries := config.steering.exclude):
-        return {}
-    by_shard = _by_shard(entries, sources, os.path.dirname(config.path))
+        return Excluded({}, {})
+    by_shard, lines = _from_files(entries, sources, os.path.dirname(config.path))
     numbered = defaultdict(list)
     for entry in entries:
         numbered[entry.source].append(entry)
@@ -35,29 +43,23 @@ def excluded_documents(config: BlendConfig, sources: list[BlendSource]) -> dict[
                 )
             ranges += entry.numbers
         found[source.name] = merged(ranges)
-    return {name: ranges for name, ranges in found.items() if ranges}
+    return Excluded({name: ranges for name, ranges in found.items() if ranges}, lines)
 
 
-def excluded_lines(config: BlendConfig, sources: list[BlendSource]) -> dict[str, Ranges]:
-    """By input file. A file that is excluded whole has no line that could shift."""
-    found: dict[str, Ranges] = defaultdict(list)
-    if entries := [e for e in config.steering.exclude if e.file and e.numbers is not EVERY_LINE]:
-        inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
-        for entry in entries:
-            found[inputs.file(entry.file or "", os.path.dirname(config.path))] += entry.numbers
-    return {file: merged(lines) for file, lines in found.items()}
-
-
-def _by_shard(
+def _from_files(
     entries: list[Exclusion], sources: list[BlendSource], folder: str
-) -> dict[str, Ranges]:
+) -> tuple[dict[str, Ranges], dict[str, Ranges]]:
+    """The documents that the entries name in each shard, and the lines in each input file."""
     inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
     wanted: list[tuple[Exclusion, Lines]] = []
+    by_file: dict[str, Ranges] = defaultdict(list)
     for entry in entries:
         try:
             if entry.file is not None:
                 file = inputs.file(entry.file, folder)
                 wanted += [(entry, Lines(file, *lines)) for lines in entry.numbers]
+                if entry.numbers is not EVERY_LINE:
+                    by_file[file] += entry.numbers
         except InputError as error:
             cure = f"{error.cure}\nFor shards that dprep did not tokenize, write "
             cure += "{source: NAME, documents: [7, 10-12]}."
@@ -70,4 +72,4 @@ def _by_shard(
                 f"no document of these sources starts at {lines} of {file}",
                 "Give the line that `dprep inspect --doc` shows for it.",
             )
-    return found
+    return found, {file: merged(numbers) for file, numbers in by_file.items()}

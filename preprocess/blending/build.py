@@ -9,7 +9,6 @@ from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import KEY_VERSION, Split
-from dprep.formats.blend.exclusions import excluded_lines
 from dprep.formats.blend.parts import parts_of
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
@@ -145,7 +144,7 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
         or bool(history and history.blend.catalog.masked),
         phases=past + future_phases(inventory) if request.config.steering else [],
         lineage=history.lineage if history else [],
-        excluded_lines=excluded_lines(request.config, request.sources),
+        excluded_lines=request.excluded.lines,
         built_in=request.folder,
     )
     checks.check_epochs(request, catalog)

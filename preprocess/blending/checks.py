@@ -61,11 +61,10 @@ def check_overlap(request: BlendRequest) -> None:
 
 def check_new_sources(inventory: OpenedSources) -> None:
     """Data that a continued run meets under a new name would start again from its beginning."""
-    earlier = len(inventory.history.blend.catalog.sources) if inventory.history else 0
     owners: dict[str, str] = {}
     for number, source in enumerate(inventory.sources):
         for fingerprint in source.fingerprint, *(shard.fingerprint for shard in source.shards):
-            if number < earlier:
+            if number < len(inventory.earlier_entries):
                 owners[fingerprint] = source.name
             elif fingerprint in owners:
                 raise ConfigError(

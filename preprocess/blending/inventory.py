@@ -16,8 +16,8 @@ from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import Phase
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.blending.documents import DatasetSlice
 from dprep.preprocess.blending.history import History
-from dprep.preprocess.indexing.tasks import DatasetSlice
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class OpenedSources:
             raise ConfigError(f"with those of its past, the run has over {MAX_SOURCES:,} sources")
         return cls(request, history, sources, list(map(_open, sources)))
 
-    def earlier_entry(self, number: int) -> SourceEntry | None:
-        entries = self.history.blend.catalog.sources if self.history else []
-        return entries[number] if number < len(entries) else None
+    @property
+    def earlier_entries(self) -> list[SourceEntry]:
+        return self.history.blend.catalog.sources if self.history else []
 
     @cached_property
     def cached(self) -> list[StoredBlend]:
@@ -80,11 +80,9 @@ class OpenedSources:
 
     def excluded(self, number: int) -> Ranges:
         """What was once excluded stays so."""
-        entry, own = (
-            self.earlier_entry(number),
-            self.request.excluded.get(self.sources[number].name),
-        )
-        return merged([*(entry.excluded if entry else ()), *(own or ())])
+        own = self.request.excluded.documents.get(self.sources[number].name, [])
+        earlier = self.earlier_entries
+        return merged(own + (earlier[number].excluded if number < len(earlier) else []))
 
     def seed(self, number: int, *purpose: str | int) -> list[int]:
         parts = [self.request.config.seed, self.sources[number].name, *purpose]

@@ -5,9 +5,7 @@ import os
 import re
 from fractions import Fraction
 
-from msgspec.structs import replace
-
-from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
+from dprep.formats.blend.catalog import SplitIndex, Stream
 from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.preprocess.blending.inventory import OpenedSources
@@ -18,7 +16,6 @@ from dprep.preprocess.blending.megatron_steering import (
     with_earlier_shards,
 )
 from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
 from dprep.preprocess.indexing.shares import apportion
 from dprep.preprocess.indexing.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
@@ -77,9 +74,8 @@ def _in_keys(text: str) -> str:
 
 def _shard_weights(inventory: OpenedSources) -> ShardWeights:
     shards = {}
-    for number, (weight, stores) in enumerate(
-        zip(inventory.weights, inventory.stores, strict=True)
-    ):
+    for number, stores in enumerate(inventory.stores):
+        weight = inventory.weights[number]
         if weight and any(store.has_mask for store in stores):
             raise ConfigError(
                 f"source {inventory.sources[number].name} has a loss mask, which Megatron's "
@@ -94,7 +90,6 @@ def _shard_weights(inventory: OpenedSources) -> ShardWeights:
 
 
 def _add_as_megatron_builds_it(plan: BlendPlan, shards: ShardWeights, split: PlannedSplit) -> None:
-    assert split.blend
     # The build replaces this estimate with Megatron's own rounding.
     drawn = apportion(split.samples, list(shards.values()))
     streams = [
@@ -109,12 +104,7 @@ def _add_as_megatron_builds_it(plan: BlendPlan, shards: ShardWeights, split: Pla
         for (source, shard), task, count in zip(shards, split.datasets, drawn, strict=True)
     ]
     plan.splits[split.split] = SplitIndex(samples=split.samples, files=split.files, streams=streams)
-    *arrays, description = split.blend.outputs
-    plan.blends[split.split] = replace(
-        split.blend,
-        outputs=(*arrays, tally_name(split.split), description),
-        size=array_bytes(order_arrays(split.samples, len(streams))),
-    )
+    plan.blends[split.split] = split.blend_with_tallies()
     plan.tasks += [*split.datasets, plan.blends[split.split]]
 
 
@@ -145,14 +135,11 @@ def _flags(inventory: OpenedSources) -> list[str]:
         "eval_iters": _eval_iters(inventory, batch),
         "eval_interval": max(1, steps),
     } | {k: config.locate(v) if k in MEGATRON_PATHS else v for k, v in settings.items()}
-    return [
-        word
-        for key, value in values.items()
-        for word in [
-            f"--{key.replace('_', '-')}",
-            *([] if key in MEGATRON_SWITCHES else [str(value)]),
-        ]
-    ]
+    words = []
+    for key, value in values.items():
+        flag = f"--{key.replace('_', '-')}"
+        words += [flag] if key in MEGATRON_SWITCHES else [flag, str(value)]
+    return words
 
 
 def _eval_iters(inventory: OpenedSources, batch: int) -> int:

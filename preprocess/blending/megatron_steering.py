@@ -5,21 +5,20 @@ epoch together.
 """
 
 from fractions import Fraction
-from itertools import accumulate
 
 from msgspec.structs import replace
 
-from dprep.formats.blend.catalog import SplitIndex, Stream, tally_name
+from dprep.formats.blend.catalog import SplitIndex, Stream
 from dprep.formats.blend.megatron_cache import STEERED_MARK
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
+from dprep.preprocess.blending.documents import DatasetSlice, Documents
+from dprep.preprocess.blending.epochs import ConcatEpochs
 from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.blending.schedule import StreamPlan, schedule_training
-from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
-from dprep.preprocess.indexing.tasks import DatasetSlice, TextTask
+from dprep.preprocess.indexing.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import PlannedSplit
 
 ShardWeights = dict[tuple[int, int], Fraction]
@@ -60,7 +59,6 @@ def steer(
     version: int,
 ) -> None:
     """Add the tasks of the training split."""
-    assert train.blend
     supplies: list[StreamPlan] = []
     for (source, shard), dataset in zip(shards, train.datasets, strict=True):
         excluded = _excluded_sequences(inventory, source, shard)
@@ -69,8 +67,7 @@ def steer(
         seed = inventory.seed(source, "train", shard)
         fresh = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)
         supply = StreamPlan(Stream(files="", source=source, shard=shard), fresh)
-        if inventory.history:
-            supply.inherit(inventory.history, len(supplies), excluded)
+        supply.inherit(inventory.history, len(supplies), excluded)
         if not (fresh.samples or excluded):
             plan.warnings.append(f"{dataset.prefix} has too few tokens to give a training sample")
         supplies.append(supply)
@@ -79,19 +76,11 @@ def steer(
     for supply, dataset in zip(supplies, train.datasets, strict=True):
         plan.tasks.append(supply.task(dataset.name, dataset.outputs, dataset.description))
         streams.append(supply.planned(dataset.files))
-    *arrays, description = train.blend.outputs
-    plan.tasks.append(
-        replace(
-            order,
-            name=train.blend.name,
-            outputs=(*arrays, tally_name("train"), description),
-            size=array_bytes(order_arrays(train.samples, len(streams))),
-            stored=train.samples,
-            description=train.blend.description,
-        )
-    )
+    blend = train.blend_with_tallies()
+    order_task = replace(order, name=blend.name, outputs=blend.outputs, stored=train.samples)
+    plan.tasks.append(replace(order_task, size=blend.size, description=blend.description))
     plan.splits["train"] = SplitIndex(samples=order.stored, files=train.files, streams=streams)
-    folder, key = description.rpartition("/")[0], inventory.request.key
+    folder, key = train.files.rpartition("/")[0], inventory.request.key
     plan.tasks.append(TextTask.of(f"{folder}/{STEERED_MARK}", f"version 1\nblend {key}\n"))
     plan.warnings.append(_warning(version))
 
@@ -110,8 +99,7 @@ def _excluded_sequences(inventory: OpenedSources, source: int, shard: int) -> Ra
     if not (excluded := inventory.excluded(source)):
         return []
     stores = inventory.stores[source]
-    first = [0, *accumulate(store.documents for store in stores)][shard]
-    store = stores[shard]
+    store, first = stores[shard], sum(before.documents for before in stores[:shard])
     assert isinstance(store, MegatronStore)
     own = merged((max(0, a - first), min(store.documents, b - first)) for a, b in excluded)
     return merged((store.sequences_before(a), store.sequences_before(b)) for a, b in own)

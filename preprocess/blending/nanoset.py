@@ -10,27 +10,22 @@ from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import offsets_of
+from dprep.preprocess.blending.documents import DatasetSlice
 from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
 from dprep.preprocess.indexing.interleave import interleave
-from dprep.preprocess.indexing.order_writer import (
-    Arrays,
-    OrderWriter,
-    array_bytes,
-    create_arrays,
-    order_arrays,
-    order_names,
-)
+from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts, order_names
 from dprep.preprocess.indexing.shares import apportion
 from dprep.preprocess.indexing.shuffle import shuffle
-from dprep.preprocess.indexing.tasks import DatasetSlice, require_sound_index
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.indexing.tasks import require_sound_index
+from dprep.preprocess.runner.task import TaskContext
 
 _FILE_SEED = 42  # whatever the run's own seed
 _BLOCK = 1 << 19
 
 
-class WindowsTask(Task[None], frozen=True):
+class WindowsTask(ArrayTask[None], frozen=True):
     """A row for each of a source's windows: its shard, and its first document and token there."""
 
     slices: list[DatasetSlice]
@@ -40,11 +35,11 @@ class WindowsTask(Task[None], frozen=True):
     def windows(self) -> int:
         return sum(part.tokens // self.width for part in self.slices)
 
-    def arrays(self) -> Arrays:
+    def layouts(self) -> Layouts:
         return [("<i8", (self.windows, 3))]
 
     def run(self, context: TaskContext) -> None:
-        [file] = create_arrays(context, self.outputs, self.arrays())
+        [index] = self.create_arrays(context)
         for part in self.slices:
             require_sound_index(store := open_store(part.prefix))
             start = reached = store.tokens_before(part.first)
@@ -55,14 +50,12 @@ class WindowsTask(Task[None], frozen=True):
                 while start < (limit := min(reached, end, start + _BLOCK * self.width)):
                     starts = np.arange(start, limit, self.width)
                     documents = document + np.searchsorted(ends, starts, "right")
-                    rows = np.stack([np.full_like(starts, part.shard), documents, starts], 1)
-                    file.write(rows)
-                    context.advance(rows.nbytes)
+                    index.append(np.stack([np.full_like(starts, part.shard), documents, starts], 1))
                     start += len(starts) * self.width
                 document += len(lengths)
 
 
-class NanosetTask(Task[list[int]], frozen=True):
+class NanosetTask(ArrayTask[list[int]], frozen=True):
     """One epoch's order, or as much of it as the run needs. Returns what each source gives."""
 
     weights: list[float]
@@ -79,6 +72,9 @@ class NanosetTask(Task[list[int]], frozen=True):
         """The permutation has to be held whole, to equal NumPy's."""
         return sum(self.windows) * (4 if sum(self.windows) <= 2**32 else 8)
 
+    def layouts(self) -> Layouts:
+        return order_layouts(self.stored, len(self.windows))
+
     def run(self, context: TaskContext) -> list[int]:
         windows = np.array(self.windows)
         firsts, size = offsets_of(windows), sum(self.windows)
@@ -88,7 +84,7 @@ class NanosetTask(Task[list[int]], frozen=True):
             block = firsts[sources] + taken % windows[sources]
             epoch[filled : (filled := filled + len(block))] = block
         shuffle(epoch, np.random.RandomState(self.seed))
-        writer = OrderWriter(context, self.outputs, self.stored, len(windows))
+        writer = OrderWriter(self.create_arrays(context), len(windows))
 
         def write(start: int, end: int) -> None:
             for low in range(start, end, _BLOCK):
@@ -116,12 +112,11 @@ def plan_nanoset_order(inventory: OpenedSources) -> BlendPlan:
         order = NanosetTask(
             name=split,
             outputs=order_names(split),
-            size=array_bytes(order_arrays(min(samples, size), len(tasks))),
             weights=weights,
             windows=windows,
             samples=samples,
             seed=config.seed,
-        )
+        ).with_size()
         # The build replaces this estimate with what the shuffle gives.
         drawn = apportion(samples, list(map(Fraction, in_epoch)))
         streams = [
@@ -154,7 +149,7 @@ def _windows(
     source, width = inventory.request.sources[number], inventory.request.config.sequence_length + 1
     slices = {part.shard: part for part in inventory.slices(number, low, high)}
     shards = np.random.default_rng(_FILE_SEED).permutation(listing_order(source)).tolist()
-    if not (windows := sum(part.tokens // width for part in slices.values())):
+    if not any(part.tokens >= width for part in slices.values()):
         raise ConfigError(
             f"the {split} split of source {source.name} is empty: "
             f"none of its shards holds the {width:,} tokens that a window takes",
@@ -163,7 +158,6 @@ def _windows(
     return WindowsTask(
         name=(name := f"{split}-{number}"),
         outputs=tuple(f"{name}-{array}" for array in WINDOW_ARRAYS),
-        size=array_bytes([("<i8", (windows, 3))]),
         slices=[slices[shard] for shard in shards if shard in slices],
         width=width,
-    )
+    ).with_size()

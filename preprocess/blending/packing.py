@@ -10,9 +10,9 @@ from dprep.formats.blend.config import LongDocuments
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.blending.best_fit import pack
-from dprep.preprocess.blending.epochs import ArrayWriter, Documents
-from dprep.preprocess.indexing.shuffle import shuffle
-from dprep.preprocess.indexing.spilled_shuffle import shuffled
+from dprep.preprocess.blending.documents import Documents
+from dprep.preprocess.indexing.arrays import ArrayWriter
+from dprep.preprocess.indexing.shuffle import shuffle, spilled_shuffle
 from dprep.preprocess.runner.task import TaskContext
 
 _CHUNK = 1 << 19
@@ -74,7 +74,7 @@ class PackedEpochs(Struct, frozen=True, tag=True):
                 rows.append(pieces.length + offsets_of(sizes)[:-1])
                 pieces.append(block)
             rows.append(np.array([pieces.length]))
-            for block in shuffled(np.arange, self.samples, state, scratch):
+            for block in spilled_shuffle(np.arange, self.samples, state, scratch):
                 order.append(first_row + block)
 
     def _samples(self, state: np.random.RandomState) -> Iterator[tuple[Counts, Counts]]:

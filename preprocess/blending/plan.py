@@ -12,7 +12,8 @@ from dprep.formats.blend.catalog import STREAM_ARRAYS, Cut, SplitIndex, Stream
 from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.errors import ConfigError
 from dprep.formats.manifest import OutputFile
-from dprep.preprocess.blending.epochs import ConcatEpochs, Documents
+from dprep.preprocess.blending.documents import Documents
+from dprep.preprocess.blending.epochs import ConcatEpochs
 from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.packing import PackedEpochs
 from dprep.preprocess.blending.schedule import StreamPlan, schedule, schedule_training
@@ -49,8 +50,7 @@ def plan_own_order(inventory: OpenedSources) -> BlendPlan:
         ]
         if split == "train":
             for number, supply in enumerate(supplies):
-                if inventory.history:
-                    supply.inherit(inventory.history, number, inventory.excluded(number))
+                supply.inherit(inventory.history, number, inventory.excluded(number))
             order = schedule_training(inventory, supplies)
         elif config.eval_samples:
             quotas = apportion(config.eval_samples, inventory.weights)

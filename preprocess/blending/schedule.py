@@ -17,7 +17,7 @@ from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.packing import PackedEpochs
 from dprep.preprocess.blending.schedule_task import ScheduleTask, ShardQuotas
 from dprep.preprocess.blending.stream_task import Epochs, StoredArray, StreamTask
-from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays, order_names
+from dprep.preprocess.indexing.order_writer import order_names
 from dprep.preprocess.indexing.shares import apportion
 
 MAX_EPOCHS = 100_000
@@ -46,23 +46,23 @@ class StreamPlan:
         old = min(epochs, len(self.ends))
         return (self.ends[old - 1] if old else 0) + (epochs - old) * self.per_epoch
 
-    def inherit(self, history: History, number: int, excluded: Ranges) -> None:
-        if number >= len(history.streams):
+    def inherit(self, history: History | None, number: int, excluded: Ranges) -> None:
+        """Start from the continued blend's stream of this number, if there is one."""
+        if not history or number >= len(history.streams):
             return
         self.stream = old = history.streams[number]
         self.base = [StoredArray.of(history.blend.output, file) for file in history.files(old)]
         tainted = history.tainted_samples(number, self.base, excluded)
         self.tainted = bool(len(tainted))
         self.left_out = np.union1d(tainted, history.skipped_samples(number))
-        ends = np.array(
-            history.epoch_ends(old, self.base[2].shape[0]) if self.base else [], np.int64
-        )
-        self.ends = (ends - np.searchsorted(self.left_out, ends)).tolist()
+        if self.base:
+            ends = np.array(history.epoch_ends(old, self.base[2].shape[0]), np.int64)
+            self.ends = (ends - np.searchsorted(self.left_out, ends)).tolist()
 
     def task(
         self, name: str, outputs: tuple[str, ...], description: str | None = None
     ) -> StreamTask:
-        task = StreamTask(
+        return StreamTask(
             name=name,
             outputs=outputs,
             base=self.base,
@@ -70,8 +70,7 @@ class StreamPlan:
             fresh=self.fresh if self.per_epoch else None,
             epochs=(len(self.ends), self.epochs),
             description=description,
-        )
-        return replace(task, size=array_bytes(task.arrays()))
+        ).with_size()
 
     def planned(self, files: str, *, regular: bool = False) -> Stream:
         """`regular` says that every epoch has `samples_per_epoch`."""
@@ -131,18 +130,14 @@ def schedule(
         for supply in own:
             supply.epochs = epochs
         deals.append(ShardQuotas(streams, _draw(own, wanted)))
-    samples = sum(supply.drawn for supply in supplies)
     return ScheduleTask(
         name=split,
         outputs=order_names(split),
-        size=array_bytes(order_arrays(samples, len(supplies))),
         streams=len(supplies),
-        earlier=None,
-        kept=[],
         quotas=quotas,
         deals=deals if any(supply.stream.shard is not None for supply in supplies) else None,
-        stored=samples,
-    )
+        stored=sum(supply.drawn for supply in supplies),
+    ).with_size()
 
 
 def _epochs_needed(name: str, split: Split, supplies: Sequence[StreamPlan], wanted: int) -> int:

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dprep.formats.base.jit import compiled
 from dprep.formats.blend.ranges import Ranges
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.stream_task import StoredArray
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
 from dprep.preprocess.indexing.interleave import interleave
-from dprep.preprocess.indexing.order_writer import OrderWriter
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts
+from dprep.preprocess.runner.task import TaskContext
 
 Streams = npt.NDArray[np.int16]
 
@@ -27,31 +28,30 @@ class ShardQuotas(Struct, frozen=True):
     rounds: list[list[int]]
 
 
-class ScheduleTask(Task[list[int]], frozen=True):
+class ScheduleTask(ArrayTask[list[int]], frozen=True):
     """Returns how many samples each stream gives. Every stream gives them in its own order."""
 
     streams: int
-    earlier: StoredArray | None
-    kept: Ranges
-    """The samples of `earlier` whose streams come first."""
     quotas: list[list[int]]
-    """For each phase after those, the samples of each source."""
+    """For each phase after the `kept` samples, the samples of each source."""
     deals: list[ShardQuotas] | None
     """For each source, unless it is its own stream."""
     stored: int
     """Megatron wants a few more entries than training reads."""
-    description: str | None = None
+    earlier: StoredArray | None = None
+    kept: Ranges = field(default_factory=list)
+    """The samples of the continued blend's order, `earlier`, whose streams come first."""
+
+    def layouts(self) -> Layouts:
+        return order_layouts(self.stored, self.streams)
 
     def run(self, context: TaskContext) -> list[int]:
-        names = self.outputs[:-1] if self.description else self.outputs
-        writer = OrderWriter(context, names, self.stored, self.streams)
+        writer = OrderWriter(self.create_arrays(context), self.streams)
         drawn = np.zeros(self.streams, np.int64)
         for streams in context.threads.ahead(self._blocks()):
             writer.append(streams, numbers := _numbered(streams, drawn))
         if padding := self.stored - int(drawn.sum()):
             writer.append(streams[-1:].repeat(padding), numbers[-1:].repeat(padding))
-        if self.description:
-            context.create(self.outputs[-1]).write(self.description.encode())
         return [int(count) for count in drawn]
 
     def _blocks(self) -> Iterator[Streams]:

@@ -10,11 +10,10 @@ from dprep.formats.errors import DamagedError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.storage import npy
 from dprep.formats.tokens.store import Counts
-from dprep.preprocess.blending.epochs import ArrayWriter, ConcatEpochs
+from dprep.preprocess.blending.epochs import ConcatEpochs
 from dprep.preprocess.blending.packing import PackedEpochs
-from dprep.preprocess.indexing.order_writer import Arrays
-from dprep.preprocess.indexing.tasks import index_type
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts, index_type
+from dprep.preprocess.runner.task import TaskContext
 
 Epochs = ConcatEpochs | PackedEpochs
 
@@ -48,7 +47,7 @@ class StoredArray(Struct, frozen=True):
         return ((start, block.astype(np.int64)) for start, block in blocks)
 
 
-class StreamTask(Task[bool], frozen=True):
+class StreamTask(ArrayTask[bool], frozen=True):
     """Returns whether the arrays came from the donor."""
 
     base: list[StoredArray]
@@ -59,10 +58,8 @@ class StreamTask(Task[bool], frozen=True):
     """The first new epoch, and the end."""
     donor: tuple[str, list[OutputFile]] | None = None
     """A blend's folder that has these very arrays."""
-    description: str | None = None
-    """Megatron's, which is written last."""
 
-    def arrays(self) -> Arrays:
+    def layouts(self) -> Layouts:
         entries, rows, samples = [array.shape[0] for array in self.base] or (0, 0, 0)
         packed = bool(self.base) and len(self.base[0].shape) == 2
         highest = 2**31 if self.base and self.base[0].dtype == "<i8" else 0
@@ -83,7 +80,7 @@ class StreamTask(Task[bool], frozen=True):
         if self.donor and context.adopt(Output(self.donor[0]), self.donor[1]):
             context.advance(self.size)
             return True
-        arrays = ArrayWriter.create(context, self.outputs, self.arrays())
+        arrays = self.create_arrays(context)
         left_out = np.frombuffer(self.left_out, np.int64)
         for old, new in zip(self.base, arrays, strict=False):
             old.require_sound()
@@ -96,6 +93,4 @@ class StreamTask(Task[bool], frozen=True):
             self.fresh.write(context, arrays, range(*self.epochs))
         if not arrays[1].length:  # Megatron takes a dataset's length to be its rows less one
             arrays[1].append(np.zeros((1, 2)))
-        if self.description:
-            context.create(self.outputs[-1]).write(self.description.encode())
         return False

@@ -1,33 +1,68 @@
-"""`RandomState.shuffle`, with the same result and several times its speed.
+"""Shuffles: NumPy's in memory, and one of any length in flat memory."""
 
-NumPy draws a number and swaps, and so waits for memory at every step. Drawing a batch first
-lets the swaps overlap.
-"""
-
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats import storage
 from dprep.formats.base.jit import compiled
+from dprep.formats.tokens.store import Counts
 
 _WORDS, _TWIST = 624, 397
 _BATCH = 8 * _WORDS
-# NumPy is quicker on short arrays, and past 2^32 it draws in another way.
-_OUR_SIZES = range(1 << 14, (1 << 32) + 1)
+KERNEL_SIZES = range(1 << 14, (1 << 32) + 1)
+"""NumPy is quicker on shorter arrays, and on longer ones it draws in another way."""
+MIN_SPILLED_BLOCK = 1 << 17
+"""The values that are shuffled in memory together, at least. It is part of a blend's order."""
 
 Words = npt.NDArray[np.uint32]
 
 
 def shuffle(array: npt.NDArray[Any], state: np.random.RandomState) -> None:
-    """Shuffle a one-dimensional array in place, and advance `state` as NumPy would."""
-    if len(array) not in _OUR_SIZES:
+    """`state.shuffle` of a one-dimensional array, with the same result and several times its speed.
+
+    NumPy draws a number and swaps, and so waits for memory at every step. Drawing a batch first
+    lets the swaps overlap.
+    """
+    if len(array) not in KERNEL_SIZES:
         state.shuffle(array)
         return
     saved: Any = state.get_state()
     name, key, position, has_gauss, gauss = saved
     position = _shuffle(array.view(f"u{array.itemsize}"), key, position)
     state.set_state((name, key, position, has_gauss, gauss))
+
+
+def spilled_shuffle(
+    values: Callable[[int, int], Counts],
+    count: int,
+    state: np.random.RandomState,
+    spill: storage.Spill,
+) -> Iterator[Counts]:
+    """`values(0, count)` in blocks, in an order that depends only on `count` and `state`.
+
+    Each block is shuffled and cut evenly into as many buckets as there are blocks. Then each
+    bucket is shuffled. So any value may land anywhere, and every bucket draws on the whole input.
+    """
+    size = max(MIN_SPILLED_BLOCK, 64 * math.isqrt(count))  # or the reads would get tiny
+    blocks = [(start, min(start + size, count)) for start in range(0, count, size)]
+    spill.rewind()
+    for start, end in blocks:
+        shuffle(block := values(start, end), state)
+        if len(blocks) == 1:
+            yield block
+            return
+        spill.write(block)
+    for bucket in range(len(blocks)):
+        gathered = bytearray()
+        for start, end in blocks:
+            low, high = (start + (end - start) * at // len(blocks) for at in (bucket, bucket + 1))
+            gathered += spill.read(8 * low, 8 * (high - low))
+        shuffle(block := np.frombuffer(gathered, np.int64), state)
+        yield block
 
 
 @compiled

@@ -1,12 +1,11 @@
-"""Megatron's blend index, and what the tasks of every order share."""
-
-from msgspec import Struct
+"""The tasks that `blend build` and `prepare-cache` both run."""
 
 from dprep.formats import storage
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.tokens.store import TokenStore
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
 from dprep.preprocess.indexing.interleave import interleave
-from dprep.preprocess.indexing.order_writer import OrderWriter
+from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts
 from dprep.preprocess.runner.task import Task, TaskContext
 
 
@@ -15,7 +14,7 @@ def require_sound_index(store: TokenStore) -> None:
         raise DamagedError(finding, "Copy the shard again, or tokenize it again.")
 
 
-class InterleaveTask(Task[list[int]], frozen=True):
+class InterleaveTask(ArrayTask[list[int]], frozen=True):
     """Returns how many samples each dataset gives."""
 
     weights: list[float]
@@ -23,24 +22,22 @@ class InterleaveTask(Task[list[int]], frozen=True):
     quotas: list[int] | None
     available: tuple[tuple[str, int], ...] = ()
     """For Megatron's order, which may overdraw: each dataset's name and samples."""
-    description: str | None = None
+
+    def layouts(self) -> Layouts:
+        return order_layouts(self.samples, len(self.weights))
 
     def run(self, context: TaskContext) -> list[int]:
-        names = self.outputs[:-1] if self.description else self.outputs
-        writer = OrderWriter(context, names, self.samples, len(self.weights))
+        writer = OrderWriter(self.create_arrays(context), len(self.weights))
         for block in context.threads.ahead(interleave(self.weights, self.samples, self.quotas)):
             writer.append(*block)
-        drawn = writer.drawn
-        for (name, available), wanted in zip(self.available, drawn, strict=False):
+        for (name, available), wanted in zip(self.available, writer.drawn, strict=False):
             if wanted > available:
                 raise ConfigError(
                     f"Megatron's blend would draw {wanted:,} samples from {name}, "
                     f"which has {available:,}, and Megatron would refuse it too",
                     "Give weights, or raise --mid-level-dataset-surplus.",
                 )
-        if self.description:
-            context.create(self.outputs[-1]).write(self.description.encode())
-        return [int(count) for count in drawn]
+        return [int(count) for count in writer.drawn]
 
 
 class TextTask(Task[None], frozen=True):
@@ -53,17 +50,3 @@ class TextTask(Task[None], frozen=True):
 
     def run(self, context: TaskContext) -> None:
         context.create(self.outputs[0]).write(self.text.encode())
-
-
-class DatasetSlice(Struct, frozen=True):
-    """Documents `first` up to `last` of a shard."""
-
-    prefix: str
-    shard: int
-    first: int
-    last: int
-    tokens: int
-
-
-def index_type(highest: int) -> str:
-    return "<i4" if highest < 2**31 else "<i8"

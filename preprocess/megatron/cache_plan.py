@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS
+from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, tally_name
 from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
 from dprep.formats.blend.megatron_cache import DESCRIPTION, key_of
 from dprep.formats.blend.sources import SourceShard
@@ -21,7 +21,6 @@ from dprep.formats.tokens import megatron
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import format_of
-from dprep.preprocess.indexing.order_writer import array_bytes, order_arrays
 from dprep.preprocess.indexing.tasks import InterleaveTask
 from dprep.preprocess.megatron.data_lists import DataList
 from dprep.preprocess.megatron.gpt_index import GptIndexTask
@@ -52,6 +51,13 @@ class PlannedSplit:
     @property
     def tasks(self) -> list[GptIndexTask | InterleaveTask]:
         return [*self.datasets, *([self.blend] if self.blend else [])]
+
+    def blend_with_tallies(self) -> InterleaveTask:
+        """dprep's loaders also read the tallies, which Megatron's own cache lacks."""
+        assert self.blend
+        *arrays, description = self.blend.outputs
+        outputs = *arrays, tally_name(self.split), description
+        return replace(self.blend, outputs=outputs).with_size()
 
 
 class CachePlanner:
@@ -116,7 +122,6 @@ class CachePlanner:
         blend = InterleaveTask(
             name=name,
             outputs=self._outputs(name, BLEND_ARRAYS),
-            size=array_bytes(order_arrays(samples, len(weights))[:2]),
             fingerprint=storage.checksum_of(np.array(lengths)),
             weights=weights,
             samples=samples,
@@ -124,7 +129,7 @@ class CachePlanner:
             available=tuple(zip(listed.prefixes, lengths, strict=True)),
             description=description,
         )
-        return PlannedSplit(split, size, [task for task, _ in children], blend)
+        return PlannedSplit(split, size, [task for task, _ in children], blend.with_size())
 
     def _dataset(
         self, prefix: str, split: Split, span: _Span, asked: int | None
@@ -163,7 +168,7 @@ class CachePlanner:
             seed=data.seed,
             description=description,
         )
-        return replace(task, size=array_bytes(task.arrays())), key
+        return task.with_size(), key
 
     def _shard(self, prefix: str) -> tuple[MegatronStore, str]:
         if prefix not in self._shards:
@@ -172,7 +177,7 @@ class CachePlanner:
             if taken_for_prefix and not megatron.FORMAT.owns(place):
                 raise ConfigError(
                     f"Megatron needs each shard's prefix, and {prefix} is a folder or a file",
-                    "Name each shard without a suffix, or use `dprep blend build` with `megatron:`.",
+                    "Name each shard less its suffix, or use `dprep blend build` with `megatron:`.",
                 )
             shard = SourceShard(place, self._finder)
             if not shard.format.read_by_megatron:

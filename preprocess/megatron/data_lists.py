@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dprep.formats import storage
-from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.text import decode_text
 from dprep.formats.base.units import MIB, format_size
 from dprep.formats.blend.config import SPLITS
 from dprep.formats.errors import ConfigError
@@ -74,7 +74,7 @@ def _read(path: str) -> tuple[str, bool]:
     if (storage.file_size(path := storage.absolute(path)) or 0) > MAX_SIZE:
         raise ConfigError(f"{path} is over {format_size(MAX_SIZE)}, too large for a list")
     data = storage.read(path)
-    text = data.decode(detect_encoding(data), "replace").removeprefix("\ufeff")
+    text = decode_text(data, "replace")
     return text, text.encode() == data
 
 

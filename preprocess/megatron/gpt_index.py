@@ -6,18 +6,17 @@ import numpy.typing as npt
 from dprep.formats.base.units import MIB
 from dprep.formats.blend.catalog import STREAM_ARRAYS
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.indexing.order_writer import Arrays, create_arrays
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts, index_type
 from dprep.preprocess.indexing.shuffle import shuffle
-from dprep.preprocess.indexing.tasks import index_type, require_sound_index
+from dprep.preprocess.indexing.tasks import require_sound_index
 from dprep.preprocess.indexing.windows import Windows
-from dprep.preprocess.runner.progress import Share
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.runner.task import TaskContext
 
 _BLOCK = MIB
 _SEPARATE_BELOW = 0.8
 
 
-class GptIndexTask(Task[None], frozen=True):
+class GptIndexTask(ArrayTask[None], frozen=True):
     """Sequences `first` up to `last` of a shard, repeated until they give `asked` samples."""
 
     prefix: str
@@ -27,7 +26,6 @@ class GptIndexTask(Task[None], frozen=True):
     asked: int | None
     sequence_length: int
     seed: int
-    description: str
 
     @property
     def files(self) -> str:
@@ -45,7 +43,7 @@ class GptIndexTask(Task[None], frozen=True):
     def samples(self) -> int:
         return self.samples_in(self.epochs)
 
-    def arrays(self) -> Arrays:
+    def layouts(self) -> Layouts:
         entries = self.epochs * (self.last - self.first)
         return [
             ("<i4", (entries,)),
@@ -56,12 +54,12 @@ class GptIndexTask(Task[None], frozen=True):
     @property
     def memory(self) -> int:
         """The permutations have to be held whole, to equal NumPy's."""
-        shuffle_width = np.dtype(self.arrays()[2][0]).itemsize
+        shuffle_width = np.dtype(self.layouts()[2][0]).itemsize
         return 4 * (self.epochs + 1) * (self.last - self.first) + shuffle_width * self.samples
 
     def run(self, context: TaskContext) -> None:
-        arrays, store = self.arrays(), MegatronStore(self.prefix)
-        documents_file, rows_file, shuffle_file = create_arrays(context, self.outputs, arrays)
+        store = MegatronStore(self.prefix)
+        document_index, sample_index, shuffle_index = self.create_arrays(context)
         loading = context.threads.start(lambda: self._lengths(store))
         count, mixed = self.last - self.first, self._mixed_epochs()
         state = np.random.RandomState(self.seed)
@@ -72,27 +70,24 @@ class GptIndexTask(Task[None], frozen=True):
         for part in np.split(documents, [mixed]):
             shuffle(part.reshape(-1), state)
 
-        def write_shuffle_index() -> None:
-            order = np.arange(self.samples, dtype=arrays[2][0])
+        def write_shuffle_index() -> int:
+            order = np.arange(self.samples, dtype=shuffle_index.dtype)
             for part in np.split(order, [self.samples_in(mixed)]):
                 shuffle(part, state)
-            shuffle_file.write(order)
+            shuffle_index.file.write(order)
+            return order.nbytes
 
-        lengths, windows = loading.result(), Windows(self.sequence_length, arrays[1][0])
-        header_size = rows_file.size
+        lengths, windows = loading.result(), Windows(self.sequence_length, sample_index.dtype)
         shuffling = context.threads.start(write_shuffle_index)
         blocks = np.split(documents.reshape(-1), range(_BLOCK, documents.size, _BLOCK))
         found = context.threads.map(lambda block: lengths.take(block - self.first), blocks)
-        share = Share(context.advance, self.size)
         for block, block_lengths in zip(blocks, found, strict=True):
-            documents_file.write(block)
+            document_index.append(block)
             for rows in windows.rows(block_lengths):
-                if rows_file.size == header_size and len(rows):
+                if len(rows) and not sample_index.length:
                     rows[0] = 0  # even when the first sequences are empty
-                rows_file.write(rows)
-            share.advance(1, len(blocks))
-        shuffling.result()
-        context.create(self.outputs[-1]).write(self.description.encode())
+                sample_index.append(rows)
+        context.advance(shuffling.result())
 
     def _mixed_epochs(self) -> int:
         """How many epochs are shuffled together. A last one that is little used stands apart."""

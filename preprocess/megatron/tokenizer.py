@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dprep.formats import storage
-from dprep.formats.errors import UsageError
-from dprep.preprocess.megatron.auto_tokenizer import load_as_megatron_would
+from dprep.formats.errors import TokenizerError, UsageError
 from dprep.preprocess.megatron.flags import SENTENCEPIECE_TYPES, MegatronTokenizer
-from dprep.preprocess.tokenizer import load
+from dprep.preprocess.tokenizer import hub, load
 from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizer.rebuilt import has_transformers
+from dprep.preprocess.tokenizer.rebuilt import has_transformers, rebuild
 
 _BERT_TYPES = "BertWordPieceLowerCase", "BertWordPieceCase"
 TYPES = (
@@ -82,13 +81,26 @@ def _applies_template(flags: MegatronTokenizer, version: int) -> bool:
 
 
 def _huggingface(flags: MegatronTokenizer) -> tuple[TokenizerModel, bool]:
+    """What transformers would hand to Megatron, and whether it parses special-token text."""
     if flags.vocab_file or flags.merge_file:
         raise UsageError(
             "with HuggingFaceTokenizer, what --vocab-file and --merge-file do depends on "
             "the release of transformers",
             "Leave them out, or use GPT2BPETokenizer.",
         )
-    return load_as_megatron_would(flags.required("tokenizer_model"))
+    name = flags.required("tokenizer_model")
+    folder = storage.absolute(name)
+    if not storage.stat(folder) and hub.is_hub_name(name):
+        folder = hub.hub_folder(name)
+    if not storage.is_folder(folder) or not has_transformers():
+        return load.load_tokenizer(name), True
+    try:
+        return rebuild(name, folder)
+    except TokenizerError as error:
+        raise TokenizerError(
+            f"transformers, through which Megatron loads {name}, gives no tokenizer: {error}",
+            "To use its tokenizer.json as it stands, give that file as --tokenizer-model.",
+        ) from error
 
 
 def _gpt2(flags: MegatronTokenizer, legacy: bool) -> TokenizerModel:

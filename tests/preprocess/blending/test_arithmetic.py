@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats import storage
-from dprep.preprocess.indexing import interleave, spilled_shuffle
+from dprep.preprocess.indexing import interleave, shuffle
 from dprep.preprocess.indexing.shares import apportion
 from tests.support import megatron_formats
 
@@ -30,12 +30,11 @@ def assert_same_order(ours, build, size):
 
 
 @given(SMALL_NUMBERS | st.lists(st.floats(1e-7, 1), min_size=1, max_size=300), st.integers(1, 9000))
-def test_the_order_of_datasets_is_megatrons(monkeypatch, weights, size):
-    monkeypatch.setattr(interleave, "_BLOCK", 1000)
+def test_the_order_of_datasets_is_megatrons(weights, size):
     weights = np.array(weights) / np.sum(weights)
     build = megatrons_helpers().build_blending_indices
     assert_same_order(
-        interleave.interleave(weights, size),
+        interleave.interleave(weights, size, block=1000),
         lambda *arrays: build(*arrays, weights, len(weights), size, False),
         size,
     )
@@ -53,11 +52,10 @@ def test_a_long_order_full_of_near_ties_is_megatrons(weights):
 
 
 @given(SMALL_NUMBERS | st.lists(st.integers(1, 500), min_size=1, max_size=60))
-def test_spent_datasets_drop_out_as_in_megatron(monkeypatch, quotas):
-    monkeypatch.setattr(interleave, "_BLOCK", 1000)
+def test_spent_datasets_drop_out_as_in_megatron(quotas):
     size, build = sum(quotas), megatrons_helpers().build_exhaustive_blending_indices
     assert_same_order(
-        interleave.interleave([quota / size for quota in quotas], size, quotas),
+        interleave.interleave([quota / size for quota in quotas], size, quotas, block=1000),
         lambda *arrays: build(*arrays, np.array(quotas), len(quotas)),
         size,
     )
@@ -74,11 +72,11 @@ def test_shares_are_exact_to_within_one(total, weights):
 
 @pytest.mark.parametrize("count", [1, 5000, 4097, 300_000])
 def test_a_spilled_shuffle_is_a_well_mixed_permutation(monkeypatch, count):
-    monkeypatch.setattr(spilled_shuffle, "_LEAST_BLOCK", 1)
+    monkeypatch.setattr(shuffle, "MIN_SPILLED_BLOCK", 1)
     with closing(storage.Spill()) as spill:
         state = np.random.RandomState(0)
         for _ in range(2):
-            order = np.concatenate(list(spilled_shuffle.shuffled(np.arange, count, state, spill)))
+            order = np.concatenate(list(shuffle.spilled_shuffle(np.arange, count, state, spill)))
             assert (np.sort(order) == np.arange(count)).all()
             if count > 1:
                 assert abs(np.corrcoef(order, np.arange(count))[0, 1]) < 0.05

@@ -11,7 +11,7 @@ from dprep.preprocess.indexing import shuffle
     st.sampled_from([np.int32, np.uint32, np.int64]),
 )
 def test_shuffles_in_a_row_equal_numpys(monkeypatch, sizes, seed, dtype):
-    monkeypatch.setattr(shuffle, "_OUR_SIZES", range(1 << 32))
+    monkeypatch.setattr(shuffle, "KERNEL_SIZES", range(1 << 32))
     ours, theirs = np.random.RandomState(seed), np.random.RandomState(seed)
     for size in sizes:
         shuffle.shuffle(array := np.arange(size, dtype=dtype), ours)

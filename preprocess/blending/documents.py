@@ -1,0 +1,73 @@
+"""The documents that a stream draws from, in a form that a task can be sent."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from msgspec import Struct
+
+from dprep.formats.blend.ranges import Ranges, within
+from dprep.formats.errors import InputError
+from dprep.formats.tokens.megatron import MegatronStore
+from dprep.formats.tokens.registry import open_store
+from dprep.formats.tokens.store import Counts
+from dprep.preprocess.indexing.tasks import require_sound_index
+
+
+class DatasetSlice(Struct, frozen=True):
+    """Documents `first` up to `last` of a shard."""
+
+    prefix: str
+    shard: int
+    first: int
+    last: int
+    tokens: int
+
+
+class Documents(Struct, frozen=True):
+    """Those of one stream: consecutive ones, numbered from `first`, less the excluded."""
+
+    slices: list[DatasetSlice]
+    first: int
+    excluded: Ranges
+    by_sequence: bool = False
+    """Whether they are one shard's sequences, which are Megatron's documents."""
+
+    @property
+    def end(self) -> int:
+        return self.first + sum(part.last - part.first for part in self.slices)
+
+    def blocks(self) -> Iterator[tuple[Counts, Counts]]:
+        """Their numbers and their lengths."""
+        number = self.first
+        for part in self.slices:
+            for lengths in self._lengths(part):
+                if lengths.max() >> 31:
+                    raise too_long(part.prefix, int(lengths.max()), 31)
+                numbers = np.arange(number, number := number + len(lengths))
+                kept = ~within(numbers, self.excluded) if self.excluded else slice(None)
+                yield numbers[kept], lengths[kept].astype(np.int64, copy=False)
+
+    def totals(self) -> tuple[int, int]:
+        """How many they are, and their tokens."""
+        if not self.excluded:
+            return self.end - self.first, sum(part.tokens for part in self.slices)
+        sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
+        return sum(count for count, _ in sums), sum(tokens for _, tokens in sums)
+
+    def require_sound(self) -> None:
+        for part in self.slices:
+            require_sound_index(open_store(part.prefix))
+
+    def _lengths(self, part: DatasetSlice) -> Iterator[npt.NDArray[Any]]:
+        if self.by_sequence:
+            return MegatronStore(part.prefix).sequence_lengths(part.first, part.last)
+        return open_store(part.prefix).document_lengths(part.first, part.last)
+
+
+def too_long(place: str, tokens: int, bits: int) -> InputError:
+    return InputError(
+        f"{place} has a document of {tokens:,} tokens, and the limit is 2^{bits}",
+        "Split the document.",
+    )
