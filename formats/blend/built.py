@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, load_config
 from dprep.formats.blend.exclusions import Excluded, find_excluded
-from dprep.formats.blend.ranges import spelt
+from dprep.formats.blend.ranges import format_ranges
 from dprep.formats.blend.sources import BlendSource, find_source, listing_order
 from dprep.formats.config.cache import cached, key_of, since_nearest
 from dprep.formats.config.values import Value
@@ -46,7 +46,7 @@ class BlendRequest:
             if (listed := listing_order(source)) != sorted(listed):
                 canonical["sources"][source.name]["listing"] = listed
         for name, documents in (excluded := find_excluded(config, sources)).documents.items():
-            canonical["sources"][name]["excluded_documents"] = spelt(documents)
+            canonical["sources"][name]["excluded_documents"] = format_ranges(documents)
         origin = None
         if config.steering.origin:
             origin, key = _origin(config, config.steering.origin, (*chain, config.path))
@@ -74,15 +74,15 @@ class StoredBlend:
     def current_sources(
         self, known: Iterable[BlendSource] = (), *, needed: bool = True
     ) -> list[BlendSource]:
-        """The sources, among `known` or where the blend left them, which must hold the same data.
+        """Its sources, from `known` or from their recorded paths, which must hold the same data.
 
         One that is gone has no shards, if it is retired or not `needed`.
         """
         finder, sources = ShardFinder(), []
-        at_hand = {(source.name, source.fingerprint): source for source in known}
+        by_key = {(source.name, source.fingerprint): source for source in known}
         for entry in self.catalog.sources:
             try:
-                source = at_hand.get((entry.name, entry.fingerprint)) or self.find(entry, finder)
+                source = by_key.get((entry.name, entry.fingerprint)) or self.find(entry, finder)
             except DprepError:
                 if needed and not entry.retired:
                     raise
@@ -108,7 +108,7 @@ class StoredBlend:
 
 def _origin(config: BlendConfig, value: Value, chain: tuple[str, ...]) -> tuple[str, str]:
     """The folder and key of a blend that is named by its folder, its key or its config."""
-    place = config.beside(value.text())
+    place = config.resolve(value.text())
     if _KEY.fullmatch(value.text()) and not storage.stat(place):
         place = os.path.join(config.cache_dir, value.text())
     if storage.is_folder(place):
@@ -148,11 +148,11 @@ def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[BlendSou
         return blend, None
     request = BlendRequest.read(place)
     if not (blend := StoredBlend.read(request.folder)):
-        raise _miss(request)
+        raise _not_built(request)
     return blend, blend.current_sources(request.sources)
 
 
-def _miss(request: BlendRequest) -> NotBuiltError:
+def _not_built(request: BlendRequest) -> NotBuiltError:
     config = request.config
     lines = [f"the blend of {config.path} is not built: {request.folder} has no manifest"]
     configs = {blend.catalog.key: blend.catalog.config for blend in cached_blends(config.cache_dir)}

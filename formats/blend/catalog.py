@@ -21,6 +21,7 @@ Cut = Literal["concat", "packed", "windows"]
 
 
 def tally_name(split: Split) -> str:
+    """The array of how many samples each stream has given, at regular intervals."""
     return f"{split}-tally_index.npy"
 
 
@@ -55,11 +56,11 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
     retired: bool = False
     """Whether it is listed only for the samples that it gave to a blend that this continues."""
     parts: list[ShardRange] = []
-    """By which a later blend knows its documents again. Not every blend has them."""
+    """Lets a later blend recognise the same documents. Not every manifest has them."""
 
 
 class Packing(Struct, frozen=True, kw_only=True):
-    """Of one epoch."""
+    """The counts of one packed epoch."""
 
     padding_tokens: Count
     split_documents: Count
@@ -105,7 +106,7 @@ class Stream(Struct, frozen=True, kw_only=True):
 class SplitIndex(Struct, frozen=True, kw_only=True):
     samples: Count
     files: str
-    """What the names of its arrays start with. Empty for a lone stream, taken in its own order."""
+    """What the names of its arrays start with. Empty for one stream that is read in order."""
     streams: list[Stream]
     period: Count | None = None
     """If set, the arrays hold this many samples, and the order repeats them."""
@@ -141,7 +142,7 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     excluded_lines: dict[str, Ranges] | None = None
     """What `exclude` names of each input file, unless that is all of it. None if not recorded."""
     built_in: str = ""
-    """Its folder at the time, which tells where its parts' paths went if the tree has moved."""
+    """The folder that it was built in, to follow the paths in `parts` if the tree has moved."""
 
     def contradictions(self, sizes: Mapping[str, int]) -> Iterator[str]:
         try:
@@ -157,7 +158,7 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
             for source, streams in by_source.items():
                 if source >= len(self.sources):
                     yield f"it draws from source {source}, and lists {len(self.sources)}"
-                elif not _fit(streams, self.sources[source]):
+                elif not _counts_agree(streams, self.sources[source]):
                     yield f"its counts for source {self.sources[source].name} do not agree"
 
     def samples_shared_with(self, key: str) -> int | None:
@@ -170,7 +171,7 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
         return None
 
 
-def _fit(streams: list[Stream], source: SourceEntry) -> bool:
+def _counts_agree(streams: list[Stream], source: SourceEntry) -> bool:
     """Whether a source's streams in one split agree with it, and with one another."""
     ends = [stream.epoch_ends or [] for stream in streams]
     drawn = sum(stream.drawn for stream in streams)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.blend import steering
-from dprep.formats.blend.ranges import spelt
+from dprep.formats.blend.ranges import format_ranges
 from dprep.formats.blend.steering import Steering, read_steering, refuse_mixed_percent
 from dprep.formats.config.values import Section, Value, read_config
 from dprep.formats.errors import excerpt
@@ -53,6 +53,7 @@ class SourceConfig:
     eod_id: int | None
     tokenizer: str | None
     typed_weight: Fraction | None = None
+    """As the config gives it."""
 
 
 @dataclass(frozen=True)
@@ -74,20 +75,20 @@ class BlendConfig:
     """Set only with best-fit packing."""
     steering: Steering = field(default_factory=Steering)
 
-    def beside(self, name: str) -> str:
-        return _beside(self.path, name)
+    def resolve(self, name: str) -> str:
+        return _resolve(self.path, name)
 
     def locate(self, name: str) -> str:
         """A path beside the config if there is one, or else the name: it may be a hub's."""
-        path = _beside(self.path, name)
+        path = _resolve(self.path, name)
         return path if storage.stat(path) else name
 
     def canonical(self, fingerprints: Mapping[str, str]) -> dict[str, Any]:
         sources = {
             source.name: {
                 "data": fingerprints[source.name],
-                "weight": _spelt(source.weight),
-                "max_epochs": _spelt(source.max_epochs),
+                "weight": _exact_text(source.weight),
+                "max_epochs": _exact_text(source.max_epochs),
                 "eod_id": source.eod_id,
                 "tokenizer": source.tokenizer,
             }
@@ -99,7 +100,7 @@ class BlendConfig:
             "global_batch_size": self.global_batch_size,
             "samples": self.samples,
             "seed": self.seed,
-            "split": ",".join(map(str, self.whole_split())),
+            "split": ",".join(map(str, self.integer_split())),
             "eval_samples": self.eval_samples,
             "sources": sources,
             "megatron": self.megatron,
@@ -112,11 +113,11 @@ class BlendConfig:
             "nanoset_weights": self.order and self.nanoset_weights(),
             "packing": self.long_documents and "best-fit",
             "long_documents": self.long_documents,
-            "skip_steps": spelt(self.steering.skip_steps),
+            "skip_steps": format_ranges(self.steering.skip_steps),
             "phases": {
                 str(number): {
                     "until_step": -(-phase.end // (self.global_batch_size or 1)),
-                    "weights": {name: _spelt(share) for name, share in phase.weights.items()},
+                    "weights": {name: _exact_text(share) for name, share in phase.weights.items()},
                 }
                 for number, phase in enumerate(self.steering.phases, 1)
             },
@@ -127,7 +128,7 @@ class BlendConfig:
         typed = [float(s.typed_weight) for s in self.sources if s.typed_weight is not None]
         return normalized(typed) if typed else None
 
-    def whole_split(self) -> list[int]:
+    def integer_split(self) -> list[int]:
         """The split in whole numbers, out of 100 or 1000 where it can be."""
         least = math.lcm(*(share.denominator for share in self.split))
         total = next((total for total in (100, 1000) if total % least == 0), least)
@@ -171,7 +172,7 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         1234 if seed is None else seed,
         split,
         top.get("eval_samples", Value.count),
-        _beside(path, top.get("cache_dir", Value.text) or "cache"),
+        _resolve(path, top.get("cache_dir", Value.text) or "cache"),
         sources,
         top.get("megatron", _megatron),
         order,
@@ -242,7 +243,7 @@ def _sources(value: Value, config_path: str) -> list[SourceConfig]:
     return [
         SourceConfig(
             name,
-            [_beside(config_path, item.text()) for item in section["path"].items()],
+            [_resolve(config_path, item.text()) for item in section["path"].items()],
             weights[name] / total if weighted else None,
             section.get("max_epochs", Value.number),
             section.get("eod_id", lambda value: value.count(0)),
@@ -266,14 +267,14 @@ def _megatron(value: Value) -> dict[str, str]:
     return settings
 
 
-def _beside(config_path: str, name: str) -> str:
+def _resolve(config_path: str, name: str) -> str:
     if "://" not in name:
         name = os.path.join(os.path.dirname(config_path), os.path.expanduser(name))
     return storage.absolute(name)
 
 
-def _spelt(number: Fraction | None) -> str | None:
-    """Exactly: as a decimal if it is one, and otherwise as a fraction."""
+def _exact_text(number: Fraction | None) -> str | None:
+    """As a decimal if that is exact, and otherwise as a fraction."""
     if number is None:
         return None
     return str(float(number)) if Fraction(str(float(number))) == number else str(number)

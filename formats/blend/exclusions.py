@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dprep.formats.blend.config import BlendConfig
 from dprep.formats.blend.places import InputLines, Lines
-from dprep.formats.blend.ranges import Ranges, merged, spelt
+from dprep.formats.blend.ranges import Ranges, format_ranges, merged
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import EVERY_LINE, Exclusion
 from dprep.formats.errors import InputError
@@ -67,9 +67,10 @@ def _from_files(
     found, matched = inputs.documents([lines for _, lines in wanted])
     for (entry, (file, start, end)), has_any in zip(wanted, matched, strict=True):
         if not has_any:
-            lines = "any line" if entry.numbers is EVERY_LINE else f"line {spelt([(start, end)])}"
+            numbers = format_ranges([(start, end)])
+            lines = "any line" if entry.numbers is EVERY_LINE else f"line {numbers}"
             raise entry.place.error(
                 f"no document of these sources starts at {lines} of {file}",
                 "Give the line that `dprep inspect --doc` shows for it.",
             )
-    return found, {file: merged(numbers) for file, numbers in by_file.items()}
+    return found, {file: merged(ranges) for file, ranges in by_file.items()}

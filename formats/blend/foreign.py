@@ -1,4 +1,4 @@
-"""The training data in a cache that Megatron wrote, as a blend that the one resolver can read."""
+"""The training data in a cache that Megatron wrote, as a blend that `SampleIndex` can read."""
 
 import os
 
@@ -24,7 +24,7 @@ def read_megatron_cache(place: str) -> tuple[StoredBlend, list[BlendSource]]:
     if not members or len(members) != len(weights) or any(m.kind != GPT for m in members):
         raise InputError(f"{run.path(DESCRIPTION)} does not describe a blend of {GPT}s")
     sources, entries, streams = [], [], []
-    warnings = [] if blended else _doubts_of_a_lone_dataset(run)
+    warnings = [] if blended else _single_dataset_warnings(run)
     for number, (member, weight) in enumerate(zip(members, weights, strict=True)):
         shard = SourceShard(_prefix_of(member), finder)
         store, description = shard.open(), member.gpt()
@@ -96,7 +96,7 @@ def _summary(run: CachedDataset) -> str:
     return ", ".join(facts)
 
 
-def _doubts_of_a_lone_dataset(run: CachedDataset) -> list[str]:
+def _single_dataset_warnings(run: CachedDataset) -> list[str]:
     if os.path.basename(run.folder) == f"{GPT}_indices":
         return [
             "without --data-cache-path, Megatron caches no blend's order: these are the "

@@ -85,7 +85,7 @@ class CachedDataset:
 
     @property
     def steered(self) -> bool:
-        """Whether its order is dprep's: of a blend with phases, exclusions or a past."""
+        """Whether its order is dprep's: of a blend with `phases`, `exclude` or `continue`."""
         mark = os.path.join(self.folder, STEERED_MARK)
         return self.split == "train" and storage.stat(mark) is not None
 

@@ -1,4 +1,4 @@
-"""Where a source's documents came from, told from manifests alone."""
+"""Which shard and which input file each of a source's documents came from, by the manifests."""
 
 from collections import Counter, defaultdict
 from functools import cache
@@ -11,7 +11,7 @@ from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import Provenance
 
 
-def parts_of(source: BlendSource, shard_documents: list[int]) -> list[ShardRange]:
+def shard_ranges(source: BlendSource, shard_documents: list[int]) -> list[ShardRange]:
     """Its shards, and then its input files, which outlast a change of tokenizer or sharding."""
     shards: list[ShardRange] = []
     files: list[ShardRange] = []

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dprep.formats import storage
-from dprep.formats.blend.ranges import Ranges, merged, runs, within
+from dprep.formats.blend.ranges import Ranges, merged, ranges_where, within
 from dprep.formats.errors import InputError, list_choices
 from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import identify
@@ -28,17 +28,17 @@ class Lines(NamedTuple):
     """The line after the last."""
 
 
-def _parts(path: str) -> tuple[str, ...]:
+def _path_parts(path: str) -> tuple[str, ...]:
     """macOS stores an accent apart from its letter, and keyboards do not."""
     return PurePath(unicodedata.normalize("NFC", path)).parts or ("",)
 
 
-def _shared_end(path: str, other: str) -> int:
-    return sum(takewhile(bool, map(eq, reversed(_parts(path)), reversed(_parts(other)))))
+def _common_suffix(path: str, other: str) -> int:
+    return sum(takewhile(bool, map(eq, reversed(_path_parts(path)), reversed(_path_parts(other)))))
 
 
 class InputLines:
-    """The input files behind some shards, given as the items of `Collection.shards` are."""
+    """The input files behind some shards, each given as its prefix and its provenance."""
 
     def __init__(self, shards: Iterable[tuple[str, Provenance | None]]) -> None:
         self._jobs: dict[Output, tuple[Provenance, list[str]]] = {}
@@ -48,7 +48,7 @@ class InputLines:
         self._paths = {file.path for job, _ in self._jobs.values() for file in job.origin_files}
         self._by_name: dict[str, list[str]] = {}
         for path in sorted(self._paths):
-            self._by_name.setdefault(_parts(path)[-1], []).append(path)
+            self._by_name.setdefault(_path_parts(path)[-1], []).append(path)
 
     def file(self, typed: str, folder: str) -> str:
         """The input at that path from `folder`, or else the only one whose path ends so.
@@ -58,9 +58,9 @@ class InputLines:
         exact = os.path.normpath(os.path.join(folder, os.path.expanduser(typed)))
         if (whole := typed if typed in self._paths else exact) in self._paths:
             return whole
-        tail = tuple(part for part in _parts(typed) if part != "..") or ("",)
+        tail = tuple(part for part in _path_parts(typed) if part != "..") or ("",)
         named = self._by_name.get(tail[-1], [])
-        found = [path for path in named if _parts(path)[-len(tail) :] == tail]
+        found = [path for path in named if _path_parts(path)[-len(tail) :] == tail]
         if len(found) != 1:
             found = self._moved_to(exact, found or named) or found
         if len(found) > 1:
@@ -87,8 +87,8 @@ class InputLines:
         }
         # Converted shards keep only their inputs' paths, so there the folder's name must agree.
         unrecorded = set(named) - {file.path for file in recorded}
-        same |= {p for p in unrecorded if _shared_end(p, place) > 1 and not os.path.exists(p)}
-        ends = {path: _shared_end(path, place) for path in named if path in same}
+        same |= {p for p in unrecorded if _common_suffix(p, place) > 1 and not os.path.exists(p)}
+        ends = {path: _common_suffix(path, place) for path in named if path in same}
         longest = max(ends.values(), default=0)
         return [path for path, end in ends.items() if end == longest]
 
@@ -114,7 +114,7 @@ class InputLines:
                     continue
                 for places in job.places(prefix):
                     if (hits := within(places, edges)).any():
-                        ranges += runs(hits, first)
+                        ranges += ranges_where(hits, first)
                         met = np.sort(places[hits])
                         matched[entries[met.searchsorted(starts) < met.searchsorted(ends)]] = True
                     first += len(places)

@@ -1,4 +1,4 @@
-"""Sets of steps, lines or documents, as sorted ranges that leave out their ends."""
+"""Sets of steps, lines or documents, as sorted half-open ranges."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ def without(span: tuple[int, int], ranges: Ranges) -> Ranges:
     return merged(zip(edges[::2], edges[1::2], strict=True))
 
 
-def common(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
+def intersect(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
     found = []
     for start, end in spans:
         first = bisect_right(ranges, start, key=itemgetter(1))
@@ -35,8 +35,8 @@ def common(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
     return merged(found)
 
 
-def less(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
-    return common(spans, without((0, 2**62), ranges))
+def subtract(spans: Iterable[tuple[int, int]], ranges: Ranges) -> Ranges:
+    return intersect(spans, without((0, 2**62), ranges))
 
 
 def count(ranges: Ranges) -> int:
@@ -49,12 +49,12 @@ def within(numbers: npt.NDArray[Any], ranges: npt.ArrayLike) -> npt.NDArray[np.b
     return inside
 
 
-def runs(flags: npt.NDArray[np.bool_], first: int = 0) -> Ranges:
+def ranges_where(flags: npt.NDArray[np.bool_], first: int = 0) -> Ranges:
     """Where the flags are set, counted from `first`."""
     edges = (first + np.flatnonzero(np.diff(flags, prepend=False, append=False))).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def spelt(ranges: Ranges) -> str:
+def format_ranges(ranges: Ranges) -> str:
     """As a user writes them: `3, 7-9`."""
     return ", ".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in ranges)

@@ -13,7 +13,7 @@ from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, tally_name, tally_stride
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.blend.sources import BlendSource
-from dprep.formats.blend.streams import READERS, Piece, Shards, StreamReader
+from dprep.formats.blend.streams import READERS, Piece, ShardLookups, StreamReader
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.storage import npy
 from dprep.formats.storage.random_access import RandomAccess, Values
@@ -40,7 +40,7 @@ class SampleBatch(NamedTuple):
     """Whether each token is trained on as a label. None if all are, as `all_trained` says."""
 
 
-class _Counting:
+class _Arange:
     """0, step, 2 * step and so on, in place of an array."""
 
     def __init__(self, step: int, dtype: str) -> None:
@@ -79,11 +79,11 @@ class SampleIndex:
         self._sources = sources
         self._files = RandomAccess(use_mmap=use_mmap)
         self._readers: dict[int, StreamReader] = {}
-        self._shards: dict[int, Shards] = {}
-        self._blend: list[Values] = [_Counting(0, "<i2"), _Counting(1, "<i8")]
+        self._shards: dict[int, ShardLookups] = {}
+        self._order: list[Values] = [_Arange(0, "<i2"), _Arange(1, "<i8")]
         if index.files:
             least = min(self._length, self._period)
-            self._blend = [
+            self._order = [
                 self._array(index.files + name, dtype, least)
                 for name, dtype in zip(BLEND_ARRAYS, ("<i2", None), strict=True)
             ]
@@ -93,7 +93,7 @@ class SampleIndex:
         return self._length
 
     def stream_of(self, sample: int) -> int:
-        stream = self._blend[0][sample % self._length % self._period]
+        stream = self._order[0][sample % self._length % self._period]
         if not 0 <= stream < len(self.streams):
             raise self._mismatch()
         return stream
@@ -152,7 +152,7 @@ class SampleIndex:
             stored = self._array(self._tallies, "<i8", (row + 1) * count)
             drawn += np.frombuffer(stored[row * count : (row + 1) * count], "<i8")
         for low in range(start, end, _BLOCK):
-            streams = np.frombuffer(self._blend[0][low : min(low + _BLOCK, end)], "<i2")
+            streams = np.frombuffer(self._order[0][low : min(low + _BLOCK, end)], "<i2")
             if not 0 <= streams.min() <= streams.max() < count:
                 raise self._mismatch()
             drawn += np.bincount(streams, minlength=count)
@@ -166,7 +166,7 @@ class SampleIndex:
         for sample in (min(samples), max(samples)) if len(samples) else ():
             if not -length <= sample < length:
                 raise IndexError(f"sample {sample} is outside 0 to {length - 1}")
-        stream_at, number_at = self._blend
+        stream_at, number_at = self._order
         streams, rows = [], []
         try:
             for sample in samples:
@@ -218,7 +218,7 @@ class SampleIndex:
         if stream.source not in self._shards:
             source, entry = self._sources[stream.source], self.catalog.sources[stream.source]
             by_sequence = stream.shard is not None
-            self._shards[stream.source] = Shards(
+            self._shards[stream.source] = ShardLookups(
                 source, entry, self._files, by_sequence=by_sequence
             )
         self._readers[number] = READERS[self.catalog.cut](

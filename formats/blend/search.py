@@ -40,10 +40,10 @@ def samples_holding(wanted: Ranges, documents: Blocks, rows: Blocks, shuffle: Bl
         ends = np.searchsorted(positions, firsts[1:], "left" if packed else "right")
         found = np.flatnonzero(np.searchsorted(positions, firsts[:-1]) < ends)
         holding.append(first + found)
-    return _places_of(np.concatenate(holding), shuffle)
+    return _positions_of(np.concatenate(holding), shuffle)
 
 
-def _places_of(values: Counts, blocks: Blocks) -> Counts:
+def _positions_of(values: Counts, blocks: Blocks) -> Counts:
     """Where the blocks hold any of these sorted values."""
     found = [_NONE]
     for start, block in blocks if len(values) else ():
@@ -102,7 +102,7 @@ class DocumentSearch:
         for (start, stream_block), (_, number_block) in zip(streams, numbers, strict=True):
             for stream, own in drawn.items():
                 masked = np.where(stream_block == stream, number_block, -1)
-                found += _places_of(own, [(start, masked)]).tolist()
+                found += _positions_of(own, [(start, masked)]).tolist()
         return sorted(found)
 
     def _blocks(self, name: str, rows: range | None = None) -> Blocks:

@@ -74,7 +74,6 @@ def listing_order(source: BlendSource) -> list[int]:
     keys = []
     for folder, name in (os.path.split(shard.prefix) for shard in source.shards):
         stem = min(map(name.removesuffix, endings), key=len)
-        keys.append(
-            (folders.setdefault(folder, len(folders)), nanotron.FORMAT.prefix(stem, TOKENS))
-        )
+        listed = nanotron.FORMAT.prefix(stem, TOKENS)
+        keys.append((folders.setdefault(folder, len(folders)), listed))
     return sorted(range(len(keys)), key=keys.__getitem__)

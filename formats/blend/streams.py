@@ -12,14 +12,14 @@ from dprep.formats.storage.random_access import RandomAccess, Values
 from dprep.formats.tokens.store import Lookup
 
 Piece = tuple[int, Lookup, int, int, int]
-"""A shard, its lookup, a unit in it, and where in the shard's tokens the piece starts and ends."""
+"""A shard, its lookup, a document or sequence, and the piece's start and end in the shard."""
 
 
 class SourceGoneError(DamagedError):
-    """A sample from a source that a run has left behind, and that has since been removed."""
+    """A sample from a source that the run no longer uses, and that has since been removed."""
 
 
-class Shards(dict[int, Lookup]):
+class ShardLookups(dict[int, Lookup]):
     """A source's lookups by shard, each opened when it is first needed."""
 
     def __init__(
@@ -43,7 +43,7 @@ class StreamReader:
     ARRAYS: ClassVar[tuple[str, ...]] = STREAM_ARRAYS
 
     def __init__(
-        self, array: Callable[[str], Values], shards: Shards, shard: int | None, width: int
+        self, array: Callable[[str], Values], shards: ShardLookups, shard: int | None, width: int
     ) -> None:
         self.shards = shards
         self._arrays = [array(name) for name in self.ARRAYS]
@@ -58,7 +58,7 @@ class StreamReader:
         return self.pieces(sample)
 
 
-class _Concatenated(StreamReader):
+class _ConcatReader(StreamReader):
     def pieces(self, sample: int) -> list[Piece]:
         documents, rows, shuffle = self._arrays
         row = 2 * shuffle[sample]
@@ -81,7 +81,7 @@ class _Concatenated(StreamReader):
     runs = pieces
 
 
-class _Packed(StreamReader):
+class _PackedReader(StreamReader):
     def pieces(self, sample: int) -> list[Piece]:
         entries, rows, shuffle = self._arrays
         row = shuffle[sample]
@@ -99,7 +99,7 @@ class _Packed(StreamReader):
     runs = pieces
 
 
-class _Windows(StreamReader):
+class _WindowReader(StreamReader):
     ARRAYS = WINDOW_ARRAYS
 
     def pieces(self, sample: int) -> list[Piece]:
@@ -118,7 +118,7 @@ class _Windows(StreamReader):
 
 
 READERS: dict[Cut, type[StreamReader]] = {
-    "concat": _Concatenated,
-    "packed": _Packed,
-    "windows": _Windows,
+    "concat": _ConcatReader,
+    "packed": _PackedReader,
+    "windows": _WindowReader,
 }

@@ -1,1 +1,1 @@
-"""The blend job."""
+"""`dprep blend`: plan a blend's order, write its indices, and compare two blends."""

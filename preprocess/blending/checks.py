@@ -1,4 +1,4 @@
-"""What makes a blend wrong, or suspect, although each of its sources is sound."""
+"""Errors and warnings about a blend whose sources are each valid by themselves."""
 
 import os
 from collections.abc import Iterator
@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from dprep.formats.base.units import name_files
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
-from dprep.formats.blend.ranges import spelt
+from dprep.formats.blend.ranges import format_ranges
 from dprep.formats.errors import ConfigError
 from dprep.formats.storage.inputs import repeated
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.preprocess.blending.inventory import OpenedSources
+from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.report import usage
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
-def check_tokenizers(inventory: OpenedSources) -> dict[str, int | None]:
+def check_tokenizers(opened: OpenedSources) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
-    config, uses, eod_ids = inventory.request.config, TokenizerUses(), {}
+    config, uses, eod_ids = opened.request.config, TokenizerUses(), {}
     configs = {source.name: source for source in config.sources}
-    for source, stores in zip(inventory.sources, inventory.stores, strict=True):
+    for source, stores in zip(opened.sources, opened.stores, strict=True):
         stated, user = configs.get(source.name), f"source {source.name}"
         known: list[TokenizerInfo | TokenizerModel]
         known = [shard.tokenizer for shard in source.shards if shard.tokenizer]
@@ -59,12 +59,12 @@ def check_overlap(request: BlendRequest) -> None:
             own.add(shard.fingerprint)
 
 
-def check_new_sources(inventory: OpenedSources) -> None:
+def check_new_sources(opened: OpenedSources) -> None:
     """Data that a continued run meets under a new name would start again from its beginning."""
     owners: dict[str, str] = {}
-    for number, source in enumerate(inventory.sources):
+    for number, source in enumerate(opened.sources):
         for fingerprint in source.fingerprint, *(shard.fingerprint for shard in source.shards):
-            if number < len(inventory.earlier_entries):
+            if number < len(opened.earlier_entries):
                 owners[fingerprint] = source.name
             elif fingerprint in owners:
                 raise ConfigError(
@@ -86,9 +86,9 @@ def check_epochs(request: BlendRequest, catalog: BlendCatalog) -> None:
             )
 
 
-def doubts(inventory: OpenedSources, catalog: BlendCatalog) -> Iterator[str]:
-    request = inventory.request
-    for use, stores in zip(usage(catalog, "train"), inventory.stores, strict=True):
+def blend_warnings(opened: OpenedSources, catalog: BlendCatalog) -> Iterator[str]:
+    request = opened.request
+    for use, stores in zip(usage(catalog, "train"), opened.stores, strict=True):
         if use.packing and use.packing.split_documents and any(s.has_mask for s in stores):
             yield (
                 f"source {use.name} has loss masks, and {use.packing.split_documents:,} of its "
@@ -103,8 +103,9 @@ def doubts(inventory: OpenedSources, catalog: BlendCatalog) -> Iterator[str]:
     earlier = {steps for old in catalog.lineage[1:2] for steps in old.skip_steps}
     if again := sorted(earlier.intersection(request.config.steering.skip_steps)):
         yield (
-            f"the continued blend already skipped steps {spelt(again)}, so this skips the samples "
-            "that moved up into them too. To skip them once, leave them out of skip_steps here"
+            f"the continued blend already skipped steps {format_ranges(again)}, so this skips the "
+            "samples that moved up into them too. To skip them once, leave them out of "
+            "skip_steps here"
         )
     if catalog.dtype is None and not all(s.tokenizer for o in request.sources for s in o.shards):
         yield "the shards differ in dtype, so they may come from different tokenizers"

@@ -20,8 +20,9 @@ from dprep.preprocess.runner.progress import Progress
 
 Array = npt.NDArray[Any]
 
-_BLOCK = 1 << 18
-_READ_TOGETHER = 64
+BLOCK_ROWS = 1 << 18
+"""How much of an index is compared at a time."""
+_READ_BATCH = 64
 
 
 class BlendDiff(Struct, frozen=True, kw_only=True):
@@ -43,7 +44,7 @@ def diff_blends(
     progress: Progress | None = None,
 ) -> BlendDiff:
     """Each is a built blend's config or folder."""
-    old, new = _Side(first), _Side(second)
+    old, new = _ComparedBlend(first), _ComparedBlend(second)
     sample = _first_difference(old, new, progress or Progress())
     batches = {side.catalog.config["global_batch_size"] for side in (old, new)} - {None}
     return BlendDiff(
@@ -55,7 +56,7 @@ def diff_blends(
     )
 
 
-class _Side:
+class _ComparedBlend:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._blend, sources = find_blend(path)
         self.catalog, self.split = self._blend.catalog, self._blend.catalog.splits["train"]
@@ -84,7 +85,7 @@ class _Side:
         cut = self.catalog.cut, self.catalog.sequence_length
         return self.catalog.sources[entry.source].fingerprint, entry.shard, cut
 
-    def cuts(self, stream: int) -> list[Array]:
+    def row_arrays(self, stream: int) -> list[Array]:
         """The arrays that say what each row of a stream holds."""
         names = WINDOW_ARRAYS if self.catalog.cut == "windows" else STREAM_ARRAYS[:2]
         return [self.array(self.split.streams[stream].files + name) for name in names]
@@ -96,12 +97,12 @@ class _Side:
         return rows
 
 
-def _first_difference(old: _Side, new: _Side, progress: Progress) -> int | None:
+def _first_difference(old: _ComparedBlend, new: _ComparedBlend, progress: Progress) -> int | None:
     common, done = min(old.samples, new.samples), 0
     size = old.catalog.sequence_length * np.dtype(old.catalog.dtype or "i8").itemsize
     progress.start("compare", common * size, 0)
     try:
-        for samples in _suspects(old, new):
+        for samples in _maybe_different(old, new):
             if found := _differing(old, new, samples):
                 return found[0]
             progress.advance((samples[-1] - done) * size)
@@ -112,11 +113,11 @@ def _first_difference(old: _Side, new: _Side, progress: Progress) -> int | None:
     return None if old.samples == new.samples else common
 
 
-def _suspects(old: _Side, new: _Side) -> Iterator[list[int]]:
+def _maybe_different(old: _ComparedBlend, new: _ComparedBlend) -> Iterator[list[int]]:
     """The samples that the indices alone do not show to be the same, in order."""
     alike: dict[int, int] = {}
-    for start in range(0, common := min(old.samples, new.samples), _BLOCK):
-        end = min(start + _BLOCK, common)
+    for start in range(0, common := min(old.samples, new.samples), BLOCK_ROWS):
+        end = min(start + BLOCK_ROWS, common)
         streams, numbers = old.order(start, end)
         new_streams, new_numbers = new.order(start, end)
         pairs = streams.astype(np.int64) << 16 | new_streams
@@ -127,42 +128,40 @@ def _suspects(old: _Side, new: _Side) -> Iterator[list[int]]:
                 alike[pair] = _rows_alike(old, left, new, right)
             rows = old.rows(left, numbers[places])
             same[places] = (rows < alike[pair]) & (rows == new.rows(right, new_numbers[places]))
-        suspects = (start + np.flatnonzero(~same)).tolist()
-        yield from (
-            suspects[at : at + _READ_TOGETHER] for at in range(0, len(suspects), _READ_TOGETHER)
-        )
+        samples = (start + np.flatnonzero(~same)).tolist()
+        yield from (samples[at : at + _READ_BATCH] for at in range(0, len(samples), _READ_BATCH))
 
 
-def _rows_alike(old: _Side, left: int, new: _Side, right: int) -> int:
-    """How many first rows two streams cut alike. Related blends part only in later epochs."""
+def _rows_alike(old: _ComparedBlend, left: int, new: _ComparedBlend, right: int) -> int:
+    """How many first rows two streams cut alike. Related blends differ only in later epochs."""
     if old.data_of(left) != new.data_of(right):
         return 0
-    cuts = old.cuts(left)
-    shared = list(map(_shared_start, cuts, new.cuts(right)))
+    row_arrays = old.row_arrays(left)
+    shared = list(map(_common_prefix, row_arrays, new.row_arrays(right)))
     if old.catalog.cut == "windows":
         return shared[0]
     # A row ends where the next starts: a packed one before that document, and any other in it.
-    (entries, count), rows = shared, cuts[1]
+    (entries, count), rows = shared, row_arrays[1]
     starts, last = (rows, entries) if old.index.packed else (rows[:, 0], entries - 1)
     return bisect_right(starts, last, 0, count) - 1
 
 
-def _shared_start(left: Array, right: Array) -> int:
+def _common_prefix(left: Array, right: Array) -> int:
     common = min(len(left), len(right))
-    for start in range(0, common, _BLOCK):
-        block = slice(start, min(start + _BLOCK, common))
+    for start in range(0, common, BLOCK_ROWS):
+        block = slice(start, min(start + BLOCK_ROWS, common))
         if (differs := left[block] != right[block]).any():
             return start + int(np.nonzero(differs)[0][0])
     return common
 
 
-def _differing(old: _Side, new: _Side, samples: list[int]) -> list[int]:
+def _differing(old: _ComparedBlend, new: _ComparedBlend, samples: list[int]) -> list[int]:
     """By what they train on, which may lie in other shards or another format."""
     if old.catalog.sequence_length != new.catalog.sequence_length:
         return samples
     try:
         (tokens, trained), (new_tokens, new_trained) = old.read(samples), new.read(samples)
-    except SourceGoneError:  # then the indices have the last word
+    except SourceGoneError:  # with no tokens to compare, different indices are a difference
         if len(samples) == 1:
             return samples
         return [found for sample in samples for found in _differing(old, new, [sample])]

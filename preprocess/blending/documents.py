@@ -1,4 +1,4 @@
-"""The documents that a stream draws from, in a form that a task can be sent."""
+"""The documents that a stream draws from, described so that a task can carry them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +12,10 @@ from dprep.formats.errors import InputError
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import Counts
-from dprep.preprocess.indexing.tasks import require_sound_index
+from dprep.preprocess.indexing.tasks import require_valid_index
 
 
-class DatasetSlice(Struct, frozen=True):
+class ShardSlice(Struct, frozen=True):
     """Documents `first` up to `last` of a shard."""
 
     prefix: str
@@ -25,10 +25,10 @@ class DatasetSlice(Struct, frozen=True):
     tokens: int
 
 
-class Documents(Struct, frozen=True):
-    """Those of one stream: consecutive ones, numbered from `first`, less the excluded."""
+class StreamDocuments(Struct, frozen=True):
+    """Consecutive documents, numbered from `first`, less the excluded ones."""
 
-    slices: list[DatasetSlice]
+    slices: list[ShardSlice]
     first: int
     excluded: Ranges
     by_sequence: bool = False
@@ -56,11 +56,11 @@ class Documents(Struct, frozen=True):
         sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
         return sum(count for count, _ in sums), sum(tokens for _, tokens in sums)
 
-    def require_sound(self) -> None:
+    def require_valid_indices(self) -> None:
         for part in self.slices:
-            require_sound_index(open_store(part.prefix))
+            require_valid_index(open_store(part.prefix))
 
-    def _lengths(self, part: DatasetSlice) -> Iterator[npt.NDArray[Any]]:
+    def _lengths(self, part: ShardSlice) -> Iterator[npt.NDArray[Any]]:
         if self.by_sequence:
             return MegatronStore(part.prefix).sequence_lengths(part.first, part.last)
         return open_store(part.prefix).document_lengths(part.first, part.last)

@@ -1,4 +1,4 @@
-"""Held-out and excluded documents that are not those of an earlier blend."""
+"""Warnings that held-out or excluded documents have changed since an earlier blend."""
 
 import os
 import shlex
@@ -17,8 +17,8 @@ from dprep.formats.base.units import count_of
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import BlendCatalog, ShardRange, SourceEntry
 from dprep.formats.blend.config import normalized
-from dprep.formats.blend.parts import parts_of
-from dprep.formats.blend.ranges import Ranges, common, count, less, merged, spelt
+from dprep.formats.blend.parts import shard_ranges
+from dprep.formats.blend.ranges import Ranges, count, format_ranges, intersect, merged, subtract
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output
@@ -37,7 +37,7 @@ def drift_warnings(
         remove = f"dprep cache rm {shlex.quote(blend.output.folder)}"
         forget = f"If no run needs that blend, `{remove}` ends this warning"
         for pair in new.pairs(blend):
-            for subject, text in *pair.moves(), *new.shifts(blend, pair):
+            for subject, text in *pair.split_warnings(), *new.exclusion_warnings(blend, pair):
                 found.setdefault((pair.new.entry.name, subject), f"{text}. {forget}")
     return list(dict.fromkeys(found.values()))
 
@@ -55,8 +55,8 @@ def _earlier(folder: str, blends: Iterable[StoredBlend]) -> list[StoredBlend]:
 
 
 @dataclass(frozen=True)
-class _Side:
-    """A source of a blend, and how that splits it."""
+class _SplitSource:
+    """A source of a blend, with its held-out and its training documents."""
 
     catalog: BlendCatalog
     entry: SourceEntry
@@ -75,7 +75,7 @@ class _Side:
     @cached_property
     def training(self) -> Ranges:
         whole = [(0, sum(self.entry.shard_documents))]
-        return less(whole, merged([*self.held_out, *self.entry.excluded]))
+        return subtract(whole, merged([*self.held_out, *self.entry.excluded]))
 
     @cached_property
     def by_path(self) -> dict[str, Ranges]:
@@ -94,15 +94,15 @@ class _Side:
 
 
 @dataclass(frozen=True)
-class _Pair:
-    """Two sources that share data, or a place."""
+class _OldAndNew:
+    """An earlier blend's source and a new one, which share data or a path."""
 
-    old: _Side
-    new: _Side
+    old: _SplitSource
+    new: _SplitSource
 
     @cached_property
     def matches(self) -> list[tuple[int, int, int]]:
-        """New documents from a start to an end that are old ones, and how far they have shifted."""
+        """Each range of new documents that the old source had too, and how far it has shifted."""
         found = []
         for old in self.old.parts:
             for new in self.new.by_content.get(old.content, ()):
@@ -113,17 +113,17 @@ class _Pair:
         return [match for match in found if match[0] < match[1]]
 
     @cached_property
-    def known(self) -> Ranges:
+    def matched(self) -> Ranges:
         return merged((start, end) for start, end, _ in self.matches)
 
     def renumbered(self, old: Ranges) -> Ranges:
         return merged(
             (a + shift, b + shift)
             for start, end, shift in self.matches
-            for a, b in common([(start - shift, end - shift)], old)
+            for a, b in intersect([(start - shift, end - shift)], old)
         )
 
-    def moves(self) -> Iterator[tuple[str, str]]:
+    def split_warnings(self) -> Iterator[tuple[str, str]]:
         old, new = self.old, self.new
         about = f"source {new.entry.name}, since blend {old.catalog.key}"
         harm = "so the two runs' validation and test losses do not compare"
@@ -134,7 +134,7 @@ class _Pair:
                 (old.held_out, new.training, "held-out documents moved into training"),
                 (old.training, new.held_out, "training documents became held out"),
             )
-            if (documents := common(self.renumbered(before), now))
+            if (documents := intersect(self.renumbered(before), now))
         ]
         if moved:
             yield "moved", f"in {about}, {' and '.join(moved)}, {harm}. {cure}"
@@ -147,16 +147,16 @@ class _Pair:
         old, new = self.old, self.new
         if not old.parts:  # its data is gone, and only its place was recorded
             return ", ".join(old.entry.paths) if old.held_out or new.held_out else None
-        old_known = merged((start - shift, end - shift) for start, end, shift in self.matches)
-        held, trained = less(old.held_out, old_known), less(old.training, old_known)
-        holds, trains = less(new.held_out, self.known), less(new.training, self.known)
+        old_matched = merged((start - shift, end - shift) for start, end, shift in self.matches)
+        held, trained = subtract(old.held_out, old_matched), subtract(old.training, old_matched)
+        holds, trains = subtract(new.held_out, self.matched), subtract(new.training, self.matched)
         # A shard's name says less than an input file's: other files may fill it now.
         named = old.parts[len(old.entry.shard_documents) :]
         both_name_files = named and new.parts[len(new.entry.shard_documents) :]
         for path in dict.fromkeys(part.path for part in (named if both_name_files else old.parts)):
             was, now = old.by_path[path], new.by_path.get(path, ())
-            if (common(was, held) and common(now, trains)) or (
-                common(was, trained) and common(now, holds)
+            if (intersect(was, held) and intersect(now, trains)) or (
+                intersect(was, trained) and intersect(now, holds)
             ):
                 return path
         return None
@@ -167,33 +167,33 @@ class _NewBlend:
         self, request: BlendRequest, catalog: BlendCatalog, sources: list[BlendSource]
     ) -> None:
         self._request, self._catalog, self._finder = request, catalog, ShardFinder()
-        self._at_hand = {source.fingerprint: source for source in sources if source.shards}
+        self._opened = {source.fingerprint: source for source in sources if source.shards}
         self._compared: set[tuple[object, ...]] = set()
 
-    def pairs(self, blend: StoredBlend) -> Iterator[_Pair]:
-        alike = _splitting(blend.catalog) == _splitting(self._catalog)
+    def pairs(self, blend: StoredBlend) -> Iterator[_OldAndNew]:
+        alike = _split_rule(blend.catalog) == _split_rule(self._catalog)
         kept = {entry.fingerprint: entry for entry in blend.catalog.sources if alike}
         changed = frozenset(
             entry.name
             for entry in self._catalog.sources
-            if entry.weight and not _same(kept.get(entry.fingerprint), entry)
+            if entry.weight and not _same_parts(kept.get(entry.fingerprint), entry)
         )
         drawn = {s.source for s in blend.catalog.splits["train"].streams if s.drawn}
         for number in sorted(drawn) if changed else ():
             entry = blend.catalog.sources[number]
-            # The blends of a sweep differ in seed, weights or length, which move nothing.
+            # Compare once: blends that differ only in seed, weights or length split alike.
             case = entry.fingerprint, *entry.paths, blend.catalog.key if entry.excluded else None
-            if (key := (*case, _splitting(blend.catalog), changed)) in self._compared:
+            if (key := (*case, _split_rule(blend.catalog), changed)) in self._compared:
                 continue
             self._compared.add(key)
             moved = [storage.resolve(path, blend.output.folder) for path in entry.relative_paths]
-            places = self._sides_with([*entry.paths, *moved])
+            places = self._sources_with([*entry.paths, *moved])
             parts = self._old_parts(blend, entry, nearby=bool(places))
-            sides = places | self._sides_with(k for p in parts for k in (p.path, p.content))
-            for new in (side for name, side in sides.items() if name in changed):
-                yield _Pair(_Side(blend.catalog, entry, parts), new)
+            related = places | self._sources_with(k for p in parts for k in (p.path, p.content))
+            for new in (each for name, each in related.items() if name in changed):
+                yield _OldAndNew(_SplitSource(blend.catalog, entry, parts), new)
 
-    def shifts(self, blend: StoredBlend, pair: _Pair) -> Iterator[tuple[str, str]]:
+    def exclusion_warnings(self, blend: StoredBlend, pair: _OldAndNew) -> Iterator[tuple[str, str]]:
         """Where `exclude` may no longer mean the documents that it meant in the old blend."""
         old, new = pair.old, pair.new
         if not old.entry.excluded:
@@ -201,36 +201,37 @@ class _NewBlend:
         blend_name = f"blend {old.catalog.key}"
         effect = "so other documents may be there now"
         cure = "Check them with `dprep inspect --doc`, and correct `exclude`"
-        for file, lines in self._doubtful_lines(blend, pair):
+        for file, lines in self._shifted_lines(blend, pair):
             cause = f"that may not be the file that {blend_name} excluded from"
-            yield file, f"`exclude` names {file}:{spelt(lines)}, but {cause}, {effect}. {cure}"
+            named = f"{file}:{format_ranges(lines)}"
+            yield file, f"`exclude` names {named}, but {cause}, {effect}. {cure}"
         entries = self._request.config.steering.exclude
         numbers = (span for e in entries if e.source == new.entry.name for span in e.numbers)
         in_place = merged((start, end) for start, end, shift in pair.matches if not shift)
-        if shifted := less(common(numbers, old.entry.excluded), in_place):
-            named = f"documents {spelt(shifted)} of source {new.entry.name}"
+        if shifted := subtract(intersect(numbers, old.entry.excluded), in_place):
+            named = f"documents {format_ranges(shifted)} of source {new.entry.name}"
             cause = f"its data has changed since {blend_name} excluded those numbers"
             yield "numbers", f"`exclude` names {named}, but {cause}, {effect}. {cure}"
         continues = any(ancestor.key == old.catalog.key for ancestor in new.catalog.lineage)
-        if continues and (back := common(pair.renumbered(old.entry.excluded), new.training)):
+        if continues and (back := intersect(pair.renumbered(old.entry.excluded), new.training)):
             named = f"{count_of(count(back), 'document')} that {blend_name} excluded"
             yield "back", f"source {new.entry.name} brings back {named}. Name them in `exclude`"
 
-    def _doubtful_lines(self, blend: StoredBlend, pair: _Pair) -> Iterator[tuple[str, Ranges]]:
+    def _shifted_lines(self, blend: StoredBlend, pair: _OldAndNew) -> Iterator[tuple[str, Ranges]]:
         old, new = pair.old, pair.new
-        unknown = less(new.entry.excluded, pair.known)
-        others = less(new.entry.excluded, pair.renumbered(old.entry.excluded))
+        unknown = subtract(new.entry.excluded, pair.matched)
+        others = subtract(new.entry.excluded, pair.renumbered(old.entry.excluded))
         named = recorded = self._catalog.excluded_lines or {}
         if old.catalog.excluded_lines is None:  # then only the documents' numbers tell
-            unknown = common(unknown, old.entry.excluded)
+            unknown = intersect(unknown, old.entry.excluded)
         else:
             recorded = {self._path_now(blend, f): r for f, r in old.catalog.excluded_lines.items()}
-        was, now = ({part.path: part.content for part in side.parts} for side in (old, new))
+        was, now = ({part.path: part.content for part in each.parts} for each in (old, new))
         for file in filter(new.by_path.__contains__, named):
             # A new blank line changes no shard, and still shifts the lines after it.
             edited = was.get(file, now[file]) != now[file]
-            lines = common(named[file], recorded.get(file, []))
-            if lines and common(new.by_path[file], others if edited else unknown):
+            lines = intersect(named[file], recorded.get(file, []))
+            if lines and intersect(new.by_path[file], others if edited else unknown):
                 yield file, lines
 
     def _old_parts(
@@ -240,38 +241,39 @@ class _NewBlend:
         if entry.parts:
             return [replace(part, path=self._path_now(blend, part.path)) for part in entry.parts]
         with suppress(DprepError):
-            source = self._at_hand.get(entry.fingerprint)
+            source = self._opened.get(entry.fingerprint)
             if source := source or (blend.find(entry, self._finder) if nearby else None):
-                self._at_hand[entry.fingerprint] = source
-                return parts_of(source, entry.shard_documents)
+                self._opened[entry.fingerprint] = source
+                return shard_ranges(source, entry.shard_documents)
         return []
 
     def _path_now(self, blend: StoredBlend, path: str) -> str:
         """The whole tree may have moved."""
-        if blend.catalog.built_in in ("", blend.output.folder) or path in self._sides:
+        if blend.catalog.built_in in ("", blend.output.folder) or path in self._by_key:
             return path
         return storage.resolve(storage.relative(path, blend.catalog.built_in), blend.output.folder)
 
-    def _sides_with(self, keys: Iterable[str]) -> dict[str, _Side]:
-        return {name: side for key in keys for name, side in self._sides.get(key, {}).items()}
+    def _sources_with(self, keys: Iterable[str]) -> dict[str, _SplitSource]:
+        return {name: each for key in keys for name, each in self._by_key.get(key, {}).items()}
 
     @cached_property
-    def _sides(self) -> dict[str, dict[str, _Side]]:
+    def _by_key(self) -> dict[str, dict[str, _SplitSource]]:
         """By each path and content that a source has, and then by its name."""
-        found: dict[str, dict[str, _Side]] = defaultdict(dict)
+        found: dict[str, dict[str, _SplitSource]] = defaultdict(dict)
         for entry in self._catalog.sources:
-            if source := self._at_hand.get(entry.fingerprint):
-                side = _Side(self._catalog, entry, parts_of(source, entry.shard_documents))
+            if source := self._opened.get(entry.fingerprint):
+                parts = shard_ranges(source, entry.shard_documents)
+                each = _SplitSource(self._catalog, entry, parts)
                 folders = (os.path.dirname(shard.prefix) for shard in source.shards)
-                for key in *entry.paths, *folders, *side.by_path, *side.by_content:
-                    found[key][entry.name] = side
+                for key in *entry.paths, *folders, *each.by_path, *each.by_content:
+                    found[key][entry.name] = each
         return found
 
 
-def _same(old: SourceEntry | None, new: SourceEntry) -> bool:
+def _same_parts(old: SourceEntry | None, new: SourceEntry) -> bool:
     parts = zip(old.parts, new.parts, strict=False) if old else ()
     return old is not None and all(was.content == now.content for was, now in parts)
 
 
-def _splitting(catalog: BlendCatalog) -> tuple[str, bool]:
+def _split_rule(catalog: BlendCatalog) -> tuple[str, bool]:
     return catalog.config["split"], bool(catalog.config.get("megatron"))

@@ -8,13 +8,13 @@ from fractions import Fraction
 from dprep.formats.blend.catalog import SplitIndex, Stream
 from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
-from dprep.preprocess.blending.inventory import OpenedSources
 from dprep.preprocess.blending.megatron_steering import (
     ShardWeights,
-    steer,
+    add_steered_training,
     steering_flags,
     with_earlier_shards,
 )
+from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.indexing.shares import apportion
 from dprep.preprocess.indexing.tasks import TextTask
@@ -27,16 +27,14 @@ _LIST_FILE = f"{FOLDER}/data-args.txt"
 _SHARDS_ON_A_COMMAND_LINE = 32
 
 
-def plan_megatron_order(inventory: OpenedSources) -> BlendPlan:
-    request = inventory.request
+def plan_megatron_order(opened: OpenedSources) -> BlendPlan:
+    request = opened.request
     steered = bool(request.config.steering)
-    shards = _shard_weights(inventory)
-    shards = with_earlier_shards(inventory, shards) if steered else shards
-    pairs = [
-        (repr(float(w)), inventory.sources[s].shards[n].prefix) for (s, n), w in shards.items()
-    ]
+    shards = _shard_weights(opened)
+    shards = with_earlier_shards(opened, shards) if steered else shards
+    pairs = [(repr(float(w)), opened.sources[s].shards[n].prefix) for (s, n), w in shards.items()]
     data_flags = ["--data-path", *(word for pair in pairs for word in pair)]
-    flags = _flags(inventory)
+    flags = _training_flags(opened)
     try:
         version = minor_version((request.config.megatron or {})["version"])
         flags += steering_flags(version) if steered else []
@@ -48,7 +46,7 @@ def plan_megatron_order(inventory: OpenedSources) -> BlendPlan:
             planned = CachePlanner(data, f"{FOLDER}/").splits()
     except UsageError as error:
         raise ConfigError(
-            f"{request.config.path}: megatron: {_in_keys(error.message)}", _in_keys(error.cure)
+            f"{request.config.path}: megatron: {_as_keys(error.message)}", _as_keys(error.cure)
         ) from error
 
     plan = BlendPlan()
@@ -60,25 +58,25 @@ def plan_megatron_order(inventory: OpenedSources) -> BlendPlan:
     plan.megatron_flags = [*data_flags, *flags]
     for split in planned:
         if steered and split.split == "train":
-            steer(plan, inventory, shards, split, version)
+            add_steered_training(plan, opened, shards, split, version)
         else:
-            _add_as_megatron_builds_it(plan, shards, split)
+            _add_stock_split(plan, shards, split)
     return plan
 
 
-def _in_keys(text: str) -> str:
+def _as_keys(text: str) -> str:
     """A message about Megatron's flags, for someone who wrote them as the config's keys."""
     text = text.replace("--megatron-", "--").replace("--seq-length", "--sequence-length")
     return re.sub(r"--([a-z-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", text)
 
 
-def _shard_weights(inventory: OpenedSources) -> ShardWeights:
+def _shard_weights(opened: OpenedSources) -> ShardWeights:
     shards = {}
-    for number, stores in enumerate(inventory.stores):
-        weight = inventory.weights[number]
+    for number, stores in enumerate(opened.stores):
+        weight = opened.weights[number]
         if weight and any(store.has_mask for store in stores):
             raise ConfigError(
-                f"source {inventory.sources[number].name} has a loss mask, which Megatron's "
+                f"source {opened.sources[number].name} has a loss mask, which Megatron's "
                 "arrays cannot express: Megatron would train on every token",
                 "Remove the `megatron` section, and load the blend with BlendDataset.",
             )
@@ -89,7 +87,7 @@ def _shard_weights(inventory: OpenedSources) -> ShardWeights:
     return shards
 
 
-def _add_as_megatron_builds_it(plan: BlendPlan, shards: ShardWeights, split: PlannedSplit) -> None:
+def _add_stock_split(plan: BlendPlan, shards: ShardWeights, split: PlannedSplit) -> None:
     # The build replaces this estimate with Megatron's own rounding.
     drawn = apportion(split.samples, list(shards.values()))
     streams = [
@@ -104,8 +102,8 @@ def _add_as_megatron_builds_it(plan: BlendPlan, shards: ShardWeights, split: Pla
         for (source, shard), task, count in zip(shards, split.datasets, drawn, strict=True)
     ]
     plan.splits[split.split] = SplitIndex(samples=split.samples, files=split.files, streams=streams)
-    plan.blends[split.split] = split.blend_with_tallies()
-    plan.tasks += [*split.datasets, plan.blends[split.split]]
+    plan.order_tasks[split.split] = split.blend_with_tallies()
+    plan.tasks += [*split.datasets, plan.order_tasks[split.split]]
 
 
 def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
@@ -120,19 +118,19 @@ def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
     return f"{worst + 0.006:.3f}" if overdrawn else None
 
 
-def _flags(inventory: OpenedSources) -> list[str]:
-    config = inventory.request.config
+def _training_flags(opened: OpenedSources) -> list[str]:
+    config = opened.request.config
     settings, batch = dict(config.megatron or {}), config.global_batch_size or 1
     del settings["version"]
     steps, rest = divmod(config.samples, batch)
     values = {
-        "data_cache_path": os.path.join(inventory.request.folder, FOLDER),
-        "split": ",".join(map(str, config.whole_split())),
+        "data_cache_path": os.path.join(opened.request.folder, FOLDER),
+        "split": ",".join(map(str, config.integer_split())),
         "seq_length": config.sequence_length,
         "seed": config.seed,
         "global_batch_size": batch,
         **({"train_samples": config.samples} if rest else {"train_iters": steps}),
-        "eval_iters": _eval_iters(inventory, batch),
+        "eval_iters": _eval_iters(opened, batch),
         "eval_interval": max(1, steps),
     } | {k: config.locate(v) if k in MEGATRON_PATHS else v for k, v in settings.items()}
     words = []
@@ -142,12 +140,12 @@ def _flags(inventory: OpenedSources) -> list[str]:
     return words
 
 
-def _eval_iters(inventory: OpenedSources, batch: int) -> int:
-    config = inventory.request.config
+def _eval_iters(opened: OpenedSources, batch: int) -> int:
+    config = opened.request.config
     if config.eval_samples:
         return -(-config.eval_samples // batch)
     if not (share := config.split[1] or config.split[2]):
         return 0
-    used = (stores for stores, w in zip(inventory.stores, inventory.weights, strict=True) if w)
+    used = (stores for stores, w in zip(opened.stores, opened.weights, strict=True) if w)
     tokens = share * sum(store.tokens for stores in used for store in stores)
     return max(1, int(tokens / config.sequence_length / batch))

@@ -13,9 +13,9 @@ from dprep.formats.blend.megatron_cache import STEERED_MARK
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.blending.documents import DatasetSlice, Documents
+from dprep.preprocess.blending.documents import ShardSlice, StreamDocuments
 from dprep.preprocess.blending.epochs import ConcatEpochs
-from dprep.preprocess.blending.inventory import OpenedSources
+from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.blending.schedule import StreamPlan, schedule_training
 from dprep.preprocess.indexing.tasks import TextTask
@@ -25,16 +25,16 @@ ShardWeights = dict[tuple[int, int], Fraction]
 """By source and shard."""
 
 _LEAST_WEIGHT = Fraction(1, 10**9)  # Megatron refuses 0
-_DEFERS_FROM = 16
+_DEFER_MMAP_SINCE = 16
 
 
-def with_earlier_shards(inventory: OpenedSources, shards: ShardWeights) -> ShardWeights:
+def with_earlier_shards(opened: OpenedSources, shards: ShardWeights) -> ShardWeights:
     """Those of the continued blend keep their numbers, whether or not they are still drawn."""
-    earlier = inventory.history.streams if inventory.history else []
+    earlier = opened.continued.streams if opened.continued else []
     listed = {(stream.source, stream.shard or 0): _LEAST_WEIGHT for stream in earlier} | shards
     prefixes: set[str] = set()
     for number, shard in listed:
-        if not (source := inventory.sources[number]).shards:
+        if not (source := opened.sources[number]).shards:
             raise ConfigError(
                 f"Megatron opens every shard of the run, and those of source {source.name} "
                 "are no longer where they were",
@@ -47,40 +47,39 @@ def with_earlier_shards(inventory: OpenedSources, shards: ShardWeights) -> Shard
 
 
 def steering_flags(version: int) -> list[str]:
-    defer = ["--dataloader-defer-npy-index-mmap"] if version >= _DEFERS_FROM else []
+    defer = ["--dataloader-defer-npy-index-mmap"] if version >= _DEFER_MMAP_SINCE else []
     return ["--dataloader-type", "single", *defer]
 
 
-def steer(
+def add_steered_training(
     plan: BlendPlan,
-    inventory: OpenedSources,
+    opened: OpenedSources,
     shards: ShardWeights,
     train: PlannedSplit,
     version: int,
 ) -> None:
-    """Add the tasks of the training split."""
-    supplies: list[StreamPlan] = []
+    streams: list[StreamPlan] = []
     for (source, shard), dataset in zip(shards, train.datasets, strict=True):
-        excluded = _excluded_sequences(inventory, source, shard)
-        part = DatasetSlice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
-        documents = Documents([part], dataset.first, excluded, by_sequence=True)
-        seed = inventory.seed(source, "train", shard)
-        fresh = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)
-        supply = StreamPlan(Stream(files="", source=source, shard=shard), fresh)
-        supply.inherit(inventory.history, len(supplies), excluded)
-        if not (fresh.samples or excluded):
+        excluded = _excluded_sequences(opened, source, shard)
+        part = ShardSlice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
+        documents = StreamDocuments([part], dataset.first, excluded, by_sequence=True)
+        seed = opened.seed(source, "train", shard)
+        new_epochs = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)
+        stream = StreamPlan(Stream(files="", source=source, shard=shard), new_epochs)
+        stream.inherit(opened.continued, len(streams), excluded)
+        if not (new_epochs.samples or excluded):
             plan.warnings.append(f"{dataset.prefix} has too few tokens to give a training sample")
-        supplies.append(supply)
-    order = schedule_training(inventory, supplies)
-    streams = []
-    for supply, dataset in zip(supplies, train.datasets, strict=True):
-        plan.tasks.append(supply.task(dataset.name, dataset.outputs, dataset.description))
-        streams.append(supply.planned(dataset.files))
+        streams.append(stream)
+    order = schedule_training(opened, streams)
+    entries = []
+    for stream, dataset in zip(streams, train.datasets, strict=True):
+        plan.tasks.append(stream.task(dataset.name, dataset.outputs, dataset.description))
+        entries.append(stream.final_entry(dataset.files))
     blend = train.blend_with_tallies()
     order_task = replace(order, name=blend.name, outputs=blend.outputs, stored=train.samples)
     plan.tasks.append(replace(order_task, size=blend.size, description=blend.description))
-    plan.splits["train"] = SplitIndex(samples=order.stored, files=train.files, streams=streams)
-    folder, key = train.files.rpartition("/")[0], inventory.request.key
+    plan.splits["train"] = SplitIndex(samples=order.stored, files=train.files, streams=entries)
+    folder, key = train.files.rpartition("/")[0], opened.request.key
     plan.tasks.append(TextTask.of(f"{folder}/{STEERED_MARK}", f"version 1\nblend {key}\n"))
     plan.warnings.append(_warning(version))
 
@@ -90,15 +89,15 @@ def _warning(version: int) -> str:
         "train with exactly the printed flags, and no --phase-transition-iterations. With others, "
         "even for one more step, Megatron misses this cache and silently trains on its own order"
     )
-    if version < _DEFERS_FROM:
+    if version < _DEFER_MMAP_SINCE:
         return warning
     return f"{warning}, unless --dataloader-defer-npy-index-mmap is kept, which makes it fail"
 
 
-def _excluded_sequences(inventory: OpenedSources, source: int, shard: int) -> Ranges:
-    if not (excluded := inventory.excluded(source)):
+def _excluded_sequences(opened: OpenedSources, source: int, shard: int) -> Ranges:
+    if not (excluded := opened.excluded(source)):
         return []
-    stores = inventory.stores[source]
+    stores = opened.stores[source]
     store, first = stores[shard], sum(before.documents for before in stores[:shard])
     assert isinstance(store, MegatronStore)
     own = merged((max(0, a - first), min(store.documents, b - first)) for a, b in excluded)

@@ -10,15 +10,15 @@ from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.blending.documents import DatasetSlice
-from dprep.preprocess.blending.inventory import OpenedSources
+from dprep.preprocess.blending.documents import ShardSlice
+from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
 from dprep.preprocess.indexing.interleave import interleave
 from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts, order_names
 from dprep.preprocess.indexing.shares import apportion
 from dprep.preprocess.indexing.shuffle import shuffle
-from dprep.preprocess.indexing.tasks import require_sound_index
+from dprep.preprocess.indexing.tasks import require_valid_index
 from dprep.preprocess.runner.task import TaskContext
 
 _FILE_SEED = 42  # whatever the run's own seed
@@ -28,7 +28,7 @@ _BLOCK = 1 << 19
 class WindowsTask(ArrayTask[None], frozen=True):
     """A row for each of a source's windows: its shard, and its first document and token there."""
 
-    slices: list[DatasetSlice]
+    slices: list[ShardSlice]
     width: int
 
     @property
@@ -41,7 +41,7 @@ class WindowsTask(ArrayTask[None], frozen=True):
     def run(self, context: TaskContext) -> None:
         [index] = self.create_arrays(context)
         for part in self.slices:
-            require_sound_index(store := open_store(part.prefix))
+            require_valid_index(store := open_store(part.prefix))
             start = reached = store.tokens_before(part.first)
             end, document = start + part.tokens // self.width * self.width, part.first
             for lengths in store.document_lengths(part.first, part.last):
@@ -99,10 +99,10 @@ class NanosetTask(ArrayTask[list[int]], frozen=True):
         return [int(count) for count in epochs * writer.drawn + in_last_epoch]
 
 
-def plan_nanoset_order(inventory: OpenedSources) -> BlendPlan:
-    config, plan = inventory.request.config, BlendPlan(cut="windows")
-    for split, low, high in inventory.splits():
-        tasks = [_windows(inventory, n, split, low, high) for n in range(len(config.sources))]
+def plan_nanoset_order(opened: OpenedSources) -> BlendPlan:
+    config, plan = opened.request.config, BlendPlan(cut="windows")
+    for split, low, high in opened.splits():
+        tasks = [_windows(opened, n, split, low, high) for n in range(len(config.sources))]
         windows = [task.windows for task in tasks]
         weights = config.nanoset_weights() or normalized(windows)
         size = sum(windows)
@@ -133,7 +133,7 @@ def plan_nanoset_order(inventory: OpenedSources) -> BlendPlan:
             samples=samples, files=f"{split}-", streams=streams, period=order.stored
         )
         plan.tasks += [*tasks, order]
-        plan.blends[split] = order
+        plan.order_tasks[split] = order
         plan.warnings += [
             f"Nanoset's order never reaches {has - gives:,} of the {has:,} {split} samples of "
             f"source {source.name}, however long the run: it repeats one epoch of {size:,}"
@@ -144,10 +144,10 @@ def plan_nanoset_order(inventory: OpenedSources) -> BlendPlan:
 
 
 def _windows(
-    inventory: OpenedSources, number: int, split: Split, low: Fraction, high: Fraction
+    opened: OpenedSources, number: int, split: Split, low: Fraction, high: Fraction
 ) -> WindowsTask:
-    source, width = inventory.request.sources[number], inventory.request.config.sequence_length + 1
-    slices = {part.shard: part for part in inventory.slices(number, low, high)}
+    source, width = opened.request.sources[number], opened.request.config.sequence_length + 1
+    slices = {part.shard: part for part in opened.slices(number, low, high)}
     shards = np.random.default_rng(_FILE_SEED).permutation(listing_order(source)).tolist()
     if not any(part.tokens >= width for part in slices.values()):
         raise ConfigError(

@@ -10,19 +10,19 @@ from dprep.formats.blend.config import LongDocuments
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.blending.best_fit import pack
-from dprep.preprocess.blending.documents import Documents
+from dprep.preprocess.blending.documents import StreamDocuments
 from dprep.preprocess.indexing.arrays import ArrayWriter
 from dprep.preprocess.indexing.shuffle import shuffle, spilled_shuffle
 from dprep.preprocess.runner.task import TaskContext
 
-_CHUNK = 1 << 19
+CHUNK_DOCUMENTS = 1 << 19
 """The documents that are packed together. It bounds memory, and is part of the order."""
 
 
 class PackedEpochs(Struct, frozen=True, tag=True):
-    """Every epoch deals documents of equal length anew, and shuffles the samples."""
+    """Every epoch shuffles documents of equal length among the samples, and then the samples."""
 
-    documents: Documents
+    documents: StreamDocuments
     entries: int
     """What an epoch adds to the document index."""
     tokens: int
@@ -34,7 +34,12 @@ class PackedEpochs(Struct, frozen=True, tag=True):
 
     @classmethod
     def plan(
-        cls, name: str, documents: Documents, length: int, long: LongDocuments, seed: list[int]
+        cls,
+        name: str,
+        documents: StreamDocuments,
+        length: int,
+        long: LongDocuments,
+        seed: list[int],
     ) -> "PackedEpochs":
         """The number of samples is known only by packing them."""
         entries = tokens = samples = longer = lost = 0
@@ -47,8 +52,8 @@ class PackedEpochs(Struct, frozen=True, tag=True):
                     f"{lengths[too_long][0]:,} tokens, and a sequence holds {length:,}",
                     "Set long_documents to split or drop, or exclude the document.",
                 )
-            full, rests = _cut(lengths, length, long)
-            _, sizes = pack(rests[rests > 0], length)
+            full, remainders = _cut(lengths, length, long)
+            _, sizes = pack(remainders[remainders > 0], length)
             entries += int(full.sum() + sizes.sum())
             samples += int(full.sum()) + len(sizes)
             tokens += int(lengths.sum())
@@ -66,7 +71,7 @@ class PackedEpochs(Struct, frozen=True, tag=True):
 
     def write(self, context: TaskContext, arrays: list[ArrayWriter], epochs: range) -> None:
         pieces, rows, order = arrays
-        self.documents.require_sound()
+        self.documents.require_valid_indices()
         scratch = context.spill()
         for epoch in epochs:
             state, first_row = np.random.RandomState([*self.seed, epoch]), rows.length
@@ -81,17 +86,17 @@ class PackedEpochs(Struct, frozen=True, tag=True):
         """Rows of document, offset and length, and how many of them each sample takes."""
         length = self.sequence_length
         for numbers, lengths in _chunks(self.documents):
-            full, rests = _cut(lengths, length, self.long_documents)
+            full, remainders = _cut(lengths, length, self.long_documents)
             firsts = offsets_of(full)
-            for start in range(0, firsts[-1], _CHUNK):
-                places = np.arange(start, min(start + _CHUNK, firsts[-1]))
+            for start in range(0, firsts[-1], CHUNK_DOCUMENTS):
+                places = np.arange(start, min(start + CHUNK_DOCUMENTS, firsts[-1]))
                 owners, ones = np.searchsorted(firsts, places, "right") - 1, np.ones_like(places)
                 offsets = (places - firsts[owners]) * length
                 yield np.stack([numbers[owners], offsets, ones * length], 1), ones
-            shuffle(owners := np.flatnonzero(rests), state)
-            by_sample, sizes = pack(rests[owners], length)
+            shuffle(owners := np.flatnonzero(remainders), state)
+            by_sample, sizes = pack(remainders[owners], length)
             owners = owners[by_sample]
-            yield np.stack([numbers[owners], full[owners] * length, rests[owners]], 1), sizes
+            yield np.stack([numbers[owners], full[owners] * length, remainders[owners]], 1), sizes
 
 
 def _cut(lengths: Counts, length: int, long: LongDocuments) -> tuple[Counts, Counts]:
@@ -99,14 +104,16 @@ def _cut(lengths: Counts, length: int, long: LongDocuments) -> tuple[Counts, Cou
     return np.divmod(lengths * (lengths <= length) if long == "drop" else lengths, length)
 
 
-def _chunks(documents: Documents) -> Iterator[Counts]:
+def _chunks(documents: StreamDocuments) -> Iterator[Counts]:
     """Numbers and lengths, in chunks that do not depend on how the shards are read."""
     held, count = [], 0
     for block in documents.blocks():
         held.append(np.stack(block))
-        if (count := count + len(block[0])) >= _CHUNK:
-            *chunks, rest = np.hsplit(np.hstack(held), range(_CHUNK, count + 1, _CHUNK))
+        if (count := count + len(block[0])) >= CHUNK_DOCUMENTS:
+            *chunks, rest = np.hsplit(
+                np.hstack(held), range(CHUNK_DOCUMENTS, count + 1, CHUNK_DOCUMENTS)
+            )
             yield from chunks
-            held, count = [rest], count % _CHUNK
+            held, count = [rest], count % CHUNK_DOCUMENTS
     if count:
         yield np.hstack(held)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dprep.formats.blend.catalog import BlendCatalog, Packing, Stream
 from dprep.formats.blend.config import Split
-from dprep.formats.blend.ranges import count, spelt
+from dprep.formats.blend.ranges import count, format_ranges
 from dprep.formats.findings import Verdict
 
 
@@ -116,7 +116,9 @@ def describe(catalog: BlendCatalog, folder: str, *, complete: bool) -> BlendRepo
             s: SplitUse(index.samples, usage(catalog, s)) for s, index in catalog.splits.items()
         },
         phases=[PhaseUse(batch and -(-p.end // batch), p.end, p.weights) for p in catalog.phases],
-        continues=[Continued(a.key, a.after_step, spelt(a.skip_steps)) for a in catalog.lineage],
+        continues=[
+            Continued(a.key, a.after_step, format_ranges(a.skip_steps)) for a in catalog.lineage
+        ],
         index_bytes=catalog.index_bytes,
         megatron_flags=catalog.megatron_flags,
         warnings=catalog.warnings,

@@ -17,7 +17,8 @@ from dprep.preprocess.runner.task import TaskContext
 
 Epochs = ConcatEpochs | PackedEpochs
 
-_BLOCK = 1 << 18
+BLOCK_ROWS = 1 << 18
+"""How much of another blend's array is read at a time."""
 
 
 class StoredArray(Struct, frozen=True):
@@ -28,12 +29,7 @@ class StoredArray(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
 
-    @classmethod
-    def of(cls, output: Output, file: OutputFile) -> "StoredArray":
-        layout = npy.read_layout(path := output.path(file.name))
-        return cls(path, file.xxh3_128, layout.dtype.str, layout.shape)
-
-    def require_sound(self) -> None:
+    def verify_checksum(self) -> None:
         if storage.checksum_file(self.path) != self.checksum:
             raise DamagedError(
                 f"{self.path} does not have the checksum that its manifest records",
@@ -43,32 +39,32 @@ class StoredArray(Struct, frozen=True):
     def blocks(self, first: int = 0, last: int | None = None) -> Iterator[tuple[int, Counts]]:
         """Rows `first` up to `last`, each block with the number of its first row."""
         array = npy.Array(self.path, npy.read_layout(self.path))
-        blocks = array.numbered_blocks(_BLOCK, range(array.rows)[first:last])
+        blocks = array.numbered_blocks(BLOCK_ROWS, range(array.rows)[first:last])
         return ((start, block.astype(np.int64)) for start, block in blocks)
 
 
 class StreamTask(ArrayTask[bool], frozen=True):
-    """Returns whether the arrays came from the donor."""
+    """Returns whether the arrays were linked from another blend."""
 
-    base: list[StoredArray]
+    inherited: list[StoredArray]
     left_out: bytes
-    """The base's samples that are not carried over, as sorted int64."""
-    fresh: Epochs | None
-    epochs: tuple[int, int]
+    """The inherited samples that are not carried over, as sorted int64."""
+    new_epochs: Epochs | None
+    epoch_range: tuple[int, int]
     """The first new epoch, and the end."""
-    donor: tuple[str, list[OutputFile]] | None = None
-    """A blend's folder that has these very arrays."""
+    cached: tuple[str, list[OutputFile]] | None = None
+    """Another blend's folder, and its files that hold these very arrays."""
 
     def layouts(self) -> Layouts:
-        entries, rows, samples = [array.shape[0] for array in self.base] or (0, 0, 0)
-        packed = bool(self.base) and len(self.base[0].shape) == 2
-        highest = 2**31 if self.base and self.base[0].dtype == "<i8" else 0
-        if fresh := self.fresh:
-            epochs, packed = len(range(*self.epochs)), isinstance(fresh, PackedEpochs)
-            entries += epochs * fresh.entries
-            rows += epochs * (fresh.samples + 1)
-            samples += epochs * fresh.samples
-            highest = max(highest, fresh.documents.end)
+        entries, rows, samples = [array.shape[0] for array in self.inherited] or (0, 0, 0)
+        packed = bool(self.inherited) and len(self.inherited[0].shape) == 2
+        highest = 2**31 if self.inherited and self.inherited[0].dtype == "<i8" else 0
+        if new := self.new_epochs:
+            epochs, packed = len(range(*self.epoch_range)), isinstance(new, PackedEpochs)
+            entries += epochs * new.entries
+            rows += epochs * (new.samples + 1)
+            samples += epochs * new.samples
+            highest = max(highest, new.documents.end)
         # The longest document is not known yet, but it is refused if it needs more than int32.
         return [
             (index_type(highest), (entries, 3) if packed else (entries,)),
@@ -77,20 +73,20 @@ class StreamTask(ArrayTask[bool], frozen=True):
         ]
 
     def run(self, context: TaskContext) -> bool:
-        if self.donor and context.adopt(Output(self.donor[0]), self.donor[1]):
+        if self.cached and context.adopt(Output(self.cached[0]), self.cached[1]):
             context.advance(self.size)
             return True
         arrays = self.create_arrays(context)
         left_out = np.frombuffer(self.left_out, np.int64)
-        for old, new in zip(self.base, arrays, strict=False):
-            old.require_sound()
+        for old, new in zip(self.inherited, arrays, strict=False):
+            old.verify_checksum()
             for start, block in old.blocks():
-                low, high = np.searchsorted(left_out, [start, start + len(block)])
-                new.append(
-                    np.delete(block, left_out[low:high] - start) if new is arrays[2] else block
-                )
-        if self.fresh and range(*self.epochs):
-            self.fresh.write(context, arrays, range(*self.epochs))
+                if new is arrays[2]:  # the shuffle index, which has an entry for each sample
+                    low, high = np.searchsorted(left_out, [start, start + len(block)])
+                    block = np.delete(block, left_out[low:high] - start)
+                new.append(block)
+        if self.new_epochs and range(*self.epoch_range):
+            self.new_epochs.write(context, arrays, range(*self.epoch_range))
         if not arrays[1].length:  # Megatron takes a dataset's length to be its rows less one
             arrays[1].append(np.zeros((1, 2)))
         return False

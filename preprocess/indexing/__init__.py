@@ -1,1 +1,1 @@
-"""The shuffles, windows and interleaving that dprep's orders and Megatron's share."""
+"""The shuffling, interleaving and array writing that dprep's orders and Megatron's share."""

@@ -16,10 +16,11 @@ from dprep.formats.tokens.store import Counts
 
 Floats = npt.NDArray[np.float64]
 
-_BLOCK = 1 << 19
+BLOCK_SAMPLES = 1 << 19
+"""The steps that are worked out at a time, by default."""
 
-_SPENT = 1e300
-_SCANNED_WHOLE = 96
+_EXHAUSTED = 1e300  # as a count of rounds, it keeps a group from ever being behind
+_PRUNE_ABOVE = 96
 _LANES = 16
 _SLOT_BITS = (1 << 16) - 1
 
@@ -37,8 +38,8 @@ def interleave(
     limits = np.full(len(group_weights), np.inf)
     if quotas is not None:
         limits[group_of] = quotas
-    rounds = np.where(limits > 0, 0.0, _SPENT)
-    turns, block = bounds[:-1].copy(), block or _BLOCK
+    rounds = np.where(limits > 0, 0.0, _EXHAUSTED)
+    turns, block = bounds[:-1].copy(), block or BLOCK_SAMPLES
     for start in range(0, size, block):
         datasets = np.empty(min(block, size - start), np.int16)
         samples = np.empty(len(datasets), np.int64)
@@ -60,12 +61,12 @@ def _fill(
 ) -> None:
     """Group g is `members[bounds[g]:bounds[g + 1]]`, and `members[turns[g]]` is next in it."""
     groups = len(weights)
-    pruning = groups > _SCANNED_WHOLE
+    pruning = groups > _PRUNE_ABOVE
     window = int(3 * groups**0.5) if pruning else len(datasets)
     margin = 1 / groups**0.5
     near = np.empty(groups, np.uint32)
     near_weights, near_rounds = np.zeros(groups + _LANES), np.empty(groups + _LANES)
-    threshold, done = 0.0 if pruning else -_SPENT, 0
+    threshold, done = 0.0 if pruning else -_EXHAUSTED, 0
     while done < len(datasets):
         end = min(done + window, len(datasets))
         horizon = max(1.0, float(start + end - 1))
@@ -76,11 +77,11 @@ def _fill(
         for slot in range(count):
             near_weights[slot], near_rounds[slot] = weights[near[slot]], rounds[near[slot]]
         padded = -(-count // _LANES) * _LANES
-        near_rounds[count:padded] = _SPENT
-        lowest, paid = threshold - 4 * margin if count == 0 else _SPENT, -1
+        near_rounds[count:padded] = _EXHAUSTED
+        lowest, finished = threshold - 4 * margin if count == 0 else _EXHAUSTED, -1
         while done < end and count:
             step = max(1.0, float(start + done))
-            winner, clear = _leader(near_weights, near_rounds, padded, step, paid)
+            winner, clear = _most_behind(near_weights, near_rounds, padded, step, finished)
             best = near_weights[winner] * step - near_rounds[winner]
             for slot in range(0 if clear else count):  # a tie goes to the lowest dataset
                 behind = near_weights[slot] * step - near_rounds[slot]
@@ -90,32 +91,32 @@ def _fill(
             if best < threshold:
                 lowest = threshold - margin
                 break
-            group, paid = near[winner], -1
+            group, finished = near[winner], -1
             datasets[np.uint64(done)] = members[np.uint64(turns[group])]
             samples[np.uint64(done)] = int(rounds[group])
             turns[group] += 1
             if turns[group] == bounds[group + 1]:
-                turns[group], paid = bounds[group], int(winner)
+                turns[group], finished = bounds[group], int(winner)
                 rounds[group] += 1
                 if rounds[group] >= limits[group]:
-                    rounds[group] = near_rounds[winner] = _SPENT
+                    rounds[group] = near_rounds[winner] = _EXHAUSTED
             lowest = min(lowest, best)
             done += 1
         threshold = lowest - margin
 
 
 @inlined
-def _leader(
-    weights: Floats, rounds: Floats, count: int, step: float, paid: int
+def _most_behind(
+    weights: Floats, rounds: Floats, count: int, step: float, finished: int
 ) -> tuple[np.uint32, bool]:
-    """Count the last round of slot `paid`. Return the slot most behind, and whether clearly so.
+    """Add a round to slot `finished`. Return the slot most behind, and whether none is close.
 
     Positive floats order as their bits do, and the slot rides in the lowest bits, so integer
     maxima find it and the loop vectorises. They disagree if two scores share their upper bits.
     """
     last = first = np.int64(-(2**63))
     for slot in range(count):
-        rounds[slot] += 1.0 if slot == paid else 0.0
+        rounds[slot] += 1.0 if slot == finished else 0.0
         score = np.float64(weights[slot] * step - rounds[slot] + 4).view(np.int64) & ~_SLOT_BITS
         last, first = max(last, score | slot), max(first, score | (_SLOT_BITS - slot))
     return np.uint32(last & _SLOT_BITS), bool(last ^ first == _SLOT_BITS)

@@ -13,8 +13,8 @@ from dprep.preprocess.runner.task import Task
 
 _BASE_MEMORY = 256 * MIB
 _THREADS_PER_TASK = 2
-# For less than this, starting more processes takes longer than the work.
-_WORTH_PROCESSES = 256 * MIB
+ONE_PROCESS_BYTES = 256 * MIB
+"""For indices up to this size, starting more processes takes longer than the work."""
 
 
 def index_stage(tasks: Iterable[Task[Any]], output: Output, options: RunOptions) -> Stage[Any]:
@@ -33,5 +33,5 @@ def index_stage(tasks: Iterable[Task[Any]], output: Output, options: RunOptions)
         present = storage.stats(output.path(name) for task in unique for name in task.outputs)
         for warning in disk_warnings(size - sum(file.size for file in present.values()), free):
             options.progress.warn(warning)
-    threads = _THREADS_PER_TASK if size > _WORTH_PROCESSES else options.cores()
+    threads = _THREADS_PER_TASK if size > ONE_PROCESS_BYTES else options.cores()
     return Stage("index", unique, threads, needed)

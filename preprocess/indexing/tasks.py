@@ -9,7 +9,7 @@ from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts
 from dprep.preprocess.runner.task import Task, TaskContext
 
 
-def require_sound_index(store: TokenStore) -> None:
+def require_valid_index(store: TokenStore) -> None:
     for finding in store.check_index():
         raise DamagedError(finding, "Copy the shard again, or tokenize it again.")
 

@@ -78,9 +78,11 @@ class CachePlanner:
             for split, size, span, listed in zip(SPLITS, sizes, spans, data.lists, strict=True):
                 if span is None or listed is None:
                     continue
-                apart = data.separate_validation and split == "valid" and not self._matrix
+                separate = data.separate_validation and split == "valid" and not self._matrix
                 # Only a lone prefix under --split keeps its weight, and so is a blend of one.
-                if apart or (len(listed.prefixes) == 1 and not (listed.weights and self._matrix)):
+                if separate or (
+                    len(listed.prefixes) == 1 and not (listed.weights and self._matrix)
+                ):
                     alone = (self._dataset(prefix, split, span, size) for prefix in listed.prefixes)
                     planned += [PlannedSplit(split, size, [task], None) for task, _ in alone]
                 else:
@@ -90,14 +92,14 @@ class CachePlanner:
     def _blend(self, listed: DataList, split: Split, span: _Span, size: int | None) -> PlannedSplit:
         if len(listed.prefixes) > MAX_SOURCES:
             raise ConfigError(f"Megatron blends up to {MAX_SOURCES:,} shards", "Use larger shards.")
-        asks: Sequence[int | None] = [None] * len(listed.prefixes)
+        wanted: Sequence[int | None] = [None] * len(listed.prefixes)
         if listed.weights:
             if size is None:
                 raise UsageError(f"Megatron cannot weight {split} data under --full-validation")
             targets = [math.ceil(size * weight) for weight in normalized(listed.weights)]
-            asks = [math.ceil(target * (1 + self._data.surplus)) for target in targets]
+            wanted = [math.ceil(target * (1 + self._data.surplus)) for target in targets]
         children = [
-            self._dataset(p, split, span, n) for p, n in zip(listed.prefixes, asks, strict=True)
+            self._dataset(p, split, span, n) for p, n in zip(listed.prefixes, wanted, strict=True)
         ]
         lengths = [task.samples for task, _ in children]
         if listed.weights:
@@ -109,7 +111,7 @@ class CachePlanner:
             weights = normalized(lengths)
             samples = sum(lengths) if size is None else min(size, sum(lengths))
         exhaustive = size is None
-        name, description = _named(
+        name, description = _name_and_description(
             {
                 "class": "BlendedDataset",
                 "datasets": [key for _, key in children],
@@ -154,7 +156,7 @@ class CachePlanner:
             "split_matrix": self._matrix,
             "tokenizer": self._tokenizer,
         }
-        name, description = _named(key, split)
+        name, description = _name_and_description(key, split)
         task = GptIndexTask(
             name=name,
             outputs=self._outputs(name, STREAM_ARRAYS),
@@ -204,7 +206,7 @@ class CachePlanner:
         return tuple(f"{self._folder}{name}-{file}" for file in (*arrays, DESCRIPTION))
 
 
-def _named(key: _Key, split: Split) -> tuple[str, str]:
+def _name_and_description(key: _Key, split: Split) -> tuple[str, str]:
     description = json.dumps(key, indent=4)
     digest = key_of(description.encode())
     return f"{digest}-{key['class']}-{split}", description

@@ -3,17 +3,17 @@
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.base.units import MIB
 from dprep.formats.blend.catalog import STREAM_ARRAYS
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.indexing.arrays import ArrayTask, Layouts, index_type
+from dprep.preprocess.indexing.sample_starts import SampleStarts
 from dprep.preprocess.indexing.shuffle import shuffle
-from dprep.preprocess.indexing.tasks import require_sound_index
-from dprep.preprocess.indexing.windows import Windows
+from dprep.preprocess.indexing.tasks import require_valid_index
 from dprep.preprocess.runner.task import TaskContext
 
-_BLOCK = MIB
-_SEPARATE_BELOW = 0.8
+BLOCK_ROWS = 1 << 20
+"""How much of the document index is worked through at a time."""
+_SEPARATE_EPOCH_BELOW = 0.8
 
 
 class GptIndexTask(ArrayTask[None], frozen=True):
@@ -64,8 +64,8 @@ class GptIndexTask(ArrayTask[None], frozen=True):
         count, mixed = self.last - self.first, self._mixed_epochs()
         state = np.random.RandomState(self.seed)
         documents = np.empty((self.epochs, count), "<i4")
-        for start in range(0, count, _BLOCK):
-            end = min(start + _BLOCK, count)
+        for start in range(0, count, BLOCK_ROWS):
+            end = min(start + BLOCK_ROWS, count)
             documents[:, start:end] = np.arange(self.first + start, self.first + end)
         for part in np.split(documents, [mixed]):
             shuffle(part.reshape(-1), state)
@@ -77,27 +77,27 @@ class GptIndexTask(ArrayTask[None], frozen=True):
             shuffle_index.file.write(order)
             return order.nbytes
 
-        lengths, windows = loading.result(), Windows(self.sequence_length, sample_index.dtype)
+        lengths, starts = loading.result(), SampleStarts(self.sequence_length, sample_index.dtype)
         shuffling = context.threads.start(write_shuffle_index)
-        blocks = np.split(documents.reshape(-1), range(_BLOCK, documents.size, _BLOCK))
+        blocks = np.split(documents.reshape(-1), range(BLOCK_ROWS, documents.size, BLOCK_ROWS))
         found = context.threads.map(lambda block: lengths.take(block - self.first), blocks)
         for block, block_lengths in zip(blocks, found, strict=True):
             document_index.append(block)
-            for rows in windows.rows(block_lengths):
+            for rows in starts.rows(block_lengths):
                 if len(rows) and not sample_index.length:
                     rows[0] = 0  # even when the first sequences are empty
                 sample_index.append(rows)
         context.advance(shuffling.result())
 
     def _mixed_epochs(self) -> int:
-        """How many epochs are shuffled together. A last one that is little used stands apart."""
+        """How many epochs are shuffled together. A little-used last one is shuffled alone."""
         if self.epochs == 1 or self.asked is None:
             return self.epochs
         from_last = self.asked - self.samples_in(self.epochs - 1)
-        return self.epochs - (from_last < int(_SEPARATE_BELOW * self.samples_in(1)))
+        return self.epochs - (from_last < int(_SEPARATE_EPOCH_BELOW * self.samples_in(1)))
 
     def _lengths(self, store: MegatronStore) -> npt.NDArray[np.int32]:
-        require_sound_index(store)
+        require_valid_index(store)
         lengths, filled = np.empty(self.last - self.first, np.int32), 0
         for block in store.sequence_lengths(self.first, self.last):
             lengths[filled : (filled := filled + len(block))] = block

@@ -13,7 +13,7 @@ from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Recipe
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.preprocess.indexing.stage import index_stage
-from dprep.preprocess.indexing.tasks import TextTask, require_sound_index
+from dprep.preprocess.indexing.tasks import TextTask, require_valid_index
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version
@@ -50,7 +50,7 @@ class PrepareCacheReport(Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-class _SummaryTask(Task[list[CachedSplit]], frozen=True):
+class _CacheSummaryTask(Task[list[CachedSplit]], frozen=True):
     splits: list[CachedSplit]
 
     def run(self, context: TaskContext) -> list[CachedSplit]:
@@ -79,7 +79,7 @@ def prepare_cache(
         )
     planned = CachePlanner(data).splits()
     tasks: list[Task[Any]] = [task for split in planned for task in split.tasks]
-    warnings, new_flags = [*data.warnings, *_shortfalls(planned)], []
+    warnings, new_flags = [*data.warnings, *_size_warnings(planned)], []
     if data.list_copy:
         name = f"data-args-{storage.checksum_of(data.list_copy.encode())[:16]}.txt"
         _refuse_edited_copy(output.path(name), data.list_copy)
@@ -95,10 +95,10 @@ def prepare_cache(
     ]
     options = {task.name: task.fingerprint for task in stage.tasks}
     recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=[])
-    summary = _SummaryTask(name="summary", outputs=(), splits=splits)
+    summary = _CacheSummaryTask(name="summary", outputs=(), splits=splits)
     job = Job(recipe, output, [stage], summary, in_cache=True)
     if dry_run:
-        _rehearse(job, run, planned)
+        _check_dry_run(job, run, planned)
     tasks_run = 0 if dry_run else run_job(job, run).tasks_run
     return PrepareCacheReport(
         path=output.folder,
@@ -125,15 +125,15 @@ def _refuse_edited_copy(path: str, text: str) -> None:
         )
 
 
-def _rehearse(job: Job[Any], run: RunOptions, planned: list[PlannedSplit]) -> None:
+def _check_dry_run(job: Job[Any], run: RunOptions, planned: list[PlannedSplit]) -> None:
     """Raise what the run would raise before it writes its first array."""
     if all(stage.done == stage.tasks for stage in preview_job(job, run)):
         return
     for prefix in dict.fromkeys(task.prefix for split in planned for task in split.datasets):
-        require_sound_index(MegatronStore(prefix))
+        require_valid_index(MegatronStore(prefix))
 
 
-def _shortfalls(planned: list[PlannedSplit]) -> list[str]:
+def _size_warnings(planned: list[PlannedSplit]) -> list[str]:
     return [
         f"{split.split} has {split.samples:,} samples, fewer than the {split.asked:,} asked for: "
         "without weights, Megatron makes one pass"

@@ -20,16 +20,16 @@ TYPES = (
 )
 
 
-class Resolved(NamedTuple):
+class ResolvedTokenizer(NamedTuple):
     """`model.eos_id` is Megatron's EOD, and its template is applied to every sequence."""
 
     model: TokenizerModel
     parse_special: bool
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     """Why Megatron's own bytes might differ."""
 
 
-def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
+def resolve(flags: MegatronTokenizer, version: int) -> ResolvedTokenizer:
     kind, legacy = flags.tokenizer_type, flags.is_legacy(version)
     if kind not in TYPES or (legacy and kind in _BERT_TYPES):
         which = f"the legacy {kind}" if kind in TYPES else kind
@@ -42,7 +42,7 @@ def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
         raise UsageError(f"--tokenizer-special-tokens does not apply to {kind} in 0.{version}")
     if kind == "NullTokenizer":
         null = TokenizerModel.built_in(kind, "numbers", *flags.null_vocabulary(version))
-        return Resolved(null, parse_special=False)
+        return ResolvedTokenizer(null, parse_special=False)
     if kind in SENTENCEPIECE_TYPES:
         return _sentencepiece(flags, legacy)
     if kind == "GPT2BPETokenizer":
@@ -51,17 +51,17 @@ def resolve(flags: MegatronTokenizer, version: int) -> Resolved:
         model, parse_special = _bert(flags), True
     else:
         model, parse_special = _huggingface(flags)
-    doubts = tuple(_doubts(flags, model, legacy))
+    warnings = tuple(_warnings(flags, model, legacy))
     if legacy:
-        return Resolved(model, parse_special, doubts)
+        return ResolvedTokenizer(model, parse_special, warnings)
     if kind != "BertWordPieceCase":  # Megatron drops the flag for this one
         model = load.with_special_tokens(model, flags.tokenizer_special_tokens)
     if not _applies_template(flags, version):
         model = load.amended(model, added_before=(), added_after=())
-    return Resolved(model, parse_special, doubts)
+    return ResolvedTokenizer(model, parse_special, warnings)
 
 
-def _doubts(flags: MegatronTokenizer, model: TokenizerModel, legacy: bool) -> Iterator[str]:
+def _warnings(flags: MegatronTokenizer, model: TokenizerModel, legacy: bool) -> Iterator[str]:
     if flags.tokenizer_type == "HuggingFaceTokenizer" and not has_transformers():
         yield (
             "transformers is not installed, so tokenizer.json was used as it stands. Megatron "
@@ -123,7 +123,7 @@ def _bert(flags: MegatronTokenizer) -> TokenizerModel:
     return load.with_special_tokens(model, [f"<extra_id_{n}>" for n in range(100 * cased)])
 
 
-def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> Resolved:
+def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> ResolvedTokenizer:
     if flags.tokenizer_sentencepiece_legacy or not flags.ignore_extra_whitespaces:
         raise UsageError(
             "dprep cannot honour --tokenizer-sentencepiece-legacy or "
@@ -135,8 +135,8 @@ def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> Resolved:
     if legacy and flags.tokenizer_type == "Llama2Tokenizer" and model.bos_id is not None:
         model = load.amended(model, added_before=(model.bos_id,))
     if legacy and flags.tokenizer_type == "SentencePieceTokenizer":
-        return Resolved(_with_legacy_markers(model), parse_special=True)
-    return Resolved(model, parse_special=False)
+        return ResolvedTokenizer(_with_legacy_markers(model), parse_special=True)
+    return ResolvedTokenizer(model, parse_special=False)
 
 
 def _with_legacy_markers(model: TokenizerModel) -> TokenizerModel:

@@ -32,18 +32,18 @@ _FIRST_RELEASE = {
     "use_gigatoken": 19,
 }
 _TIKTOKEN_FALLBACK = 16, 17  # where --tiktoken-special-tokens stands in for any tokenizer's
-# Without one of these the run has another key, so no cure may be just to drop it.
-_LET_MEGATRON = "Skip prepare-cache for this run: Megatron builds what it needs as it starts."
+# Dropping one of these changes the run's cache key, so no cure may advise just that.
+_SKIP_CURE = "Skip prepare-cache for this run: Megatron builds what it needs as it starts."
 _REFUSED = {
-    "--mock-data": ("Megatron then makes up its tokens, and reads no shards", _LET_MEGATRON),
-    "--fim-data": ("dprep does not write the indices of a GPTFIMDataset", _LET_MEGATRON),
+    "--mock-data": ("Megatron then makes up its tokens, and reads no shards", _SKIP_CURE),
+    "--fim-data": ("dprep does not write the indices of a GPTFIMDataset", _SKIP_CURE),
     **dict.fromkeys(
         ["--sft", "--use-varlen-dataset"],
-        ("Megatron then reads whole records, and has no indices for them", _LET_MEGATRON),
+        ("Megatron then reads whole records, and has no indices for them", _SKIP_CURE),
     ),
     "--tokenizer-metadata": (
         "that file chooses the tokenizer's class, which is part of the cache key",
-        _LET_MEGATRON,
+        _SKIP_CURE,
     ),
     "--train-full-dataset": (
         "Megatron then measures the run by an external data loader, not by indices",
@@ -59,9 +59,9 @@ _REFUSED = {
         "Here, replace it with the flags for the file's data, sizes, seed and tokenizer.",
     ),
 }
-# A flag that dprep does not know is taken to concern data if it sounds so, unless it is listed.
-_SOUNDS_LIKE_DATA = re.compile(r"data(?!-parallel)|tokenizer|blend|^--split|^--train-(?!sync)")
-_HARMLESS = re.compile(
+# An unknown flag is refused if its name suggests data, unless it is known to be harmless.
+_DATA_FLAG = re.compile(r"data(?!-parallel)|tokenizer|blend|^--split|^--train-(?!sync)")
+_NOT_DATA_FLAG = re.compile(
     r".*(dataloader|metadata).*|--(no-|disable-)?(data-sharding|num-dataset-builder-threads"
     r"|per-dataset-sequences-path|data-per-class-fraction|save-tokenizer-assets"
     r"|sft-tokenizer-prompt-format|use-tokenizer-model-from-checkpoint-args"
@@ -96,11 +96,11 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
     parser = training_parser()
     flags, others = parser.parse_known_args(arguments)
     for flag in _names(others):
-        if _SOUNDS_LIKE_DATA.search(flag) and not _HARMLESS.fullmatch(flag):
+        if _DATA_FLAG.search(flag) and not _NOT_DATA_FLAG.fullmatch(flag):
             raise UsageError(
                 f"{flag} seems to concern data, and dprep does not know it",
                 "Check its spelling. If that is right, it may change the files that Megatron "
-                f"looks for. {_LET_MEGATRON}",
+                f"looks for. {_SKIP_CURE}",
             )
     for name, first in _FIRST_RELEASE.items():
         if version < first and getattr(flags, name) not in (None, False, ()):
@@ -117,7 +117,7 @@ def parse_training_flags(arguments: Sequence[str], version: int) -> TrainingData
         flags.tokenizer_special_tokens = (
             flags.tokenizer_special_tokens or flags.tiktoken_special_tokens
         )
-    if version == 19 and flags.tensor_parallel_num_weight_shards:  # which only there cut the batch
+    if version == 19 and flags.tensor_parallel_num_weight_shards:  # only 0.19 divides by it
         flags.tensor_model_parallel_size = flags.tensor_parallel_num_weight_shards
     sizes = sample_counts(flags, version)
     return TrainingData(

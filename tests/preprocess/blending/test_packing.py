@@ -38,7 +38,9 @@ def test_the_bins_are_those_of_plain_best_fit_decreasing(case):
 @pytest.mark.parametrize("seed", range(16))
 def test_every_token_is_packed_once_an_epoch(tmp_path, monkeypatch, seed):
     rng, long = random.Random(seed), ["split", "drop"][seed % 2]
-    monkeypatch.setattr("dprep.preprocess.blending.packing._CHUNK", rng.choice([7, 20, 1000]))
+    monkeypatch.setattr(
+        "dprep.preprocess.blending.packing.CHUNK_DOCUMENTS", rng.choice([7, 20, 1000])
+    )
     length = rng.randint(2, 24)
     lengths = [1, *(rng.randint(0, rng.choice([5, 60])) for _ in range(59))]
     numbered_source(tmp_path / "a", lengths, rng.randint(1, 3), first=1)

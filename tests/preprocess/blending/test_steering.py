@@ -99,8 +99,8 @@ def assert_shares(rows, phases, start, tolerance):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(12))
 def test_the_promises_hold_along_a_random_chain(tmp_path, monkeypatch, kind, seed):
-    small = ["blending.stream_task._BLOCK", "blending.schedule_task._HELD", "blending.diff._BLOCK"]
-    small.append("indexing.interleave._BLOCK")
+    small = ["blending.stream_task.BLOCK_ROWS", "blending.order_task.LOOKAHEAD"]
+    small += ["blending.diff.BLOCK_ROWS", "indexing.interleave.BLOCK_SAMPLES"]
     for name in small if seed % 3 else ():
         monkeypatch.setattr(f"dprep.preprocess.{name}", 7)
     rng, shard_of = random.Random(seed), {}
@@ -366,7 +366,7 @@ def test_worker_processes_give_the_same_bytes(config, monkeypatch):
     path = config(after=5, steps=99, skip_steps=7, packing="best-fit")
     manifest = Path(build_blend(path, workers=1).path, "manifest.json")
     alone = json.loads(manifest.read_text())["files"]
-    monkeypatch.setattr("dprep.preprocess.indexing.stage._WORTH_PROCESSES", 0)
+    monkeypatch.setattr("dprep.preprocess.indexing.stage.ONE_PROCESS_BYTES", 0)
     build_blend(path, workers=4, overwrite=True)
     assert json.loads(manifest.read_text())["files"] == alone
 

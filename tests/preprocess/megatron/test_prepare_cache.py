@@ -134,8 +134,8 @@ def test_random_command_lines(seed):
 
 
 def test_large_shuffles_and_many_blocks(monkeypatch):
-    monkeypatch.setattr("dprep.preprocess.megatron.gpt_index._BLOCK", 999)
-    monkeypatch.setattr("dprep.preprocess.indexing.windows._ROWS", 100)
+    monkeypatch.setattr("dprep.preprocess.megatron.gpt_index.BLOCK_ROWS", 999)
+    monkeypatch.setattr("dprep.preprocess.indexing.sample_starts.BLOCK_ROWS", 100)
     prefix = random_shard("a", random.Random(0), 9000)
     prepare(*NULL, *BASE, "--data-path", prefix, "--train-iters", 44_000, "--eval-iters", 0)
     settings = {"blend": ([prefix], None), "split": "969, 30, 1", "sequence_length": 4}

@@ -13,27 +13,27 @@ from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.search import samples_holding
 from dprep.formats.config.cache import differences
 from dprep.formats.errors import ConfigError, NotBuiltError
-from dprep.formats.manifest import OutputFile
+from dprep.formats.storage import npy
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.stream_task import StoredArray
 
-_FIXED = (
+_FIXED_KEYS = (
     *("key_version", "sequence_length", "global_batch_size", "seed", "split"),
     *("order", "packing", "long_documents"),
 )
 
 
 @dataclass(frozen=True)
-class History:
+class ContinuedBlend:
     blend: StoredBlend
     past: int
-    """The samples that stay as they were."""
+    """How many samples stay as they were: those up to `after_step`."""
     skipped: Ranges
-    """Of its samples."""
+    """The samples that `skip_steps` takes out."""
     lineage: list[Ancestor]
 
     @classmethod
-    def of(cls, request: BlendRequest) -> "History | None":
+    def of(cls, request: BlendRequest) -> "ContinuedBlend | None":
         steering, batch = request.config.steering, request.config.global_batch_size or 1
         if not (steering.origin and request.origin):
             return None
@@ -67,11 +67,10 @@ class History:
 
     @cached_property
     def order(self) -> StoredArray:
-        name = self.blend.catalog.splits["train"].files + BLEND_ARRAYS[0]
-        return StoredArray.of(self.blend.output, self._files[name])
+        return self._array(self.blend.catalog.splits["train"].files + BLEND_ARRAYS[0])
 
-    def files(self, stream: Stream) -> list[OutputFile]:
-        return [self._files[stream.files + name] for name in STREAM_ARRAYS] if stream.files else []
+    def arrays(self, stream: Stream) -> list[StoredArray]:
+        return [self._array(stream.files + name) for name in STREAM_ARRAYS if stream.files]
 
     def drawn_in(self, ranges: Ranges) -> Counts:
         """What each stream gives in those samples."""
@@ -97,30 +96,30 @@ class History:
         runs = [np.arange(first[number], last[number]) for first, last in self._skipped_edges]
         return np.concatenate([np.empty(0, np.int64), *runs])
 
-    def tainted_samples(self, number: int, arrays: list[StoredArray], excluded: Ranges) -> Counts:
+    def samples_to_exclude(self, number: int, excluded: Ranges) -> Counts:
         """Those of a stream's future samples that hold any of these documents."""
-        if not (excluded and arrays):
+        if not (excluded and self.streams[number].files):
             return np.empty(0, np.int64)
-        documents, rows, shuffle = arrays
+        documents, rows, shuffle = self.arrays(self.streams[number])
         future = shuffle.blocks(self._drawn_in_past[number])
         return samples_holding(excluded, documents.blocks(), rows.blocks(), future)
 
-    def agreeing(self, phases: list[PhaseEntry]) -> Ranges:
-        """Its samples whose order of streams can stay: for as long as the weights are the same."""
+    def reusable_order(self, phases: list[PhaseEntry]) -> Ranges:
+        """The samples that keep their streams: the past, and more while the weights agree."""
         kept, old, new = [(0, self.past)], self.past, self.past
-        theirs, ours, skips = self.phases[::-1], phases[::-1], self.skipped[::-1]
-        while theirs and ours:
+        old_phases, new_phases, skips = self.phases[::-1], phases[::-1], self.skipped[::-1]
+        while old_phases and new_phases:
             if skips and skips[-1][0] == old:
                 old = skips.pop()[1]
-            elif theirs[-1].end <= old:
-                theirs.pop()
-            elif ours[-1].end <= new:
-                ours.pop()
-            elif theirs[-1].weights != ours[-1].weights:
+            elif old_phases[-1].end <= old:
+                old_phases.pop()
+            elif new_phases[-1].end <= new:
+                new_phases.pop()
+            elif old_phases[-1].weights != new_phases[-1].weights:
                 break
             else:
-                limit = min(theirs[-1].end, skips[-1][0]) if skips else theirs[-1].end
-                size = min(limit - old, ours[-1].end - new)
+                limit = min(old_phases[-1].end, skips[-1][0]) if skips else old_phases[-1].end
+                size = min(limit - old, new_phases[-1].end - new)
                 kept.append((old, old + size))
                 old, new = old + size, new + size
         return merged(kept)
@@ -149,13 +148,17 @@ class History:
                     "Restore it. Give new or changed data a name of its own.",
                 )
 
+    def _array(self, name: str) -> StoredArray:
+        layout = npy.read_layout(path := self.blend.output.path(name))
+        return StoredArray(path, self._checksums[name], layout.dtype.str, layout.shape)
+
     @cached_property
     def _index(self) -> SampleIndex:
         return SampleIndex(self.blend, [], "train")
 
     @cached_property
-    def _files(self) -> dict[str, OutputFile]:
-        return {file.name: file for file in self.blend.files}
+    def _checksums(self) -> dict[str, str]:
+        return {file.name: file.xxh3_128 for file in self.blend.files}
 
     @cached_property
     def _drawn_in_past(self) -> list[int]:
@@ -168,4 +171,4 @@ class History:
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
     """What a run cannot change. Of `megatron`, that is only whether it is there."""
-    return {key: config.get(key) for key in _FIXED} | {"megatron": config["megatron"] and {}}
+    return {key: config.get(key) for key in _FIXED_KEYS} | {"megatron": config["megatron"] and {}}

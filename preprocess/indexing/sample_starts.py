@@ -8,17 +8,18 @@ import numpy.typing as npt
 
 from dprep.formats.base.jit import compiled
 
-_ROWS = 1 << 18
+BLOCK_ROWS = 1 << 18
+"""The most rows that are given at a time."""
 
 
-class Windows:
+class SampleStarts:
     """Row k is the position and offset of token `k * stride`, which also ends sample k - 1."""
 
     def __init__(self, stride: int, dtype: npt.DTypeLike, first_position: int = 0) -> None:
         self._stride = stride
         self._position = first_position
         self._offset = 0
-        self._rows = np.empty((_ROWS, 2), dtype)
+        self._rows = np.empty((BLOCK_ROWS, 2), dtype)
 
     def rows(self, lengths: npt.NDArray[Any]) -> Iterator[npt.NDArray[Any]]:
         """The rows that fall in the next documents. Each block is overwritten by the next."""
@@ -37,7 +38,7 @@ def _scan(
 ) -> tuple[int, int, int]:
     """Returns the documents passed, the rows filled, and the next row's offset from there."""
     passed = found = 0
-    # Each turn either keeps a row or passes a document. A branch here would be a coin toss.
+    # Each step keeps a row or passes a document. A branch here could not be predicted.
     while passed < len(lengths) and found < len(rows):
         length = lengths[np.uint64(passed)]
         rows[np.uint64(found), 0], rows[np.uint64(found), 1] = position + passed, offset

@@ -16,14 +16,14 @@ from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import Phase
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.tokens.store import TokenStore
-from dprep.preprocess.blending.documents import DatasetSlice
-from dprep.preprocess.blending.history import History
+from dprep.preprocess.blending.continued import ContinuedBlend
+from dprep.preprocess.blending.documents import ShardSlice
 
 
 @dataclass(frozen=True)
 class OpenedSources:
     request: BlendRequest
-    history: History | None
+    continued: ContinuedBlend | None
     sources: list[BlendSource]
     """Those of the continued blend keep their numbers, even if the config no longer has them."""
     stores: list[list[TokenStore]]
@@ -31,18 +31,18 @@ class OpenedSources:
     @classmethod
     def of(cls, request: BlendRequest) -> "OpenedSources":
         sources = request.sources
-        if history := History.of(request):
-            history.require_same_data(request)
-            earlier = history.blend.current_sources(sources, needed=False)
+        if continued := ContinuedBlend.of(request):
+            continued.require_same_data(request)
+            earlier = continued.blend.current_sources(sources, needed=False)
             names = {source.name for source in earlier}
             sources = earlier + [source for source in sources if source.name not in names]
         if len(sources) > MAX_SOURCES:
-            raise ConfigError(f"with those of its past, the run has over {MAX_SOURCES:,} sources")
-        return cls(request, history, sources, list(map(_open, sources)))
+            raise ConfigError(f"with the continued blend's, there are over {MAX_SOURCES:,} sources")
+        return cls(request, continued, sources, list(map(_open, sources)))
 
     @property
     def earlier_entries(self) -> list[SourceEntry]:
-        return self.history.blend.catalog.sources if self.history else []
+        return self.continued.blend.catalog.sources if self.continued else []
 
     @cached_property
     def cached(self) -> list[StoredBlend]:
@@ -50,8 +50,8 @@ class OpenedSources:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        """From the end of the past on."""
-        config, past = self.request.config, self.history.past if self.history else 0
+        """Those that come after the continued blend's `after_step`."""
+        config, past = self.request.config, self.continued.past if self.continued else 0
         if config.steering.phases:
             return [phase for phase in config.steering.phases if phase.end > past]
         sizes = {
@@ -70,7 +70,7 @@ class OpenedSources:
     @cached_property
     def weights(self) -> list[Fraction]:
         """Each source's share of those phases together."""
-        start = past = self.history.past if self.history else 0
+        start = past = self.continued.past if self.continued else 0
         samples = dict.fromkeys((source.name for source in self.sources), Fraction(0))
         for phase in self.phases:
             for name, weight in phase.weights.items():
@@ -79,7 +79,7 @@ class OpenedSources:
         return [count / (start - past) for count in samples.values()]
 
     def excluded(self, number: int) -> Ranges:
-        """What was once excluded stays so."""
+        """A source's excluded documents, with those that the continued blend excluded."""
         own = self.request.excluded.documents.get(self.sources[number].name, [])
         earlier = self.earlier_entries
         return merged(own + (earlier[number].excluded if number < len(earlier) else []))
@@ -96,7 +96,7 @@ class OpenedSources:
             if high > low:
                 yield split, low, high
 
-    def slices(self, number: int, low: Fraction, high: Fraction) -> list[DatasetSlice]:
+    def slices(self, number: int, low: Fraction, high: Fraction) -> list[ShardSlice]:
         """The part of a source's documents from share `low` to share `high`."""
         stores, shards = self.stores[number], self.sources[number].shards
         documents = sum(store.documents for store in stores)
@@ -106,7 +106,7 @@ class OpenedSources:
             start, end = max(0, first - before), min(store.documents, last - before)
             if start < end:
                 tokens = store.tokens_before(end) - store.tokens_before(start)
-                slices.append(DatasetSlice(shards[shard].prefix, shard, start, end, tokens))
+                slices.append(ShardSlice(shards[shard].prefix, shard, start, end, tokens))
             before += store.documents
         return slices
 
