@@ -15,7 +15,7 @@ from dprep.formats.tokens.store import Counts
 from dprep.preprocess.indexing.tasks import require_valid_index
 
 
-class ShardSlice(Struct, frozen=True):
+class DocumentSlice(Struct, frozen=True):
     """Documents `first` up to `last` of a shard."""
 
     prefix: str
@@ -28,7 +28,7 @@ class ShardSlice(Struct, frozen=True):
 class StreamDocuments(Struct, frozen=True):
     """Consecutive documents, numbered from `first`, less the excluded ones."""
 
-    slices: list[ShardSlice]
+    slices: list[DocumentSlice]
     first: int
     excluded: Ranges
     by_sequence: bool = False
@@ -60,7 +60,7 @@ class StreamDocuments(Struct, frozen=True):
         for part in self.slices:
             require_valid_index(open_store(part.prefix))
 
-    def _lengths(self, part: ShardSlice) -> Iterator[npt.NDArray[Any]]:
+    def _lengths(self, part: DocumentSlice) -> Iterator[npt.NDArray[Any]]:
         if self.by_sequence:
             return MegatronStore(part.prefix).sequence_lengths(part.first, part.last)
         return open_store(part.prefix).document_lengths(part.first, part.last)

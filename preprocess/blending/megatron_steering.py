@@ -13,7 +13,7 @@ from dprep.formats.blend.megatron_cache import STEERED_MARK
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.blending.documents import ShardSlice, StreamDocuments
+from dprep.preprocess.blending.documents import DocumentSlice, StreamDocuments
 from dprep.preprocess.blending.epochs import ConcatEpochs
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
@@ -61,7 +61,7 @@ def add_steered_training(
     streams: list[StreamPlan] = []
     for (source, shard), dataset in zip(shards, train.datasets, strict=True):
         excluded = _excluded_sequences(opened, source, shard)
-        part = ShardSlice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
+        part = DocumentSlice(dataset.prefix, shard, dataset.first, dataset.last, dataset.tokens)
         documents = StreamDocuments([part], dataset.first, excluded, by_sequence=True)
         seed = opened.seed(source, "train", shard)
         new_epochs = ConcatEpochs(documents, *documents.totals(), dataset.sequence_length, seed)

@@ -10,7 +10,7 @@ from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.blending.documents import ShardSlice
+from dprep.preprocess.blending.documents import DocumentSlice
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
 from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
@@ -28,7 +28,7 @@ _BLOCK = 1 << 19
 class WindowsTask(ArrayTask[None], frozen=True):
     """A row for each of a source's windows: its shard, and its first document and token there."""
 
-    slices: list[ShardSlice]
+    slices: list[DocumentSlice]
     width: int
 
     @property

@@ -17,7 +17,7 @@ from dprep.formats.blend.steering import Phase
 from dprep.formats.errors import ConfigError, DamagedError
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.blending.continued import ContinuedBlend
-from dprep.preprocess.blending.documents import ShardSlice
+from dprep.preprocess.blending.documents import DocumentSlice
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class OpenedSources:
             if high > low:
                 yield split, low, high
 
-    def slices(self, number: int, low: Fraction, high: Fraction) -> list[ShardSlice]:
+    def slices(self, number: int, low: Fraction, high: Fraction) -> list[DocumentSlice]:
         """The part of a source's documents from share `low` to share `high`."""
         stores, shards = self.stores[number], self.sources[number].shards
         documents = sum(store.documents for store in stores)
@@ -106,7 +106,7 @@ class OpenedSources:
             start, end = max(0, first - before), min(store.documents, last - before)
             if start < end:
                 tokens = store.tokens_before(end) - store.tokens_before(start)
-                slices.append(ShardSlice(shards[shard].prefix, shard, start, end, tokens))
+                slices.append(DocumentSlice(shards[shard].prefix, shard, start, end, tokens))
             before += store.documents
         return slices
 
