@@ -1,6 +1,7 @@
 """Text files as people save them, turned into UTF-8 and cut at line ends."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,33 +16,36 @@ _MARKS = {
     "utf-16-be": codecs.BOM_UTF16_BE,
     "utf-8": codecs.BOM_UTF8,
 }
-NOT_UTF8_CURE = "Convert the file to UTF-8, for example: iconv -f cp1252 -t utf-8"
+_LONE_NUL = re.compile(rb"\0(?<!\0\0)(?!\0)")
 
 
 class LongLine(NamedTuple):
-    """Stands for one line that was over the limit, and was passed over."""
+    """Stands for one line that was over the limit, and was skipped."""
 
     head: bytes
 
 
 def detect_encoding(head: bytes) -> str:
-    for encoding, mark in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as ASCII characters with a zero byte always on one side.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > max(1, min(len(head), 4096) // 16, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    """By the byte order mark alone."""
+    return next((name for name, mark in _MARKS.items() if head.startswith(mark)), "utf-8")
+
+
+def may_be_unmarked_utf16(data: bytes) -> bool:
+    """Its ASCII is valid UTF-8 too, with a NUL after each character, so it must be refused."""
+    head = data[: 4 * KIB]
+    many_nuls = len(_LONE_NUL.findall(head)) > max(1, len(head) // 16)
+    return many_nuls and detect_encoding(head) == "utf-8"
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """A whole small file, less its byte order mark."""
+    if errors == "strict" and may_be_unmarked_utf16(data):
+        raise UnicodeDecodeError("utf-8", data, 0, 1, "UTF-16 needs a byte order mark")
     return data.decode(detect_encoding(data), errors).removeprefix("\ufeff")
 
 
 def to_utf8(blocks: Iterable[bytes], encoding: str, *, cr_ends_lines: bool) -> Iterator[bytes]:
-    """Recode a file from its start, less its byte order mark. Bad text stays bad."""
+    """Recode a file from its start, less its byte order mark. Invalid text stays invalid."""
     pending: bytes | None = b""
     for block in blocks if encoding == "utf-8" else _recode(blocks, encoding):
         if pending is not None:
@@ -70,8 +74,8 @@ def whole_lines(blocks: Iterable[bytes], limit: int) -> Iterator[bytes | LongLin
     """Regroup into blocks that end in a newline, holding at most `limit` bytes of one line.
 
     Blocks must be no longer than `limit`, so that only a line that spans them can pass it.
-    An empty block stands for each that is passed over, since a line may never end, and those who
-    read ahead must get to its refusal.
+    Each skipped block yields `b""`: a line may never end, and a caller that reads ahead must still
+    get to report it.
     """
     unfinished: list[bytes | memoryview] = []
     held = 0

@@ -21,11 +21,11 @@ from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Record
 from dprep.formats.errors import InputError
 
 _LEAST_ROW_BYTES = 64  # a null takes none until it is parsed
-_SPELT_OUT_BYTES = 64 * CHUNK_BYTES
+_MATERIALISED_BYTES = 64 * CHUNK_BYTES
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def selection(
+def select_columns(
     schema: pa.Schema, options: ReadOptions
 ) -> tuple[list[str], Callable[[pa.RecordBatch], Iterator[Chunk]]]:
     """The columns to read, and what makes chunks of a batch."""
@@ -67,11 +67,11 @@ def _text_chunks(
     column = batch.column(fields[0])
     for name in fields[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
-    for part in _spelt_out(column):
+    for part in _materialise(column):
         yield from _chunks(part, partial(_parse, rest=rest, options=options), options)
 
 
-def _spelt_out(column: pa.Array) -> Iterator[pa.Array]:
+def _materialise(column: pa.Array) -> Iterator[pa.Array]:
     """Rows may share one stored text, so a small batch can stand for any number of bytes."""
     if pa.types.is_dictionary(column.type):
         values = column.dictionary
@@ -97,7 +97,7 @@ def _longest(values: pa.Array) -> int:
 
 
 def _slices(column: pa.Array, longest: int) -> Iterator[pa.Array]:
-    rows = max(1, _SPELT_OUT_BYTES // max(1, longest))
+    rows = max(1, _MATERIALISED_BYTES // max(1, longest))
     return (column[start : start + rows] for start in range(0, len(column), rows))
 
 

@@ -12,14 +12,9 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.base.units import format_size
-from dprep.formats.corpus.batches import selection
-from dprep.formats.corpus.packing import (
-    MAX_RATIO,
-    arrow_batch_sizes,
-    check_expansion,
-    check_pages,
-    dictionary_bytes,
-)
+from dprep.formats.corpus.arrow_headers import arrow_batch_sizes
+from dprep.formats.corpus.batches import select_columns
+from dprep.formats.corpus.packing import MAX_RATIO, check_expansion, check_pages, dictionary_bytes
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.errors import InputError
@@ -27,7 +22,8 @@ from dprep.formats.errors import InputError
 # Repeated values are stored once, so a row may be far larger than its share of the file.
 _MAX_BATCH_ROWS = 128
 _MAX_BATCH_BYTES = 256 * CHUNK_BYTES
-_ALWAYS_UNPACKED = 500_000_000
+ALWAYS_UNPACKED = 500_000_000
+"""A compressed file may unpack to this many bytes, whatever its ratio."""
 
 
 def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
@@ -64,7 +60,7 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         table = pq.ParquetFile(
             file, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        columns, chunks = selection(table.schema_arrow, options)
+        columns, chunks = select_columns(table.schema_arrow, options)
         numbers = range(*piece.row_groups or [table.num_row_groups])
         groups = {number: table.metadata.row_group(number) for number in numbers}
         rows, rows_read = sum(group.num_rows for group in groups.values()), 0
@@ -96,10 +92,10 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     with opened(stream) as file:
         reader = _arrow_reader(file)
         is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-        columns, chunks = selection(reader.schema, options)
+        columns, chunks = select_columns(reader.schema, options)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         sizes = arrow_batch_sizes(file, 0 if is_stream else 8)
-        for batch in _modest(iter(batches), sizes, options):
+        for batch in _within_limit(iter(batches), sizes, options):
             if not stream.piece.source.compression:
                 stream.consumed = file.tell()
             _validate(batch, columns)
@@ -108,7 +104,7 @@ def read_arrow(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
             raise pa.ArrowInvalid("more data follows the stream's end")
 
 
-def _modest(
+def _within_limit(
     batches: Iterator[pa.RecordBatch], sizes: Iterator[tuple[int, int]], options: ReadOptions
 ) -> Iterator[pa.RecordBatch]:
     while True:
@@ -141,10 +137,10 @@ def _unpacked(stream: PieceStream) -> Iterator[bytes]:
     """Judged by what has been read so far, so that a refusal is quick however large the file."""
     source, size = stream.piece.source, 0
     for block in stream.binary():
-        if (size := size + len(block)) > max(_ALWAYS_UNPACKED, MAX_RATIO * stream.consumed):
+        if (size := size + len(block)) > max(ALWAYS_UNPACKED, MAX_RATIO * stream.consumed):
             raise InputError(
                 f"{format_size(stream.consumed)} of {source.compression} data unpacks past the "
-                f"limit of {format_size(_ALWAYS_UNPACKED)}, or {MAX_RATIO} times its size",
+                f"limit of {format_size(ALWAYS_UNPACKED)}, or {MAX_RATIO} times its size",
                 "If the file is sound, unpack it first.",
             )
         yield block

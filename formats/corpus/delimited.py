@@ -18,8 +18,8 @@ from dprep.formats.errors import InputError
 if TYPE_CHECKING:
     from _csv import Reader
 
-_MARK = "\ufeff"
-_MARKS_OF_FILES = f'{_MARK}"', f"{_MARK}\n"
+_BOM = "\ufeff"
+_BOMS_OF_JOINED_FILES = f'{_BOM}"', f"{_BOM}\n"
 """Where files were joined. Before anything else, a byte order mark may be part of a text."""
 _NUMBER_OR_ID = re.compile(r"[^\s\d]*\d\S*")
 
@@ -35,7 +35,7 @@ def split_rows(lines: Iterable[str], dialect: Dialect) -> "Reader":
     )
 
 
-class _Lines:
+class _RowLines:
     """Feeds the CSV reader, keeping the lines of the row that it is on."""
 
     def __init__(self, stream: PieceStream, options: ReadOptions) -> None:
@@ -58,7 +58,7 @@ class _Lines:
                 if self.row_size > self._options.max_record_size + 1:
                     raise self._options.too_large()
                 text = line.decode("utf-8", "surrogateescape")
-                if text[0] == _MARK and not self.row and text.startswith(_MARKS_OF_FILES):
+                if text[0] == _BOM and not self.row and text.startswith(_BOMS_OF_JOINED_FILES):
                     text = text[1:]
                 self.row.append(text)
                 yield text
@@ -66,7 +66,7 @@ class _Lines:
 
 def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     dialect = stream.piece.source.dialect
-    lines = _Lines(stream, options)
+    lines = _RowLines(stream, options)
     feed = iter(lines)
     records, size = Records(span=len(list(islice(feed, dialect.title_lines)))), 0
     rows = split_rows(feed, dialect)
@@ -90,7 +90,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                 if not header:
                     if any(row):
                         header, columns = row, _columns(row, options)
-                        repeats = [row, [_MARK + row[0], *row[1:]]] if len(row) > 1 else []
+                        repeats = [row, [_BOM + row[0], *row[1:]]] if len(row) > 1 else []
                 elif not options.input_format and _could_be_rows(lines.row, row, header, dialect):
                     problem = _joined_rows(len(lines.row), dialect)
                     if dialect.delimiter == "\t":  # then every quote of the file is in doubt
@@ -140,7 +140,7 @@ def _could_be_rows(lines: list[str], row: list[str], header: list[str], dialect:
         return False
     if delimiter == "\t":
         return True
-    # An honest text may well have as many commas in each line, so its lines must look like rows:
+    # A real text may well have as many commas in each line, so its lines must look like rows:
     # with a number or an id where this row has one, or else without a space after the commas.
     padding = '"\r\n ' if dialect.spaced else '"\r\n'
     columns = zip(*(line.split(delimiter) for line in filled), strict=True)
@@ -151,10 +151,11 @@ def _could_be_rows(lines: list[str], row: list[str], header: list[str], dialect:
 
 
 def _joined_rows(count: int, dialect: Dialect) -> InputError:
-    cure = "Pass --input-format csv if they are one row. If not, quote the fields that hold a "
-    cure += 'quote, and write it as "".'
+    cure = 'If they are separate rows, quote each field that holds a quote, and write it as "". '
     if dialect.delimiter == "\t":
-        cure = "Pass --input-format tsv if fields are quoted, or else tsv-raw."
+        cure += "Pass --input-format tsv if fields are quoted, or else tsv-raw."
+    else:
+        cure += "If they are one row, pass --input-format csv."
     return InputError(f"a quote joins {count} lines that could each be a row", cure)
 
 
@@ -167,10 +168,8 @@ def _cell(
         cure = "Put quotes around text that holds the separator or a line break."
         if width == 1:  # as Excel saves one column, where its separator is a semicolon
             cure += " If commas are part of the text, pass --input-format tsv."
-        raise InputError(
-            f"expected {count_of(width, 'field')}, as in the header, found {len(row)}",
-            cure,
-        )
+        expected = count_of(width, "field")
+        raise InputError(f"expected {expected}, as in the header, found {len(row)}", cure)
     if options.record_keys:
         text = json.dumps({key: row[column] for key, column in columns.items()}, ensure_ascii=False)
     else:

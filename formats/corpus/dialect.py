@@ -23,7 +23,7 @@ _DELIMITERS = {"csv": ",;|\t", "tsv": "\t", "tsv-raw": "\t"}
 _EXCELS_HINT = re.compile(r'"?sep=([,;|\t])"?\n', re.IGNORECASE)
 
 
-class _Table(NamedTuple):
+class _Candidate(NamedTuple):
     """One way to read the lines from some line on."""
 
     dialect: Dialect
@@ -50,7 +50,7 @@ class _Table(NamedTuple):
         """The share of the rows that are as wide as the header."""
         return sum(len(row) == len(self.header) for row in self.rows) / max(1, len(self.rows))
 
-    def splits_better(self, other: "_Table") -> bool:
+    def splits_better(self, other: "_Candidate") -> bool:
         """A title with a comma in it seems to head any rows whose text has one too."""
         return self.dialect.delimiter != other.dialect.delimiter and self.agreeing > other.agreeing
 
@@ -64,19 +64,19 @@ def find_dialect(
     """None for prose. `whole` says whether `head` is all of the file."""
     lines = [f"{line}\n" for line in head.split("\n")]
     lines = lines if whole or len(lines) == 1 else lines[:-1]
-    told = forced or (claimed if claimed in ("csv", "tsv") else None)
-    delimiters, alone = _DELIMITERS.get(forced or "", "\t,;|"), "," if told == "csv" else "\t"
+    stated = forced or (claimed if claimed in ("csv", "tsv") else None)
+    delimiters, alone = _DELIMITERS.get(forced or "", "\t,;|"), "," if stated == "csv" else "\t"
     if (hint := _EXCELS_HINT.match(head)) and hint[1] in delimiters:
-        told, delimiters, alone = told or "csv", hint[1], hint[1]
+        stated, delimiters, alone = stated or "csv", hint[1], hint[1]
     starts = [number for number, line in enumerate(lines) if line.strip()][: 1 + _MAX_TITLE_LINES]
     tables = (
         list(_tables(lines[start:], start if below else 0, delimiters, forced, whole))
         for below, start in enumerate(starts)
     )
-    if not told:
-        return _among_prose(next(tables, []), keys, whole)
+    if not stated:
+        return _by_content_alone(next(tables, []), keys, whole)
 
-    one_column = Dialect(alone, quoted=told != "tsv-raw")
+    one_column = Dialect(alone, quoted=stated != "tsv-raw")
     cells = [lines[start].strip().strip('"') for start in starts] or [""]
     if _is_key(cells[0], keys):
         return one_column
@@ -90,7 +90,7 @@ def find_dialect(
     return one_column if forced else None
 
 
-def _among_prose(tables: list[_Table], keys: Keys, whole: bool) -> Dialect | None:
+def _by_content_alone(tables: list[_Candidate], keys: Keys, whole: bool) -> Dialect | None:
     """Nothing but the content says that this is a table, so it must plainly be one."""
     tables = [table for table in tables if not table.is_sentence]
     for table in tables:
@@ -102,9 +102,9 @@ def _among_prose(tables: list[_Table], keys: Keys, whole: bool) -> Dialect | Non
     return next(plain, None)
 
 
-def _below_titles(by_line: list[list[_Table]], keys: Keys) -> Dialect | None:
+def _below_titles(by_line: list[list[_Candidate]], keys: Keys) -> Dialect | None:
     """The first line that holds the key, or heads a table without it, is the header."""
-    keyless: _Table | None = None
+    keyless: _Candidate | None = None
     for below, tables in enumerate(by_line):
         for table in tables:
             # A row of data may hold the key as a word.
@@ -123,7 +123,7 @@ def _below_titles(by_line: list[list[_Table]], keys: Keys) -> Dialect | None:
 
 def _tables(
     lines: list[str], title_lines: int, delimiters: str, forced: InputFormat | None, whole: bool
-) -> Iterator[_Table]:
+) -> Iterator[_Candidate]:
     """One for each delimiter that splits the first line."""
     for delimiter in filter(lines[0].__contains__, delimiters):
         cells = lines[0].rstrip().split(delimiter)[1:]
@@ -131,7 +131,7 @@ def _tables(
         raw = forced == "tsv-raw" if forced else delimiter == "\t" and _never_quotes(lines, whole)
         dialect = Dialect(delimiter, not raw, title_lines, spaced)
         if (rows := _rows(lines, dialect)) and len(rows[0]) > 1:
-            yield _Table(dialect, rows[0], rows[1:])
+            yield _Candidate(dialect, rows[0], rows[1:])
 
 
 def _never_quotes(lines: list[str], whole: bool) -> bool:

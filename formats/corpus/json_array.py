@@ -1,7 +1,8 @@
 """JSON arrays, and objects that follow one another over several lines, in flat memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -68,42 +69,54 @@ def _scan(
     return count
 
 
-def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    parser = JsonRecordParser(options, bare_strings=options.text_key == ReadOptions().text_key)
-    by_item = stream.piece.source.numbering == "item"
+class ItemBlock(NamedTuple):
+    data: bytes
+    items: npt.NDArray[np.int64]
+    """Each item's start and end in `data`, and its first line in the file."""
+    next_line: int
+    """No later item starts before this line."""
+
+
+def find_items(blocks: Iterable[bytes], limit: int) -> Iterator[ItemBlock]:
+    """An item longer than `limit` is listed once, as soon as that shows, and is not held whole."""
     state = np.array([0, 0, 0, 0, 1, -1, 0, 0], np.int64)
     held = bytearray()  # the unfinished item, then the new block
-    items_before = lines_before = size = 0
-    refused = False  # whether the unfinished item has been reported as too large
-    for block in stream.text():
+    size, line = 0, 1
+    skipping = False  # whether the unfinished item is too long, and has been listed
+    for block in blocks:
         held += block
         found = np.empty((len(block) + 1, 3), np.int64)
         items = found[: _scan(np.frombuffer(block, np.uint8), state, found)].copy()
         items[:, :2] -= (size := size + len(block)) - len(held)
-        if refused and len(items):
-            items, refused = items[1:], False
+        if skipping and len(items):
+            items, skipping = items[1:], False
         unfinished = state[_POSITION] - state[_START] if state[_START] >= 0 else 0
-        if unfinished > options.max_record_size and not refused:
-            items, refused = np.vstack([items, [0, unfinished, state[_START_LINE]]]), True
-        if by_item:
-            items[:, 2] = np.arange(1, len(items) + 1)
-            span = len(items)
-        else:
-            items[:, 2] -= lines_before
-            span = int(state[_START_LINE] if unfinished else state[_LINE]) - 1 - lines_before
-        if len(items) or span or refused:  # those who read ahead must get to the refusal
-            parse = partial(_parse, parser, options, bytes(held), items, span, items_before)
-            yield Chunk(len(held), parse)
-        items_before += len(items)
-        lines_before += span
+        if unfinished > limit and not skipping:
+            items, skipping = np.vstack([items, [0, unfinished, state[_START_LINE]]]), True
+        before, line = line, int(state[_START_LINE if unfinished else _LINE])
+        # Yield while skipping too, or a caller that reads ahead may never report the long item.
+        if len(items) or line > before or skipping:
+            yield ItemBlock(bytes(held), items, line)
         if state[_POSITION] < size:
             break
-        del held[: len(held) - (0 if refused else unfinished)]
+        del held[: len(held) - (0 if skipping else unfinished)]
     if state[_IN_ARRAY] or state[_START] >= 0:
         raise InputError(
             "the JSON is truncated, or a quote or bracket opened here is never closed",
             "Download or copy the file again, or mend the record.",
         )
+
+
+def read_json_array(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
+    parser = JsonRecordParser(options, bare_strings=options.text_key == ReadOptions().text_key)
+    items_before, line = 0, 1
+    for data, items, next_line in find_items(stream.text(), options.max_record_size):
+        if stream.piece.source.numbering == "item":
+            items[:, 2], span = np.arange(1, len(items) + 1), len(items)
+        else:
+            items[:, 2], span = items[:, 2] - (line - 1), next_line - line
+        yield Chunk(len(data), partial(_parse, parser, options, data, items, span, items_before))
+        items_before, line = items_before + len(items), next_line
 
 
 def _parse(

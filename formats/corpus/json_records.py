@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dprep.formats.corpus.keys import as_text, follow, not_utf8
+from dprep.formats.corpus.keys import as_string, as_text, follow
 from dprep.formats.corpus.records import ReadOptions, Records
 from dprep.formats.errors import InputError, excerpt
 
@@ -23,7 +23,7 @@ class JsonRecordParser:
         self._bare_strings = bare_strings
         self._decode, self._text_of = _typed_decoder(options.text_key)
         if options.record_keys:
-            self._decode = _decline
+            self._decode = _always_fail
 
     def parse_into(self, records: Records, line: int, record: memoryview, note: str = "") -> None:
         """Add the record or its reject. A blank line is neither."""
@@ -33,15 +33,12 @@ class JsonRecordParser:
         except (ValueError, RecursionError):
             if data := bytes(record).removeprefix(b"\xef\xbb\xbf").strip():
                 try:
-                    records.add(line, self._parse_carefully(data))
+                    records.add(line, self._parse_whole(data))
                 except InputError as error:
                     records.reject(line, InputError(note + error.message, error.cure), data)
 
-    def _parse_carefully(self, data: bytes) -> str | list[str]:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError as error:
-            raise not_utf8(error) from error
+    def _parse_whole(self, data: bytes) -> str | list[str]:
+        text = as_string(data, self._options.text_key)
         if self._options.record_keys:
             return text
         value = decode_json(text)
@@ -76,8 +73,8 @@ def _typed_decoder(key: str) -> tuple[Callable[[memoryview], object], Callable[[
     except ValueError:  # msgspec has no fields with quotes or backslashes in their names
         kind = None
     text_of = attrgetter(".".join(["value"] * len(steps)))
-    return (msgspec.json.Decoder(kind).decode if kind else _decline), text_of
+    return (msgspec.json.Decoder(kind).decode if kind else _always_fail), text_of
 
 
-def _decline(record: memoryview) -> object:
-    raise ValueError("left to the careful parser")
+def _always_fail(record: memoryview) -> object:
+    raise ValueError("the whole record must be parsed")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from dprep.formats.base.text import NOT_UTF8_CURE
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError, excerpt, list_choices
 
@@ -18,7 +17,8 @@ def missing_key(key: str, present: Iterable[str], noun: str = "key") -> InputErr
 
 def not_utf8(error: UnicodeDecodeError) -> InputError:
     return InputError(
-        f"expected UTF-8, found the byte 0x{error.object[error.start]:02x}", NOT_UTF8_CURE
+        f"expected UTF-8, found the byte 0x{error.object[error.start]:02x}",
+        "Convert the file to UTF-8, for example: iconv -f cp1252 -t utf-8",
     )
 
 

@@ -77,7 +77,7 @@ def cut(whole: Piece, options: ReadOptions, first_size: int, size: int) -> list[
         except InputError:  # its reader will report it
             return [whole]
     by_line = source.format == "jsonl" or (source.format, options.text_unit) == ("text", "line")
-    if not by_line or source.encoding != "utf-8" or source.newline == "\r":
+    if not (by_line and source.has_seekable_lines):
         return [whole]
     pieces, start, room = [], 0, first_size
     while start < whole.end:

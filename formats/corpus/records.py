@@ -1,4 +1,4 @@
-"""The words that every corpus reader shares."""
+"""The options, records and chunks that every corpus reader shares."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class ReadOptions(Struct, frozen=True):
     def too_large(self) -> InputError:
         return InputError(
             f"the record is larger than the limit of {format_size(self.max_record_size)}",
-            "Split it, or raise --max-record-size.",
+            "Split it. To read it whole, raise --max-record-size.",
         )
 
 

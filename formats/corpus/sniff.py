@@ -8,16 +8,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.base.compression import decompress, detect_compression
-from dprep.formats.base.text import detect_encoding
 from dprep.formats.base.units import KIB
+from dprep.formats.corpus.arrow_headers import CONTINUATION, starts_legacy_stream
 from dprep.formats.corpus.dialect import find_dialect
-from dprep.formats.corpus.packing import CONTINUATION, starts_legacy_stream
+from dprep.formats.corpus.head import FileHead, read_head
 from dprep.formats.corpus.records import InputFormat, ReadOptions
 from dprep.formats.corpus.source import CorpusFile
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.storage.inputs import InputFile
-from dprep.formats.storage.signatures import binary_kind
 
 _HEAD_BYTES = 32 * KIB
 _HEAD_ROWS = 30
@@ -36,7 +34,10 @@ _OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
 _ARRAY_START = re.compile(r'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*("\s*[,\]]|\\?\Z)|\]\s*\Z|\Z)')
 _ARRAY_PER_LINE = re.compile(r"\[[^\n]*\n\s*\[")
 _JSON_KEY = re.compile(r'\{\s*"[^"\n]{1,80}"\s*:')
-_LINE_END = re.compile(r"\r*\n|\r")
+_NOT_TEXT_CURE = (
+    "dprep reads JSON Lines, JSON, Parquet, Arrow, CSV, TSV and text, plain or as .gz, .zst, .bz2 "
+    "or .xz. Unpack or convert the file, or leave it out. To read it anyway, pass --input-format."
+)
 
 
 def extension_of(path: str) -> str:
@@ -51,73 +52,46 @@ def claimed_format(path: str) -> InputFormat | None:
 
 def sniff(file: InputFile, options: ReadOptions) -> CorpusFile:
     """Recognise a file. One that cannot be read comes back with its `problem`."""
-    source = CorpusFile(file, options.input_format or "text")
+    head = read_head(file, _HEAD_BYTES)
     try:
-        head = storage.read(file.path, 0, _HEAD_BYTES)
-        if compression := detect_compression(head):
-            source = replace(source, compression=compression)
-            head = _decompressed_head(source)
-        source = _recognise(source, head, options)
+        source = _recognise(head, options)
     except InputError as error:
-        source = replace(source, problem=(error.message, error.cure))
+        format, problem = options.input_format or "text", (error.message, error.cure)
+        source = CorpusFile(file, format, head.source.compression, problem=problem)
     return replace(source, file=replace(file, read_as=str(source)))
 
 
-def _decompressed_head(source: CorpusFile) -> bytes:
-    assert source.compression
-    head = b""
-    blocks = storage.read_blocks(source.file.path, _HEAD_BYTES)
-    try:
-        for block in decompress(blocks, source.compression, _HEAD_BYTES):
-            if len(head := head + block) >= _HEAD_BYTES:
-                break
-    except InputError:
-        if not head:  # otherwise the reader meets the damage too, and can name its line
-            raise
-    return head
-
-
-def _recognise(source: CorpusFile, head: bytes, options: ReadOptions) -> CorpusFile:
+def _recognise(head: FileHead, options: ReadOptions) -> CorpusFile:
+    if head.damage and not head.data:
+        raise head.damage
+    source, text = head.source, head.text
     forced, claimed = options.input_format, claimed_format(source.file.path)
-    if columnar := _columnar_format(head, forced, claimed):
-        open_ended = columnar == "arrow" and _is_open_ended(source, head)
+    if columnar := _columnar_format(head.data, forced, claimed):
+        open_ended = columnar == "arrow" and _is_open_ended(source, head.data)
         return replace(source, format=columnar, numbering="row", open_ended=open_ended)
-    encoding = detect_encoding(head)
-    text = head.decode(encoding, "replace").removeprefix("\ufeff")
-    if not forced and not _OBJECT_START.match(text):
-        _refuse_binary(head, text)
-    if (first_end := _LINE_END.search(text)) and first_end[0] == "\r\n":
-        source, text = replace(source, newline="\r\n"), text.replace("\r\n", "\n")
-    elif first_end and first_end[0] == "\r" and _mostly_cr(text):
-        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
-    source = replace(source, encoding=encoding)
+    if not _OBJECT_START.match(text):
+        head.require_text(_NOT_TEXT_CURE, forced=bool(forced))
 
     # A whole file may hold anything: source code often starts like JSON, or like a table.
     whole_files = options.text_unit == "file" and not claimed
     found = forced or ("text" if whole_files else _json_format(text.lstrip(), claimed))
     if found == "json":
         # On a file of one line, only the item's number tells records apart.
-        return replace(source, format="json", numbering="item" if _packed(text) else "line")
+        return replace(source, format="json", numbering="item" if _is_minified(text) else "line")
     if found in ("jsonl", "text"):
         return replace(source, format=found)
-    whole = len(head) < _HEAD_BYTES
+    whole = len(head.data) < _HEAD_BYTES
     keys = options.record_keys or (options.text_key,)
     if dialect := find_dialect(text, keys, forced, claimed, whole=whole):
         tabbed: InputFormat = "tsv" if dialect.quoted else "tsv-raw"
         found = tabbed if dialect.delimiter == "\t" else "csv"
         return replace(source, format=found, dialect=dialect)
     if claimed and (text := text.strip()):
-        _refuse_impostor(text, claimed, whole)
-    return replace(source, format="text")
+        _refuse_wrong_content(text, claimed, whole)
+    return source
 
 
-def _mostly_cr(text: str) -> bool:
-    """A table's quoted cells may break their lines in another way than its rows do."""
-    unquoted = "".join(text.split('"')[::2])
-    return any(part[:-1].count("\r") > part.count("\n") for part in (text, unquoted))
-
-
-def _refuse_impostor(text: str, claimed: InputFormat, whole: bool) -> None:
+def _refuse_wrong_content(text: str, claimed: InputFormat, whole: bool) -> None:
     """Prose may be misnamed, but an error page or broken JSON must not pass for prose."""
     one_short_line = whole and "\n" not in text and len(text) < 200
     if text.startswith("<") or one_short_line or _JSON_KEY.search(text):
@@ -140,21 +114,11 @@ def _columnar_format(
 
 
 def _is_open_ended(source: CorpusFile, head: bytes) -> bool:
-    """An archive marks its own end. Messages fill eights of bytes, and the legacy marker four."""
+    """Compression marks its own end. Only the legacy end marker leaves a size of 8n + 4."""
     size = source.file.size
     if source.compression or head.startswith(b"ARROW1") or not size or size % 8:
         return False
     return storage.read(source.file.path, size - 8, 8) != CONTINUATION + bytes(4)
-
-
-def _refuse_binary(head: bytes, text: str) -> None:
-    if not (kind := binary_kind(head, text)):
-        return
-    raise InputError(
-        f"the file is {kind}",
-        "dprep reads JSON Lines, JSON, Parquet, Arrow, CSV, TSV and text, plain or as .gz, .zst, "
-        ".bz2 or .xz. Unpack or convert the file, leave it out, or pass --input-format.",
-    )
 
 
 def _json_format(text: str, claimed: InputFormat | None) -> InputFormat | None:
@@ -188,6 +152,6 @@ def _opens_array(text: str) -> bool:
     return text[end:].lstrip()[:1] in ("", "[")
 
 
-def _packed(text: str) -> bool:
+def _is_minified(text: str) -> bool:
     first_line = text.lstrip().partition("\n")[0]
     return first_line.startswith("[") and first_line.rstrip() not in ("[", "[{")

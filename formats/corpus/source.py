@@ -13,6 +13,7 @@ from dprep.formats.corpus.records import CHUNK_BYTES, InputFormat
 from dprep.formats.storage.inputs import InputFile
 
 Numbering = Literal["line", "row", "item"]
+Newline = Literal["\n", "\r\n", "\r"]
 
 
 class Dialect(Struct, frozen=True):
@@ -29,13 +30,18 @@ class CorpusFile(Struct, frozen=True):
     format: InputFormat
     compression: Compression | None = None
     encoding: str = "utf-8"
-    newline: Literal["\n", "\r\n", "\r"] = "\n"
+    newline: Newline = "\n"
     dialect: Dialect = Dialect()
     numbering: Numbering = "line"
     open_ended: bool = False
     """Whether it is an Arrow stream whose end nothing marks."""
     problem: tuple[str, str] | None = None
     """Why the file cannot be read at all, and the cure."""
+
+    @property
+    def has_seekable_lines(self) -> bool:
+        """Whether a reader can start after any LF of the stored file."""
+        return not self.compression and self.encoding == "utf-8" and self.newline != "\r"
 
     def __str__(self) -> str:
         encoding = None if self.encoding == "utf-8" else self.encoding

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dprep.formats import storage
-from dprep.formats.base.compression import detect_compression
-from dprep.formats.base.text import detect_encoding
 from dprep.formats.base.units import KIB
-from dprep.formats.corpus.source import CorpusFile, Dialect, Piece, PieceStream
+from dprep.formats.corpus.head import FileHead, read_head
+from dprep.formats.corpus.source import Dialect
 from dprep.formats.criteo.columns import (
     DENSE,
     FIRST_ID,
@@ -25,7 +23,6 @@ from dprep.formats.criteo.columns import (
 from dprep.formats.criteo.rows import parse_field
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.storage.inputs import InputFile
-from dprep.formats.storage.signatures import binary_kind
 
 _HEAD_BYTES = 256 * KIB
 _SAMPLE_LINES = 1000
@@ -42,14 +39,14 @@ _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
 
 def sniff(file: InputFile) -> Table:
     try:
-        compression = detect_compression(storage.read(file.path, 0, KIB))
-        source = CorpusFile(file, "text", compression)
-        head, share = _head(source)
-        if head.startswith(b"PAR1"):
+        head = read_head(file, _HEAD_BYTES, 8 * KIB)
+        if head.damage and b"\n" not in head.data:
+            raise head.damage
+        if head.data.startswith(b"PAR1"):
             from dprep.formats.criteo.parquet import describe
 
-            return describe(replace(source, format="parquet", numbering="row"))
-        return _text_table(source, head, share)
+            return describe(replace(head.source, format="parquet", numbering="row"))
+        return _text_table(head)
     except InputError as error:
         raise InputError(f"{file.path}: {error.message}", error.cure) from error
 
@@ -66,36 +63,15 @@ def split_fields(line: str, delimiter: str) -> list[str]:
     return fields if any(fields) else []
 
 
-def _head(source: CorpusFile) -> tuple[bytes, float]:
-    """The first bytes, and what share of the file they are."""
-    stream = PieceStream(Piece(source, 0, 0, source.file.size), 8 * KIB)
-    head = bytearray()
-    try:
-        for block in stream.binary():
-            head += block
-            if len(head) >= _HEAD_BYTES:
-                return bytes(head), stream.consumed / source.file.size
-    except InputError:
-        if b"\n" not in head:  # otherwise the reader meets the damage too, and can name its line
-            raise
-    return bytes(head), 1.0
-
-
-def _text_table(source: CorpusFile, head: bytes, share: float) -> Table:
-    source = replace(source, encoding=detect_encoding(head))
-    text = head.decode(source.encoding, "replace")
-    if kind := binary_kind(head, text):
-        raise InputError(
-            f"the file is {kind}",
-            "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
-            "Unpack or convert the file, or leave it out.",
-        )
-    if "\n" not in text and "\r" in text[:-1]:
-        source, text = replace(source, newline="\r"), text.replace("\r", "\n")
-    delimiter = max(_DELIMITERS, key=text.count)
-    source = replace(source, dialect=Dialect(delimiter))
-    lines = text.split("\n")
-    if len(head) >= _HEAD_BYTES and len(lines) > 1:
+def _text_table(head: FileHead) -> Table:
+    head.require_text(
+        "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
+        "Unpack or convert the file, or leave it out."
+    )
+    delimiter = max(_DELIMITERS, key=head.text.count)
+    source = replace(head.source, dialect=Dialect(delimiter))
+    lines = head.text.split("\n")
+    if len(head.data) >= _HEAD_BYTES and len(lines) > 1:
         lines.pop()
     rows = [split_fields(line, delimiter) for line in lines[:_SAMPLE_LINES]]
     if not any(rows):
@@ -111,7 +87,7 @@ def _text_table(source: CorpusFile, head: bytes, share: float) -> Table:
         numbered = lines[above - 1].strip("\ufeff\r") if _is_numbered(header) else ""
     filled = [row for row in rows[above:] if row]
     widths = _least_fields(filled, slots), _usual_fields(filled, slots)
-    return Table(source, slots, round(len(lines) / share), above, *widths, numbered)
+    return Table(source, slots, round(len(lines) / head.share), above, *widths, numbered)
 
 
 def _names(header: list[str]) -> list[str]:

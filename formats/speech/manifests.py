@@ -1,26 +1,30 @@
 """Reading NeMo's and Lhotse's manifests: JSON lines or one JSON array, compressed or not."""
 
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from dprep.formats import storage
-from dprep.formats.base.compression import decompress, detect_compression
-from dprep.formats.base.text import NOT_UTF8_CURE, LongLine, detect_encoding, to_utf8, whole_lines
+from dprep.formats.base.text import LongLine, whole_lines
 from dprep.formats.base.units import KIB, MIB
-from dprep.formats.errors import InputError, excerpt
-from dprep.formats.speech.json_items import JsonItems, LongItemError
+from dprep.formats.corpus.head import read_head
+from dprep.formats.corpus.json_array import find_items
+from dprep.formats.corpus.json_records import decode_json
+from dprep.formats.corpus.keys import as_string, kind_of
+from dprep.formats.corpus.source import Piece, PieceStream
+from dprep.formats.errors import InputError
+from dprep.formats.storage.inputs import InputFile
 
 Entry = dict[str, Any]
+_RawEntry = tuple[int, int, bytes | None]
+"""Its number, its first line, and its JSON unless that is too long."""
 
 MAX_LINE = 16 * MIB
-"""Or an item of an array."""
+"""Also the longest item of an array."""
 PIECE_SIZE = 16 * MIB
 _BLOCK = 64 * KIB
 
@@ -33,28 +37,23 @@ class ManifestPiece(Struct, frozen=True):
     lines_before: int = 0
 
 
-class Survey(NamedTuple):
-    checksum: str
-    pieces: list[ManifestPiece]
-
-
 class SpeechManifest:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._compression = detect_compression(storage.read(path, 0, 16))
-        with self._named():
-            head = next(self._bytes(ManifestPiece()), b"")
-        self._encoding = detect_encoding(head)
-        text = head.decode(self._encoding, "replace").removeprefix("\ufeff")
-        self._cr_ends_lines = "\r" in text and "\n" not in text
-        self.is_array = text.lstrip().startswith("[")
+    def __init__(self, file: InputFile) -> None:
+        self.path = file.path
+        head = read_head(file, _BLOCK)
+        try:
+            head.require_text("A manifest is JSON lines or a JSON array, plain or compressed.")
+        except InputError as error:
+            raise InputError(f"{file.path}: {error.message}", error.cure) from error
+        self._source = head.source
+        self.is_array = head.text.lstrip().startswith("[")
 
     def place(self, number: int) -> str:
         return f"{self.path}, {'item' if self.is_array else 'line'} {number}"
 
-    def survey(self) -> Survey:
-        """Read the file once, for its checksum and to cut it into pieces if it is plain."""
-        plain = self._encoding == "utf-8" and not (self._compression or self.is_array)
+    def checksum_and_pieces(self) -> tuple[str, list[ManifestPiece]]:
+        """From one reading of the file."""
+        plain = self._source.has_seekable_lines and not self.is_array
         checksum, starts = storage.Checksum(), [(0, 0)]
         position = lines = 0
         for block in storage.read_blocks(self.path, _BLOCK):
@@ -66,86 +65,61 @@ class SpeechManifest:
         pieces = [
             ManifestPiece(at, end, before) for (at, before), end in zip(starts, ends, strict=True)
         ]
-        return Survey(str(checksum), pieces)
+        return str(checksum), pieces
 
     def entries(self, piece: ManifestPiece | None = None) -> Iterator[tuple[int, Entry]]:
         """Each JSON object, after its line's or item's number."""
-        piece = piece or ManifestPiece()
-        for number, entry in self._items() if self.is_array else self._lines(piece):
-            if not isinstance(entry, dict):
-                raise InputError(
-                    f"{self.place(number)}: expected a JSON object, found {excerpt(str(entry))}"
-                )
-            yield number, entry
+        piece, source = piece or ManifestPiece(), self._source
+        stream = PieceStream(Piece(source, 0, piece.start, piece.end or source.file.size), _BLOCK)
+        split = self._items if self.is_array else self._lines
+        for number, line, data in split(stream.text(), piece.lines_before):
+            if data is None:
+                raise InputError(f"{self.place(number)} is over {MAX_LINE // MIB} MiB long")
+            try:
+                yield number, _decode_entry(data)
+            except InputError as error:
+                item = f"in item {number}, " if self.is_array else ""
+                raise self._error(line, error, item) from error
 
-    def _bytes(self, piece: ManifestPiece) -> Iterator[bytes]:
-        blocks = storage.read_blocks(self.path, _BLOCK, piece.start, piece.end)
-        return decompress(blocks, self._compression, _BLOCK) if self._compression else blocks
-
-    def _text(self, piece: ManifestPiece) -> Iterator[bytes]:
-        with self._named():
-            yield from to_utf8(
-                self._bytes(piece), self._encoding, cr_ends_lines=self._cr_ends_lines
-            )
-
-    def _lines(self, piece: ManifestPiece) -> Iterator[tuple[int, Any]]:
-        number = piece.lines_before
-        for block in whole_lines(self._text(piece), MAX_LINE):
-            if isinstance(block, LongLine):
-                raise self._too_long(number + 1)
-            if block.isspace():
-                number += block.count(b"\n")
-                continue
-            for line in block.split(b"\n")[:-1]:
-                number += 1
-                if line and not line.isspace():
-                    yield number, self._parse(line, number)
-
-    def _items(self) -> Iterator[tuple[int, Any]]:
-        items, number = JsonItems(self._text(ManifestPiece()), MAX_LINE), 0
+    def _lines(self, text: Iterator[bytes], line: int) -> Iterator[_RawEntry]:
         try:
-            for number, item in enumerate(items, 1):
-                yield number, item
-        except LongItemError:
-            raise self._too_long(number + 1) from None
-        except (ValueError, RecursionError) as error:
-            raise self._invalid(error, items.lines_before + 1) from error
-
-    def _parse(self, text: bytes, line: int) -> Any:
-        try:
-            return msgspec.json.decode(text)
-        except (ValueError, RecursionError):
-            pass
-        try:  # Python's own also reads the NaN that it writes, and says where it stopped.
-            return json.loads(text.decode().removeprefix("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            raise self._invalid(error, line) from error
-
-    def _invalid(self, error: Exception, line: int) -> InputError:
-        """`line` is where the text that was being parsed starts."""
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object.count(b"\n", 0, error.start)
-            return InputError(f"{self.path}, line {line}: not UTF-8", NOT_UTF8_CURE)
-        if not isinstance(error, json.JSONDecodeError):
-            return InputError(f"{self.path}, line {line}: invalid JSON: {error}")
-        place = f"{self.path}, line {line + error.lineno - 1}: invalid JSON at"
-        if self.is_array:
-            found = excerpt(error.doc[error.pos : error.pos + 30])
-            return InputError(f"{place} {found}: {error.msg}", "Mend the array.")
-        return InputError(
-            f"{place} column {error.colno}: {error.msg}",
-            "Mend or remove the line. Each line holds one whole object.",
-        )
-
-    def _too_long(self, number: int) -> InputError:
-        return InputError(f"{self.place(number)} is over {MAX_LINE // MIB} MiB long")
-
-    @contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
+            for block in whole_lines(text, MAX_LINE):
+                if isinstance(block, LongLine):
+                    yield line + 1, line + 1, None
+                elif block.isspace():
+                    line += block.count(b"\n")
+                else:
+                    for data in block.split(b"\n")[:-1]:
+                        line += 1
+                        if data and not data.isspace():
+                            yield line, line, data
         except InputError as error:
-            raise InputError(f"{self.path}: {error.message}", error.cure) from error
+            raise self._error(line + 1, error) from error
+
+    def _items(self, text: Iterator[bytes], number: int) -> Iterator[_RawEntry]:
+        next_line = 1
+        try:
+            for block in find_items(text, MAX_LINE):
+                for start, end, line in block.items.tolist():
+                    number += 1
+                    yield number, line, block.data[start:end] if end - start <= MAX_LINE else None
+                next_line = block.next_line
+        except InputError as error:
+            raise self._error(next_line, error) from error
+
+    def _error(self, line: int, error: InputError, item: str = "") -> InputError:
+        cure = error.cure or "Mend or remove it. Each line, or item of an array, is one object."
+        return InputError(f"{self.path}, line {line}: {item}{error.message}", cure)
+
+
+def _decode_entry(data: bytes) -> Entry:
+    try:
+        entry = msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        entry = decode_json(as_string(data, "").removeprefix("\ufeff"))
+    if not isinstance(entry, dict):
+        raise InputError(f"expected a JSON object, found {kind_of(entry)}")
+    return entry
 
 
 def data_cuts(cut: Entry) -> Iterator[Entry]:

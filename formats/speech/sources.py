@@ -189,9 +189,8 @@ def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[S
         return "lhotse_shar", list(_shar_shards(path))
     if tars:
         return "nemo_tarred", list(_tarred_shards(path, tars))
-    shards = [
-        SpeechShard(_identify(path, name), {}, _first_audio(name)) for name in locate_shards(path)
-    ]
+    files = [_identify(path, name) for name in locate_shards(path)]
+    shards = [SpeechShard(file, {}, _first_audio(file)) for file in files]
     return "lhotse" if key == "cuts_path" else "nemo", shards
 
 
@@ -201,12 +200,12 @@ def _identify(node: Node, path: str) -> InputFile:
     return identify(path)
 
 
-def _first_audio(manifest: str) -> str:
+def _first_audio(manifest: InputFile) -> str:
     # Whatever is wrong here, the build names with its line.
     with suppress(DprepError, StopIteration, LookupError, TypeError, AttributeError, ValueError):
         _, entry = next(SpeechManifest(manifest).entries())
         name = entry.get("audio_filepath") or next(audio_sources(entry))["source"]
-        if storage.file_size(path := beside(manifest, name)):
+        if storage.file_size(path := beside(manifest.path, name)):
             return identify(path).sample_checksum
     return ""
 

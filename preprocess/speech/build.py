@@ -89,7 +89,7 @@ def _check_first_records(config: SpeechConfig) -> None:
             channel = Channel.of(each.settings, source)
             for shard in source.shards[:_FIRST_SHARDS]:
                 checker = checker_for(source.type, shard, source.text_field, channel)
-                records = checked_records(SpeechManifest(shard.manifest.path), checker)
+                records = checked_records(SpeechManifest(shard.manifest), checker)
                 list(islice(records, _FIRST_RECORDS))
 
 
@@ -158,7 +158,7 @@ def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[Inde
     for source_number, source in enumerate(each.sources):
         channel = Channel.of(each.settings, source)
         for shard_number, shard in enumerate(source.shards):
-            checksum, pieces = SpeechManifest(shard.manifest.path).survey()
+            checksum, pieces = SpeechManifest(shard.manifest).checksum_and_pieces()
             if source.type == "lhotse_shar":  # its files are read side by side
                 pieces = [ManifestPiece()]
             for number, piece in enumerate(pieces):

@@ -38,7 +38,7 @@ class IndexTask(Task[ManifestIndex], frozen=True):
                 context.advance(self.size)
                 return part
         checker = checker_for(self.type, self.shard, self.text_field, self.channel)
-        return self._index(context, SpeechManifest(self.shard.manifest.path), checker)
+        return self._index(context, SpeechManifest(self.shard.manifest), checker)
 
     def _adopt(self, context: TaskContext, donor: Output) -> ManifestIndex | None:
         try:

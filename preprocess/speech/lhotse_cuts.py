@@ -15,6 +15,7 @@ from dprep.formats.speech.audio import Channel, require_within
 from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.manifests import MAX_LINE, Entry, SpeechManifest, audio_sources, data_cuts
 from dprep.formats.speech.records import AudioMember, Record
+from dprep.formats.storage.inputs import InputFile
 from dprep.preprocess.speech.checking import Checker, seconds
 
 _CutType = Literal["MonoCut", "MultiCut", "MixedCut", "PaddingCut", "Cut"]
@@ -73,9 +74,7 @@ class LhotseChecker(Checker):
     def __init__(self, shard: SpeechShard, channel: Channel | None = None) -> None:
         super().__init__(shard, channel)
         self._fields = {
-            name: (_tar_field if ".tar" in os.path.basename(file.path) else _json_field)(
-                name, file.path
-            )
+            name: (_tar_field if ".tar" in os.path.basename(file.path) else _json_field)(name, file)
             for name, file in shard.companions.items()
         }
 
@@ -160,9 +159,9 @@ def _refuse_stray_keys(entry: Entry) -> None:
             raise InputError(f"Lhotse has no field {min(stray)!r}", "Move it under `custom`.")
 
 
-def _tar_field(name: str, path: str) -> Iterator[_Field]:
+def _tar_field(name: str, file: InputFile) -> Iterator[_Field]:
     """Members come in pairs: the data, and then its description."""
-    members = tar_members(path)
+    members = tar_members(path := file.path)
     for data in members:
         cut_id, _, suffix = data.name.rpartition(".")
         if (meta := next(members, None)) is None:
@@ -179,6 +178,6 @@ def _tar_field(name: str, path: str) -> Iterator[_Field]:
         yield cut_id, value, AudioMember(name, *data)
 
 
-def _json_field(name: str, path: str) -> Iterator[_Field]:
-    for _, entry in SpeechManifest(path).entries():
+def _json_field(name: str, file: InputFile) -> Iterator[_Field]:
+    for _, entry in SpeechManifest(file).entries():
         yield str(entry.get("cut_id")), entry.get(name), None

@@ -8,7 +8,7 @@ import re
 
 import pyarrow as pa
 
-from dprep.formats.base.text import detect_encoding
+from dprep.formats.base.text import detect_encoding, may_be_unmarked_utf16
 from dprep.formats.storage import signatures
 from tests.corpus_support import arrow, delimited, parquet, read
 from tests.fuzz.target import saved, target
@@ -60,7 +60,9 @@ def plain_lines(data):
     """None unless it is UTF-8 or damaged UTF-8, in which only LF and CRLF end lines."""
     odd = detect_encoding(data) != "utf-8" or re.search(rb"\r(?!\n)|\A(\x1f\x8b|BZh|\xfd7z)", data)
     zstd = re.match(rb"\(\xb5/\xfd|.\*M\x18", data)
-    return None if odd or zstd else data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+    if odd or zstd or may_be_unmarked_utf16(data):
+        return None
+    return data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
 
 
 def text_at(value, key):

@@ -7,7 +7,6 @@ import tarfile
 
 from dprep.formats.speech.archives import tar_members
 from dprep.formats.speech.catalog import SpeechShard
-from dprep.formats.speech.json_items import JsonItems
 from dprep.formats.speech.manifests import SpeechManifest
 from dprep.formats.storage.inputs import identify
 from dprep.preprocess.speech.index import checked_records
@@ -23,8 +22,8 @@ LINE = {"audio_filepath": "a.wav", "duration": 1.5, "offset": 0, "sampling_rate"
 
 def check(data, checker):
     saved(b"audio", "a.wav")
-    shard = SpeechShard(identify(path := saved(data)), {}, "")
-    for _ in checked_records(SpeechManifest(path), checker(shard)):
+    shard = SpeechShard(identify(saved(data)), {}, "")
+    for _ in checked_records(SpeechManifest(shard.manifest), checker(shard)):
         pass
 
 
@@ -43,19 +42,16 @@ def lhotse_manifest(data):
     check(data, LhotseChecker)
 
 
-@target(lambda: [json.dumps([LINE, [1e9, "\\"], 25], indent=1), "[]"], words=WORDS, max_size=256)
+@target(lambda: [json.dumps([LINE, {"a": [1e9, "\\"]}], indent=1), "[]"], words=WORDS, max_size=256)
 def json_items(data):
-    """Beside the standard library, with blocks that end anywhere."""
-
-    def outcome(read):
-        try:
-            return repr(items) if isinstance(items := read(), list) else None
-        except ValueError:
-            return None
-
-    step = 1 + len(data) % 7
-    blocks = (data[at : at + step] for at in range(0, len(data), step))
-    assert outcome(lambda: [*JsonItems(blocks, 999)]) == outcome(lambda: json.loads(data.decode()))
+    """Any array of objects that the standard library reads."""
+    try:
+        items = json.loads(data.decode())
+    except ValueError:
+        return
+    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        entries = SpeechManifest(identify(saved(data))).entries()
+        assert repr([entry for _, entry in entries]) == repr(items)
 
 
 def tars():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats.base.compression import decompress, detect_compression, zstd
-from dprep.formats.base.text import LongLine, to_utf8, whole_lines
+from dprep.formats.base.text import LongLine, decode_text, to_utf8, whole_lines
 from dprep.formats.base.units import parse_size
 from dprep.formats.errors import InputError, UsageError
 
@@ -81,6 +81,12 @@ def test_whoever_reads_ahead_of_a_long_line_need_not_reach_its_end():
 def test_recoding_does_not_depend_on_block_edges(text, encoding, size):
     blocks = in_blocks(f"\ufeff{text}".encode(encoding), size)
     assert b"".join(to_utf8(blocks, encoding, cr_ends_lines=False)) == text.encode()
+
+
+def test_a_small_file_in_utf16_needs_its_mark():
+    assert decode_text("a: 1".encode("utf-16")) == "a: 1"
+    with pytest.raises(UnicodeDecodeError, match="byte order mark"):
+        decode_text("a: 1".encode("utf-16-le"))
 
 
 @pytest.mark.parametrize(

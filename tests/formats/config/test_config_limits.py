@@ -24,6 +24,7 @@ from dprep.formats.speech.archives import tar_members
 from dprep.formats.speech.config import load_config as speech_config
 from dprep.formats.speech.manifests import SpeechManifest
 from dprep.formats.storage import npy
+from dprep.formats.storage.inputs import identify
 from dprep.formats.tokens import fairseq, origins, registry
 from tests.support import ROOT, write
 
@@ -47,7 +48,7 @@ def includes(path):
 
 
 def entries(path):
-    return list(SpeechManifest(path).entries())
+    return list(SpeechManifest(identify(path)).entries())
 
 
 def endless(start):
@@ -85,7 +86,7 @@ def cases():
     yield "range.yaml", TRAIN % f"cuts_path: '{'x' * 9999}{{0..99998}}'", speech_config, "files"
     yield "line.gz", endless(b'{"text": "'), entries, "line 1 is over 16 MiB"
     yield "item.gz", endless(b'[{}, {"text": "'), entries, "item 2 is over 16 MiB"
-    yield "nesting.json", '{"a":' * 99999, entries, "invalid JSON"
+    yield "nesting.json", '{"a":' * 99999, entries, "line 1: the record is nested too deeply"
     yield "name.tar", tar_header(tarfile.GNUTYPE_LONGNAME, HUGE), members, "a header claims"
     yield "size.tar", tar_header(tarfile.REGTYPE, HUGE), members, "does not fit"
     yield "circle.tar", tar_header(tarfile.REGTYPE, -512), members, "not a whole tar"
@@ -99,6 +100,7 @@ def cases():
 
 
 def refuse_all(folder):
+    entries(str(write(folder / "warm.json", "[]")))  # loading numba is not what the cap is for
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
     resource.setrlimit(resource.RLIMIT_DATA, (used + ROOM,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (HANG_SECONDS,) * 2)

@@ -14,8 +14,11 @@ from hypothesis import strategies as st
 
 from dprep.formats.base.compression import zstd
 from dprep.formats.corpus.doubts import doubts
+from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
+from dprep.formats.corpus.source import Piece
+from dprep.formats.errors import respell
 from dprep.formats.storage.inputs import identify
 from tests.corpus_support import arrow, delimited, parquet, read, texts_of
 from tests.support import jsonl, prose, write
@@ -44,7 +47,7 @@ FORMATS = {name: text.encode() for name, text in TEXT_FORMATS.items()} | {
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -175,7 +178,7 @@ def test_a_map_is_an_object(tmp_path, save):
 
 
 def test_an_archive_may_unpack_far_if_it_packs_as_data_does(tmp_path, monkeypatch):
-    monkeypatch.setattr("dprep.formats.corpus.columnar._ALWAYS_UNPACKED", 100)
+    monkeypatch.setattr("dprep.formats.corpus.columnar.ALWAYS_UNPACKED", 100)
     assert texts_of(write(tmp_path / "a.gz", gzip.compress(FORMATS["parquet"]))) == TEXTS
 
 
@@ -185,6 +188,15 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, name, saved_as):
     texts = prose(20) if name == "text" else TEXTS
     content = TEXT_FORMATS.get(name) or "\n".join(texts) + "\n"
     assert texts_of(write(tmp_path / "data", SAVED_AS[saved_as](content))) == texts
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("forced", [None, "text"])
+@pytest.mark.parametrize("content", [*TEXT_FORMATS.values(), "Hi\n"], ids=[*TEXT_FORMATS, "text"])
+def test_utf16_without_a_mark_is_refused(tmp_path, content, forced, encoding):
+    good, [(_, reason)] = read(write(tmp_path / "a", content.encode(encoding)), input_format=forced)
+    assert not good
+    assert "UTF-16 without a byte order mark" in reason
 
 
 @given(st.lists(st.text(), min_size=1), st.sampled_from([None, 0, 2]), st.integers(1, 50))
@@ -310,6 +322,24 @@ def test_what_could_be_misread_is_refused(tmp_path, name, content, reason):
 def test_an_export_in_another_shape_is_told_its_cure(tmp_path, dprep, name, content, cure):
     path = write(tmp_path / name, content)
     assert cure in dprep("tokenize", path, "-o", tmp_path / "out", "--tokenizer", "bytes").err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "start"),
+    [
+        ("a.csv", 'id,text\n1,"starts\n2,5 feet 3"\n', "If they are separate rows, quote"),
+        ("a.tsv", 'id\ttext\n1\t"starts\n2\t5 feet 3"\n', "If they are separate rows, quote"),
+        ("a.jsonl", jsonl(["x" * 999]), "Split it."),
+        ("a.zip", b"PK\x03\x04", "Unpack or convert the file"),
+    ],
+    ids=range(4),
+)
+def test_a_cure_stands_without_its_flag(tmp_path, name, content, start):
+    options = ReadOptions(max_record_size=100)
+    source = sniff(identify(str(write(tmp_path / name, content))), options)
+    chunks = PieceReader(Piece(source, 0, 0, source.file.size), options)
+    [reject] = [reject for chunk in chunks for reject in chunk.parse().rejects]
+    assert start in respell(reject.cure, {"--input-format": None, "--max-record-size": None})
 
 
 @pytest.mark.parametrize("place", [b"\xff\xff\xff\xff", b"\x28\xb5\x2f\xfd"])

@@ -12,6 +12,7 @@ from typer.main import get_command
 from dprep.cli import speech
 from dprep.formats.errors import InputError
 from dprep.formats.speech.manifests import SpeechManifest
+from dprep.formats.storage.inputs import identify
 from dprep.preprocess import build_speech
 from tests.speech_support import (
     flat,
@@ -52,6 +53,7 @@ def refused(folder, message, **source):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", "\r").encode() + b"\n",
         lambda text: text.replace("\n", "\n \n").strip().encode("utf-16"),
         lambda text: gzip.compress(text.replace('"lang"', '"wer": NaN, "lang"').encode()),
         lambda text: json.dumps(list(map(json.loads, text.splitlines())), indent=2),
@@ -83,7 +85,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, save):
         (b'{"duration": 1}', "the key 'audio_filepath' is missing"),
         (b'{"duration": 1', "invalid JSON"),
         (b"7", "expected a JSON object"),
-        (b'{"text": "\xe9"}', "not UTF-8"),
+        (b'{"text": "\xe9"}', "expected UTF-8, found the byte 0xe9"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, change, message):
@@ -146,11 +148,21 @@ def test_an_array_is_read_across_blocks_and_its_mistakes_are_placed(tmp_path):
     items = [{"text": "é" * (n % 700), "n": n * 1e9} for n in range(2000)]
     text = json.dumps(items, indent=0, ensure_ascii=False)
     path = str(write(tmp_path / "m.json", text))
-    assert [*SpeechManifest(path).entries()] == [*enumerate(items, 1)]
-    for bad, message in [(b"}, x", "invalid JSON at 'x'"), (b"\xe9}]", "not UTF-8")]:
+    assert [*SpeechManifest(identify(path)).entries()] == [*enumerate(items, 1)]
+    for bad, message in [
+        (b"}, x]", "8001: in item 2001, invalid JSON .* near 'x'"),
+        (b"\xe9}]", "7998: in item 2000, expected UTF-8"),
+        (b"},", "8001: the JSON is truncated"),
+    ]:
         write(tmp_path / "m.json", text.encode().removesuffix(b"}\n]") + bad)
-        with pytest.raises(InputError, match=f"line 8001: {message}"):
-            [*SpeechManifest(path).entries()]
+        with pytest.raises(InputError, match=f"line {message}"):
+            [*SpeechManifest(identify(path)).entries()]
+
+
+def test_utf16_without_a_mark_is_named(tmp_path):
+    text = json.dumps(recorded(tmp_path, 1)[0])
+    path = write(tmp_path / "m.json", text.encode("utf-16-le"))
+    refused(tmp_path, r"m\.json: .* without a byte order mark\n.*iconv", manifest_filepath=path)
 
 
 def test_a_cut_archive_and_the_wrong_kind_of_manifest_are_named(tmp_path):
@@ -158,7 +170,7 @@ def test_a_cut_archive_and_the_wrong_kind_of_manifest_are_named(tmp_path):
     path = write_lines(tmp_path / "m.json.gz", lines)
     refused(tmp_path, "line 1: this is not a Lhotse cut.*\nThis is a NeMo manifest", cuts_path=path)
     write(path, path.read_bytes()[:-9])
-    refused(tmp_path, r"m\.json\.gz: the gzip data is truncated", manifest_filepath=path)
+    refused(tmp_path, r"m\.json\.gz, line \d: the gzip data is truncated", manifest_filepath=path)
 
 
 def test_tars_must_hold_the_audio_whole_and_uncompressed(tmp_path):
