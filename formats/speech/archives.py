@@ -24,7 +24,7 @@ class TarMember(NamedTuple):
     size: int
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     sampling_rate: int
     samples: int
     channels: int
@@ -44,7 +44,7 @@ def tar_members(path: str) -> Iterator[TarMember]:
     size = storage.file_size(path) or 0
     try:
         with storage.open_read(path) as file:
-            headers: Any = _Headers(file, TarMember(path, 0, size))
+            headers: Any = _BoundedTar(file, TarMember(path, 0, size))
             with tarfile.open(fileobj=headers, mode="r:") as tar:
                 for info in tar:
                     regular = info.isreg() and not info.issparse()
@@ -58,12 +58,12 @@ def tar_members(path: str) -> Iterator[TarMember]:
         raise InputError(f"{path} is not a whole tar: {error}", "Copy it again.") from error
 
 
-def audio_header(path: str, member: TarMember | None = None) -> Header:
+def audio_header(path: str, member: TarMember | None = None) -> AudioHeader:
     with storage.open_read(path) as file:
-        audio: Any = _Window(file, member) if member else file.fileno()
+        audio: Any = _MemberFile(file, member) if member else file.fileno()
         try:
             with soundfile.SoundFile(audio, closefd=False) as sound:
-                return Header(sound.samplerate, sound.frames, sound.channels)
+                return AudioHeader(sound.samplerate, sound.frames, sound.channels)
         except soundfile.LibsndfileError as error:
             name = f"{member.name} in {path}" if member else path
             cure = "Replace it, or remove the line."
@@ -72,7 +72,7 @@ def audio_header(path: str, member: TarMember | None = None) -> Header:
             raise InputError(f"cannot read the audio {name}: {error.error_string}", cure) from error
 
 
-class _Window:
+class _MemberFile:
     """A tar's member as a file of its own."""
 
     def __init__(self, file: BinaryIO, member: TarMember) -> None:
@@ -92,7 +92,7 @@ class _Window:
         return data
 
 
-class _Headers(_Window):
+class _BoundedTar(_MemberFile):
     """A tar, for a reader that believes whatever length an extended header claims."""
 
     def read(self, size: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dprep.formats.base.units import count_of
 from dprep.formats.errors import DprepError, InputError
-from dprep.formats.speech.archives import Header, audio_header
+from dprep.formats.speech.archives import AudioHeader, audio_header
 from dprep.formats.speech.catalog import SetSettings, SpeechSource
 from dprep.formats.speech.manifests import Entry, beside, data_cuts
 from dprep.formats.speech.records import AudioSpan, Record
@@ -45,19 +45,19 @@ class Channel(NamedTuple):
             )
 
 
-def header_if_readable(path: str) -> Header | None:
+def header_if_readable(path: str) -> AudioHeader | None:
     try:
         return audio_header(path)
     except DprepError:  # Lhotse has other decoders than libsndfile
         return None
 
 
-def is_stated(record: Record) -> bool:
+def has_stated_rate(record: Record) -> bool:
     """Whether a NeMo line's span is only what the line says, and not what its file holds."""
     return not record.members and record.entry.get("sampling_rate") is not None
 
 
-def in_file(span: AudioSpan, header: Header | None) -> AudioSpan:
+def span_in_file(span: AudioSpan, header: AudioHeader | None) -> AudioSpan:
     """A stated cut, in a recording that describes its whole file."""
     end = span.start + span.duration
     if header:
@@ -84,7 +84,7 @@ class AudioCheck:
 
     def __init__(self, manifest: str, channel: Channel | None = None) -> None:
         self._manifest, self._channel = manifest, channel
-        self.header: Callable[[str], Header | None] = lru_cache(1024)(header_if_readable)
+        self.header: Callable[[str], AudioHeader | None] = lru_cache(1024)(header_if_readable)
 
     def doubts(self, record: Record) -> set[str]:
         """What is odd but allowed. It raises at what would not load, or would load wrongly."""
@@ -98,12 +98,12 @@ class AudioCheck:
     def _line(self, record: Record, span: AudioSpan) -> Iterator[str]:
         if not record.members:
             header = self.header(path := beside(self._manifest, record.entry["audio_filepath"]))
-            if not is_stated(record):
+            if not has_stated_rate(record):
                 header = header or audio_header(path)  # which says why it cannot be read
             elif header:
                 if header.sampling_rate != span.sampling_rate:
                     yield "a sampling_rate that is not the audio's own, which is used instead"
-                span = in_file(span, header)
+                span = span_in_file(span, header)
             if header:
                 _require_format(path, header, span.sampling_rate, span.channels)
                 _require_length(path, header, span.recording_duration, span.start, span.duration)
@@ -146,7 +146,7 @@ class AudioCheck:
             _require_length(path, header, recording["duration"], cut["start"], cut["duration"])
 
 
-def _require_format(path: str, header: Header, rate: int, channels: int) -> None:
+def _require_format(path: str, header: AudioHeader, rate: int, channels: int) -> None:
     if (header.sampling_rate, header.channels) != (rate, channels):
         raise InputError(
             f"its recording is {channels}-channel at {rate} Hz, "
@@ -156,7 +156,7 @@ def _require_format(path: str, header: Header, rate: int, channels: int) -> None
 
 
 def _require_length(
-    path: str, header: Header, recording: float, start: float, duration: float
+    path: str, header: AudioHeader, recording: float, start: float, duration: float
 ) -> None:
     require_within(start, duration, header.duration)
     if abs(duration - recording) <= _WHOLE and header.duration > start + duration + TOLERANCE:

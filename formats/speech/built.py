@@ -88,7 +88,7 @@ def _change(now: SpeechShard, then: SpeechShard, checksum: str) -> str | None:
     """What the key cannot see, since it holds only samples of the manifest."""
     manifest = now.manifest
     if manifest.path != then.manifest.path and now.first_audio != then.first_audio:
-        return f"the audio of {then.manifest.path} has given way to that of {manifest.path}"
+        return f"the audio of {then.manifest.path} has been replaced by that of {manifest.path}"
     in_doubt = manifest.mtime_ns != then.manifest.mtime_ns and not manifest.wholly_sampled
     if in_doubt and storage.checksum_file(manifest.path) != checksum:
         return f"{manifest.path} has changed"

@@ -22,10 +22,10 @@ from dprep.formats.speech.catalog import (
     SetSettings,
     SpeechSource,
 )
-from dprep.formats.speech.keys import refuse_others
-from dprep.formats.speech.paths import local_path, places_of
+from dprep.formats.speech.keys import check_keys
+from dprep.formats.speech.paths import candidate_paths, local_path
 from dprep.formats.speech.sources import PATH_KEYS, SOURCE_KEYS, given, read_sources
-from dprep.formats.speech.tree import Node
+from dprep.formats.speech.values import Setting
 
 Parsed = TypeVar("Parsed")
 ConfigLike = str | os.PathLike[str] | Mapping[Any, Any]
@@ -40,7 +40,7 @@ _SECTION_KEYS = (*SOURCE_KEYS, *SetSettings.__struct_fields__, "use_bucketing", 
 
 @dataclass(frozen=True)
 class SetConfig:
-    """One loader's worth: a section, or one of its `datasets`."""
+    """What one data loader reads: a section, or one of its `datasets`."""
 
     name: str
     settings: SetSettings
@@ -94,7 +94,10 @@ class SpeechConfig:
 
 def load_config(config: ConfigLike) -> SpeechConfig:
     """From a YAML file, a DictConfig or a dict, which is never changed."""
-    top = Node.of(config) if isinstance(config, Mapping) else Node.load(storage.absolute(config))
+    if isinstance(config, Mapping):
+        top = Setting.of(config)
+    else:
+        top = Setting.load(storage.absolute(config))
     data = _data(top)
     entries = data.entries()
     own = _own_keys(top, data)
@@ -108,13 +111,13 @@ def load_config(config: ConfigLike) -> SpeechConfig:
     ]
     if not sets:
         raise data.error("no section names any data", f"Give one of: {', '.join(PATH_KEYS)}")
-    steps = _get(own, "steps", Node.count)
+    steps = _get(own, "steps", Setting.count)
     epochs = None if steps else _get(own, "epochs", lambda node: node.count(1, MAX_EPOCHS)) or 1
-    cache_dirs = places_of(top, _get(own, "cache_dir", local_path) or "cache")
-    return SpeechConfig(top.file, sets, epochs, steps, cache_dirs)
+    cache_dirs = candidate_paths(top, _get(own, "cache_dir", local_path) or "cache")
+    return SpeechConfig(top.file or None, sets, epochs, steps, cache_dirs)
 
 
-def _data(top: Node) -> Node:
+def _data(top: Setting) -> Setting:
     """The mapping that holds the sections: speechlm2 calls it `data`, and ASR recipes `model`."""
     for node in (top, *map(top.entries().get, ("data", "model"))):
         if node and node.is_set and node.is_mapping:
@@ -124,7 +127,7 @@ def _data(top: Node) -> Node:
     raise top.error(f"found none of {', '.join(SECTIONS)}", "Put them at the top, or under data.")
 
 
-def _refuse_misspelt(entries: Mapping[str, Node]) -> None:
+def _refuse_misspelt(entries: Mapping[str, Setting]) -> None:
     """Other keys here are the model's, so a section under another spelling would go unread."""
     for key, node in entries.items():
         meant = re.sub(r"[\s-]+", "_", key.strip().lower())
@@ -132,7 +135,7 @@ def _refuse_misspelt(entries: Mapping[str, Node]) -> None:
             raise node.error(f"expected the key {meant!r}, found {key!r}", "Spell it that way.")
 
 
-def _own_keys(top: Node, data: Node) -> dict[str, Node]:
+def _own_keys(top: Setting, data: Setting) -> dict[str, Setting]:
     inside = given(data.entries(), ["dprep"]).get("dprep")
     above = {} if data is top else given(top.entries(), ["dprep"])
     outside = above.get("dprep") or data.neighbour("dprep")
@@ -145,7 +148,7 @@ def _own_keys(top: Node, data: Node) -> dict[str, Node]:
     return {key: entry for key, entry in entries.items() if entry.value is not None}
 
 
-def _read_section(section: str, node: Node, ignore: Collection[str]) -> Iterator[SetConfig]:
+def _read_section(section: str, node: Setting, ignore: Collection[str]) -> Iterator[SetConfig]:
     shared = node.entries()
     datasets = shared.pop("datasets", None)
     if datasets is None or datasets.value is None:
@@ -167,21 +170,21 @@ def _read_section(section: str, node: Node, ignore: Collection[str]) -> Iterator
 
 
 def _read_set(
-    name: str, place: Node, entries: dict[str, Node], ignore: Collection[str]
+    name: str, place: Setting, entries: dict[str, Setting], ignore: Collection[str]
 ) -> SetConfig:
-    refuse_others(entries, _SECTION_KEYS, ignore)
+    check_keys(entries, _SECTION_KEYS, ignore)
     settings = _settings(place, entries, training=name == TRAIN)
     return SetConfig(
         name,
         settings,
         read_sources(place, entries, ignore, finite=settings.force_finite),
         num_workers=_get(entries, "num_workers", lambda node: node.count(0)) or 0,
-        pin_memory=bool(_get(entries, "pin_memory", Node.switch)),
-        pretokenize=_get(entries, "pretokenize", Node.switch) is not False,
+        pin_memory=bool(_get(entries, "pin_memory", Setting.switch)),
+        pretokenize=_get(entries, "pretokenize", Setting.switch) is not False,
     )
 
 
-def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> SetSettings:
+def _settings(place: Setting, entries: dict[str, Setting], *, training: bool) -> SetSettings:
     """Whatever has no effect is given one value, so that it cannot change the key."""
     bins = _get(entries, "bucket_duration_bins", _bins)
     sizes = _get(entries, "bucket_batch_size", lambda node: [n.count() for n in node.items()])
@@ -189,19 +192,19 @@ def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> SetSe
         raise entries["bucket_batch_size"].error(
             f"expected one size for each of the {len(bins or ())} bucket_duration_bins"
         )
-    size = None if sizes else _get(entries, "batch_size", Node.count)
-    seconds = None if sizes else _get(entries, "batch_duration", Node.positive)
+    size = None if sizes else _get(entries, "batch_size", Setting.count)
+    seconds = None if sizes else _get(entries, "batch_duration", Setting.positive)
     if not (size or seconds or sizes):
         raise place.error("no batch is limited", "Set batch_size, batch_duration or both.")
     buckets = len(bins) + 1 if bins else 1
-    if not bins and _get(entries, "use_bucketing", Node.switch):
+    if not bins and _get(entries, "use_bucketing", Setting.switch):
         buckets = _get(entries, "num_buckets", lambda node: node.count(1, MAX_BUCKETS)) or 30
-    shortest, longest = (_get(entries, f"{end}_duration", Node.number) for end in ("min", "max"))
-    shuffle = bool(_get(entries, "shuffle", Node.switch))
+    shortest, longest = (_get(entries, f"{end}_duration", Setting.real) for end in ("min", "max"))
+    shuffle = bool(_get(entries, "shuffle", Setting.switch))
     return SetSettings(
         batch_size=size,
         batch_duration=seconds,
-        quadratic_duration=seconds and _get(entries, "quadratic_duration", Node.positive),
+        quadratic_duration=seconds and _get(entries, "quadratic_duration", Setting.positive),
         num_buckets=buckets,
         bucket_duration_bins=bins,
         bucket_batch_size=sizes,
@@ -209,13 +212,13 @@ def _settings(place: Node, entries: dict[str, Node], *, training: bool) -> SetSe
         max_duration=None if longest == math.inf else longest,
         shuffle=shuffle,
         seed=(shuffle and _get(entries, "seed", lambda node: node.count(0, 2**32 - 1))) or 0,
-        force_finite=not training or bool(_get(entries, "force_finite", Node.switch)),
-        sample_rate=_get(entries, "sample_rate", Node.count) or 16000,
+        force_finite=not training or bool(_get(entries, "force_finite", Setting.switch)),
+        sample_rate=_get(entries, "sample_rate", Setting.count) or 16000,
         channel_selector=_get(entries, "channel_selector", _channel),
     )
 
 
-def _bins(node: Node) -> list[float]:
+def _bins(node: Setting) -> list[float]:
     if any(item.is_list for item in node.items()):
         raise node.error("buckets by duration and tokens are not supported", "Give durations.")
     bins = [item.positive() for item in node.items()]
@@ -224,9 +227,11 @@ def _bins(node: Node) -> list[float]:
     return bins
 
 
-def _channel(node: Node) -> int | str:
+def _channel(node: Setting) -> int | str:
     return node.value if isinstance(node.value, str) else node.count(0)
 
 
-def _get(entries: Mapping[str, Node], key: str, parse: Callable[[Node], Parsed]) -> Parsed | None:
+def _get(
+    entries: Mapping[str, Setting], key: str, parse: Callable[[Setting], Parsed]
+) -> Parsed | None:
     return parse(entries[key]) if key in entries and entries[key].value is not None else None

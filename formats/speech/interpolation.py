@@ -60,5 +60,6 @@ def _visit_within_budget(visitor: GrammarVisitor, interpolation: Any) -> Any:
 
 
 # Every `${...}` passes through here, also those that resolvers such as `oc.decode` make, which
-# no reading of the config beforehand would find. Outside a budget, nothing changes.
+# no reading of the config beforehand would find. OmegaConf has no hook for this, so
+# pyproject.toml caps its version. Outside a budget, nothing changes.
 GrammarVisitor.visitInterpolation = _visit_within_budget  # type: ignore[method-assign,assignment]

@@ -1,4 +1,4 @@
-"""NeMo's settings that dprep does not act on: which may be passed over, and which may not."""
+"""NeMo's settings that dprep does not act on: which can be ignored, and which cannot."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from dprep.formats.errors import ConfigError, list_choices
-from dprep.formats.speech.tree import Node
+from dprep.formats.speech.values import Setting
 
-_HARMLESS = {
+_NO_EFFECT = {
     # They tune streaming, which a plan replaces.
     *("shard_seed", "shuffle_buffer_size", "bucket_buffer_size", "concurrent_bucketing"),
     *("num_cuts_for_bins_estimate", "max_open_streams", "slice_length", "tarred_random_access"),
@@ -52,12 +52,12 @@ _UNSUPPORTED: dict[str, Any] = {
 _CURES = {"drop_last": "Remove it: the ranks have equal steps without dropping a batch."}
 
 
-def refuse_others(
-    entries: Mapping[str, Node], honoured: Collection[str], users_own: Collection[str]
+def check_keys(
+    entries: Mapping[str, Setting], supported: Collection[str], ignored: Collection[str]
 ) -> None:
-    """Raise at any key that is not `honoured` and might change the data."""
+    """Raise at any key that is not `supported` and might change the data."""
     for key, node in entries.items():
-        if key in honoured or key in _HARMLESS:
+        if key in supported or key in _NO_EFFECT:
             continue
         if key in _UNSUPPORTED:
             if not _is_off(node, _UNSUPPORTED[key]):
@@ -67,19 +67,19 @@ def refuse_others(
                         key, "Remove it, and apply its effect to the manifests or in your dataset."
                     ),
                 )
-        elif key not in users_own and node.is_set:
+        elif key not in ignored and node.is_set:
             raise node.error(
                 "dprep does not know this key here, so it cannot honour it",
-                f"The keys are: {list_choices(key, honoured)}\n"
+                f"The keys are: {list_choices(key, supported)}\n"
                 f"If only your own code reads it, add `ignore: [{key}]` under `dprep:`.",
             )
 
 
-def _is_off(node: Node, off: Any) -> bool:
+def _is_off(node: Setting, off: Any) -> bool:
     if node.is_list or node.is_mapping:
         return not node.value
     if node.value is None or node.value == off:
         return True
     with suppress(ConfigError):  # `${oc.env:...}` gives text, and so does YAML's `inf`
-        return bool((node.switch() if off is False else node.number()) == off)
+        return bool((node.switch() if off is False else node.real()) == off)
     return False

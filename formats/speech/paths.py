@@ -4,7 +4,7 @@ import os
 import re
 
 from dprep.formats import storage
-from dprep.formats.speech.tree import Node
+from dprep.formats.speech.values import Setting
 
 MAX_SHARDS = 100_000
 _MOST_CHARACTERS = 1 << 25
@@ -16,13 +16,13 @@ _CHOICE = re.compile(r"(?:_OP_|\{)((?:(?!_OP_)[^{},])*,[^{}]*?)(?:_CL_|\})")
 _NESTED = re.compile(r"(?:_OP_|\{)(?:(?!_CL_)[^}])*?(?:_OP_|[{(\[<])")
 
 
-def local_path(node: Node) -> str:
+def local_path(node: Setting) -> str:
     if (name := node.text()).startswith("pipe:") or "://" in name:
         raise node.error("a pipe or a URL cannot be read at random", "Copy or mount the files.")
     return name
 
 
-def places_of(node: Node, name: str) -> list[str]:
+def candidate_paths(node: Setting, name: str) -> list[str]:
     """From the working directory, as in NeMo, and failing that from the config's folder."""
     places = [storage.absolute(name)]
     if node.file:
@@ -30,8 +30,8 @@ def places_of(node: Node, name: str) -> list[str]:
     return list(dict.fromkeys(places))
 
 
-def locate(node: Node, name: str | None = None) -> str:
-    places = places_of(node, name := name or local_path(node))
+def locate(node: Setting, name: str | None = None) -> str:
+    places = candidate_paths(node, name := name or local_path(node))
     if found := next(filter(storage.stat, places), None):
         return found
     cure = "Check the path." if os.path.isabs(name) else "It is relative to the working directory."
@@ -40,13 +40,13 @@ def locate(node: Node, name: str | None = None) -> str:
     raise node.error(f"{places[0]} does not exist", cure)
 
 
-def locate_shards(node: Node) -> list[str]:
+def locate_shards(node: Setting) -> list[str]:
     """The files of a path, a pattern such as `audio__OP_0..511_CL_.tar`, or a list of them."""
     items = node.items() if node.is_list else [node]
     return [locate(item, name) for item in items for name in _expand(item)]
 
 
-def _expand(node: Node) -> list[str]:
+def _expand(node: Setting) -> list[str]:
     names: list[str] = []
     waiting = [pattern := local_path(node)]
     most = min(MAX_SHARDS, _MOST_CHARACTERS // max(1, len(pattern)))

@@ -13,10 +13,10 @@ from typing import Any, get_args
 from dprep.formats import storage
 from dprep.formats.errors import DprepError, list_choices
 from dprep.formats.speech.catalog import SourceType, SpeechShard, SpeechSource
-from dprep.formats.speech.keys import refuse_others
+from dprep.formats.speech.keys import check_keys
 from dprep.formats.speech.manifests import SpeechManifest, audio_sources, beside
 from dprep.formats.speech.paths import locate, locate_shards
-from dprep.formats.speech.tree import Node
+from dprep.formats.speech.values import Setting
 from dprep.formats.storage.inputs import InputFile, identify, natural_key
 
 MAX_SOURCES = 32_767
@@ -40,15 +40,15 @@ class _Inherited:
 
 
 def read_sources(
-    place: Node, entries: Mapping[str, Node], ignore: Collection[str], *, finite: bool
+    place: Setting, entries: Mapping[str, Setting], ignore: Collection[str], *, finite: bool
 ) -> list[SpeechSource]:
-    walk = _Walk(ignore, finite)
+    walk = _SourceCollector(ignore, finite)
     walk.count(entries, 0)
     walk.visit(place, entries, _Inherited())
     return walk.sources
 
 
-def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]:
+def given(entries: Mapping[str, Setting], keys: Collection[str]) -> dict[str, Setting]:
     """Those that are not null. Only a path may be left as `???`, since another may be given."""
     return {
         key: node
@@ -58,14 +58,14 @@ def given(entries: Mapping[str, Node], keys: Collection[str]) -> dict[str, Node]
     }
 
 
-class _Walk:
+class _SourceCollector:
     def __init__(self, ignore: Collection[str], finite: bool) -> None:
         self.sources: list[SpeechSource] = []
         self._ignore, self._finite = ignore, finite
-        self._load = cache(Node.load)
-        self._counts: dict[tuple[int, int], tuple[Node, int]] = {}
+        self._load = cache(Setting.load)
+        self._counts: dict[tuple[int, int], tuple[Setting, int]] = {}
 
-    def count(self, entries: Mapping[str, Node], depth: int) -> int:
+    def count(self, entries: Mapping[str, Setting], depth: int) -> int:
         """The sources, before any is opened. A group that is met again is not walked again."""
         paths = given(entries, PATH_KEYS)
         if (node := paths.pop("input_cfg", None)) is None:
@@ -80,7 +80,7 @@ class _Walk:
             raise node.error(f"there are more than {MAX_SOURCES:,} sources")
         return total
 
-    def visit(self, place: Node, entries: Mapping[str, Node], above: _Inherited) -> None:
+    def visit(self, place: Setting, entries: Mapping[str, Setting], above: _Inherited) -> None:
         fields = {k: node.text() for k, node in given(entries, _FIELD_KEYS).items()}
         above = replace(above, **fields)  # type: ignore[arg-type]
         if len(paths := given(entries, PATH_KEYS)) != 1:
@@ -98,10 +98,10 @@ class _Walk:
         else:
             self._leaves(key, node, tars, above)
 
-    def _members(self, node: Node) -> Node:
+    def _members(self, node: Setting) -> Setting:
         return node if node.is_list else self._load(locate(node))
 
-    def _group(self, node: Node, above: _Inherited) -> None:
+    def _group(self, node: Setting, above: _Inherited) -> None:
         items = self._members(node).items()
         members = [item.entries() for item in items]
         weights = [given(entries, ["weight"]).get("weight") for entries in members]
@@ -109,7 +109,7 @@ class _Walk:
         for item, entries, share in zip(items, members, shares, strict=True):
             _check_type(item, entries)
             # On an entry, `shuffle` only orders the shards of a stream.
-            refuse_others(entries, (*_ENTRY_KEYS, "shuffle", "force_finite"), self._ignore)
+            check_keys(entries, (*_ENTRY_KEYS, "shuffle", "force_finite"), self._ignore)
             for finite in given(entries, ["force_finite"]).values():
                 if finite.switch() and not self._finite:
                     raise finite.error(
@@ -124,7 +124,7 @@ class _Walk:
             inherited = replace(above, weight=above.weight * share, tags=tags | above.tags)
             self.visit(item, entries, inherited)
 
-    def _leaves(self, key: str, node: Node, tars: Node | None, above: _Inherited) -> None:
+    def _leaves(self, key: str, node: Setting, tars: Setting | None, above: _Inherited) -> None:
         """One path, or a list of `path`, `[path]` or `[path, weight]`."""
         items = node.items() if node.is_list else [node]
         if len(items) > MAX_SOURCES:
@@ -152,12 +152,12 @@ class _Walk:
             self.sources.append(source)
 
 
-def _tag(key: str, node: Node) -> Any:
+def _tag(key: str, node: Setting) -> Any:
     """Norwegian is `no`, which YAML reads as false."""
     return node.text() if "lang" in key and node.unquoted == "no" else node.plain()
 
 
-def _check_type(item: Node, entries: Mapping[str, Node]) -> None:
+def _check_type(item: Setting, entries: Mapping[str, Setting]) -> None:
     if "type" not in entries:
         raise item.error("the key 'type' is missing", f"The types are: {', '.join(_TYPES)}")
     if (kind := entries["type"].text()) not in _TYPES:
@@ -166,25 +166,25 @@ def _check_type(item: Node, entries: Mapping[str, Node]) -> None:
         )
     needs = {"group": ["input_cfg"], "nemo": ["manifest_filepath"]}
     needs["nemo_tarred"] = ["manifest_filepath", "tarred_audio_filepaths"]
-    lhotses = [] if "shar_path" in entries or "cuts_path" in entries else ["cuts_path or shar_path"]
-    if missing := next((key for key in needs.get(kind, lhotses) if key not in entries), None):
+    either = [] if "shar_path" in entries or "cuts_path" in entries else ["cuts_path or shar_path"]
+    if missing := next((key for key in needs.get(kind, either) if key not in entries), None):
         raise item.error(f"the type {kind} needs {missing}")
 
 
-def _shares(items: list[Node], weights: list[Node | None]) -> list[Fraction] | None:
+def _shares(items: list[Setting], weights: list[Setting | None]) -> list[Fraction] | None:
     if not any(weights):
         return None
     exact = []
     for item, weight in zip(items, weights, strict=True):
         if weight is None:
             raise item.error("it has no weight, and others do", "Weight them all, or none.")
-        exact.append(Fraction(str(weight.positive())) if weight.number() else Fraction(0))
+        exact.append(Fraction(str(weight.positive())) if weight.real() else Fraction(0))
     if not (total := sum(exact)):
         raise items[0].error("every weight in this list is 0")
     return [weight / total for weight in exact]
 
 
-def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[SpeechShard]]:
+def _shards(key: str, path: Setting, tars: Setting | None) -> tuple[SourceType, list[SpeechShard]]:
     if key == "shar_path":
         return "lhotse_shar", list(_shar_shards(path))
     if tars:
@@ -194,7 +194,7 @@ def _shards(key: str, path: Node, tars: Node | None) -> tuple[SourceType, list[S
     return "lhotse" if key == "cuts_path" else "nemo", shards
 
 
-def _identify(node: Node, path: str) -> InputFile:
+def _identify(node: Setting, path: str) -> InputFile:
     if storage.is_folder(path):
         raise node.error(f"{path} is a folder", "Name a file, or give a Shar folder as shar_path.")
     return identify(path)
@@ -210,7 +210,7 @@ def _first_audio(manifest: InputFile) -> str:
     return ""
 
 
-def _tarred_shards(path: Node, tars: Node) -> Iterator[SpeechShard]:
+def _tarred_shards(path: Setting, tars: Setting) -> Iterator[SpeechShard]:
     manifests, archives = locate_shards(path), locate_shards(tars)
     if len(manifests) == len(archives) == 1:
         yield SpeechShard(_identify(path, manifests[0]), {"": _identify(tars, archives[0])}, "")
@@ -227,7 +227,7 @@ def _tarred_shards(path: Node, tars: Node) -> Iterator[SpeechShard]:
         yield SpeechShard(_identify(path, name), {"": numbered[key]}, "")
 
 
-def _numbered(node: Node, paths: list[str]) -> dict[str, str]:
+def _numbered(node: Setting, paths: list[str]) -> dict[str, str]:
     numbered: dict[str, str] = {}
     for path in paths:
         if not (match := _SHARD_NUMBER.match(os.path.basename(path))):
@@ -237,7 +237,7 @@ def _numbered(node: Node, paths: list[str]) -> dict[str, str]:
     return numbered
 
 
-def _shar_shards(node: Node) -> Iterator[SpeechShard]:
+def _shar_shards(node: Setting) -> Iterator[SpeechShard]:
     fields: dict[str, list[str]] = defaultdict(list)
     if node.is_mapping:
         fields |= {name: locate_shards(files) for name, files in node.entries().items()}

@@ -18,7 +18,7 @@ with extra_needed("speech"):
     from lhotse.cut.set import deserialize_cut
     from lhotse.shar.utils import fill_shar_placeholder
 
-    from dprep.formats.speech.audio import header_if_readable, in_file, is_stated
+    from dprep.formats.speech.audio import has_stated_rate, header_if_readable, span_in_file
 
 
 class CutSets:
@@ -52,8 +52,8 @@ class CutSets:
 
     def _from_nemo(self, located: Located, span: AudioSpan) -> Cut:
         record, source, shard, _ = located
-        if is_stated(record):
-            span = in_file(span, header_if_readable(*located.audio_files()))
+        if has_stated_rate(record):
+            span = span_in_file(span, header_if_readable(*located.audio_files()))
         custom, channels = record.entry, list(range(span.channels))
         name, stated_duration = custom.pop("audio_filepath"), custom.pop("duration")
         if record.members:

@@ -131,15 +131,15 @@ class SpeechDataModule(LightningDataModule):
         """What decides the training steps. A longer plan, or other evaluation, keeps it."""
         catalog = self._plan().catalog
         (train,) = (each for each in catalog.sets if each.name == TRAIN)
-        decisive = {key: catalog.config[key] for key in ("key_version", "world_size", TRAIN)}
-        return key_of(decisive | {"manifests": [part.manifest_checksum for part in train.parts]})
+        inputs = {key: catalog.config[key] for key in ("key_version", "world_size", TRAIN)}
+        return key_of(inputs | {"manifests": [part.manifest_checksum for part in train.parts]})
 
     def _evaluation(self, section: str) -> Loaders:
         if not (sets := self._sets(section)):
             return None
         steps = [self._steps(each) for each in sets]
         predicting = section == "predict_ds"
-        self._refuse_to_hang([each.batches for each in steps], predicting=predicting)
+        self._check_no_rank_waits([each.batches for each in steps], predicting=predicting)
         loaders = {
             each.name.partition(".")[2]: DataLoader(own, sampler=own.sampler(), **_options(each))
             for each, own in zip(sets, steps, strict=True)
@@ -148,7 +148,7 @@ class SpeechDataModule(LightningDataModule):
             return loaders[""]
         return CombinedLoader(loaders, "sequential" if predicting else "max_size")
 
-    def _refuse_to_hang(self, sets: list[Batches], *, predicting: bool) -> None:
+    def _check_no_rank_waits(self, sets: list[Batches], *, predicting: bool) -> None:
         """Every rank comes to the same verdict, so none is left waiting for one that raised."""
         ranks = sets[0].world_size
         if not predicting and not any(each.steps_of(ranks - 1) for each in sets):
@@ -251,11 +251,11 @@ class _TrainingLoader(DataLoader[Any]):
             if batch is not None:
                 previous = batch
             elif previous is None:
-                previous = self._last_sound_batch(first)
+                previous = self._last_good_batch(first)
             self._count(step + 1)
             yield previous
 
-    def _last_sound_batch(self, before: int) -> Any:
+    def _last_good_batch(self, before: int) -> Any:
         """What a run that had not been interrupted would fall back to."""
         for step in reversed(range(max(0, before - _LOOK_BACK), before)):
             if (batch := self.dataset[step]) is not None:

@@ -28,9 +28,9 @@ class Epoch(NamedTuple):
     deferred: Ints
 
 
-class _Batches(NamedTuple):
+class _PackedCuts(NamedTuple):
     arrivals: Ints
-    """Places among the epoch's cuts, batch after batch."""
+    """Positions among the epoch's cuts, batch after batch."""
     sizes: Ints
     splits: int
     deferred: Ints
@@ -67,21 +67,21 @@ class Batcher:
     training: bool
     """Training needs a batch for every rank at every step. Evaluation needs every cut."""
 
-    def epoch(self, cuts: Ints, owed: Ints, random: np.random.RandomState) -> Epoch:
-        """`owed` were deferred by the epoch before, and so are the last to be deferred again."""
+    def epoch(self, cuts: Ints, sat_out: Ints, random: np.random.RandomState) -> Epoch:
+        """`sat_out` were deferred by the epoch before, and so are the last to be deferred again."""
         if self.world_size > 1 and np.bincount(cuts).max() > 1:
-            ranks = _owners(cuts, self.durations, self.world_size, random)
-            if epoch := self._rank_by_rank(cuts, ranks, owed, random):
+            ranks = _assign_ranks(cuts, self.durations, self.world_size, random)
+            if epoch := self._rank_by_rank(cuts, ranks, sat_out, random):
                 return epoch
-        return self._all_together(cuts, owed, random)
+        return self._all_together(cuts, sat_out, random)
 
-    def _all_together(self, cuts: Ints, owed: Ints, random: np.random.RandomState) -> Epoch:
+    def _all_together(self, cuts: Ints, sat_out: Ints, random: np.random.RandomState) -> Epoch:
         """Neighbouring batches take about as long, so they make a step."""
         arrivals, sizes = self._pack(self.durations[cuts])
         count = len(sizes) + -len(sizes) % self.world_size
         if count > len(cuts):
             count = count - self.world_size if self.training else len(sizes)
-        batches = _make_count(count, cuts, arrivals, sizes, owed)
+        batches = _fit_to_count(count, cuts, arrivals, sizes, sat_out)
         whole = count - count % self.world_size
         steps = self._in_order(np.arange(whole).reshape(-1, self.world_size), batches, random)
         if self.settings.shuffle:
@@ -89,7 +89,7 @@ class Batcher:
         return batches.epoch(cuts, np.concatenate([steps.ravel(), np.arange(whole, count)]))
 
     def _rank_by_rank(
-        self, cuts: Ints, ranks: Ints, owed: Ints, random: np.random.RandomState
+        self, cuts: Ints, ranks: Ints, sat_out: Ints, random: np.random.RandomState
     ) -> Epoch | None:
         """Each rank packs its own cuts. None if so few repeat so often that it would be uneven."""
         loads = np.bincount(ranks, minlength=self.world_size)
@@ -100,8 +100,8 @@ class Batcher:
             arrivals, sizes = self._pack(self.durations[cuts[own]])
             packed.append((own[arrivals], sizes))
         count = min(max(len(sizes) for _, sizes in packed), int(loads.min()))
-        each = [_make_count(count, cuts, *own, owed) for own in packed]
-        batches = _Batches(
+        each = [_fit_to_count(count, cuts, *own, sat_out) for own in packed]
+        batches = _PackedCuts(
             np.concatenate([own.arrivals for own in each]),
             np.concatenate([own.sizes for own in each]),
             sum(own.splits for own in each),
@@ -110,13 +110,13 @@ class Batcher:
         if len(batches.deferred) >= self.world_size:
             return None
         steps = np.arange(len(batches.sizes)).reshape(self.world_size, -1)
-        if self.settings.shuffle:  # so that a bucket's half-empty last batch meets its like
+        if self.settings.shuffle:  # so that the buckets' half-empty last batches share steps
             steps = np.take_along_axis(
                 steps, self._fullness(cuts, batches)[steps].argsort(kind="stable"), 1
             )
         return batches.epoch(cuts, self._in_order(steps.T, batches, random).ravel())
 
-    def _fullness(self, cuts: Ints, batches: _Batches) -> Seconds:
+    def _fullness(self, cuts: Ints, batches: _PackedCuts) -> Seconds:
         """In eighths of the fullest: coarse, so that full batches keep to their buckets."""
         starts = np.cumsum(batches.sizes) - batches.sizes
         longest = np.maximum.reduceat(self.durations[cuts[batches.arrivals]], starts)
@@ -142,7 +142,7 @@ class Batcher:
             sizes += _fill(cost, most, cap)
         return arrivals, np.array(sizes)
 
-    def _in_order(self, steps: Ints, batches: _Batches, random: np.random.RandomState) -> Ints:
+    def _in_order(self, steps: Ints, batches: _PackedCuts, random: np.random.RandomState) -> Ints:
         if self.settings.shuffle:
             return steps[random.permutation(len(steps))]
         return steps[np.argsort(_first_arrivals(batches.arrivals, batches.sizes)[steps].min(1))]
@@ -158,8 +158,10 @@ def shared_cuts(cuts: Ints, sizes: Ints, world_size: int) -> int:
     return len(np.unique(cuts[last_rank[cuts] != ranks]))
 
 
-def _owners(cuts: Ints, durations: Seconds, world_size: int, random: np.random.RandomState) -> Ints:
-    """A rank for each draw, the same for all of a cut's. The ranks get like numbers and lengths."""
+def _assign_ranks(
+    cuts: Ints, durations: Seconds, world_size: int, random: np.random.RandomState
+) -> Ints:
+    """A rank for each draw, the same for all of a cut's. The ranks get similar loads."""
     repeats = np.bincount(cuts)
     drawn = np.flatnonzero(repeats)
     drawn = drawn[np.lexsort((durations[drawn], -repeats[drawn]))]
@@ -173,15 +175,17 @@ def _owners(cuts: Ints, durations: Seconds, world_size: int, random: np.random.R
     return owners[cuts]
 
 
-def _make_count(count: int, cuts: Ints, arrivals: Ints, sizes: Ints, owed: Ints) -> _Batches:
+def _fit_to_count(
+    count: int, cuts: Ints, arrivals: Ints, sizes: Ints, sat_out: Ints
+) -> _PackedCuts:
     """Split batches, or defer the smallest, until there are `count`."""
     if (more := count - len(sizes)) >= 0:
-        return _Batches(arrivals, _split(sizes, more), more, arrivals[:0])
+        return _PackedCuts(arrivals, _split(sizes, more), more, arrivals[:0])
     firsts = _first_arrivals(arrivals, sizes)
     kept = np.ones(len(sizes), np.bool_)
-    kept[np.lexsort((-firsts, np.isin(cuts[firsts], owed), sizes))[:-more]] = False
+    kept[np.lexsort((-firsts, np.isin(cuts[firsts], sat_out), sizes))[:-more]] = False
     stays = np.repeat(kept, sizes)
-    return _Batches(arrivals[stays], sizes[kept], 0, arrivals[~stays])
+    return _PackedCuts(arrivals[stays], sizes[kept], 0, arrivals[~stays])
 
 
 def _first_arrivals(arrivals: Ints, sizes: Ints) -> Ints:
@@ -189,7 +193,7 @@ def _first_arrivals(arrivals: Ints, sizes: Ints) -> Ints:
 
 
 def _sort_windows(cost: Seconds, width: int) -> Ints:
-    """Up and down in turn, so that a batch across two windows holds like lengths too."""
+    """Up and down in turn, so that a batch across two windows holds similar lengths too."""
     windows = np.arange(len(cost)) // width
     return np.lexsort((np.where(windows % 2, -cost, cost), windows))
 

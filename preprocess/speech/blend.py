@@ -60,7 +60,7 @@ class Blend:
             total = sum(size for size, weight in zip(self.quotas, weights, strict=True) if weight)
             self.quotas = apportion(total, weights)
         self._streams = [
-            _Stream(cuts, [settings.seed, 1, number] if settings.shuffle else None)
+            _SourceCycle(cuts, [settings.seed, 1, number] if settings.shuffle else None)
             for number, cuts in enumerate(kept)
         ]
         self._places: Ints | None = None
@@ -68,7 +68,7 @@ class Blend:
             self._places = _interleaved(self.quotas)
 
     def next_epoch(self) -> Ints:
-        drawn = np.concatenate(list(map(_Stream.take, self._streams, self.quotas)))
+        drawn = np.concatenate(list(map(_SourceCycle.take, self._streams, self.quotas)))
         return drawn if self._places is None else drawn[self._places]
 
 
@@ -81,7 +81,7 @@ def _interleaved(quotas: list[int]) -> Ints:
     return np.concatenate([firsts[sources] + draws for sources, draws in blocks])
 
 
-class _Stream:
+class _SourceCycle:
     def __init__(self, cuts: Ints, seed: list[int] | None) -> None:
         self._cuts, self._rest = cuts, cuts[:0]
         self._random = np.random.RandomState(seed) if seed else None
@@ -92,13 +92,13 @@ class _Stream:
             if self._random:
                 for row in passes:
                     self._random.shuffle(row)
-                passes[-1] = _fresh_first(passes[-1], self._rest, short % len(self._cuts))
+                passes[-1] = _undrawn_first(passes[-1], self._rest, short % len(self._cuts))
             self._rest = np.concatenate([self._rest, passes.ravel()])
         taken, self._rest = self._rest[:count], self._rest[count:]
         return taken
 
 
-def _fresh_first(cuts: Ints, drawn: Ints, count: int) -> Ints:
+def _undrawn_first(cuts: Ints, drawn: Ints, count: int) -> Ints:
     """Begin a pass with `count` cuts that the epoch has not drawn from the pass before."""
     later = np.ones(len(cuts), np.bool_)
     later[np.argsort(np.isin(cuts, drawn), kind="stable")[:count]] = False

@@ -35,7 +35,7 @@ from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.speech.index import IndexTask, checked_records, checker_for
 from dprep.preprocess.speech.report import SpeechReport, describe
-from dprep.preprocess.speech.schedule import ScheduleTask
+from dprep.preprocess.speech.schedule import BatchingTask
 
 _INDEX_MEMORY = 256 * MIB
 # For less than this, starting more processes takes longer than the work.
@@ -43,9 +43,9 @@ _WORTH_PROCESSES = 4 * MIB
 _FIRST_SHARDS, _FIRST_RECORDS = 16, 100
 
 
-class _CatalogTask(Task[SpeechCatalog], frozen=True):
+class _SpeechCatalogTask(Task[SpeechCatalog], frozen=True):
     catalog: SpeechCatalog
-    schedules: list[ScheduleTask]
+    schedules: list[BatchingTask]
 
     def run(self, context: TaskContext) -> SpeechCatalog:
         sets = [
@@ -95,14 +95,14 @@ def _check_first_records(config: SpeechConfig) -> None:
 
 def _job(config: SpeechConfig, catalog: SpeechCatalog, run: RunOptions) -> Job[SpeechCatalog]:
     cached = [] if run.overwrite else storage.list_folder(config.cache_dir)
-    donors = [os.path.join(config.cache_dir, name) for name in cached if name != catalog.key]
-    donors = [folder for folder in donors if _is_plan(folder)]
+    other_plans = [os.path.join(config.cache_dir, name) for name in cached if name != catalog.key]
+    other_plans = [folder for folder in other_plans if _is_plan(folder)]
     indexes: list[IndexTask] = []
     schedules = []
     for stem, each in _stems(config.sets):
-        own = list(_index_tasks(stem, each, donors))
+        own = list(_index_tasks(stem, each, other_plans))
         training = each.name == TRAIN
-        schedule = ScheduleTask(
+        schedule = BatchingTask(
             name=stem,
             outputs=schedule_files(stem),
             size=sum(task.size for task in own),
@@ -133,14 +133,14 @@ def _job(config: SpeechConfig, catalog: SpeechCatalog, run: RunOptions) -> Job[S
         Stage("batch", schedules, cores),
     ]
 
-    def leads_to_the_data(stored: SpeechCatalog) -> bool:
+    def paths_are_current(stored: SpeechCatalog) -> bool:
         shards = [[source.shards for source in each.sources] for each in stored.sets]
         now = [[source.shards for source in task.sources] for task in schedules]
         return stored.folder == catalog.folder and shards == now
 
-    summary = _CatalogTask(name="catalog", outputs=(), catalog=catalog, schedules=schedules)
+    summary = _SpeechCatalogTask(name="catalog", outputs=(), catalog=catalog, schedules=schedules)
     output = Output(catalog.folder)
-    return Job(recipe, output, stages, summary, in_cache=True, is_current=leads_to_the_data)
+    return Job(recipe, output, stages, summary, in_cache=True, is_current=paths_are_current)
 
 
 def _is_plan(folder: str) -> bool:
@@ -154,7 +154,7 @@ def _stems(sets: list[SetConfig]) -> Iterator[tuple[str, SetConfig]]:
         yield each.section + (f"-{_checksum(each.name)[:12]}" if named else ""), each
 
 
-def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[IndexTask]:
+def _index_tasks(stem: str, each: SetConfig, other_plans: list[str]) -> Iterator[IndexTask]:
     for source_number, source in enumerate(each.sources):
         channel = Channel.of(each.settings, source)
         for shard_number, shard in enumerate(source.shards):
@@ -170,19 +170,19 @@ def _index_tasks(stem: str, each: SetConfig, donors: list[str]) -> Iterator[Inde
                     manifest_checksum=checksum,
                     checked_for=f"channel {[*channel]}" if channel else "all channels",
                 )
-                decisive = source.type, source.text_field, shard.identity(), shard.first_audio
+                inputs = source.type, source.text_field, shard.identity(), shard.first_audio
                 yield IndexTask(
                     name=name,
                     outputs=part.files,
                     size=(piece.end or shard.manifest.size) - piece.start,
-                    fingerprint=_checksum([KEY_VERSION, checksum, piece, *decisive]),
+                    fingerprint=_checksum([KEY_VERSION, checksum, piece, *inputs]),
                     part=part,
                     type=source.type,
                     text_field=source.text_field,
                     channel=channel,
                     shard=shard,
                     piece=piece,
-                    donors=donors,
+                    other_plans=other_plans,
                 )
 
 

@@ -1,4 +1,4 @@
-"""What checking a manifest's entries takes, whichever kind they are."""
+"""The checks that NeMo's lines and Lhotse's cuts have in common."""
 
 from collections import Counter
 from functools import lru_cache

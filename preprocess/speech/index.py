@@ -29,27 +29,27 @@ class IndexTask(Task[ManifestIndex], frozen=True):
     channel: Channel | None
     shard: SpeechShard
     piece: ManifestPiece
-    donors: list[str]
+    other_plans: list[str]
     """Other plans in the cache, which may have indexed the same data."""
 
     def run(self, context: TaskContext) -> ManifestIndex:
-        for folder in self.donors:
+        for folder in self.other_plans:
             if part := self._adopt(context, Output(folder)):
                 context.advance(self.size)
                 return part
         checker = checker_for(self.type, self.shard, self.text_field, self.channel)
         return self._index(context, SpeechManifest(self.shard.manifest), checker)
 
-    def _adopt(self, context: TaskContext, donor: Output) -> ManifestIndex | None:
+    def _adopt(self, context: TaskContext, other: Output) -> ManifestIndex | None:
         try:
-            receipt = JobFolder(donor, "").receipt(self.name, self.fingerprint)
+            receipt = JobFolder(other, "").receipt(self.name, self.fingerprint)
         except DprepError:  # another folder's trouble is not this plan's
             return None
         if not receipt:
             return None
         part = msgspec.json.decode(receipt.result, type=ManifestIndex)
         fits = part.checked_for == self.part.checked_for
-        return part if fits and context.adopt(donor, receipt.files) else None
+        return part if fits and context.adopt(other, receipt.files) else None
 
     def _index(
         self, context: TaskContext, manifest: SpeechManifest, checker: Checker

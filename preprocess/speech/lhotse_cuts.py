@@ -54,12 +54,12 @@ class _Supervision(Struct):
 
 class _Track(Struct):
     type: _CutType
-    cut: "_Cut"
+    cut: "_LhotseCut"
     offset: float = 0.0
     mute: bool = False
 
 
-class _Cut(Struct):
+class _LhotseCut(Struct):
     id: str | int
     type: _CutType | None = None
     start: Any = None
@@ -86,7 +86,7 @@ class LhotseChecker(Checker):
             raise InputError("this is not a Lhotse cut: the key 'type' is missing", cure)
         members = self._attach_fields(entry)
         try:
-            cut = msgspec.convert(entry, _Cut)
+            cut = msgspec.convert(entry, _LhotseCut)
             sources = [
                 (source, msgspec.convert(source, _AudioSource)) for source in audio_sources(entry)
             ]
@@ -131,7 +131,7 @@ class LhotseChecker(Checker):
         return members
 
 
-def _duration(cut: _Cut, kind: _CutType | None) -> float:
+def _duration(cut: _LhotseCut, kind: _CutType | None) -> float:
     if kind == "MixedCut":
         ends = [(t.mute, t.offset + _duration(t.cut, t.type)) for t in cut.tracks]
         audible = [end for mute, end in ends if not mute] or [end for _, end in ends]

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from dprep.formats.errors import InputError, excerpt, list_choices
-from dprep.formats.speech.archives import Header, TarMember, audio_header, tar_members
+from dprep.formats.speech.archives import AudioHeader, TarMember, audio_header, tar_members
 from dprep.formats.speech.audio import TOLERANCE, Channel, require_within
 from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.manifests import Entry
@@ -49,7 +49,7 @@ class NemoChecker(Checker):
             return self._in_tar(line, entry, offset or 0.0, duration)
         entry["audio_filepath"], path = self.find_audio(name)
         if (rate := entry.get("sampling_rate")) is not None:
-            span = _as_stated(rate, offset, duration)
+            span = _stated_span(rate, offset, duration)
         else:
             header = self.audio.header(path) or audio_header(path)  # which says why it cannot
             span = _cut(header, offset, duration)
@@ -88,18 +88,18 @@ def _misspelt(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(key, it) for key, it in meant.items() if it in _OPTIONAL_KEYS and it not in keys]
 
 
-def _as_stated(rate: Any, offset: float | None, duration: float) -> AudioSpan:
-    """The cut as the line gives it. Loading puts it into its file, with `in_file`."""
+def _stated_span(rate: Any, offset: float | None, duration: float) -> AudioSpan:
+    """The cut as the line gives it. Loading puts it into its file, with `span_in_file`."""
     if type(rate) not in (int, float) or not 1 <= rate < 2**31 or rate % 1:
         raise InputError(f"sampling_rate: expected a whole number, found {excerpt(str(rate))}")
     rate = int(rate)
     samples = _samples(duration, rate)
     if offset is None and samples:
         return AudioSpan(rate, samples, 1, duration, 0.0, duration)
-    return _cut(Header(rate, _samples(offset or 0.0, rate) + samples, 1), offset, duration)
+    return _cut(AudioHeader(rate, _samples(offset or 0.0, rate) + samples, 1), offset, duration)
 
 
-def _cut(header: Header, offset: float | None, duration: float) -> AudioSpan:
+def _cut(header: AudioHeader, offset: float | None, duration: float) -> AudioSpan:
     """The whole recording without an offset. With one, as Lhotse's `truncate` rounds it."""
     rate, total = header.sampling_rate, header.samples
     require_within(offset or 0.0, duration, total / rate)

@@ -9,7 +9,7 @@ from dprep.formats.findings import Verdict
 from dprep.formats.speech.catalog import TRAIN, BatchSchedule, PlannedSet, SpeechCatalog
 from dprep.preprocess.runner.parts import Remaining
 
-_UNASKED_DROPS = {
+_IMPLICIT_DROPS = {
     "batch_duration": "that alone would exceed batch_duration",
     "bucket_duration_bins": "past the last of bucket_duration_bins",
 }
@@ -48,7 +48,7 @@ def describe(catalog: SpeechCatalog, folder: str) -> SpeechReport:
         warnings=[
             f"{each.name}: {doubt}"
             for each in catalog.sets
-            for doubt in (*_doubts(each, catalog.world_size), *_odd_lines(each))
+            for doubt in (*_doubts(each, catalog.world_size), *_line_warnings(each))
         ],
     )
 
@@ -56,7 +56,7 @@ def describe(catalog: SpeechCatalog, folder: str) -> SpeechReport:
 def _doubts(planned: PlannedSet, world_size: int) -> Iterator[str]:
     schedule = planned.schedule
     for use in schedule.sources:
-        for reason, words in _UNASKED_DROPS.items():
+        for reason, words in _IMPLICIT_DROPS.items():
             if count := use.dropped.get(reason):
                 yield f"dropped {count_of(count, 'cut')} of {use.name} {words}"
         if not use.drawn:
@@ -75,7 +75,7 @@ def _doubts(planned: PlannedSet, world_size: int) -> Iterator[str]:
         yield f"only {schedule.batches:,} of the {world_size:,} ranks get a batch"
 
 
-def _odd_lines(planned: PlannedSet) -> Iterator[str]:
+def _line_warnings(planned: PlannedSet) -> Iterator[str]:
     found: dict[tuple[int, str], tuple[int, str]] = {}
     for part in planned.parts:
         manifest = planned.sources[part.source].shards[part.shard].manifest.path

@@ -32,7 +32,7 @@ from dprep.preprocess.speech.blend import Blend, filter_cuts, weights_of
 _HOUR = 3600
 
 
-class ScheduleTask(Task[BatchSchedule], frozen=True):
+class BatchingTask(Task[BatchSchedule], frozen=True):
     set_name: str
     settings: SetSettings
     sources: list[SpeechSource]
@@ -48,7 +48,8 @@ class ScheduleTask(Task[BatchSchedule], frozen=True):
         ]
 
     def run(self, context: TaskContext) -> BatchSchedule:
-        pool = _Pool(self, parts := self.parts(context), read_durations(context.output, parts))
+        parts = self.parts(context)
+        pool = _FilteredCuts(self, parts, read_durations(context.output, parts))
         blend = Blend(pool.kept, pool.weights(), self.settings)
         edges = pool.edges(blend.quotas)
         batcher = Batcher(
@@ -95,21 +96,21 @@ class ScheduleTask(Task[BatchSchedule], frozen=True):
                 "Add data, or lower --world-size.",
             )
         random = np.random.RandomState([self.settings.seed, 0])
-        owed, batches_left = np.empty(0, np.int64), (self.steps or 0) * self.world_size
+        sat_out, batches_left = np.empty(0, np.int64), (self.steps or 0) * self.world_size
         for _ in range(self.steps or self.epochs or 1):
-            epoch = batcher.epoch(blend.next_epoch(), owed, random)
+            epoch = batcher.epoch(blend.next_epoch(), sat_out, random)
             if self.steps and len(epoch.sizes) >= batches_left:
                 sizes = epoch.sizes[:batches_left]
                 yield epoch._replace(cuts=epoch.cuts[: sizes.sum()], sizes=sizes)
                 return
             yield epoch
-            owed, batches_left = epoch.deferred, batches_left - len(epoch.sizes)
+            sat_out, batches_left = epoch.deferred, batches_left - len(epoch.sizes)
 
 
-class _Pool:
+class _FilteredCuts:
     """A set's records, source by source, and those that the filters keep."""
 
-    def __init__(self, task: ScheduleTask, parts: list[ManifestIndex], durations: Seconds) -> None:
+    def __init__(self, task: BatchingTask, parts: list[ManifestIndex], durations: Seconds) -> None:
         self.durations = durations
         self.kept: list[Ints] = []
         self._task = task

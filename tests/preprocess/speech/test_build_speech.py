@@ -13,7 +13,6 @@ from dprep.formats.speech import manifests
 from dprep.formats.speech.built import find_plan
 from dprep.formats.speech.config import load_config
 from dprep.preprocess import build_speech, inspect, inspect_steps
-from dprep.preprocess.speech import index
 from tests.speech_support import flat, planned_texts, speech_config, stated
 from tests.support import stamps, write
 
@@ -160,13 +159,14 @@ def test_a_source_that_the_filters_empty_is_refused(tmp_path):
         build_speech(speech_config(tmp_path, train_ds=train), 1)
 
 
-def test_another_plan_shares_the_index_and_overwrite_does_not(tmp_path, monkeypatch):
+def test_another_plan_shares_the_index_and_overwrite_does_not(tmp_path):
     config = bucketed(tmp_path)
-    build_speech(config, 2)
-    monkeypatch.setattr(index.IndexTask, "_index", lambda *_: pytest.fail("indexed again"))
-    assert inspect(build_speech(config, 3).path, verify=True).verify.ok
-    with pytest.raises(pytest.fail.Exception):
-        build_speech(config, 3, overwrite=True)
+    first, second = (build_speech(config, ranks).path for ranks in (2, 3))
+    files = [(f"{first}/index/{n}", f"{second}/index/{n}") for n in os.listdir(f"{first}/index")]
+    assert {os.path.samefile(*pair) for pair in files} == {True}
+    assert inspect(second, verify=True).verify.ok
+    build_speech(config, 3, overwrite=True)
+    assert {os.path.samefile(*pair) for pair in files} == {False}
 
 
 def test_pieces_and_parts_give_the_same_plan_and_lines(tmp_path, monkeypatch):
@@ -229,7 +229,7 @@ def test_an_equal_manifest_beside_other_audio_is_indexed_again(tmp_path):
     )
     write(tmp_path / "noisy/any.wav", "other audio")
     build_speech(clean, 1)
-    with pytest.raises(DprepError, match=r"has given way to that of .*noisy"):
+    with pytest.raises(DprepError, match=r"has been replaced by that of .*noisy"):
         find_plan(load_config(noisy), 1)
     assert build_speech(noisy, 1).built
 
