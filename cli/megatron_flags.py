@@ -8,6 +8,7 @@ from typing import Any, NoReturn, get_args
 from dprep.cli import options
 from dprep.cli.output import Printer
 from dprep.cli.parsing import Command, usage_error, whole_number
+from dprep.formats.corpus.records import InputFormat
 from dprep.preprocess.megatron.flags import FlagParser
 from dprep.preprocess.runner.choices import OnError
 
@@ -20,6 +21,7 @@ Example:
   dprep megatron preprocess-data --input corpus --output-prefix out/web \\
       --tokenizer-type HuggingFaceTokenizer --tokenizer-model ./llama \\
       --append-eod"""
+_READ_AS = "Read every input as this. [default: by content]"
 _MERGE_DATASETS = """\
 Write the files of Megatron's tools/merge_datasets.py, byte for byte.
 
@@ -139,6 +141,7 @@ def preprocess_data() -> Parser:
     parser.refuse({"--find-optimal-num-workers": 0})
 
     parser.add_megatron_version()
+    parser.add_argument("--read-as", choices=get_args(InputFormat), metavar="FORMAT", help=_READ_AS)
     parser.add_argument("--no-fast", dest="fast", action="store_false", help="Use no fast engine.")
     parser.add_shared(
         "--max-record-size", "--on-error", "--max-errors", "--workers", "--ignore-mtime"

@@ -108,6 +108,13 @@ class StagedFile:
             while size := self._file.readinto(block):  # type: ignore[attr-defined]
                 self.checksum.update(block[:size])
 
+    def starts_with(self, path: str) -> bool:
+        """Whether another file's bytes are all of this one's, or its first."""
+        with explained("read", self._place):
+            self._file.seek(0)
+            blocks = (remote if is_url(path) else local).read_blocks(path, MIB, 0, None)
+            return all(self._file.read(len(block)) == block for block in blocks)
+
     def commit(self) -> None:
         assert not self._start_pending, f"{self.path} still has its draft of a header"
         with explained("write", self._place):

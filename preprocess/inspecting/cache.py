@@ -19,6 +19,7 @@ from dprep.formats.manifest import Output
 from dprep.formats.speech import catalog as speech
 from dprep.formats.speech.built import StoredPlan
 from dprep.preprocess.inspecting.files import is_speech
+from dprep.preprocess.runner import ownership
 from dprep.preprocess.runner.choices import PathLike, as_paths
 from dprep.preprocess.runner.progress import Progress
 
@@ -197,7 +198,10 @@ def _own_files(output: Output) -> set[str]:
         names |= set(plan.outputs if (plan := output.read_plan()) else ())
     with suppress(DprepError):
         if manifest := output.read_manifest():
-            names |= {file.name for file in manifest.files}
+            # A damaged array goes, but not what somebody has saved in its place.
+            present = ownership.present_files(output, (file.name for file in manifest.files))
+            own = ownership.no_larger(output, present, ownership.recorded(output))
+            return set(map(output.path, names)).difference(present) | own
     return set(map(output.path, names))
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from dprep.formats import storage
 from dprep.formats.base.units import GIB, MIB, parse_size
 from dprep.formats.corpus.reader import PieceReader
-from dprep.formats.corpus.records import Chunk, ReadOptions, Records
+from dprep.formats.corpus.records import Chunk, InputFormat, ReadOptions, Records
 from dprep.formats.errors import TokenizerError, UsageError, respell, respelt
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import megatron, origins
@@ -27,6 +27,7 @@ from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.report import JobPlan, run_plan
 from dprep.preprocess.runner.run import preview_job
 from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.runner.trial import try_first_records
 from dprep.preprocess.shards.encoders import loading_encoder
 from dprep.preprocess.shards.join_feed import JoinFeed
 from dprep.preprocess.shards.record_feed import RecordFeed
@@ -43,13 +44,14 @@ SENTENCE_PART_SIZE = 32 * MIB  # punkt is a hundred times slower, and runs on on
 _UINT16_BELOW = 65500
 _OWN_FLAGS = {
     "--text-key": "--json-keys",
-    "--input-format": None,
+    "--input-format": "--read-as",
     "--tokenizer": "the tokenizer",
     "--special-tokens": "the reading of special tokens",
     "--dtype": "the dtype",
     "--fast": "the use of a fast engine",
 }
-_OWN_FRAMING = {
+_OWN_ADVICE = {
+    "--input-format": "--read-as",
     "pass --no-bos": "pass --tokenizer-hf-no-include-special-tokens",
     "pass --no-eos": "leave out --append-eod",
 }
@@ -74,6 +76,7 @@ def preprocess_data(
     lang: str = "english",
     partitions: int = 1,
     keep_sequential_samples: bool = False,
+    read_as: InputFormat | None = None,
     max_record_size: int | str = "128MiB",
     fast: bool = True,
     on_error: OnError = "fail",
@@ -116,7 +119,7 @@ def preprocess_data(
     with respelt(_OWN_FLAGS | ({"--on-error": None} if keys[1:] else {})):
         for key in keys:
             prefix = storage.absolute(f"{os.fspath(output_prefix)}_{key}_{level}")
-            reading = ReadOptions(key, max_record_size=record_bytes, lists=True)
+            reading = ReadOptions(key, read_as, max_record_size=record_bytes, lists=True)
             work = works[key] = Tokenization(
                 JOB,
                 Output.at_prefix(prefix),
@@ -128,13 +131,14 @@ def preprocess_data(
                 [input],
                 size,
             )
-            work.warnings += doubts
+            work.warnings = [respell(warning, _OWN_ADVICE) for warning in work.warnings] + doubts
             plans[key] = _plan(work, prefix, partitions, keys if keys[1:] and not plans else [])
         for key in keys[1:]:
             preview_job(plans[key].job, run)  # what stops one key must stop the first too
+            try_first_records(plans[key].job)
         for key in keys:
             outputs[key] = report = works[key].report(run_plan(plans[key], run, dry_run=dry_run))
-            report.warnings[:] = [respell(warning, _OWN_FRAMING) for warning in report.warnings]
+            report.warnings[:] = [respell(warning, _OWN_ADVICE) for warning in report.warnings]
     return PreprocessDataReport(f"0.{version}", outputs)
 
 
@@ -172,7 +176,7 @@ def _plan(
             KeyCheckTask(feed, check_keys, name=f"check-{name}", outputs=(), size=feed.size)
             for name, feed in work.feeds.items()
         ]
-        stages.append(Stage("check keys", checks))
+        stages.append(Stage("check keys", checks, only_checks=True))
     if len(work.feeds) == 1 and partitions == 1:
         [(name, feed)] = work.feeds.items()
         stages.append(work.stage([ShardTask.of(name, feed, work.target, stem, lines)]))

@@ -1,6 +1,5 @@
 """Whether a job may resume, must start afresh, or has no right to its output folder."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +10,11 @@ from dprep.formats import storage
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Plan, Recipe
 from dprep.preprocess.runner import ownership
+from dprep.preprocess.runner.differences import differences
 from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import Job, RunOptions
 
 _DIFFERENCES_SHOWN = 5
-# A recipe holds these as checksums, which would tell a user nothing.
-_KNOWN_BY_CONTENT = {"tokenizer", "chat_template", "split_sentences", "vocab_from"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ def written_in(output: Output) -> set[str]:
     if not (earlier := EarlierJob.at(output)).plan:
         return set()
     present = ownership.present_files(output, earlier.outputs)
-    own = ownership.own_files(output, present, ownership.recorded(output))
+    own = ownership.no_larger(output, present, ownership.recorded(output))
     return {output.path(output.manifest), *own}
 
 
@@ -82,19 +80,21 @@ def assess(job: Job[Any], options: RunOptions) -> ResumeDecision:
     return ResumeDecision(earlier, resuming, fingerprint, JobFolder(output, stamp))
 
 
-def replaceable(
-    job: Job[Any], decision: ResumeDecision, options: RunOptions
-) -> dict[str, OutputFile]:
+def replaceable(job: Job[Any], decision: ResumeDecision) -> dict[str, OutputFile]:
     """dprep's own files in the folder, by path. Raises if another has a name that the job needs."""
     if job.in_cache or (decision.resuming and not decision.earlier.manifest):
         return {}  # nothing is removed, and each task checks its own names
     output = job.output
     # Before the records are read, or another part's new files might seem to have none.
     present = ownership.present_files(output, [*job.outputs, *decision.earlier.outputs])
-    read = not (decision.resuming or options.part)
-    own = ownership.own_files(output, present, ownership.recorded(output), read=read)
+    records = list(ownership.recorded(output)) if present else []
+    own = ownership.own_files(output, present, records)
     needed = set(map(output.path, job.outputs)).difference(own)
-    ownership.refuse_strangers({path: found for path, found in present.items() if path in needed})
+    if (plan := decision.earlier.plan) and plan.recipe.fingerprint() == decision.fingerprint:
+        # Making such a file again will show whether it was only cut short.
+        sizes = {output.path(file.name): file.size for file, _ in records}
+        needed -= {path for path, found in present.items() if found.size < sizes.get(path, 0)}
+    ownership.refuse({path: found for path, found in present.items() if path in needed})
     return own
 
 
@@ -113,7 +113,7 @@ def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool
     if earlier.plan is None:
         return False
     output, recipe = job.output, earlier.plan.recipe
-    changes = list(_differences(recipe, job, options.ignore_mtime))
+    changes = list(differences(recipe, job, options.ignore_mtime))
     if not changes:
         # An interrupted `--overwrite` resumes like any other command, and a late part must not
         # undo what the others have finished.
@@ -126,8 +126,8 @@ def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool
             changes[_DIFFERENCES_SHOWN:] = [f"and {more:,} more"]
         cure = "Choose another output, or pass --overwrite to replace dprep's files there."
         if gone := _lost_input(recipe, job.recipe):
-            cure = f"Choose another output: this one cannot be made again, since {gone} is gone. "
-            cure += "If you no longer need it, delete it first."
+            cure = f"Choose another output: this one cannot be made again, since {gone} is gone "
+            cure += "or cut short. If you no longer need it, delete it first."
         if recipe.fingerprint() == job.recipe.fingerprint():
             cure += " If the inputs were only copied or touched, pass --ignore-mtime."
         raise OutputError(
@@ -137,11 +137,11 @@ def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool
 
 
 def _lost_input(old: Recipe, new: Recipe) -> str | None:
-    """One that is neither in its place nor among the new inputs."""
+    """One that is not among the new inputs, and is missing from its place or mostly gone."""
     kept = {(file.size, file.sample_checksum) for file in new.inputs}
-    others = [file.path for file in old.inputs if (file.size, file.sample_checksum) not in kept]
-    present = storage.stats(others)
-    return next((path for path in others if path not in present), None)
+    others = [file for file in old.inputs if (file.size, file.sample_checksum) not in kept]
+    left = {path: found.size for path, found in storage.stats(f.path for f in others).items()}
+    return next((file.path for file in others if 2 * left.get(file.path, 0) < file.size), None)
 
 
 def claim(
@@ -196,43 +196,3 @@ def _clear(
         storage.remove_folder(folder)
     storage.sync_folder(output.path(output.state))
     ownership.record(output, ownership.EARLIER, [own[path] for path in kept & own.keys()])
-
-
-def _differences(old: Recipe, job: Job[Any], ignore_mtime: bool) -> Iterator[str]:
-    new = job.recipe
-    if old.job != new.job:
-        yield f"it was written by `dprep {old.job}`, not `dprep {new.job}`"
-        return
-    if old.algorithm != new.algorithm:
-        yield f"it was written by algorithm {old.algorithm}, and this dprep uses {new.algorithm}"
-    for name in old.options | new.options:
-        was, now = (msgspec.json.encode(r.options.get(name)).decode() for r in (old, new))
-        if was != now:
-            yield f"--{name.replace('_', '-')} {_change(name, was, now)}{job.hints.get(name, '')}"
-    if len(old.inputs) != len(new.inputs):
-        yield f"the number of input files was {len(old.inputs):,}, and is now {len(new.inputs):,}"
-        before, after = ({file.path for file in recipe.inputs} for recipe in (old, new))
-        yield from (f"{path} is new" for path in sorted(after - before))
-        yield from (f"{path} is gone" for path in sorted(before - after))
-        return
-    for old_file, file in zip(old.inputs, new.inputs, strict=True):
-        if (old_file.size, old_file.sample_checksum) != (file.size, file.sample_checksum):
-            if old_file.path != file.path:
-                yield f"{file.path} takes the place of {old_file.path}"
-            elif old_file.size != file.size:
-                yield f"{file.path} changed in size from {old_file.size:,} to {file.size:,} bytes"
-            else:
-                yield f"{file.path} changed in content"
-        elif old_file.read_as != file.read_as:
-            yield f"{file.path} was read as {old_file.read_as}, and is now {file.read_as}"
-        elif old_file.mtime_ns != file.mtime_ns and not (ignore_mtime or file.wholly_sampled):
-            yield f"{file.path} may have changed: it has another modification time"
-
-
-def _change(option: str, was: str, now: str) -> str:
-    """The values are JSON."""
-    if option not in _KNOWN_BY_CONTENT:
-        return f"was {was}, and is now {now}"
-    if was == "null":
-        return "was not used, and now is"
-    return "was used, and now is not" if now == "null" else "is another one, or has changed"

@@ -35,6 +35,7 @@ class Stage(Generic[Result]):
     memory_per_task: int = 0
     watch: Callable[[Result], None] = lambda result: None
     """Sees every result, old or new, and may stop the job by raising."""
+    only_checks: bool = False
 
 
 @dataclass(frozen=True)

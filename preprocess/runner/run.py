@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, DprepError, StorageError
+from dprep.formats.errors import DamagedError, DprepError, InputError, StorageError
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
 from dprep.formats.storage.inputs import InputFile
 from dprep.preprocess.runner.claim import EarlierJob, ResumeDecision, assess, claim, replaceable
@@ -58,7 +58,7 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
             _tidy(output)
         return outcome
     if not decision.earlier.plan:  # a refusal then leaves nothing in a stranger's folder
-        replaceable(job, decision, options)
+        replaceable(job, decision)
     storage.make_folder(output.path(output.state))
     waiting = f"waiting for another dprep that is writing to {output.folder}"
     # Parts need no lock among themselves. It keeps them from a whole run, which tidies up.
@@ -69,9 +69,13 @@ def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remain
     ):
         if outcome := _finished(job, decision := assess(job, options)):
             return outcome
-        own = replaceable(job, decision, options)
+        own = replaceable(job, decision)
         # All that can fail at once is tried before the claim, so that it costs no earlier output.
         if own and not decision.resuming:
+            if not any(file.size for file in job.recipe.inputs):
+                raise InputError(
+                    f"the input is empty, so {output.folder} is kept", "Check the input."
+                )
             try_first_records(job)
         with closing(start_engine(options)) as engine:
             return _Run(job, decision, options, engine).run(own)
@@ -82,7 +86,7 @@ def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:
     decision = assess(job, options)
     if not (finished := _finished(job, decision)):
         storage.require_writable(job.output.folder)
-        replaceable(job, decision, options)
+        replaceable(job, decision)
     previews = []
     for stage in job.stages:
         total = len(stage.tasks)

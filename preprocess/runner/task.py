@@ -34,6 +34,10 @@ class Task(Struct, Generic[Result], frozen=True, kw_only=True):
         """The bytes that it holds beyond a process's usual needs."""
         return 0
 
+    def heads(self) -> "Task[Result] | None":
+        """The same task over only the first record of each file, if it reads records."""
+        return None
+
     def run(self, context: "TaskContext") -> Result:
         raise NotImplementedError
 
@@ -81,8 +85,6 @@ class TaskContext:
     def adopt(self, donor: Output, files: list[OutputFile]) -> bool:
         """Share another output's files of the same names, if they are sound and can be linked."""
         assert {file.name for file in files} <= set(self._task.outputs)
-        if self._staging is None:
-            return False
         for file in files:
             path = self.output.path(file.name)
             linked = storage.link(donor.path(file.name), path)
@@ -129,7 +131,8 @@ def perform(
         files = [OutputFile(name, f.size, str(f.checksum)) for name, f in context.files.items()]
         kept = {output.path(file.name) for file in (*files, *context.adopted)}
         if not folder.in_cache:
-            kept |= ownership.make_way(output, task.name, task.outputs, files)
+            kept |= ownership.make_way(output, task.name, task.outputs, context.files)
+            ownership.record(output, task.name, files)
         # What this run did not write may be left from a job that this one replaces.
         declared = {output.path(name) for name in task.outputs if not output.is_scratch(name)}
         storage.remove_all(declared - kept)

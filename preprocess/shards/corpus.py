@@ -28,7 +28,7 @@ def find_sources(
         paperwork.clear()  # among plain texts, they may be meant
     sources = [source for source in sources if source.file.path not in paperwork]
     warnings += input_warnings([f for f in found if f.path not in paperwork], sorted(paperwork))
-    cure = " (--input-format decides)" if command == "tokenize" else ""
+    cure = "" if command == "convert" else " (--input-format decides)"
     for doubt, paths in doubts(sources, options, cure).items():
         warnings.append(f"{doubt}: {name_files(paths)}")
     if titled := [source.file.path for source in sources if source.dialect.title_lines]:

@@ -11,7 +11,7 @@ from dprep.formats.tokens import megatron, origins
 from dprep.formats.tokens.collection import ShardFinder, StoredShard, nested_warnings, pairs_in
 from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.formats.tokens.registry import format_of
+from dprep.formats.tokens.registry import files_of, format_of
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.runner.choices import RunFlags
 from dprep.preprocess.runner.claim import EarlierJob
@@ -92,28 +92,29 @@ def _find_shards(folder: str, output_prefix: str) -> dict[str, StoredShard]:
     finder = ShardFinder()
     finder.of_job(Output(folder))
     prefixes = sorted(pairs_in(folder))
-    output = storage.real_path(os.path.dirname(output_prefix)), os.path.basename(output_prefix)
-    for prefix in prefixes[:]:
-        if (storage.real_path(folder), os.path.basename(prefix)) == output:
-            _require_earlier_merge(prefix)
-            prefixes.remove(prefix)
+    own = os.path.join(folder, os.path.basename(output_prefix))
+    if own in prefixes and storage.real_path(os.path.dirname(output_prefix)) == storage.real_path(
+        folder
+    ):
+        prefixes.remove(own)
+        _require_earlier_merge(own, prefixes)
     if not prefixes or not all(format_of(prefix).read_by_megatron for prefix in prefixes):
         problem = "shards that are not Megatron's" if prefixes else "no .bin/.idx pairs"
         raise InputError(f"{folder} holds {problem}", "For other inputs, use `dprep convert`.")
     return {prefix: finder.shard(prefix) for prefix in prefixes}
 
 
-def _require_earlier_merge(prefix: str) -> None:
+def _require_earlier_merge(prefix: str, parts: list[str]) -> None:
     """The output may lie among its inputs, as long as all that it holds is still there too."""
-    plan, folder = EarlierJob.at(Output.at_prefix(prefix)).plan, os.path.dirname(prefix)
+    plan, cure = EarlierJob.at(Output.at_prefix(prefix)).plan, "Choose another --output-prefix."
     problem = f"{prefix} is one of the shards to merge, and the output would replace it"
     if not plan or plan.recipe.job != JOB:
-        raise InputError(problem, "Choose another --output-prefix.")
-    names = set(storage.list_folder(folder))
-    if gone := [f.path for f in plan.recipe.inputs if os.path.basename(f.path) not in names]:
+        raise InputError(problem, cure)
+    kept = {identify(path).sample_checksum for part in parts for path in files_of(part)}
+    if gone := [file.path for file in plan.recipe.inputs if file.sample_checksum not in kept]:
         raise InputError(
-            f"{problem}. It was merged from {gone[0]}, which is not in that folder",
-            "Choose another --output-prefix. If you no longer need it, delete it first.",
+            f"{problem}. It was merged from {gone[0]}, which is no longer among them",
+            f"{cure} If you no longer need it, delete it first.",
         )
 
 

@@ -112,6 +112,6 @@ def _warnings(catalog: TokenCatalog) -> list[str]:
     for token, count in catalog.doubled.items():
         warnings.append(
             f"{token} is doubled in {count_of(count, 'document')}, since the text already has it. "
-            f"To keep only that one, pass --no-{token.lower()}."
+            f"Remove it there or, if every document has it, pass --no-{token.lower()}."
         )
     return warnings

@@ -2,7 +2,10 @@
 
 from typing import Self
 
+from msgspec.structs import replace
+
 from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.runner.trial import spread
 from dprep.preprocess.shards.join_feed import JoinFeed
 from dprep.preprocess.shards.record_feed import RecordFeed
 from dprep.preprocess.shards.result import ShardResult
@@ -31,6 +34,13 @@ class ShardTask(Task[ShardResult], frozen=True):
         rejects = records.rejects_file if (records := records_of(feed)) else None
         outputs = tuple(filter(None, (*target.files(stem), origins, rejects)))
         return cls(feed, target, stem, origins, name=name, outputs=outputs, size=feed.size)
+
+    def heads(self) -> Self | None:
+        if not (feed := records_of(self.feed)):
+            return None
+        starts = spread([piece for piece in feed.pieces if not piece.start])
+        pieces = [replace(piece, max_records=1) for piece in starts]
+        return replace(self, feed=replace(feed, pieces=pieces))
 
     def run(self, context: TaskContext) -> ShardResult:
         rows = self.feed.rows(context, result := ShardResult(pieces=[]))

@@ -89,6 +89,14 @@ def test_no_key_is_published_while_another_is_missing(tmp_path, dprep, good):
     assert len(list(tmp_path.glob("out/*.idx"))) == 2
 
 
+def test_preprocess_data_has_its_own_flag_for_the_format(tmp_path, dprep):
+    table = write(tmp_path / "q.csv", 'id,text\n1,"List\n2, eggs\n3, milk"\n4,four\n')
+    command = "megatron", "preprocess-data", "--input", table, "--output-prefix", tmp_path / "x"
+    command += "--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", GPT2, "--json"
+    assert "--read-as csv" in dprep(*command).json["cure"]
+    assert dprep(*command, "--read-as", "csv").json["outputs"]["text"]["documents"] == 2
+
+
 def test_a_merge_names_the_folders_that_it_leaves_out(tmp_path, source, dprep):
     for folder in ("n", "n/more"):
         dprep("tokenize", source, "-o", tmp_path / folder, *BYTES)

@@ -19,6 +19,7 @@ from tests.speech_support import planned_texts, speech_config, stated
 from tests.support import blend_config, jsonl, prose, write
 
 SHARDS = "megatron", "nanotron", "fengshen", "shuffled", "masked"
+CRITEO = {"shuffle": True, "table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26}
 
 
 def write_outputs(root):
@@ -37,8 +38,7 @@ def write_outputs(root):
     build("packed", packing="best-fit")
     build("nanoset", order="nanoset", sources={"a": "nanotron"})
     build("continued", steps=9, **{"continue": {"from": f"cache/{first}", "after_step": 3}})
-    options = {"shuffle": True, "table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26}
-    jobs.convert_criteo(write_days(root / "days", [4, 4]), root / "criteo", **options)
+    jobs.convert_criteo(write_days(root / "days", [4, 4]), root / "criteo", **CRITEO)
     train = {"manifest_filepath": stated(root, [1, 2, 3, 4]), "batch_size": 2}
     jobs.build_speech(speech_config(root, dprep={"cache_dir": f"{root}/plans"}, train_ds=train), 2)
 
@@ -66,6 +66,22 @@ def read_outputs(root):
 def test_it_opens_and_gives_the_same_data(tmp_path, archive):
     with tarfile.open(archive) as tar:
         tar.extractall(tmp_path, filter="data")
+    assert read_outputs(tmp_path) == json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_released_job_stays_finished_or_resumes(tmp_path, finished):
+    with tarfile.open(Path(__file__).with_name("version-1-algorithm-2.tar.xz")) as tar:
+        tar.extractall(tmp_path, filter="data")
+    for name in () if finished else ("megatron", "shuffled", "masked", "criteo"):
+        (tmp_path / name / "manifest.json").unlink()
+    first = jobs.tokenize(tmp_path / "corpus.jsonl", tmp_path / "megatron", tokenizer="bytes")
+    others = [
+        jobs.convert(tmp_path / "megatron", tmp_path / "shuffled", shuffle=True),
+        jobs.convert(tmp_path / "ids.jsonl", tmp_path / "masked", tokenizer="bytes"),
+        jobs.convert_criteo(tmp_path / "days", tmp_path / "criteo", **CRITEO),
+    ]
+    assert (first.tasks_run, {report.built for report in (first, *others)}) == (0, {not finished})
     assert read_outputs(tmp_path) == json.loads((tmp_path / "expected.json").read_text())
 
 

@@ -1,13 +1,15 @@
 """Whatever a command is pointed at, every byte that dprep did not write is still there after it."""
 
+import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dprep.formats.errors import InputError, OutputError
-from dprep.preprocess import Progress, convert, inspect, merge_datasets, tokenize
+from dprep.preprocess import Progress, build_blend, convert, inspect, merge_datasets, tokenize
 from tests.criteo_support import write_days
 from tests.speech_support import speech_config, stated
 from tests.support import (
@@ -27,7 +29,7 @@ FOLDERS = "in", "in/sub", "out", "link", "."
 STRANGERS = (
     *("notes.txt", "extra.jsonl", "rejects.jsonl", "manifest.json", "page.html"),
     *("shard-00000.jsonl", "shard-00001.bin", "shard-00000.ds", "day_0_dense.npy"),
-    *("old.bin", "x_text_document.idx", "dprep-tokenizer.json"),
+    *("old.bin", "all.bin", "x_text_document.idx", "dprep-tokenizer.json"),
 )
 
 
@@ -85,9 +87,9 @@ def test_no_run_loses_what_dprep_did_not_write(tmp_path, dprep, favourite, seed)
     (tmp_path / "link").symlink_to(tmp_path / "in")
     mine, codes = files_under(tmp_path), []
     for step in range(12):
-        # A stranger takes a free name, or is saved over text that dprep wrote.
+        # A stranger takes a free name, or is saved over a file that dprep wrote.
         path = (tmp_path / rng.choice(FOLDERS) / rng.choice(STRANGERS)).resolve()
-        if step > 3 and (not path.exists() or path.suffix == ".jsonl"):
+        if step > 3 and (path.name != "old.bin" or not path.exists()):
             mine[path] = write(path, jsonl([f"{step} 7 7"])).read_bytes()
         words = command_line(rng.choice([favourite, favourite, *COMMANDS[:2]]), tmp_path, rng)
         codes.append(dprep(*words).code)
@@ -118,16 +120,15 @@ def test_another_commands_output_is_an_input_like_any_other(tmp_path, out, dprep
 
 
 def test_a_merge_replaces_only_its_own_output_whose_parts_remain(tmp_path):
-    for name in ("old", "new"):
-        megatron_shard(tmp_path / name, [[[1]]], np.uint16)
+    for token, name in enumerate(("old", "new")):
+        megatron_shard(tmp_path / name, [[[token]]], np.uint16)
     with pytest.raises(InputError, match="old is one of the shards to merge"):
         merge_datasets(tmp_path, tmp_path / "old", overwrite=True)
     assert merge_datasets(tmp_path, tmp_path / "all").documents == 2
     megatron_shard(tmp_path / "third", [[[1]]], np.uint16)
     assert merge_datasets(tmp_path, tmp_path / "all", overwrite=True).documents == 3
-    for path in tmp_path.glob("old.*"):
-        path.unlink()
-    with pytest.raises(InputError, match=r"merged from .*old\.bin, which is not in that folder"):
+    megatron_shard(tmp_path / "old", [[[5]]], np.uint16)
+    with pytest.raises(InputError, match=r"merged from .*old\.bin, which is no longer among"):
         merge_datasets(tmp_path, tmp_path / "all", overwrite=True)
     assert inspect(tmp_path / "all").documents == 3
 
@@ -184,6 +185,61 @@ def test_a_file_that_appears_mid_run_is_kept(tmp_path, source, dprep, name):
     except OutputError as error:
         assert f"{name} is in the way" in error.message  # noqa: PT017
     assert (tmp_path / "out" / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"overwrite": True}, {"overwrite": True, "eos": False, "part": "0/1"}]
+)
+@pytest.mark.parametrize("change", [bytes.upper, lambda data: data[2:], lambda data: data * 2])
+def test_a_changed_shard_is_the_users(source, out, change, options):
+    (out / "shard-00000.idx").unlink()
+    mine = change((shard := out / "shard-00000.bin").read_bytes())
+    write(shard, mine)
+    with pytest.raises(OutputError, match=r"00\.bin is in the way"):
+        tokenize(source, out, tokenizer="bytes", **options)
+    assert shard.read_bytes() == mine
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_copy_that_was_cut_short_is_made_again(tmp_path, out, overwrite):
+    convert(out, text := tmp_path / "text", format="jsonl")
+    copy = shutil.copytree(text, tmp_path / "copy", copy_function=shutil.copy)
+    os.truncate(copy / "shard-00000.jsonl", 100)
+    assert convert(out, copy, format="jsonl", overwrite=overwrite).built
+    assert visible_files(copy) == visible_files(text)
+
+
+def test_a_later_file_is_tried_too(source, out):
+    write(source, jsonl(prose(30_000)))
+    before, other = visible_files(out), write(source.with_name("z.jsonl"), jsonl("x", key="body"))
+    for options in ({"overwrite": True}, {"overwrite": True, "dry_run": True}):
+        with pytest.raises(InputError, match=r"z\.jsonl, line 1"):
+            tokenize([source, other], out, tokenizer="bytes", **options)
+    assert visible_files(out) == before
+
+
+def test_every_key_is_tried_before_the_first_is_replaced(tmp_path, dprep):
+    source = write(tmp_path / "a.jsonl", '{"q": "1", "a": "2"}\n')
+    command = "megatron", "preprocess-data", "--input", source, *NULL, "--json-keys", "q", "a"
+    command += "--output-prefix", tmp_path / "out/x", "--overwrite"
+    dprep(*command)
+    before = visible_files(tmp_path / "out")
+    for record in ('{"q": "word", "a": "3"}', '{"q": "3", "a": "word"}'):
+        write(source, record)
+        assert (dprep(*command).code, visible_files(tmp_path / "out")) == (1, before)
+
+
+def test_an_emptied_input_replaces_nothing(source, out, dprep):
+    before, again = visible_files(out), ("tokenize", write(source, ""), "-o", out, *BYTES)
+    assert "--overwrite" not in dprep(*again).err
+    assert (dprep(*again, "--overwrite").code, visible_files(out)) == (1, before)
+
+
+def test_removing_a_blend_keeps_what_was_saved_over_its_array(tmp_path, out, dprep):
+    config = blend_config(tmp_path, samples=9, sources={"a": str(out)})
+    mine = write(next(Path(build_blend(config).path).glob("*.npy")), "mine" * 999)
+    assert "stays" in dprep("cache", "rm", config).err
+    assert list(mine.parent.iterdir()) == [mine]
 
 
 def test_files_without_a_record_are_replaced_by_the_same_bytes(source, out, sentencepiece_model):
