@@ -131,7 +131,8 @@ def preprocess_data(
                 [input],
                 size,
             )
-            work.warnings = [respell(warning, _OWN_ADVICE) for warning in work.warnings] + doubts
+            work.warnings = [respell(warning, _OWN_ADVICE) for warning in work.warnings]
+            work.warnings += doubts
             plans[key] = _plan(work, prefix, partitions, keys if keys[1:] and not plans else [])
         for key in keys[1:]:
             preview_job(plans[key].job, run)  # what stops one key must stop the first too
