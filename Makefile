@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli formats loaders preprocess
+# Ray and S3, and every example in the docs.
+SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py
 
-.PHONY: demo test lint bench fuzz bytecode clean
+.PHONY: demo test test-slow lint bench fuzz bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
@@ -18,7 +20,10 @@ demo: $(VENV)/.installed
 	$(BIN)/dprep inspect build/demo/criteo --verify
 
 test: $(VENV)/.tested bytecode
-	$(BIN)/pytest --numprocesses 2 $(TESTS)
+	$(BIN)/pytest --numprocesses 2 $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS)))
+
+test-slow: $(VENV)/.tested bytecode
+	$(BIN)/pytest --numprocesses 2 $(SLOW_TESTS)
 
 lint: $(VENV)/.tested
 	$(BIN)/ruff check .

@@ -13,8 +13,8 @@ from dprep.formats.criteo.choices import Dense, Distribution, Ids
 from dprep.preprocess.runner.choices import CriteoPreset
 
 if TYPE_CHECKING:
-    from dprep.preprocess.criteo.needs import Needs
-    from dprep.preprocess.criteo.report import CriteoConversionReport
+    from dprep.preprocess.criteo.convert import CriteoConversionReport
+    from dprep.preprocess.criteo.needs import CriteoPreview
     from dprep.preprocess.inspecting.criteo.describe import CriteoReport
 
 app = App("Convert Criteo's click logs for torchrec and dlrm.")
@@ -105,7 +105,7 @@ def _describe(report: "CriteoConversionReport") -> str:
     return "\n".join([title, table(rows), *_trainer_flag(report.table_sizes)])
 
 
-def _plan_rows(plan: "Needs") -> list[Fact]:
+def _plan_rows(plan: "CriteoPreview") -> list[Fact]:
     memory = plan.permutation_bytes
     return [
         ("rows", f"about {plan.estimated_rows:,}"),

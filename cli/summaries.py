@@ -8,7 +8,7 @@ from dprep.formats.base.units import UNLIMITED, count_of, format_size
 
 if TYPE_CHECKING:
     from dprep.formats.findings import Verdict
-    from dprep.preprocess.runner.parts import Remaining
+    from dprep.preprocess.runner.job import Remaining
     from dprep.preprocess.runner.run import StagePreview
 
 _PARTS_SHOWN = 20

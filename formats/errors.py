@@ -74,7 +74,7 @@ def extra_needed(extra: str) -> Iterator[None]:
         ) from error
 
 
-def respell(text: str, flags: Mapping[str, str | None]) -> str:
+def reword(text: str, flags: Mapping[str, str | None]) -> str:
     """Advice from shared code in one command's flags. A sentence with one that is None goes."""
     for flag, own in flags.items():
         word = rf"(?<![\w'/-]){flag}(?![\w-])"
@@ -85,13 +85,13 @@ def respell(text: str, flags: Mapping[str, str | None]) -> str:
 
 
 @contextmanager
-def respelt(flags: Mapping[str, str | None]) -> Iterator[None]:
+def rewording(flags: Mapping[str, str | None]) -> Iterator[None]:
     """The same for the errors of a block or a function. Only a cure loses sentences."""
     try:
         yield
     except DprepError as error:
-        error.message = respell(error.message, {flag: own for flag, own in flags.items() if own})
-        error.cure = respell(error.cure, flags)
+        error.message = reword(error.message, {flag: own for flag, own in flags.items() if own})
+        error.cure = reword(error.cure, flags)
         error.args = error.message, error.cure
         raise
 

@@ -54,7 +54,7 @@ class Finding(Struct, frozen=True, kw_only=True):
         return cls.of("size", file, problem, found=size, expected=expected, **place)
 
     @classmethod
-    def behind(cls, error: DprepError, file: str) -> "Sequence[Finding]":
+    def from_error(cls, error: DprepError, file: str) -> "Sequence[Finding]":
         """The findings that the error carries, or else one that says the file is unreadable."""
         known = error.findings if isinstance(error, DamagedError) else ()
         return known or [cls(rule="unreadable", file=file, message=error.message)]
@@ -73,7 +73,7 @@ class Rule(NamedTuple):
     severity: Severity = "error"
 
 
-class Breaches:
+class Violations:
     """The places at which a file breaks a rule, in bounded memory. Iterating gives the finding."""
 
     def __init__(self, rule: Rule, file: str) -> None:

@@ -11,7 +11,7 @@ with extra_needed("lightning"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.blend import BlendDataset, Item
-from dprep.loaders.resuming import ResumableDataModule, SharedOut
+from dprep.loaders.resuming import ResumableDataModule, ResumingSampler
 from dprep.loaders.sampler import RankSampler
 
 
@@ -40,7 +40,9 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Item]:
         self._round_sizes.add(self.micro_batch_size * self._rank_and_size()[1])
-        return self._loader(self.train_data, SharedOut(self._rest_of_training, self._epoch_length))
+        return self._loader(
+            self.train_data, ResumingSampler(self._rest_of_training, self._epoch_length)
+        )
 
     def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
         return self._evaluation("valid")
@@ -129,7 +131,7 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
             return []
         data = self.train_data.with_split(split)
         sampler = self._sampler(data)
-        return self._loader(data, SharedOut(lambda: sampler, sampler.__len__))
+        return self._loader(data, ResumingSampler(lambda: sampler, sampler.__len__))
 
-    def _loader(self, data: BlendDataset, batches: SharedOut[list[int]]) -> DataLoader[Item]:
+    def _loader(self, data: BlendDataset, batches: ResumingSampler[list[int]]) -> DataLoader[Item]:
         return DataLoader(data, batch_size=None, sampler=batches, **self._loader_options)

@@ -11,7 +11,7 @@ with extra_needed("torch"):
 Index = TypeVar("Index")
 
 
-class SharedOut(DistributedSampler[Index]):
+class ResumingSampler(DistributedSampler[Index]):
     """Its base class tells Lightning that the data is already sharded among the ranks.
 
     `length` must count what lies behind a checkpoint too, since Lightning carries on counting.

@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
     from dprep.preprocess.inspecting.html.page import write_page
-    from dprep.preprocess.inspecting.inspect import inspect
-    from dprep.preprocess.inspecting.steps import find_steps, inspect_steps
+    from dprep.preprocess.inspecting.inspect import find_steps, inspect, inspect_steps
     from dprep.preprocess.inspecting.tokens.document import inspect_document
     from dprep.preprocess.megatron.flags import MegatronTokenizer
     from dprep.preprocess.megatron.prepare_cache import prepare_cache
@@ -59,8 +58,8 @@ _MODULES = {
     "remove_cached": "inspecting.cache",
     "inspect": "inspecting.inspect",
     "inspect_document": "inspecting.tokens.document",
-    "inspect_steps": "inspecting.steps",
-    "find_steps": "inspecting.steps",
+    "inspect_steps": "inspecting.inspect",
+    "find_steps": "inspecting.inspect",
     "preprocess_data": "megatron.preprocess_data",
     "tokenize": "shards.tokenize",
     "write_page": "inspecting.html.page",

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dprep.formats.blend.config import BlendConfig
-from dprep.formats.blend.places import InputLines, Lines
+from dprep.formats.blend.input_lines import InputLines, LineRange
 from dprep.formats.blend.ranges import Ranges, format_ranges, merged
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.steering import EVERY_LINE, Exclusion
@@ -51,13 +51,13 @@ def _from_files(
 ) -> tuple[dict[str, Ranges], dict[str, Ranges]]:
     """The documents that the entries name in each shard, and the lines in each input file."""
     inputs = InputLines((s.prefix, s.provenance) for source in sources for s in source.shards)
-    wanted: list[tuple[Exclusion, Lines]] = []
+    wanted: list[tuple[Exclusion, LineRange]] = []
     by_file: dict[str, Ranges] = defaultdict(list)
     for entry in entries:
         try:
             if entry.file is not None:
                 file = inputs.file(entry.file, folder)
-                wanted += [(entry, Lines(file, *lines)) for lines in entry.numbers]
+                wanted += [(entry, LineRange(file, *lines)) for lines in entry.numbers]
                 if entry.numbers is not EVERY_LINE:
                     by_file[file] += entry.numbers
         except InputError as error:

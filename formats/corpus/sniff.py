@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,9 +12,8 @@ from dprep.formats import storage
 from dprep.formats.base.units import KIB
 from dprep.formats.corpus.arrow_headers import CONTINUATION, starts_legacy_stream
 from dprep.formats.corpus.dialect import find_dialect
-from dprep.formats.corpus.head import FileHead, read_head
 from dprep.formats.corpus.records import InputFormat, ReadOptions
-from dprep.formats.corpus.source import CorpusFile
+from dprep.formats.corpus.source import CorpusFile, FileHead, read_head
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.storage.inputs import InputFile
 
@@ -38,6 +38,9 @@ _NOT_TEXT_CURE = (
     "dprep reads JSON Lines, JSON, Parquet, Arrow, CSV, TSV and text, plain or as .gz, .zst, .bz2 "
     "or .xz. Unpack or convert the file, or leave it out. To read it anyway, pass --input-format."
 )
+_PROSE = {".txt", ".text", ".md", ".markdown", ".rst", ".tex", ".log", ".html", ".htm"}
+_AGREEING = {("json", "jsonl"), ("tsv", "tsv-raw")}
+"""A claim, and a format that commonly goes under it: C4's JSON Lines are named `.json`."""
 
 
 def extension_of(path: str) -> str:
@@ -155,3 +158,31 @@ def _opens_array(text: str) -> bool:
 def _is_minified(text: str) -> bool:
     first_line = text.lstrip().partition("\n")[0]
     return first_line.startswith("[") and first_line.rstrip() not in ("[", "[{")
+
+
+def doubts(
+    sources: Sequence[CorpusFile], options: ReadOptions, cure: str = ""
+) -> dict[str, list[str]]:
+    """Each doubt, and the files that raise it. `cure` follows a guessed format."""
+    found: dict[str, list[str]] = {}
+    mixed = any(source.format != "text" for source in sources)
+    for source in sources:
+        if source.problem or not source.file.size:
+            continue
+        if not options.input_format and _is_surprising(source, mixed):
+            name = "plain text" if source.format == "text" else source.format
+            doubt = f"read as {name}, which may not be meant{cure}"
+            found.setdefault(doubt, []).append(source.file.path)
+        if source.open_ended:
+            doubt = "an Arrow stream without an end marker may have lost its last batches"
+            found.setdefault(doubt, []).append(source.file.path)
+    return found
+
+
+def _is_surprising(source: CorpusFile, mixed: bool) -> bool:
+    if claimed := claimed_format(source.file.path):
+        return source.format != claimed and (claimed, source.format) not in _AGREEING
+    if source.format == "text":
+        return mixed
+    # Prose can pass for a table, so only its name vouches for one.
+    return source.format in ("csv", "tsv", "tsv-raw") or extension_of(source.file.path) in _PROSE

@@ -1,19 +1,24 @@
-"""A corpus file as it was recognised, and the part of one that a task reads."""
+"""An input file: how it is stored, the part of it that a task reads, and that part as text."""
 
+import re
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.base.compression import Compression, decompress
-from dprep.formats.base.text import to_utf8
+from dprep.formats.base.compression import Compression, decompress, detect_compression
+from dprep.formats.base.text import decode_text, detect_encoding, may_be_unmarked_utf16, to_utf8
 from dprep.formats.base.units import KIB
 from dprep.formats.corpus.records import CHUNK_BYTES, InputFormat
+from dprep.formats.errors import InputError
 from dprep.formats.storage.inputs import InputFile
+from dprep.formats.storage.signatures import binary_kind
 
 Numbering = Literal["line", "row", "item"]
 Newline = Literal["\n", "\r\n", "\r"]
+_LINE_END = re.compile(r"\r*\n|\r")
 
 
 class Dialect(Struct, frozen=True):
@@ -94,3 +99,70 @@ class PieceStream:
         for block in storage.read_blocks(piece.source.file.path, size, piece.start, piece.end):
             self.consumed += len(block)
             yield block
+
+
+class FileHead(NamedTuple):
+    source: CorpusFile
+    """As plain text, until the caller recognises a format."""
+    data: bytes
+    """Decompressed."""
+    text: str
+    """With LF line ends and no byte order mark."""
+    share: float
+    """How much of the stored file it took, from 0 to 1."""
+    damage: InputError | None
+    """What cut it short. The file's reader meets that too, and can name the line."""
+
+    def require_text(self, cure: str, *, forced: bool = False) -> None:
+        """With `forced`, the user vouches for the format, and only the encoding is in doubt."""
+        kind = None if forced else binary_kind(self.data, self.text)
+        if kind in (None, "binary data") and may_be_unmarked_utf16(self.data):
+            kind = "binary data, or UTF-16 without a byte order mark"
+            cure = "If it is text, convert it, for example: iconv -f utf-16le -t utf-8"
+        if kind:
+            raise InputError(f"the file is {kind}", cure)
+
+
+def read_head(file: InputFile, size: int, block_size: int | None = None) -> FileHead:
+    """At least `size` bytes, if there are that many. Small blocks make `share` more exact."""
+    data, damage = storage.read(file.path, 0, size), None
+    source, consumed = CorpusFile(file, "text", detect_compression(data)), len(data)
+    if source.compression:
+        data, stream = b"", PieceStream(Piece(source, 0, 0, file.size), block_size or size)
+        try:
+            for block in stream.binary():
+                if len(data := data + block) >= size:
+                    break
+        except InputError as error:
+            damage = error
+        consumed = stream.consumed
+    text = decode_text(data, "replace")
+    source = replace(source, encoding=detect_encoding(data), newline=_newline(text))
+    share = consumed / file.size if len(data) >= size else 1.0
+    return FileHead(source, data, text.replace(source.newline, "\n"), share, damage)
+
+
+def _newline(text: str) -> Newline:
+    """The first line end decides, but a lone CR may be a stray one inside a line."""
+    if not (first := _LINE_END.search(text)) or first[0] not in ("\r\n", "\r"):
+        return "\n"
+    if first[0] == "\r\n":
+        return "\r\n"
+    # A table's quoted cells may break their lines in another way than its rows do.
+    unquoted = "".join(text.split('"')[::2])
+    mostly_cr = any(part[:-1].count("\r") > part.count("\n") for part in (text, unquoted))
+    return "\r" if mostly_cr else "\n"
+
+
+def next_line_start(path: str, offset: int) -> int:
+    """The first place at or after `offset` (above 0) where a line starts or the file ends."""
+    position = offset - 1
+    for block in storage.read_blocks(path, 64 * KIB, position):
+        if (found := block.find(b"\n")) >= 0:
+            return position + found + 1
+        position += len(block)
+    return position
+
+
+def count_lines(path: str, start: int, end: int) -> int:
+    return sum(block.count(b"\n") for block in storage.read_blocks(path, 1024 * KIB, start, end))

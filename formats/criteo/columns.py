@@ -78,7 +78,7 @@ def _normalized(name: str) -> str:
     return re.sub(r"[\s_#\ufeff-]", "", name.casefold())
 
 
-class Table(Struct, frozen=True):
+class ClickFile(Struct, frozen=True):
     """An input file and its layout."""
 
     source: CorpusFile

@@ -16,7 +16,7 @@ from dprep.formats.corpus.columnar import opened
 from dprep.formats.corpus.packing import check_pages
 from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.criteo import scanner
-from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, Table, slots_of
+from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, ClickFile, slots_of
 from dprep.formats.criteo.rows import ClickChunk, ClickRows, Hashes, Int32s
 from dprep.formats.criteo.scanner import RowMask
 from dprep.formats.errors import InputError
@@ -29,7 +29,7 @@ _SMALL_DICTIONARY = 160 * KIB
 _MAX_BYTES_PER_INDEX = 3
 
 
-def describe(source: CorpusFile) -> Table:
+def describe(source: CorpusFile) -> ClickFile:
     with opened(PieceStream(Piece(source, 0, 0, source.file.size))) as file:
         table = pq.ParquetFile(file)
         schema, rows = table.schema_arrow, table.metadata.num_rows
@@ -43,10 +43,10 @@ def describe(source: CorpusFile) -> Table:
             )
         if 0 <= slot < FIRST_ID and not (_is_text(kind) or _is_number(kind)):
             raise InputError(f"column {field.name} holds {kind} values", "Export it as integers.")
-    return Table(source, slots, rows)
+    return ClickFile(source, slots, rows)
 
 
-def read_parquet(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
+def read_parquet(table: ClickFile, stream: PieceStream) -> Iterator[ClickChunk]:
     piece = stream.piece
     with opened(stream) as file:
         metadata = pq.ParquetFile(file).metadata
@@ -99,7 +99,7 @@ def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
-def _parse(table: Table, batch: pa.RecordBatch) -> ClickRows:
+def _parse(table: ClickFile, batch: pa.RecordBatch) -> ClickRows:
     rows = ClickRows.allocate(batch.num_rows)
     unknown = np.zeros(len(rows), np.bool_)
     for column, slot in zip(batch.columns, table.slots, strict=True):
@@ -111,7 +111,7 @@ def _parse(table: Table, batch: pa.RecordBatch) -> ClickRows:
         (row, json.dumps([_as_text(column[row]) for column in batch.columns]))
         for row in np.flatnonzero(unknown).tolist()
     )
-    rows.settle(records, json.loads, table.slots)
+    rows.parse_in_python(records, json.loads, table.slots)
     return rows
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from dprep.formats.corpus.source import Piece, PieceStream
-from dprep.formats.criteo.columns import Table
+from dprep.formats.criteo.columns import ClickFile
 from dprep.formats.criteo.rows import ClickChunk, ClickRows
 from dprep.formats.criteo.text import BLOCK_BYTES, read_text
 from dprep.formats.errors import InputError
 
 
-def read_piece(table: Table, piece: Piece) -> Iterator[tuple[ClickChunk, int]]:
+def read_piece(table: ClickFile, piece: Piece) -> Iterator[tuple[ClickChunk, int]]:
     """Each chunk with its size on disk. If the file is damaged, the last chunk is a reject."""
     stream, reported = PieceStream(piece, BLOCK_BYTES), 0
     read = read_text

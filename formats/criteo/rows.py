@@ -59,7 +59,7 @@ class ClickRows:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def settle(
+    def parse_in_python(
         self,
         records: Iterable[tuple[int, str]],
         split: Callable[[str], Sequence[str]],

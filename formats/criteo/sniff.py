@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dprep.formats.base.units import KIB
-from dprep.formats.corpus.head import FileHead, read_head
-from dprep.formats.corpus.source import Dialect
+from dprep.formats.corpus.source import Dialect, FileHead, read_head
 from dprep.formats.criteo.columns import (
     DENSE,
     FIRST_ID,
     IGNORED,
     LABEL,
     SLOTS,
-    Table,
+    ClickFile,
     are_placeholders,
     is_header,
     slots_of,
@@ -37,7 +36,7 @@ _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
 
 
-def sniff(file: InputFile) -> Table:
+def sniff(file: InputFile) -> ClickFile:
     try:
         head = read_head(file, _HEAD_BYTES, 8 * KIB)
         if head.damage and b"\n" not in head.data:
@@ -63,7 +62,7 @@ def split_fields(line: str, delimiter: str) -> list[str]:
     return fields if any(fields) else []
 
 
-def _text_table(head: FileHead) -> Table:
+def _text_table(head: FileHead) -> ClickFile:
     head.require_text(
         "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
         "Unpack or convert the file, or leave it out."
@@ -87,7 +86,7 @@ def _text_table(head: FileHead) -> Table:
         numbered = lines[above - 1].strip("\ufeff\r") if _is_numbered(header) else ""
     filled = [row for row in rows[above:] if row]
     widths = _least_fields(filled, slots), _usual_fields(filled, slots)
-    return Table(source, slots, round(len(lines) / head.share), above, *widths, numbered)
+    return ClickFile(source, slots, round(len(lines) / head.share), above, *widths, numbered)
 
 
 def _names(header: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from dprep.formats.base.text import LongLine, whole_lines
 from dprep.formats.base.units import MIB
 from dprep.formats.corpus.source import PieceStream
 from dprep.formats.criteo import scanner
-from dprep.formats.criteo.columns import FIRST_ID, Table, is_header, slots_of
+from dprep.formats.criteo.columns import FIRST_ID, ClickFile, is_header, slots_of
 from dprep.formats.criteo.rows import ClickChunk, ClickRows
 from dprep.formats.criteo.sniff import split_fields
 from dprep.formats.errors import InputError, excerpt
@@ -22,7 +22,7 @@ _PART_OF_ID = re.compile(r"[0-9a-fA-F]{1,7}")
 _COPY_AGAIN = "If the file was cut short, download or copy it again."
 
 
-def read_text(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
+def read_text(table: ClickFile, stream: PieceStream) -> Iterator[ClickChunk]:
     above = 0 if stream.piece.start else table.lines_above
     unterminated = False
 
@@ -48,7 +48,7 @@ def read_text(table: Table, stream: PieceStream) -> Iterator[ClickChunk]:
         )
 
 
-def parse_lines(table: Table, block: bytes) -> ClickRows:
+def parse_lines(table: ClickFile, block: bytes) -> ClickRows:
     delimiter = table.source.dialect.delimiter
     if (header := table.numbered_header.encode()) and header in block:
         block = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b\r?$" % re.escape(header), b"", block)
@@ -61,11 +61,11 @@ def parse_lines(table: Table, block: bytes) -> ClickRows:
         )
         for row in np.flatnonzero(lines.unknown).tolist()
     )
-    rows.settle(records, partial(checked_fields, table), table.slots)
+    rows.parse_in_python(records, partial(checked_fields, table), table.slots)
     return rows
 
 
-def checked_fields(table: Table, line: str) -> list[str]:
+def checked_fields(table: ClickFile, line: str) -> list[str]:
     """A line's fields, if there are as many as there should be."""
     fields, columns = split_fields(line, table.source.dialect.delimiter), len(table.slots)
     if not fields or _repeats_header(table, fields):
@@ -84,7 +84,7 @@ def checked_fields(table: Table, line: str) -> list[str]:
     return fields
 
 
-def _repeats_header(table: Table, fields: list[str]) -> bool:
+def _repeats_header(table: ClickFile, fields: list[str]) -> bool:
     """Files that were joined each bring their header."""
     try:
         return is_header(fields[:FIRST_ID] + fields[-2:]) and slots_of(fields) == table.slots
@@ -92,7 +92,7 @@ def _repeats_header(table: Table, fields: list[str]) -> bool:
         return False
 
 
-def _ends_mid_row(table: Table, fields: list[str]) -> bool:
+def _ends_mid_row(table: ClickFile, fields: list[str]) -> bool:
     """Stripping leaves a whole field at the end of a line, and truncation seldom does."""
     last = fields[-1]
     return not last or (table.slots[len(fields) - 1] >= FIRST_ID and _is_cut_id(fields))
@@ -102,7 +102,7 @@ def _is_cut_id(fields: list[str]) -> bool:
     return bool(_PART_OF_ID.fullmatch(fields[-1])) and any(len(field) == 8 for field in fields)
 
 
-def _parse_last(table: Table, block: bytes) -> ClickRows:
+def _parse_last(table: ClickFile, block: bytes) -> ClickRows:
     """A last line without its newline may be where a download stopped."""
     line = block[:-1].decode(errors="replace")
     fields = split_fields(line, table.source.dialect.delimiter)

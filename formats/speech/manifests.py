@@ -11,11 +11,10 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.base.text import LongLine, whole_lines
 from dprep.formats.base.units import KIB, MIB
-from dprep.formats.corpus.head import read_head
 from dprep.formats.corpus.json_array import find_items
 from dprep.formats.corpus.json_records import decode_json
 from dprep.formats.corpus.keys import as_string, kind_of
-from dprep.formats.corpus.source import Piece, PieceStream
+from dprep.formats.corpus.source import Piece, PieceStream, read_head
 from dprep.formats.errors import InputError
 from dprep.formats.storage.inputs import InputFile
 

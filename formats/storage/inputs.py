@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
 _IGNORED_NAMES = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
-_PAPERWORK = re.compile(
+_DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
     re.IGNORECASE,
@@ -55,9 +55,9 @@ class FoundFile(NamedTuple):
         return identify(self.path, self.stat)
 
     @property
-    def is_paperwork(self) -> bool:
+    def is_documentation(self) -> bool:
         """Whether it is a README, a licence or a similar file that came with the data."""
-        return self.in_folder and bool(_PAPERWORK.fullmatch(os.path.basename(self.path)))
+        return self.in_folder and bool(_DOCUMENTATION.fullmatch(os.path.basename(self.path)))
 
 
 def natural_key(path: str) -> tuple[list[list[int | str]], str]:

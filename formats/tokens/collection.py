@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dprep.formats import storage
+from dprep.formats.base.units import name_files
 from dprep.formats.corpus.source import Numbering
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.manifest import Output, OutputFile
@@ -203,7 +204,7 @@ class ShardFinder:
         return found
 
     def in_folder(self, folder: str) -> list[str]:
-        found = only_tokens(pairs_in(folder), self._names)
+        found = only_tokens(shards_in(folder), self._names)
         tensors = [prefix for prefix in found if registry.format_of(prefix).has_tensors]
         others = [prefix for prefix in tensors if not prefix.endswith(f"_{self._tensor}")]
         if others and len(tensors) > 1:
@@ -221,10 +222,10 @@ class ShardFinder:
         if not prefix.endswith(f"_{self._tensor}"):
             raise no_such_tensor(os.path.dirname(prefix), [prefix], self._tensor)
         if (folder := os.path.dirname(prefix)) not in self._groups:
-            self._groups[folder] = group_tensors(pairs_in(folder), self._names)
+            self._groups[folder] = group_tensors(shards_in(folder), self._names)
         if (beside := self._groups[folder].get(prefix)) is None:  # it was taken for a tensor
             stem = prefix.removesuffix(self._tensor)
-            nearer = [other for other in pairs_in(folder) if other.startswith(stem)]
+            nearer = [other for other in shards_in(folder) if other.startswith(stem)]
             beside = group_tensors(nearer, self._names)[prefix]
         return {self._tensor: prefix} | beside
 
@@ -249,7 +250,7 @@ class ShardCollection:
     shards: dict[str, Provenance | None]
     """By prefix, in order."""
     jobs: list[Provenance]
-    strays: list[str]
+    unlisted: list[str]
     """Shards in a dprep folder that its manifest does not list."""
 
     @classmethod
@@ -258,10 +259,10 @@ class ShardCollection:
         shards = {prefix: finder.provenance(prefix) for prefix in finder.prefixes(place)}
         folder = finder.of_job(Output(place))
         jobs = {job.output: job for job in (folder, *shards.values()) if job}
-        strays = []
+        unlisted = []
         if folder:
-            strays = [p for p in pairs_in(place) if registry.files_of(p)[0] not in folder.files]
-        return cls(shards, list(jobs.values()), strays)
+            unlisted = [p for p in shards_in(place) if registry.files_of(p)[0] not in folder.files]
+        return cls(shards, list(jobs.values()), unlisted)
 
     @classmethod
     def of(cls, shards: dict[str, Provenance | None]) -> "ShardCollection":
@@ -283,11 +284,11 @@ class ShardCollection:
         return job.open(prefix) if (job := self.shards[prefix]) else registry.open_store(prefix)
 
 
-def pairs_in(folder: str) -> list[str]:
+def shards_in(folder: str) -> list[str]:
     return registry.prefixes_of(os.path.join(folder, name) for name in storage.list_folder(folder))
 
 
-def expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
+def _expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
     """The folders that these paths or globs name, and every folder that they take shards from."""
     whole, used = [], set()
     for place in places:
@@ -301,9 +302,18 @@ def expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
     return list(dict.fromkeys(whole)), used.union(whole)
 
 
+def left_out_warnings(places: Iterable[str]) -> list[str]:
+    """A dprep folder is read by its manifest, whatever has been copied into it since."""
+    whole, _ = _expand_places(places := list(places))
+    folders = (place for place in whole if storage.stat(os.path.join(place, Output("").manifest)))
+    unlisted = [prefix for folder in folders for prefix in ShardCollection.at(folder).unlisted]
+    warning = f"left out, as not in their folder's manifest: {name_files(unlisted)}"
+    return [warning] * bool(unlisted) + nested_warnings(places)
+
+
 def nested_warnings(places: Iterable[str]) -> list[str]:
     """Subfolders are not read unless they are named too, so warn of those that hold shards."""
-    folders, used = expand_places(places)
+    folders, used = _expand_places(places)
     found = list(dict.fromkeys(line for folder in folders for line in _nested(folder, used)))
     if len(found) > _NESTED_NAMED + 1:
         found[_NESTED_NAMED:] = [f"{len(found) - _NESTED_NAMED:,} more such folders were left out"]

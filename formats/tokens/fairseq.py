@@ -8,7 +8,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens import megatron
 from dprep.formats.tokens.offsets import OffsetCheck
@@ -87,7 +87,7 @@ class LazyStore(TokenStore):
         raise _not_for_training(self)
 
     def index_findings(self) -> Iterator[Finding]:
-        dimensions = Breaches(_DIMENSIONS, self.index_path)
+        dimensions = Violations(_DIMENSIONS, self.index_path)
         offsets, start = OffsetCheck(self.index_path, "item", "offset"), 0
         for first in range(0, self.documents + 1, ENTRIES):
             last = min(first + ENTRIES, self.documents + 1)

@@ -8,7 +8,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage import npy
 from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
@@ -115,7 +115,7 @@ class FengshenStore(TokenStore):
         )
 
     def index_findings(self) -> Iterator[Finding]:
-        gaps, order = Breaches(_GAP, self.index_path), OrderCheck(self.index_path, _FALLING)
+        gaps, order = Violations(_GAP, self.index_path), OrderCheck(self.index_path, _FALLING)
         start = 0
         for first in range(0, self.documents, ENTRIES):
             starts, ends = self._rows(first, min(first + ENTRIES, self.documents)).T

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OffsetCheck
@@ -167,7 +167,7 @@ class MegatronStore(TokenStore):
             expected = start + offsets_of(lengths) * self.dtype.itemsize
             offsets.check(first, lengths, self._offsets(first, last), expected[:-1])
             start = int(expected[-1])
-        falls = Breaches(_FALLING, self.index_path)
+        falls = Violations(_FALLING, self.index_path)
         for first in range(0, self.documents, ENTRIES):
             edges = self._boundaries(first, min(first + ENTRIES, self.documents) + 1)
             falls.check(edges[1:] < edges[:-1], first, edges[1:], edges[:-1])

@@ -8,8 +8,8 @@ from dprep.formats import storage
 from dprep.formats.base.text import decode_text
 from dprep.formats.errors import OutputError
 from dprep.formats.findings import Finding
-from dprep.formats.tokens.ends import END, EndsStore
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
+from dprep.formats.tokens.offsets import END, EndsStore
 from dprep.formats.tokens.store import COPY_AGAIN, MASK_SUFFIX, Documents, FileMaker, TokenWriter
 
 EXTENSION = ".ds"

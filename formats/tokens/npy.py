@@ -17,10 +17,10 @@ from dprep.formats import storage
 from dprep.formats.base.compression import decompress
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import DamagedError, InputError, excerpt
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.random_access import MAX_MAPPED, RandomAccess, Values
-from dprep.formats.tokens.ends import END, FALLING, EndsStore
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
+from dprep.formats.tokens.offsets import END, FALLING, EndsStore
 from dprep.formats.tokens.store import (
     COPY_AGAIN,
     MASK_SUFFIX,
@@ -86,7 +86,7 @@ def _csv_text(path: str) -> Iterator[bytes]:
 
 def _csv_ends(path: str) -> Iterator[Counts]:
     """Like OLMo-core, take a line's first two columns. dolma adds an id, a file and a line."""
-    gaps, falling, first, start = Breaches(_GAP, path), Breaches(FALLING, path), 0, 0
+    gaps, falling, first, start = Violations(_GAP, path), Violations(FALLING, path), 0, 0
     for text in _csv_text(path):
         if len(rows := _ROW.findall(text)) <= text.count(b"\n"):
             lines = enumerate(text.split(b"\n"), first + 1)
@@ -146,7 +146,7 @@ class NpyStore(EndsStore):
     def index_findings(self) -> Iterator[Finding]:
         if self._parsed is not None:  # it was checked as it was read
             return
-        differs, count = Breaches(_DIFFERS, self._ends_path), 0
+        differs, count = Violations(_DIFFERS, self._ends_path), 0
         try:
             for ends in _csv_ends(self.index_path):
                 first, count = count, count + len(ends)
@@ -154,7 +154,7 @@ class NpyStore(EndsStore):
                     found = self._read_offsets(first, count)[1:]
                     differs.check(found != ends, first, found, ends)
         except DamagedError as error:
-            yield from Finding.behind(error, self.index_path)
+            yield from Finding.from_error(error, self.index_path)
             return
         yield from differs
         if count != self.documents:

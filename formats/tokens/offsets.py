@@ -1,13 +1,21 @@
-"""The rule that an index's offsets are the sums of the lengths before them."""
+"""Indices of offsets: the rules that they keep, and the simplest kind, a list of ends."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from dprep.formats.findings import Breaches, Finding, Rule
-from dprep.formats.tokens.store import Counts
+from dprep.formats import storage
+from dprep.formats.findings import Finding, Rule, Violations
+from dprep.formats.storage.random_access import RandomAccess, Values
+from dprep.formats.tokens.store import ENTRIES, Counts, Lookup, TokenStore
 
 WRAPPED = ": the offsets wrapped at 32 bits"
+END = np.dtype("<i8")
+FALLING = Rule(
+    "offsets",
+    "document",
+    "document ends must not fall, but document {position} runs from token {expected} to {found}",
+)
 
 
 class OffsetCheck:
@@ -17,9 +25,9 @@ class OffsetCheck:
         subject = f"{unit} {{position}} has the"
         wrong = f"{subject} {offset} {{found}}, but the lengths before it add up to {{expected}}"
         negative = f"{subject} negative length {{found}}"
-        self._negative = Breaches(Rule("lengths", unit, negative), index)
-        self._wrapped = Breaches(Rule("wrapped-offsets", unit, wrong + WRAPPED), index)
-        self._wrong = Breaches(Rule("offsets", unit, wrong), index)
+        self._negative = Violations(Rule("lengths", unit, negative), index)
+        self._wrapped = Violations(Rule("wrapped-offsets", unit, wrong + WRAPPED), index)
+        self._wrong = Violations(Rule("offsets", unit, wrong), index)
         self._shift = 0
 
     def check(self, first: int, lengths: Counts, offsets: Counts, expected: Counts) -> None:
@@ -40,7 +48,7 @@ class OrderCheck:
 
     def __init__(self, index: str, rule: Rule) -> None:
         wrapped = rule._replace(name="wrapped-offsets", wording=rule.wording + WRAPPED)
-        self._wrapped, self._wrong = Breaches(wrapped, index), Breaches(rule, index)
+        self._wrapped, self._wrong = Violations(wrapped, index), Violations(rule, index)
 
     def check(self, first: int, starts: Counts, ends: Counts) -> None:
         if (falls := ends < starts).any():
@@ -52,3 +60,49 @@ class OrderCheck:
 
     def __iter__(self) -> Iterator[Finding]:
         return iter([*self._wrapped, *self._wrong])
+
+
+class EndsStore(TokenStore):
+    _ends_path: str
+
+    def offsets(self, first: int, last: int) -> Counts:
+        return self._ordered(self._read_offsets(first, last))
+
+    def lookup(self, files: RandomAccess, *, by_sequence: bool = False) -> Lookup:
+        ends = self._ends(files)
+        return Lookup(
+            files.values(self.data_path, 0, self.tokens, self.dtype),
+            self.dtype,
+            lambda unit: (ends[unit - 1] if unit else 0, ends[unit]),
+            lambda unit: (unit, ends[unit - 1] if unit else 0),
+            self._mask_lookup(files),
+        )
+
+    def index_findings(self) -> Iterator[Finding]:
+        order = OrderCheck(self._ends_path, FALLING)
+        for first in range(0, self.documents, ENTRIES):
+            offsets = self._read_offsets(first, min(first + ENTRIES, self.documents))
+            order.check(first, offsets[:-1], offsets[1:])
+        return iter(order)
+
+    def _set_counts(self, documents: int) -> None:
+        self.documents = self.sequences = documents
+        self.tokens = int(self._read_offsets(documents, documents)[0])
+
+    def _set_dtype(self, size: int, stated_width: int | None) -> None:
+        """Where no width is stated, the size of the data decides."""
+        widths = [stated_width] if stated_width else [2, 4]
+        width = min(widths, key=lambda width: abs(width * self.tokens - size))
+        if width * self.tokens != size:
+            claim = " or ".join(f"{width * self.tokens:,}" for width in widths)
+            raise self._wrong_data_size(size, width * self.tokens, claim)
+        self.dtype = np.dtype(f"<u{width}")
+
+    def _ends(self, files: RandomAccess) -> Values:
+        return files.values(self._ends_path, 0, self.documents, END)
+
+    def _read_offsets(self, first: int, last: int) -> Counts:
+        """The file lacks the 0 at which the first document starts."""
+        offsets = np.zeros(last - first + 1, END)
+        storage.read_into(self._ends_path, max(0, first - 1) * END.itemsize, offsets[first == 0 :])
+        return offsets

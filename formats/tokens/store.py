@@ -12,7 +12,7 @@ import numpy.typing as npt
 from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import DamagedError
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.random_access import RandomAccess, Values
 
 Tokens: TypeAlias = npt.NDArray[Any]
@@ -123,14 +123,14 @@ class MaskFile(NamedTuple):
 
     def read(self, start: int, end: int) -> Mask:
         values = _values(self.path, self.dtype, start, end)
-        invalid = Breaches(_MASK_VALUES, self.path)
+        invalid = Violations(_MASK_VALUES, self.path)
         invalid.check(values >> 1 != 0, start, values)
         for finding in invalid:
             raise finding.error()
         return values.astype(np.bool_)
 
     def findings(self) -> Iterator[Finding]:
-        invalid, start = Breaches(_MASK_VALUES, self.path), 0
+        invalid, start = Violations(_MASK_VALUES, self.path), 0
         for block in storage.read_blocks(self.path, MIB):
             values = np.frombuffer(block, f"<u{self.dtype.itemsize}")
             if values.max() > 1:

@@ -16,7 +16,7 @@ with extra_needed("fengshen"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.fengshen.dataset import MMapIndexDataset, Row
-from dprep.loaders.resuming import ResumableDataModule, SharedOut
+from dprep.loaders.resuming import ResumableDataModule, ResumingSampler
 
 _DEFAULTS: dict[str, Any] = {
     "num_workers": 8,
@@ -56,7 +56,7 @@ class MMapDataModule(ResumableDataModule, LightningDataModule):
     def train_dataloader(self) -> DataLoader[Row]:
         if self.train_dataset is None:
             raise UsageError("there is no training data", "Name it with --train_datas.")
-        rows = SharedOut(self._rest_of_epoch, self._epoch_length, shuffle=True)
+        rows = ResumingSampler(self._rest_of_epoch, self._epoch_length, shuffle=True)
         return self._loader(self.train_dataset, "train_batchsize", rows)
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
@@ -122,7 +122,7 @@ class MMapDataModule(ResumableDataModule, LightningDataModule):
         return (int(order[position % len(order)]) for position in positions)
 
     def _loader(
-        self, data: MMapIndexDataset, batch_size: str, rows: SharedOut[int] | None = None
+        self, data: MMapIndexDataset, batch_size: str, rows: ResumingSampler[int] | None = None
     ) -> DataLoader[Row]:
         return DataLoader(
             data,

@@ -10,7 +10,7 @@ from dprep.formats.speech.batches import Batches
 from dprep.formats.speech.built import StoredPlan, find_plan
 from dprep.formats.speech.catalog import TRAIN
 from dprep.formats.speech.config import ConfigLike, SetConfig, load_config
-from dprep.loaders.resuming import SharedOut
+from dprep.loaders.resuming import ResumingSampler
 from dprep.loaders.speech.cuts import CutSets
 
 with extra_needed("lightning"):
@@ -222,8 +222,8 @@ class _StepDataset(Dataset[Any]):
     def __getitem__(self, step: int) -> Any:
         return self._dataset[self._cut_sets.at(step, self._rank)]
 
-    def sampler(self) -> SharedOut[int]:
-        return SharedOut(self._rest, self.__len__)
+    def sampler(self) -> ResumingSampler[int]:
+        return ResumingSampler(self._rest, self.__len__)
 
     def _rest(self) -> range:
         return range(self.first, len(self))

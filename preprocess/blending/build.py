@@ -12,6 +12,7 @@ from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.blend.parts import shard_ranges
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
+from dprep.formats.tokens.collection import left_out_warnings
 from dprep.preprocess.blending import checks
 from dprep.preprocess.blending.drift import drift_warnings
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
@@ -20,12 +21,11 @@ from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan, plan_own_order
 from dprep.preprocess.blending.report import BlendReport, describe
 from dprep.preprocess.blending.schedule import future_phases
-from dprep.preprocess.indexing.stage import index_stage
+from dprep.preprocess.indexing.tasks import index_stage
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.runner.run import run_job
 from dprep.preprocess.runner.task import Task, TaskContext
-from dprep.preprocess.tokenizer.mixing import stray_warnings
 
 
 class _BlendCatalogTask(Task[BlendCatalog], frozen=True):
@@ -99,7 +99,7 @@ def _describe(
 ) -> BlendReport:
     """Unlisted shards do not affect the cache key, so check for them on every run."""
     report = describe(catalog, request.folder, complete=complete)
-    unlisted = stray_warnings(path for source in request.config.sources for path in source.paths)
+    unlisted = left_out_warnings(path for source in request.config.sources for path in source.paths)
     return replace(report, warnings=[*report.warnings, *warnings, *unlisted])
 
 

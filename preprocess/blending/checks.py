@@ -13,8 +13,8 @@ from dprep.formats.tokens.catalog import TokenizerInfo
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.report import usage
 from dprep.preprocess.tokenizer.load import load_tokenizer
-from dprep.preprocess.tokenizer.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.model import TokenizerModel
+from dprep.preprocess.tokenizer.uses import TokenizerUses
 
 
 def check_tokenizers(opened: OpenedSources) -> dict[str, int | None]:

@@ -16,7 +16,7 @@ from dprep.preprocess.blending.megatron_steering import (
 )
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.interleave import apportion
 from dprep.preprocess.indexing.tasks import TextTask
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags

@@ -13,10 +13,14 @@ from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.blending.documents import DocumentSlice
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
-from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
-from dprep.preprocess.indexing.interleave import interleave
-from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts, order_names
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.arrays import (
+    ArrayTask,
+    Layouts,
+    OrderWriter,
+    order_layouts,
+    order_names,
+)
+from dprep.preprocess.indexing.interleave import apportion, interleave
 from dprep.preprocess.indexing.shuffle import shuffle
 from dprep.preprocess.indexing.tasks import require_valid_index
 from dprep.preprocess.runner.task import TaskContext

@@ -10,9 +10,8 @@ from dprep.formats.base.jit import compiled
 from dprep.formats.blend.ranges import Ranges
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.stream_task import StoredArray
-from dprep.preprocess.indexing.arrays import ArrayTask, Layouts
+from dprep.preprocess.indexing.arrays import ArrayTask, Layouts, OrderWriter, order_layouts
 from dprep.preprocess.indexing.interleave import interleave
-from dprep.preprocess.indexing.order_writer import OrderWriter, order_layouts
 from dprep.preprocess.runner.task import TaskContext
 
 Streams = npt.NDArray[np.int16]

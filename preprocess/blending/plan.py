@@ -13,12 +13,11 @@ from dprep.formats.blend.config import KEY_VERSION, Split
 from dprep.formats.errors import ConfigError
 from dprep.formats.manifest import OutputFile
 from dprep.preprocess.blending.documents import StreamDocuments
-from dprep.preprocess.blending.epochs import ConcatEpochs
+from dprep.preprocess.blending.epochs import ConcatEpochs, PackedEpochs
 from dprep.preprocess.blending.opened_sources import OpenedSources
-from dprep.preprocess.blending.packing import PackedEpochs
 from dprep.preprocess.blending.schedule import StreamPlan, schedule, schedule_training
 from dprep.preprocess.blending.stream_task import Epochs, StreamTask
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.interleave import apportion
 from dprep.preprocess.runner.task import Task
 
 

@@ -13,12 +13,12 @@ from dprep.formats.blend.ranges import Ranges, count
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.continued import ContinuedBlend
+from dprep.preprocess.blending.epochs import PackedEpochs
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.order_task import OrderTask, ShardQuotas
-from dprep.preprocess.blending.packing import PackedEpochs
 from dprep.preprocess.blending.stream_task import Epochs, StoredArray, StreamTask
-from dprep.preprocess.indexing.order_writer import order_names
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.arrays import order_names
+from dprep.preprocess.indexing.interleave import apportion
 
 MAX_EPOCHS = 100_000
 

@@ -10,8 +10,7 @@ from dprep.formats.errors import DamagedError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.storage import npy
 from dprep.formats.tokens.store import Counts
-from dprep.preprocess.blending.epochs import ConcatEpochs
-from dprep.preprocess.blending.packing import PackedEpochs
+from dprep.preprocess.blending.epochs import ConcatEpochs, PackedEpochs
 from dprep.preprocess.indexing.arrays import ArrayTask, Layouts, index_type
 from dprep.preprocess.runner.task import TaskContext
 

@@ -3,17 +3,18 @@
 from collections.abc import Iterable, Sequence
 from typing import Unpack
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dprep.formats import storage
-from dprep.formats.base.units import format_size
+from dprep.formats.base.units import count_of, format_size
+from dprep.formats.criteo.catalog import CriteoCatalog, Day, MultiHot
 from dprep.formats.criteo.choices import Dense, Distribution, Ids
-from dprep.formats.errors import UsageError, respelt
+from dprep.formats.errors import UsageError, rewording
 from dprep.formats.manifest import Output
 from dprep.preprocess.criteo import needs
 from dprep.preprocess.criteo.job import CriteoConversion
+from dprep.preprocess.criteo.needs import CriteoPreview
 from dprep.preprocess.criteo.plan import find_days
-from dprep.preprocess.criteo.report import CriteoConversionReport, with_counts
 from dprep.preprocess.criteo.settings import CriteoFlags, resolve
 from dprep.preprocess.runner.choices import (
     CriteoPreset,
@@ -25,13 +26,56 @@ from dprep.preprocess.runner.choices import (
 )
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.rejects import RejectPolicy
-from dprep.preprocess.runner.report import JobPlan, run_plan
+from dprep.preprocess.runner.report import JobPlan, JobReport, run_plan
 
 LARGE_PERMUTATION_BYTES = 100_000_000
 """A permutation that takes this much memory is announced before the job starts."""
 
 
-@respelt(dict.fromkeys(["--input-format", "--text-key", "--max-record-size"]))
+class CriteoConversionReport(JobReport, frozen=True, kw_only=True):
+    rows: int = 0
+    padded: int = 0
+    """Rows that lacked their last fields, which were taken as missing."""
+    clamped: int = 0
+    """Integers below the minimum that `--vocab-from` gave."""
+    unseen: int = 0
+    """Values that a saved vocabulary did not hold."""
+    days: list[Day]
+    """Their rows are estimates until the job is complete."""
+    ids: Ids
+    dense: Dense
+    dense_minimum: int | None = None
+    table_sizes: list[int] | None
+    multi_hot: MultiHot | None
+    plan: CriteoPreview | None = None
+
+
+def with_counts(
+    report: CriteoConversionReport, catalog: CriteoCatalog, *, preset: bool
+) -> CriteoConversionReport:
+    """Fill in what only a finished job knows."""
+    warnings = list(report.warnings)
+    if catalog.padded:
+        warnings.append(
+            f"{count_of(catalog.padded, 'row')} ended early, as if trailing tabs were stripped: "
+            "the absent ids were taken as missing"
+        )
+    if catalog.clamped:
+        warnings.append(
+            f"{count_of(catalog.clamped, 'integer')} below the saved minimum "
+            f"of {catalog.dense_minimum}: clamped to it"
+        )
+    if preset and report.dense == "log" and catalog.dense_minimum != -1:
+        warnings.append(
+            f"the lowest integer is {catalog.dense_minimum}, so the dense values are not "
+            "MLPerf's ln(x + 3): these are not the Terabyte logs"
+        )
+    copied = "padded", "clamped", "unseen", "days", "dense_minimum", "table_sizes"
+    counts = {name: getattr(catalog, name) for name in copied}
+    return replace(report, **counts, rows=sum(day.rows for day in catalog.days), warnings=warnings)
+
+
+@rewording(dict.fromkeys(["--input-format", "--text-key", "--max-record-size"]))
 def convert_criteo(
     inputs: PathLike | Iterable[PathLike],
     output: PathLike,

@@ -14,12 +14,11 @@ from dprep.preprocess.criteo.parse import ParseCounts, ParseTask
 from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts
 from dprep.preprocess.criteo.scratch import ids_file
 from dprep.preprocess.criteo.settings import CriteoSettings
-from dprep.preprocess.criteo.summary import SummaryTask
-from dprep.preprocess.criteo.tally import TALLY, TallyTask
+from dprep.preprocess.criteo.tally import TALLY, Tally, TallyTask
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.job import PROCESS_BYTES, Job, RunOptions, Stage
 from dprep.preprocess.runner.local import share_cores
-from dprep.preprocess.runner.task import Task
+from dprep.preprocess.runner.task import Task, TaskContext
 
 ALGORITHM = 2
 """Raise it with any change that alters the output or the scratch files of the same job."""
@@ -214,3 +213,30 @@ class CriteoConversion:
             )
             for number, day in enumerate(self.days)
         ]
+
+
+class SummaryTask(Task[CriteoCatalog], frozen=True):
+    settings: CriteoSettings
+
+    def run(self, context: TaskContext) -> CriteoCatalog:
+        settings, tally = self.settings, context.result(TALLY, Tally)
+        vocabularies = [
+            context.result(vocabulary.task_name(column), vocabulary.VocabularyCounts)
+            for column in range(SPARSE if settings.contiguous else 0)
+        ]
+        sizes = [each.size for each in vocabularies] or None
+        return CriteoCatalog(
+            days=tally.days,
+            ids=settings.ids,
+            dense=settings.dense,
+            dense_minimum=write.dense_minimum(settings, tally),
+            vocabulary_sizes=sizes,
+            table_sizes=settings.table_sizes or sizes,
+            multi_hot=settings.multi_hot,
+            rejected=tally.rejected,
+            rejects_file=rejects.FILE_NAME if tally.rejected else None,
+            cut_short=tally.cut_short,
+            padded=tally.padded,
+            clamped=sum(context.result(write.task_name(n), int) for n in range(len(tally.days))),
+            unseen=sum(each.unseen for each in vocabularies),
+        )

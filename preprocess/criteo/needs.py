@@ -10,8 +10,7 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.errors import DprepError, StorageError
 from dprep.preprocess.criteo import shuffle
 from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, CriteoConversion
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, machine_memory
-from dprep.preprocess.runner.parts import rounds_needed
+from dprep.preprocess.runner.job import Job, RunOptions, Stage, machine_memory, rounds_needed
 from dprep.preprocess.runner.report import JobPreview
 from dprep.preprocess.runner.run import preview_job
 
@@ -19,7 +18,7 @@ from dprep.preprocess.runner.run import preview_job
 _SPARE_BYTES_PER_ROW = 16
 
 
-class Needs(JobPreview, frozen=True, kw_only=True):
+class CriteoPreview(JobPreview, frozen=True, kw_only=True):
     rounds: int
     """How many times, at most, every `--part` has to run."""
     estimated_rows: int
@@ -48,7 +47,7 @@ class Needs(JobPreview, frozen=True, kw_only=True):
             yield shuffle.too_many_rows(self.permutation_bytes // 4)
 
 
-def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> Needs:
+def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> CriteoPreview:
     stages = preview_job(job, work.run)
     sizes = {stage.name: _bytes_written(work, stage) for stage in job.stages}
     peak = sum(sizes.values()) + _SPARE_BYTES_PER_ROW * work.estimated_rows
@@ -59,7 +58,7 @@ def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> Needs:
     # The scatter stage's files have no declared names.
     present += sum(sizes[s.name] * s.done // s.tasks for s in stages if s.name == "scatter")
     pending = {stage.name for stage in stages if stage.done < stage.tasks}
-    return Needs(
+    return CriteoPreview(
         stages=stages,
         rounds=rounds_needed([stage.tasks for stage in stages if stage.name in pending]),
         estimated_rows=work.estimated_rows,

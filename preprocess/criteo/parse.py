@@ -5,12 +5,11 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.corpus.records import Reject
-from dprep.formats.corpus.source import Piece
-from dprep.formats.criteo.columns import SPARSE, Table
+from dprep.formats.corpus.source import Piece, count_lines
+from dprep.formats.criteo.columns import SPARSE, ClickFile
 from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.rows import ClickChunk, ClickRows
 from dprep.formats.storage import npy
-from dprep.formats.storage.lines import count_lines
 from dprep.preprocess.criteo.plan import DayPart
 from dprep.preprocess.criteo.scratch import by_row, hashes_file, numbers_file, rejects_file
 from dprep.preprocess.runner.rejects import PendingReject, RejectPolicy, save
@@ -70,7 +69,7 @@ class ParseTask(Task[ParseCounts], frozen=True):
     def _add_piece(
         self,
         context: TaskContext,
-        table: Table,
+        table: ClickFile,
         piece: Piece,
         files: list[storage.StagedFile],
         result: ParseCounts,

@@ -14,7 +14,7 @@ from dprep.formats.corpus.reader import cut
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
 from dprep.formats.criteo.catalog import JOB
-from dprep.formats.criteo.columns import Table
+from dprep.formats.criteo.columns import ClickFile
 from dprep.formats.criteo.sniff import sniff
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
@@ -33,7 +33,7 @@ class DayPart(Struct, frozen=True):
 
     name: str
     day: int
-    pieces: list[tuple[Table, Piece]]
+    pieces: list[tuple[ClickFile, Piece]]
 
     @property
     def size(self) -> int:
@@ -49,7 +49,7 @@ class DayPart(Struct, frozen=True):
 @dataclass(frozen=True)
 class InputDay:
     name: str
-    tables: list[Table]
+    tables: list[ClickFile]
 
     @property
     def labelled(self) -> bool:
@@ -65,13 +65,13 @@ def find_days(
 ) -> tuple[list[InputDay], list[str]]:
     """The days in order, and a warning for anything about them that may surprise."""
     found, warnings = find_inputs(inputs, output, JOB)
-    data = [file for file in found if not file.is_paperwork]
+    data = [file for file in found if not file.is_documentation]
     paths = [file.path for file in data]
     if not paths:
         raise InputError(
             f"there are no click logs, only files like {found[0].path}", "Check the path."
         )
-    warnings += input_warnings(data, [file.path for file in found if file.is_paperwork])
+    warnings += input_warnings(data, [file.path for file in found if file.is_documentation])
     if paths == sorted(paths) != (natural := sorted(paths, key=natural_key)):
         # A shell puts day_10 before day_2, which would make day_9 the one that is held out.
         paths = natural
@@ -94,7 +94,7 @@ def find_days(
 
 def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
     """Split each day into parts of about `PART_BYTES`, except the days numbered in `whole`."""
-    groups: list[tuple[int, list[tuple[Table, Piece]]]] = []
+    groups: list[tuple[int, list[tuple[ClickFile, Piece]]]] = []
     number = 0
     for day_number, day in enumerate(days):
         room, size = 0, sys.maxsize if day_number in whole else PART_BYTES
@@ -114,7 +114,7 @@ def _day_folder(path: str) -> str | None:
     return folder if os.path.basename(folder).startswith("day=") else None
 
 
-def _day(name: str, sniffed: list[Table]) -> InputDay:
+def _day(name: str, sniffed: list[ClickFile]) -> InputDay:
     tables = []
     for table in sniffed:
         # The name decides the output's, so a renamed input makes another job.

@@ -7,6 +7,7 @@ the same to the bit. That needs a separate multiply and subtract: never let them
 """
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 import numpy.typing as npt
@@ -23,6 +24,17 @@ _EXHAUSTED = 1e300  # as a count of rounds, it keeps a group from ever being beh
 _PRUNE_ABOVE = 96
 _LANES = 16
 _SLOT_BITS = (1 << 16) - 1
+
+
+def apportion(total: int, weights: Sequence[Fraction]) -> list[int]:
+    """Counts that add up to `total`, each less than 1 from its exact share."""
+    whole = sum(weights)
+    exact = [total * weight / whole for weight in weights]
+    counts = [int(share) for share in exact]
+    by_remainder = sorted(range(len(weights)), key=lambda number: counts[number] - exact[number])
+    for number in by_remainder[: total - sum(counts)]:
+        counts[number] += 1
+    return counts
 
 
 def interleave(

@@ -17,7 +17,7 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.sniff import sniff
 from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.errors import DamagedError, InputError
-from dprep.formats.findings import Breaches, Finding, Rule, Verdict
+from dprep.formats.findings import Finding, Rule, Verdict, Violations
 from dprep.formats.storage.inputs import identify
 from dprep.preprocess.inspecting.inspection import Inspection, UnknownFileError
 from dprep.preprocess.inspecting.reports import CorpusReport
@@ -126,7 +126,7 @@ def _read_all(
     wording = (
         f"bad records: {{count:,}}. The first is at {source.numbering} {{position}}: {{found}}"
     )
-    bad = Breaches(Rule("records", source.numbering, wording), source.file.path)
+    bad = Violations(Rule("records", source.numbering, wording), source.file.path)
     count = shown = 0
     with inspection.stage("verify", piece.size):
         for line, _, problem in _records(reader, source, decoded=bool(options.record_keys)):

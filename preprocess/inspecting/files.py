@@ -80,7 +80,7 @@ def describe_non_corpus(place: str) -> str | None:
         return None
     if is_yaml(place):  # what a config built is found in its cache folder
         return "a config" if is_speech(place) or is_blend(place) else FOREIGN_YAML
-    if FoundFile(place, in_folder=True, stat=None).is_paperwork:
+    if FoundFile(place, in_folder=True, stat=None).is_documentation:
         return "notes on the data"
     suffix = os.path.splitext(place)[1]
     if claimed_format(place) or _TEXT_SUFFIX.fullmatch(suffix):

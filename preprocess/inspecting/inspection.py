@@ -80,7 +80,7 @@ class Inspection:
         except (DamagedError, InputError, StorageError) as error:
             if not self.verify:
                 raise
-            found += Finding.behind(error, file)
+            found += Finding.from_error(error, file)
 
 
 def require_steps(first: int, last: int, steps: int) -> None:

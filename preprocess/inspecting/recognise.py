@@ -26,7 +26,7 @@ from dprep.formats.tokens.collection import (
     ShardCollection,
     ShardFinder,
     nested_warnings,
-    pairs_in,
+    shards_in,
 )
 from dprep.preprocess.blending.report import BlendReport as BlendReport
 from dprep.preprocess.inspecting.blend.describe import inspect_blend
@@ -189,7 +189,7 @@ def _classify_entries(
     """A function to inspect each set of prepared files, the subfolders, and the other files."""
     sets: list[Callable[[], Report]] = []
     names = sorted(storage.list_folder(place), key=natural_key)
-    if prefixes := {prefix for prefix in pairs_in(place) if is_shard(prefix)}:
+    if prefixes := {prefix for prefix in shards_in(place) if is_shard(prefix)}:
         sets.append(partial(_shards_in, path, place, prefixes, inspection))
     shard_files = {file for p in prefixes for file in registry.format_of(p).outputs(p, masked=True)}
     if datasets := megatron_cache.cached_datasets(place):
@@ -262,7 +262,7 @@ def _damaged(path: str, error: DprepError, inspection: Inspection) -> OtherRepor
     report = OtherReport(kind="damaged", path=path, what="damaged")
     if not inspection.verify:
         return replace(report, warnings=[error.message])
-    found = Finding.behind(error, storage.absolute(path))
+    found = Finding.from_error(error, storage.absolute(path))
     return replace(report, verify=Verdict.of(["structure"], found))
 
 

@@ -12,8 +12,7 @@ from dprep.formats.blend.megatron_cache import JOB, STEERED_MARK, cache_output
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import Recipe
 from dprep.formats.tokens.megatron import MegatronStore
-from dprep.preprocess.indexing.stage import index_stage
-from dprep.preprocess.indexing.tasks import TextTask, require_valid_index
+from dprep.preprocess.indexing.tasks import TextTask, index_stage, require_valid_index
 from dprep.preprocess.megatron.cache_plan import CachePlanner, PlannedSplit
 from dprep.preprocess.megatron.training_flags import parse_training_flags
 from dprep.preprocess.megatron.versions import minor_version

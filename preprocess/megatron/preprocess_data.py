@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.base.units import GIB, MIB, parse_size
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import Chunk, InputFormat, ReadOptions, Records
-from dprep.formats.errors import TokenizerError, UsageError, respell, respelt
+from dprep.formats.errors import TokenizerError, UsageError, reword, rewording
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import megatron, origins
 from dprep.formats.tokens.catalog import TokenCatalog
@@ -28,11 +28,10 @@ from dprep.preprocess.runner.report import JobPlan, run_plan
 from dprep.preprocess.runner.run import preview_job
 from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.trial import try_first_records
-from dprep.preprocess.shards.encoders import loading_encoder
-from dprep.preprocess.shards.join_feed import JoinFeed
-from dprep.preprocess.shards.record_feed import RecordFeed
+from dprep.preprocess.shards.record_feed import RecordFeed, loading_encoder
 from dprep.preprocess.shards.report import TokenizeReport
 from dprep.preprocess.shards.sentences import find_punkt
+from dprep.preprocess.shards.shard_feed import JoinFeed
 from dprep.preprocess.shards.targets import ShardTarget
 from dprep.preprocess.shards.tasks import ShardTask
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
@@ -116,22 +115,13 @@ def preprocess_data(
     keys, partitions = list(dict.fromkeys(json_keys)), 1 if keep_sequential_samples else partitions
     works, plans, outputs = {}, dict[str, JobPlan[TokenCatalog]](), {}
     # Leaving out a record for one key would misalign the others.
-    with respelt(_OWN_FLAGS | ({"--on-error": None} if keys[1:] else {})):
+    with rewording(_OWN_FLAGS | ({"--on-error": None} if keys[1:] else {})):
         for key in keys:
             prefix = storage.absolute(f"{os.fspath(output_prefix)}_{key}_{level}")
             reading = ReadOptions(key, read_as, max_record_size=record_bytes, lists=True)
-            work = works[key] = Tokenization(
-                JOB,
-                Output.at_prefix(prefix),
-                reading,
-                steps,
-                encoding,
-                target,
-                policy,
-                [input],
-                size,
-            )
-            work.warnings = [respell(warning, _OWN_ADVICE) for warning in work.warnings]
+            feed, output = RecordFeed(reading, steps, encoding, policy), Output.at_prefix(prefix)
+            work = works[key] = Tokenization(JOB, [input], output, feed, target, size)
+            work.warnings = [reword(warning, _OWN_ADVICE) for warning in work.warnings]
             work.warnings += doubts
             plans[key] = _plan(work, prefix, partitions, keys if keys[1:] and not plans else [])
         for key in keys[1:]:
@@ -139,7 +129,7 @@ def preprocess_data(
             try_first_records(plans[key].job)
         for key in keys:
             outputs[key] = report = works[key].report(run_plan(plans[key], run, dry_run=dry_run))
-            report.warnings[:] = [respell(warning, _OWN_ADVICE) for warning in report.warnings]
+            report.warnings[:] = [reword(warning, _OWN_ADVICE) for warning in report.warnings]
     return PreprocessDataReport(f"0.{version}", outputs)
 
 
@@ -188,7 +178,7 @@ def _plan(
         stages += [work.stage(parts), Stage("join", [join])]
     framing = work.encoding.framing
     options = {
-        "json_keys": work.reading.text_key,
+        "json_keys": work.feed.reading.text_key,
         "tokenizer_hf_include_special_tokens": (framing.before, framing.after),
         "append_eod": framing.end,
         "split_sentences": None,

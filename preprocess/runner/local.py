@@ -13,9 +13,8 @@ from typing import Any
 import msgspec
 
 from dprep.formats.errors import DprepError
-from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import RunOptions, Stage
-from dprep.preprocess.runner.task import Task, execute
+from dprep.preprocess.runner.task import JobFolder, Task, execute
 from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.worker import Advanced, Failed, Reply, TaskMessage
 

@@ -16,10 +16,9 @@ from dprep.formats.base.units import MIB
 from dprep.formats.errors import DprepError, OutputError
 from dprep.formats.manifest import Output
 from dprep.formats.storage import redact
-from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import PROCESS_BYTES, RunOptions, Stage
 from dprep.preprocess.runner.ray_cluster import connected
-from dprep.preprocess.runner.task import Task
+from dprep.preprocess.runner.task import JobFolder, Task
 from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.worker import Failed, Reply, TaskMessage
 

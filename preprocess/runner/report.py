@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.base.units import count_of, format_size, name_files
-from dprep.preprocess.runner.job import Job, RunOptions
-from dprep.preprocess.runner.parts import Remaining
+from dprep.preprocess.runner.job import Job, Remaining, RunOptions
 from dprep.preprocess.runner.rejects import RejectPolicy
-from dprep.preprocess.runner.run import StagePreview, preview_job, run_share
+from dprep.preprocess.runner.run import StagePreview, preview_job, run_part
 from dprep.preprocess.runner.trial import try_first_records
 
 Contents = TypeVar("Contents")
@@ -85,7 +84,7 @@ def run_plan(plan: JobPlan[Contents], options: RunOptions, *, dry_run: bool) -> 
 
     for warning in warnings:
         options.progress.warn(warning)
-    if isinstance(outcome := run_share(job, options), Remaining):
+    if isinstance(outcome := run_part(job, options), Remaining):
         return JobResult(replace(report, tasks_run=outcome.tasks_run, remaining=outcome))
     size = sum(file.size for file in outcome.files)
     report = replace(

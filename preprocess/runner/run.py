@@ -1,9 +1,9 @@
 """Run a job to its manifest, from wherever it had got to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -13,16 +13,34 @@ from dprep.formats.errors import DamagedError, DprepError, InputError, StorageEr
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
 from dprep.formats.storage.inputs import InputFile
 from dprep.preprocess.runner.claim import EarlierJob, ResumeDecision, assess, claim, replaceable
-from dprep.preprocess.runner.engine import TaskEngine, start_engine
-from dprep.preprocess.runner.folder import JobFolder
-from dprep.preprocess.runner.job import Job, RunOptions, Stage
-from dprep.preprocess.runner.local import share_cores
-from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
-from dprep.preprocess.runner.task import Task, perform
+from dprep.preprocess.runner.job import WHOLE, Job, Remaining, RunOptions, Stage, rounds_needed
+from dprep.preprocess.runner.local import LocalEngine, share_cores
+from dprep.preprocess.runner.task import JobFolder, Task, perform
 from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.trial import try_first_records
 
 Result = TypeVar("Result")
+
+
+class TaskEngine(Protocol):
+    def run(
+        self,
+        stage: Stage[Any],
+        tasks: Sequence[Task[Any]],
+        folder: JobFolder,
+        advance: Callable[[int], None],
+    ) -> Generator[Task[Any], None, None]:
+        """Yield each task once its receipt is written. The first failure stops them all."""
+
+    def close(self) -> None: ...
+
+
+def start_engine(options: RunOptions) -> TaskEngine:
+    if options.engine == "local":
+        return LocalEngine(options)
+    from dprep.preprocess.runner.ray_engine import RayEngine
+
+    return RayEngine(options)
 
 
 class StagePreview(Struct, frozen=True):
@@ -44,12 +62,12 @@ class Outcome(Generic[Result]):
 
 def run_job(job: Job[Result], options: RunOptions) -> Outcome[Result]:
     """For a command that takes no `--part`."""
-    outcome = run_share(job, options)
+    outcome = run_part(job, options)
     assert isinstance(outcome, Outcome)
     return outcome
 
 
-def run_share(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaining:
+def run_part(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaining:
     """Run `options.part` of a job, or all of it, and publish it if no task is left."""
     output = job.output
     if outcome := _finished(job, decision := assess(job, options)):

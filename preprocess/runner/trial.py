@@ -5,9 +5,8 @@ from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
 from dprep.formats.base.units import MIB
-from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import Job
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.runner.task import JobFolder, Task, TaskContext
 from dprep.preprocess.runner.threads import Threads
 
 Item = TypeVar("Item")

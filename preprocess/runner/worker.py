@@ -13,8 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dprep.formats import errors
-from dprep.preprocess.runner.folder import JobFolder
-from dprep.preprocess.runner.task import Task, execute
+from dprep.preprocess.runner.task import JobFolder, Task, execute
 from dprep.preprocess.runner.threads import Threads
 
 

@@ -17,21 +17,24 @@ from dprep.formats.errors import InputError, UsageError, excerpt, list_choices
 from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import FoundFile, InputFile, identify
 from dprep.formats.tokens.catalog import OriginFile
-from dprep.formats.tokens.collection import NoShardsError, ShardFinder, StoredShard
+from dprep.formats.tokens.collection import (
+    NoShardsError,
+    ShardFinder,
+    StoredShard,
+    left_out_warnings,
+)
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.registry import DEFAULT_FORMAT
 from dprep.formats.tokens.store import MASK, TOKENS, TokenStore
 from dprep.preprocess.runner.inputs import input_warnings
 from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.shards.corpus import find_sources, refuse_unreadable
-from dprep.preprocess.shards.estimate import INDEX_BYTES
 from dprep.preprocess.shards.id_encoder import IdEncoder, find_tensors
 from dprep.preprocess.shards.identity import ShardsTokenizer, identify_tokenizer
 from dprep.preprocess.shards.record_feed import RecordFeed
 from dprep.preprocess.shards.rows import IdRange
 from dprep.preprocess.shards.shard_feed import OriginFiles, ShardFeed, ShardSlice
-from dprep.preprocess.shards.targets import ShardTarget
-from dprep.preprocess.tokenizer.mixing import stray_warnings
+from dprep.preprocess.shards.targets import INDEX_BYTES, ShardTarget
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 MAX_TENSORS = 32
@@ -89,7 +92,10 @@ def _from_shards(request: ConvertRequest, prefixes: list[str], finder: ShardFind
     if inside := [p for p in prefixes if os.path.dirname(p) == request.output.folder]:
         raise InputError(f"the input {inside[0]} lies in the output", "Choose another output.")
     shards = {prefix: finder.shard(prefix) for prefix in prefixes}
-    warnings = [*_doubts(request, prefixes, shards), *stray_warnings(request.places)]
+    warnings = [
+        *_input_warnings(request, prefixes, shards),
+        *left_out_warnings(request.places),
+    ]
     identity = identify_tokenizer(shards, request.tokenizer, warnings)
     present = {prefix: finder.tensors(prefix) for prefix in shards}
     names = _shared_tensors(request, present, shards)
@@ -140,13 +146,10 @@ def _from_records(request: ConvertRequest) -> Conversion:
     encoder = IdEncoder(
         reading.record_keys, ids, layout.dtype, layout.masked, bool(request.tensors)
     )
+    feed, scratch = RecordFeed(reading, (), encoder, request.policy), request.output.scratch
     feeds = [
-        RecordFeed(
-            *([pieces[number] for number in group], reading, (), encoder, request.policy),
-            rejects_file=f"{request.output.scratch}/{group[0]}.rejects",
-            position=None,
-        )
-        for group in _fill([piece.size for piece in pieces], request.shard_size)
+        replace(feed, pieces=[pieces[n] for n in own], rejects_file=f"{scratch}/{own[0]}.rejects")
+        for own in _fill([piece.size for piece in pieces], request.shard_size)
     ]
     # An id takes about five characters, and an archive holds about three times its size.
     values = sum(source.file.size * (3 if source.compression else 1) for source in sources) // 5
@@ -162,7 +165,7 @@ def _from_records(request: ConvertRequest) -> Conversion:
     )
 
 
-def _doubts(
+def _input_warnings(
     request: ConvertRequest, prefixes: list[str], shards: dict[str, StoredShard]
 ) -> Iterator[str]:
     stores = [shard.store for shard in shards.values()]

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dprep.formats.base.units import name_files
-from dprep.formats.corpus.doubts import doubts
 from dprep.formats.corpus.reader import PieceReader, cut
 from dprep.formats.corpus.records import ReadOptions
-from dprep.formats.corpus.sniff import sniff
+from dprep.formats.corpus.sniff import doubts, sniff
 from dprep.formats.corpus.source import CorpusFile, Piece
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
@@ -23,11 +22,13 @@ def find_sources(
     """The files to read, and a warning for anything about them that may surprise."""
     found, warnings = find_inputs(inputs, output, command)
     sources = examine(found, lambda file: sniff(file, options))
-    paperwork = {file.path for file in found if file.is_paperwork}
-    if not any(s.format != "text" and s.file.path not in paperwork for s in sources):
-        paperwork.clear()  # among plain texts, they may be meant
-    sources = [source for source in sources if source.file.path not in paperwork]
-    warnings += input_warnings([f for f in found if f.path not in paperwork], sorted(paperwork))
+    documentation = {file.path for file in found if file.is_documentation}
+    if not any(s.format != "text" and s.file.path not in documentation for s in sources):
+        documentation.clear()  # among plain texts, they may be meant
+    sources = [source for source in sources if source.file.path not in documentation]
+    warnings += input_warnings(
+        [f for f in found if f.path not in documentation], sorted(documentation)
+    )
     cure = "" if command == "convert" else " (--input-format decides)"
     for doubt, paths in doubts(sources, options, cure).items():
         warnings.append(f"{doubt}: {name_files(paths)}")

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from dprep.formats.errors import InputError
 from dprep.formats.tokens.catalog import TokenizerInfo, loadable_name
 from dprep.formats.tokens.collection import StoredShard
-from dprep.preprocess.tokenizer.mixing import TokenizerUses
 from dprep.preprocess.tokenizer.model import FILE_NAMES, TokenizerModel
+from dprep.preprocess.tokenizer.uses import TokenizerUses
 
 
 class ShardsTokenizer(Struct, frozen=True):

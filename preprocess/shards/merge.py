@@ -4,11 +4,11 @@ import os
 from typing import Unpack
 
 from dprep.formats import storage
-from dprep.formats.errors import InputError, UsageError, respelt
+from dprep.formats.errors import InputError, UsageError, rewording
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.storage.inputs import identify
 from dprep.formats.tokens import megatron, origins
-from dprep.formats.tokens.collection import ShardFinder, StoredShard, nested_warnings, pairs_in
+from dprep.formats.tokens.collection import ShardFinder, StoredShard, nested_warnings, shards_in
 from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import files_of, format_of
@@ -18,10 +18,10 @@ from dprep.preprocess.runner.claim import EarlierJob
 from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.report import JobPlan, run_plan
 from dprep.preprocess.runner.task import TaskContext
-from dprep.preprocess.shards.convert_job import ALGORITHM, summary_of
+from dprep.preprocess.shards.convert import ALGORITHM, summary_of
 from dprep.preprocess.shards.identity import identify_tokenizer
 from dprep.preprocess.shards.report import ConversionReport, conversion_report
-from dprep.preprocess.shards.result import ShardResult
+from dprep.preprocess.shards.rows import ShardResult
 from dprep.preprocess.shards.shard_feed import OriginFiles, ShardFeed, ShardSlice
 from dprep.preprocess.shards.targets import ShardTarget
 from dprep.preprocess.shards.tasks import ShardTask
@@ -41,7 +41,7 @@ class MultimodalTask(ShardTask, frozen=True):
         return result
 
 
-@respelt({"name it with --tokenizer": "merge them with `dprep convert`", "--tokenizer": None})
+@rewording({"name it with --tokenizer": "merge them with `dprep convert`", "--tokenizer": None})
 def merge_datasets(
     input: str | os.PathLike[str],
     output_prefix: str | os.PathLike[str],
@@ -91,7 +91,7 @@ def _find_shards(folder: str, output_prefix: str) -> dict[str, StoredShard]:
         raise InputError(f"{folder} is not a folder", "Give --input the folder of the pairs.")
     finder = ShardFinder()
     finder.of_job(Output(folder))
-    prefixes = sorted(pairs_in(folder))
+    prefixes = sorted(shards_in(folder))
     own = os.path.join(folder, os.path.basename(output_prefix))
     if own in prefixes and storage.real_path(os.path.dirname(output_prefix)) == storage.real_path(
         folder

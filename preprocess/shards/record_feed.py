@@ -1,25 +1,23 @@
 """Rows from records: one thread reads in order, and a pool parses, transforms and encodes."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
-from typing import ClassVar
+from functools import lru_cache, partial
+from typing import ClassVar, Protocol
 
 import numpy as np
 from msgspec import Struct
 
 from dprep.formats.corpus.reader import PieceReader
-from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Reject
-from dprep.formats.corpus.source import Piece
-from dprep.formats.storage.lines import count_lines
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records, Reject
+from dprep.formats.corpus.source import Piece, count_lines
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.preprocess.runner.rejects import PendingReject, RejectPolicy, save
 from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.runner.threads import reuse_freed_memory
-from dprep.preprocess.shards.encoders import encoder_for
 from dprep.preprocess.shards.id_encoder import IdEncoder
-from dprep.preprocess.shards.result import PieceResult, ShardResult, total
-from dprep.preprocess.shards.rows import EncodedBlock, Rows
+from dprep.preprocess.shards.rows import EncodedBlock, PieceResult, Rows, ShardResult, total
 from dprep.preprocess.shards.sentences import SplitSentences
 from dprep.preprocess.shards.text_encoder import EncodeOptions, TextEncoder
 
@@ -28,6 +26,16 @@ _MAX_CHUNKS_PER_BLOCK = 256
 
 Steps = tuple[SplitSentences, ...]
 """Each is a `RecordStep`."""
+
+
+class RecordStep(Protocol):
+    """A frozen, tagged `Struct`, so that it travels with its task. Add it to `Steps`."""
+
+    def options(self) -> dict[str, object]:
+        """All that decides what it gives, by flag. It becomes part of the job's fingerprint."""
+
+    def apply(self, records: Records) -> Records:
+        """On any thread. A record that is neither kept nor rejected counts as filtered."""
 
 
 @dataclass
@@ -48,13 +56,13 @@ def shard_name(number: int, total: int) -> str:
 
 
 class RecordFeed(Struct, frozen=True, tag=True):
-    pieces: list[Piece]
     reading: ReadOptions
     steps: Steps
     encoding: EncodeOptions | IdEncoder
     policy: RejectPolicy
-    rejects_file: str
-    position: tuple[int, int] | None
+    pieces: list[Piece] = []
+    rejects_file: str = ""
+    position: tuple[int, int] | None = None
     """Its shard's number, and the number of shards. None if its pieces are whole files."""
     uses_threads: ClassVar = True
 
@@ -149,3 +157,28 @@ class RecordFeed(Struct, frozen=True, tag=True):
                 break
         line += piece.rows_before + count_lines(path, 0, start)
         return f"{path}, {piece.source.numbering} {line}"
+
+
+def _load(options: EncodeOptions) -> TextEncoder:
+    if not options.chat:
+        return TextEncoder(options)
+    from dprep.preprocess.shards.chat_encoder import ChatEncoder  # Jinja is slow to import
+
+    return ChatEncoder(options)
+
+
+@lru_cache(maxsize=1)
+def loading_encoder(options: EncodeOptions) -> Future[TextEncoder]:
+    """One for all the tasks of a process. It is slow to load, so that happens on a thread."""
+    loader = ThreadPoolExecutor(1)
+    encoder = loader.submit(_load, options)
+    loader.shutdown(wait=False)
+    return encoder
+
+
+def encoder_for(options: EncodeOptions) -> TextEncoder:
+    try:
+        return loading_encoder(options).result()
+    except Exception:
+        loading_encoder.cache_clear()
+        raise

@@ -1,4 +1,4 @@
-"""Reading rows from token shards."""
+"""Rows from token shards: the inputs', or those that an earlier stage wrote."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,14 +11,15 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.manifest import Output
+from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import OriginFile
 from dprep.formats.tokens.collection import Provenance, ShardFinder
 from dprep.formats.tokens.origins import LINE_BITS
+from dprep.formats.tokens.registry import open_store
 from dprep.formats.tokens.store import BLOCK_BYTES, ENTRIES, Counts, Documents, TokenStore, runs_of
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import TaskContext
-from dprep.preprocess.shards.result import ShardResult
-from dprep.preprocess.shards.rows import DOCUMENT_BYTES, IdRange, Rows
+from dprep.preprocess.shards.rows import DOCUMENT_BYTES, IdRange, Rows, ShardResult
 
 
 class ShardSlice(Struct, frozen=True):
@@ -144,3 +145,27 @@ class _Checksums:
                     f"{path}: its checksum is not the one in its manifest",
                     "Copy it again, or delete it and run the command that wrote it again.",
                 )
+
+
+class JoinFeed(Struct, frozen=True, tag=True):
+    parts: dict[str, str]
+    """The prefix of each task's shard, which is also that of its origins."""
+    partitions: int
+    """Megatron deals documents to this many in turn, and joins them."""
+    size: int
+    uses_threads: ClassVar = False
+
+    def rows(self, context: TaskContext, result: ShardResult) -> Iterator[Rows]:
+        written = (p for task, p in self.parts.items() if context.result(task, ShardResult).written)
+        prefixes, share = list(map(context.output.path, written)), Share(context.advance, self.size)
+        for partition in range(self.partitions):
+            first = 0
+            for prefix in prefixes:
+                lines = PlaceReader(origins.read_lines(prefix + origins.SUFFIX))
+                for batch in open_store(prefix).batches():
+                    own = (
+                        np.arange(first, first := first + len(batch)) % self.partitions == partition
+                    )
+                    places = lines.take(len(batch))[own]
+                    yield Rows([batch if self.partitions == 1 else batch.select(own)], places)
+                share.advance(1, self.partitions * len(prefixes))

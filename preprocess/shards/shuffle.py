@@ -17,8 +17,7 @@ from dprep.formats.storage.random_access import RandomAccess
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.shards.record_feed import RecordFeed
-from dprep.preprocess.shards.result import ShardResult, SortedRuns
-from dprep.preprocess.shards.rows import Rows
+from dprep.preprocess.shards.rows import Rows, ShardResult, SortedRuns
 from dprep.preprocess.shards.shard_feed import ShardFeed, blocks_of
 from dprep.preprocess.shards.sort_buffer import SortBuffer
 from dprep.preprocess.shards.targets import ShardTarget

@@ -15,9 +15,11 @@ from dprep.formats.tokens.registry import FORMATS
 from dprep.formats.tokens.store import MASK, TOKENS, TokenWriter
 from dprep.preprocess.runner.claim import written_in
 from dprep.preprocess.runner.task import TaskContext
-from dprep.preprocess.shards.result import ShardResult
-from dprep.preprocess.shards.rows import Rows
+from dprep.preprocess.shards.rows import Rows, ShardResult
 from dprep.preprocess.tokenizer.model import TokenizerModel
+
+INDEX_BYTES = 20
+"""About what a sequence takes in an index."""
 
 
 class ShardTarget(Struct, frozen=True, tag=True):

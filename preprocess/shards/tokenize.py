@@ -8,7 +8,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.base.units import parse_size
 from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
-from dprep.formats.errors import TokenizerError, UsageError, respelt
+from dprep.formats.errors import TokenizerError, UsageError, rewording
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import loadable_name
 from dprep.formats.tokens.format import ShardLayout
@@ -27,17 +27,18 @@ from dprep.preprocess.runner.choices import (
 )
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.report import run_plan
-from dprep.preprocess.shards.encoders import loading_encoder
+from dprep.preprocess.shards.record_feed import RecordFeed, loading_encoder
 from dprep.preprocess.shards.report import TokenizeReport
 from dprep.preprocess.shards.targets import ShardTarget, check_output
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.shards.tokenize_plan import Tokenization
 from dprep.preprocess.tokenizer.chat.conversation import record_keys
+from dprep.preprocess.tokenizer.chat.settings import load_chat_settings
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
-@respelt({"--tokenizer-name": "the tokenizer's name"})
+@rewording({"--tokenizer-name": "the tokenizer's name"})
 def tokenize(
     inputs: PathLike | Iterable[PathLike],
     output: PathLike,
@@ -77,9 +78,9 @@ def tokenize(
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
     chat = chat or chat_template is not None
-    _check_chat_flags(chat, bos, eos, special_tokens, chat_date)
-    if chat_tokenizer and not chat:
-        raise UsageError("--chat-tokenizer needs --chat")
+    _check_chat_flags(chat, bos, eos, special_tokens)
+    if not chat and (chat_date is not None or chat_tokenizer):
+        raise UsageError(f"--chat-{'tokenizer' if chat_tokenizer else 'date'} needs --chat")
     key = None if text_key == "text" else text_key
     keys = record_keys(key) if chat else ()
     reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
@@ -91,14 +92,10 @@ def tokenize(
         from dprep.preprocess.tokenizer.chat import prepare  # Jinja is slow to import
 
         framing, hints = Framing(), {"tokenizer": prepare.why_ids_differ(model)}
-        model, settings, warnings = prepare.prepare_chat(
-            model,
-            chat_template,
-            eos_token=eos_token,
-            date=chat_date,
-            key=key,
-            ids_of=chat_tokenizer,
+        settings = load_chat_settings(
+            model, chat_template, eos_token=eos_token, date=chat_date, key=key
         )
+        model, warnings = prepare.prepare_chat(model, settings, chat_tokenizer)
         options = {"chat": True, "chat_template": settings.checksum, "chat_date": settings.date}
     else:
         framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
@@ -111,18 +108,8 @@ def tokenize(
     if run.engine == "local":
         loading_encoder(encoding)  # while the inputs are looked over
 
-    work = Tokenization(
-        "tokenize",
-        folder,
-        reading,
-        (),
-        encoding,
-        target,
-        policy,
-        as_paths(inputs),
-        shard_bytes,
-        limit,
-    )
+    feed = RecordFeed(reading, (), encoding, policy)
+    work = Tokenization("tokenize", as_paths(inputs), folder, feed, target, shard_bytes, limit)
     work.warnings += [*warnings, *check_output(folder, target)]
     if bos is None and framing.before and target.format.bos_warning:
         work.warnings.append(target.format.bos_warning)
@@ -131,14 +118,14 @@ def tokenize(
     options |= {"shard_size": shard_bytes}
     options |= {"tokenizer_name": name} if target.format.names_tokenizer else {}
     plan = work.plan(folder.folder, [work.stage(work.tasks())], options, hints=hints)
-    return work.report(run_plan(plan, run, dry_run=dry_run))
+
+    result = run_plan(plan, run, dry_run=dry_run)
+    return work.report(result)
 
 
 def _check_chat_flags(
-    chat: bool, bos: bool | None, eos: bool | None, special: SpecialTokens | None, date: str | None
+    chat: bool, bos: bool | None, eos: bool | None, special: SpecialTokens | None
 ) -> None:
-    if date is not None and not chat:
-        raise UsageError("--chat-date needs --chat")
     given = {"--bos": bos, "--eos": eos, "--special-tokens text": special == "text"}
     if chat and (flags := [flag for flag, is_given in given.items() if is_given]):
         raise UsageError(

@@ -2,36 +2,40 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import InitVar, dataclass
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from msgspec.structs import asdict, replace
 
-from dprep.formats.base.units import MIB
-from dprep.formats.corpus.records import ReadOptions
+from dprep.formats.base.units import KIB, MIB
+from dprep.formats.corpus.reader import PieceReader
+from dprep.formats.corpus.source import Piece
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import ChatInfo, TokenCatalog
+from dprep.formats.tokens.format import ShardLayout
 from dprep.preprocess.runner.choices import PathLike
 from dprep.preprocess.runner.job import Job, Stage
-from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.report import JobPlan, JobResult
 from dprep.preprocess.shards.corpus import find_sources, plan_shards, refuse_unreadable
-from dprep.preprocess.shards.encoders import encoder_for
-from dprep.preprocess.shards.estimate import estimate_output
-from dprep.preprocess.shards.record_feed import RecordFeed, Steps, shard_name
+from dprep.preprocess.shards.record_feed import (
+    Block,
+    RecordFeed,
+    RecordStep,
+    encoder_for,
+    shard_name,
+)
 from dprep.preprocess.shards.report import (
     TokenizePreview,
     TokenizeReport,
     shards_fields,
     with_counts,
 )
-from dprep.preprocess.shards.result import ShardResult
-from dprep.preprocess.shards.steps import RecordStep
-from dprep.preprocess.shards.summary import ShardSummary
-from dprep.preprocess.shards.targets import ShardTarget
-from dprep.preprocess.shards.tasks import ShardTask
+from dprep.preprocess.shards.rows import ShardResult
+from dprep.preprocess.shards.targets import INDEX_BYTES, ShardTarget
+from dprep.preprocess.shards.tasks import ShardSummary, ShardTask
 from dprep.preprocess.shards.text_encoder import EncodeOptions
 from dprep.preprocess.tokenizer.model import FILE_NAMES
 
@@ -44,36 +48,35 @@ _MEMORY_PER_TASK = 600 * MIB
 _MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 940 MB
 _MOST_GROWTH = 32
 """From the bytes of an input to those of its shards."""
+_SAMPLES, _SAMPLE_BYTES = 8, 1024 * KIB
 
 
-@dataclass
 class Tokenization:
-    command: str
-    output: Output
-    reading: ReadOptions
-    steps: Steps
-    encoding: EncodeOptions
-    target: ShardTarget
-    policy: RejectPolicy
-    inputs: InitVar[Iterable[PathLike]]
-    shard_size: InitVar[int]
-    limit: InitVar[int | None] = None
+    """Which input goes to which shard. Each shard's feed is `feed`, with its own pieces."""
 
-    def __post_init__(self, inputs: Iterable[PathLike], shard_size: int, limit: int | None) -> None:
-        sources, self.warnings = find_sources(inputs, self.reading, self.output, self.command)
-        shards = plan_shards(sources, self.reading, shard_size, limit)
+    def __init__(
+        self,
+        command: str,
+        inputs: Iterable[PathLike],
+        output: Output,
+        feed: RecordFeed,
+        target: ShardTarget,
+        shard_size: int,
+        limit: int | None = None,
+    ) -> None:
+        assert isinstance(feed.encoding, EncodeOptions)
+        self.command, self.output, self.target = command, output, target
+        self.feed, self.encoding = feed, feed.encoding
+        sources, self.warnings = find_sources(inputs, feed.reading, output, command)
+        shards = plan_shards(sources, feed.reading, shard_size, limit)
         self.sources = sources[: shards[-1][-1].input + 1]
-        if self.policy.on_error == "fail":
+        if feed.policy.on_error == "fail":
             refuse_unreadable(self.sources)
-        self.feeds = {
-            name: RecordFeed(
-                *(pieces, self.reading, self.steps, self.encoding, self.policy),
-                rejects_file=f"{self.output.scratch}/{name}.rejects",
-                position=(number, len(shards)),
-            )
-            for number, pieces in enumerate(shards)
-            for name in [shard_name(number, len(shards))]
-        }
+        self.feeds: dict[str, RecordFeed] = {}
+        for number, pieces in enumerate(shards):
+            name = shard_name(*(position := (number, len(shards))))
+            rejects = f"{output.scratch}/{name}.rejects"
+            self.feeds[name] = replace(feed, pieces=pieces, rejects_file=rejects, position=position)
         self.size = sum(feed.size for feed in self.feeds.values())
 
     def tasks(self, folder: str = "") -> list[ShardTask]:
@@ -86,12 +89,13 @@ class Tokenization:
     def stage(self, tasks: Sequence[ShardTask]) -> Stage[ShardResult]:
         # Where one thread does most of a task's work, only more tasks can use more cores.
         slow = sum(s.file.size for s in self.sources if s.compression in ("bzip2", "xz"))
-        model, in_python = self.encoding.tokenizer, self.steps or self.encoding.chat
-        threads = (
-            1 if in_python or model.kind == "numbers" or 2 * slow > self.size else _THREADS_PER_TASK
-        )
+        model, in_python = self.encoding.tokenizer, self.feed.steps or self.encoding.chat
+        serial = in_python or model.kind == "numbers" or 2 * slow > self.size
+        threads = 1 if serial else _THREADS_PER_TASK
         memory = _MEMORY_PER_TASK + _MEMORY_PER_TOKEN * model.vocab_size
-        return Stage("tokenize", tasks, threads, memory, self.policy.watch(lambda r: r.rejected))
+        return Stage(
+            "tokenize", tasks, threads, memory, self.feed.policy.watch(lambda r: r.rejected)
+        )
 
     def plan(
         self,
@@ -109,11 +113,11 @@ class Tokenization:
             "special_tokens": "parse" if encoding.parse_special else "text",
             "fast": encoding.fast,
             "dtype": encoding.dtype,
-            "max_record_size": self.reading.max_record_size,
+            "max_record_size": self.feed.reading.max_record_size,
             **own_options,
         }
         step: RecordStep
-        for step in self.steps:
+        for step in self.feed.steps:
             options |= step.options()
         inputs = [source.file for source in self.sources]
         recipe = Recipe(job=self.command, algorithm=ALGORITHM, options=options, inputs=inputs)
@@ -130,7 +134,7 @@ class Tokenization:
             path=path,
             input_bytes=self.size,
             warnings=self.warnings,
-            policy=self.policy,
+            policy=self.feed.policy,
             stage_bytes=lambda: self._estimate[1],
             surely_fits=self.size * _MOST_GROWTH,
         )
@@ -157,3 +161,31 @@ class Tokenization:
         )
         engine = encoder_for(self.encoding).engine
         return replace(report, engine=engine.name, engine_note=engine.note, plan=preview)
+
+
+def estimate_output(feeds: list[RecordFeed], layout: ShardLayout) -> tuple[int, int]:
+    """Tokens and bytes. A piece's chance of being sampled follows its size."""
+    pieces = [piece for feed in feeds for piece in feed.pieces]
+    ends = np.cumsum([piece.size for piece in pieces])
+    marks = (np.arange(_SAMPLES) + 0.5) * ends[-1] / _SAMPLES
+    numbers, hits = np.unique(np.searchsorted(ends, marks), return_counts=True)
+    rates = [_per_stored_byte(pieces[number], feeds[0]) for number in numbers]
+    tokens, sequences = np.average(rates, axis=0, weights=hits) * ends[-1]
+    token_bytes = tokens * (np.dtype(layout.dtype).itemsize + layout.masked)
+    return int(tokens), int(token_bytes + sequences * INDEX_BYTES)
+
+
+def _per_stored_byte(piece: Piece, feed: RecordFeed) -> tuple[float, float]:
+    """Tokens and sequences, from the start of a piece."""
+    reader = PieceReader(piece, feed.reading, 32 * KIB)
+    tokens = sequences = size = 0
+    stored = piece.size
+    with closing(iter(reader)) as chunks:
+        for chunk in chunks:
+            documents = feed.encode(Block([chunk]))[1].tensors[0]
+            tokens += len(documents.tokens)
+            sequences += len(documents.sequence_lengths)
+            if (size := size + chunk.size) >= _SAMPLE_BYTES:
+                stored = reader.consumed
+                break
+    return tokens / max(1, stored), sequences / max(1, stored)

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.speech.catalog import SetSettings, SpeechSource
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.interleave import apportion
 from dprep.preprocess.speech.batching import Ints, Seconds, costs
 
 

@@ -28,9 +28,8 @@ from dprep.formats.speech.catalog import (
 from dprep.formats.speech.config import ConfigLike, SetConfig, SpeechConfig, load_config
 from dprep.formats.speech.manifests import ManifestPiece, SpeechManifest
 from dprep.preprocess.runner.choices import RunFlags
-from dprep.preprocess.runner.job import Job, RunOptions, Stage
-from dprep.preprocess.runner.parts import Remaining
-from dprep.preprocess.runner.run import run_share
+from dprep.preprocess.runner.job import Job, Remaining, RunOptions, Stage
+from dprep.preprocess.runner.run import run_part
 from dprep.preprocess.runner.task import Task, TaskContext
 from dprep.preprocess.runner.threads import available_cores
 from dprep.preprocess.speech.index import IndexTask, checked_records, checker_for
@@ -78,7 +77,7 @@ def build_speech(
         _check_first_records(loaded)
     if dry_run:
         return describe(plan.catalog if plan else catalog, folder)
-    if isinstance(outcome := run_share(_job(loaded, catalog, run), run), Remaining):
+    if isinstance(outcome := run_part(_job(loaded, catalog, run), run), Remaining):
         return replace(describe(catalog, folder), remaining=outcome)
     return replace(describe(outcome.contents, folder), built=outcome.tasks_run > 0)
 

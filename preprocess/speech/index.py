@@ -15,8 +15,7 @@ from dprep.formats.speech.catalog import ManifestIndex, SourceType, SpeechShard
 from dprep.formats.speech.manifests import ManifestPiece, SpeechManifest
 from dprep.formats.speech.records import encode_record
 from dprep.formats.storage import npy
-from dprep.preprocess.runner.folder import JobFolder
-from dprep.preprocess.runner.task import Task, TaskContext
+from dprep.preprocess.runner.task import JobFolder, Task, TaskContext
 from dprep.preprocess.speech.checking import Checker
 from dprep.preprocess.speech.lhotse_cuts import LhotseChecker
 from dprep.preprocess.speech.nemo_lines import NemoChecker

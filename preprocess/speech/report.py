@@ -7,7 +7,7 @@ from msgspec import Struct
 from dprep.formats.base.units import count_of
 from dprep.formats.findings import Verdict
 from dprep.formats.speech.catalog import TRAIN, BatchSchedule, PlannedSet, SpeechCatalog
-from dprep.preprocess.runner.parts import Remaining
+from dprep.preprocess.runner.job import Remaining
 
 _IMPLICIT_DROPS = {
     "batch_duration": "that alone would exceed batch_duration",

@@ -11,12 +11,27 @@ from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.fast_loading import disable_thread_pools, load_fastokens
 from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
-from dprep.preprocess.tokenizer.probes import probes
 from dprep.preprocess.tokenizer.structure import MISREAD, NoFastEngine, Structure, suits_fastokens
 
 # `tokenizers` is so slow that checking one character for every 1,600 tokens costs about 3%.
 _TOKENS_PER_CHECKED_CHAR = 1600
 _MIN_CHECKED, _MAX_CHECKED = 64, 1 << 20
+_MAX_ADDED_TOKENS = 64
+
+AWKWARD = (
+    "Hello, world! It's 2024; they'll've DON'T 'S\t's",
+    " leading,  doubled   and trailing spaces  ",
+    " ",
+    "\n\n5\r\n\r\n\t.o\n\n\x0b \n x\u00a0\u2003y\u3000\u2028\x85",
+    "".join(f".{chr(code)}" for code in range(0x100)),
+    "1234567890123 3.14 ٣٤٥ ²½ Ⅷ 21",
+    "cafe\u0301 café a\u07fd\u0301 \u200d\u0323 \u1100\u1161\u11a8 \u212b ﬁ İſ",
+    "\u088f's \U000323b0's \u0378 a\u061d \ufeff\ufffd\ue000\U0010ffff",
+    "日本語のテキスト、中文。한국어 Привет мир नमस्ते ภาษาไทย مرحبا",
+    "👩‍👩‍👧‍👦 🏳️‍🌈 🇫🇷 ▁ Ġ <0x41>",
+    "def f(x):\n    return {'a': x//2}  # CamelCaseHTTPServer\n",
+    "a" * 300 + " " * 300 + "=" * 300 + "\n" * 70,
+)
 
 
 class Encoded(NamedTuple):
@@ -229,3 +244,10 @@ def _is_misread(text: str) -> bool:
 
 def cannot_encode(error: BaseException) -> InputError:
     return InputError(f"the tokenizer cannot encode this text: {error}")
+
+
+def probes(added_tokens: Sequence[str]) -> list[str]:
+    """The awkward strings, and a sample of the added tokens in awkward contexts."""
+    step = len(added_tokens) // _MAX_ADDED_TOKENS + 1
+    in_context = [f"{t}a{t}b {t} c  {t}  \n{t}{t}\u0301{t[:-1]}" for t in added_tokens[::step]]
+    return [*AWKWARD, *in_context]

@@ -112,7 +112,7 @@ def test_a_dry_run_fails_on_an_output_that_cannot_be_made(source, dprep):
 
 
 def test_the_check_of_cures_can_fail(tmp_path, source, wrong_cures, monkeypatch):
-    monkeypatch.setattr("dprep.formats.errors.respell", lambda text, flags: text)
+    monkeypatch.setattr("dprep.formats.errors.reword", lambda text, flags: text)
     with suppress(InputError):
         convert(write(tmp_path / "ids.jsonl", "<html>"), tmp_path / "out")
     gc.collect()

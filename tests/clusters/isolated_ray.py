@@ -21,12 +21,11 @@ from ray.cluster_utils import Cluster
 from dprep.formats.errors import InputError, OutputError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess import Progress, convert, convert_criteo, tokenize
-from dprep.preprocess.runner.folder import JobFolder
 from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.ray_cluster import connected
 from dprep.preprocess.runner.ray_engine import RayEngine
 from dprep.preprocess.runner.run import run_job
-from dprep.preprocess.runner.task import Task
+from dprep.preprocess.runner.task import JobFolder, Task
 from tests.criteo_support import write_days
 from tests.support import ROOT, jsonl, prose, visible_files, write
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 import numpy as np
 
 from dprep.formats.corpus.source import CorpusFile, Dialect
-from dprep.formats.criteo.columns import Table
+from dprep.formats.criteo.columns import ClickFile
 from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.sniff import sniff
 from dprep.formats.criteo.text import parse_lines
@@ -18,7 +18,7 @@ from tests.fuzz.target import saved, target
 
 WORDS = ["\t", "\r\n", '"', ".0", "-", "2147483647", "2147483648", "ffffffff", "0x", "NaN", "e2"]
 SOURCE = CorpusFile(InputFile("", 0, 0, ""), "text", dialect=Dialect("\t"))
-TABLE = Table(SOURCE, tuple(range(40)), 0, least_fields=40)
+TABLE = ClickFile(SOURCE, tuple(range(40)), 0, least_fields=40)
 [ROW] = click_rows(1)
 
 

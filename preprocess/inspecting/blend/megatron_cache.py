@@ -147,7 +147,7 @@ def _check_blend(
             sizes.append(described[child].samples if child in described else child.samples())
         except DprepError as error:
             sizes.append(None)
-            yield from Finding.behind(error, child.path(DESCRIPTION))
+            yield from Finding.from_error(error, child.path(DESCRIPTION))
     if dataset.steered:  # it is padded to Megatron's size, with entries that are never read
         yield from orders.check_range(chosen, range(len(sizes)))
     else:

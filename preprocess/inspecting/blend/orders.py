@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 
@@ -69,7 +69,7 @@ class DocumentLengths:
 def check_range(array: Array, values: range, column: int | None = None) -> list[Finding]:
     valid = f"{values.start} to {values.stop - 1}"
     wording = "entry {position} holds {found}, which is not from " + valid
-    outside = Breaches(Rule("index-range", "entry", wording), array.path)
+    outside = Violations(Rule("index-range", "entry", wording), array.path)
     for start, rows in array.numbered_blocks(_ENTRIES):
         block = rows if column is None else rows[:, column]
         outside.check((block < values.start) | (block >= values.stop), start, block)
@@ -79,7 +79,7 @@ def check_range(array: Array, values: range, column: int | None = None) -> list[
 def check_positions(rows: Array, entries: int) -> list[Finding]:
     """A sample index's positions in the document index must be in range, and in order."""
     column = 0 if rows.width > 1 else None
-    falls, last = Breaches(_FALLING, rows.path), 0
+    falls, last = Violations(_FALLING, rows.path), 0
     for start, block in rows.numbered_blocks(_ENTRIES):
         positions = np.append(last, block if column is None else block[:, column])
         falls.check(positions[1:] < positions[:-1], start, positions[1:], positions[:-1])
@@ -94,7 +94,7 @@ def check_spans(
 
     With `restarts` each epoch starts afresh, so the step to a document's start may be shorter.
     """
-    spans, overruns = Breaches(_WRONG_SPAN, rows.path), Breaches(_PAST_THE_END, rows.path)
+    spans, overruns = Violations(_WRONG_SPAN, rows.path), Violations(_PAST_THE_END, rows.path)
     for span in lengths.rows_to_check(rows.rows - 1):
         block = rows.read(span.start, span.stop + 1).astype(np.int64)
         for low, high in runs_of(block[:, 0], _ENTRIES):
@@ -117,7 +117,7 @@ def check_spans(
 
 def check_pieces(pieces: Array, lengths: DocumentLengths) -> list[Finding]:
     """Each row is a document in range, an offset and a length."""
-    overruns = Breaches(_PAST_THE_END, pieces.path)
+    overruns = Violations(_PAST_THE_END, pieces.path)
     for span in lengths.rows_to_check(pieces.rows):
         numbers, offsets, sizes = pieces.read(span.start, span.stop).astype(np.int64).T
         whole, ends = lengths.of(numbers), offsets + sizes
@@ -129,7 +129,7 @@ def check_windows(windows: Array, shard_tokens: list[int], width: int) -> list[F
     """Each row is a shard, a document, and the token at which a window starts."""
     if found := check_range(windows, range(len(shard_tokens)), 0):
         return found
-    overruns = Breaches(_PAST_THE_SHARD, windows.path)
+    overruns = Violations(_PAST_THE_SHARD, windows.path)
     for first, block in windows.numbered_blocks(_ROWS):
         starts, sizes = block[:, 2], np.take(shard_tokens, block[:, 0])
         overruns.check((starts < 0) | (starts > sizes - width), first, starts + width, sizes)
@@ -146,7 +146,10 @@ def check_draws(
             return [Finding.of("shape", array.path, problem, found=array.rows, expected=rows)]
     if found := check_range(datasets, range(len(sizes))):
         return found
-    overdrawn, unordered = Breaches(_OVERDRAWN, samples.path), Breaches(_OUT_OF_TURN, samples.path)
+    overdrawn, unordered = (
+        Violations(_OVERDRAWN, samples.path),
+        Violations(_OUT_OF_TURN, samples.path),
+    )
     limits = np.array([np.iinfo(np.int64).max if size is None else size for size in sizes])
     drawn = np.zeros(len(sizes), np.int64)
     for start, chosen in datasets.numbered_blocks(_ROWS, range(used)):

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.blend.ranges import Ranges, count, within
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, Mask
 
@@ -35,7 +35,7 @@ def check_permutation(array: Array, values: Ranges, repeats: int = 1) -> Iterato
 def check_distinct(array: Array, end: int, memory: int) -> Iterator[Finding]:
     """Its values must be distinct and below `end`: a permutation with some values left out."""
     subject = f"it is not a permutation of numbers from 0 to {end - 1}: "
-    wrong = Breaches(
+    wrong = Violations(
         Rule("permutation", "entry", subject + "entry {position} holds {found}"), array.path
     )
     for start, block in array.numbered_blocks(_BLOCK):
@@ -83,7 +83,7 @@ class _PermutationCheck:
         subject += f", {self.repeats} times over" * (self.repeats > 1)
         subject += "".join(f": {value} is missing, and" for value in missing) or ":"
         outside, repeated = (
-            Breaches(Rule("permutation", "entry", f"{subject} {what}"), self.array.path)
+            Violations(Rule("permutation", "entry", f"{subject} {what}"), self.array.path)
             for what in (
                 "entry {position} holds {found}, which is not among them",
                 "entry {position} holds {found}, which is repeated",

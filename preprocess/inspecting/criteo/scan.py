@@ -11,7 +11,7 @@ from dprep.formats import storage
 from dprep.formats.criteo import multi_hot
 from dprep.formats.criteo.catalog import RARE_ID, CriteoCatalog
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE, SPARSE_NAMES
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.npy import Array
 from dprep.preprocess.inspecting.inspection import Inspection
 
@@ -158,9 +158,9 @@ class CriteoScan:
             self.checksums[array.path] = str(checksum)
 
 
-def _breaches(name: str, what: str, array: Array) -> Breaches:
+def _breaches(name: str, what: str, array: Array) -> Violations:
     wording = f"{what}: {{count:,}}. The first is {{found}}, at [{{position}}, {{column}}]"
-    return Breaches(Rule(name, "row", wording), array.path)
+    return Violations(Rule(name, "row", wording), array.path)
 
 
 def _by_column(function: np.ufunc, block: Values) -> Values:

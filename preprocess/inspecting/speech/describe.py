@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError, NotBuiltError, UsageError
-from dprep.formats.findings import Breaches, Finding, Rule, Verdict
+from dprep.formats.findings import Finding, Rule, Verdict, Violations
 from dprep.formats.speech import built
 from dprep.formats.speech.batches import Batches, Located, durations_of
 from dprep.formats.speech.built import StoredPlan
@@ -137,7 +137,7 @@ class _ScheduleCheck:
 
     def _check_limits(self) -> Iterator[Finding]:
         settings = self._set.settings
-        empty, over = (Breaches(rule, self._bounds.path) for rule in (_EMPTY, _OVER))
+        empty, over = (Violations(rule, self._bounds.path) for rule in (_EMPTY, _OVER))
         for first, sizes, _, cuts in self._blocks(0, self._batches):
             empty.check(sizes == 0, first)
             durations = np.append(durations_of(self._output, self._set.parts, cuts), 0)
@@ -155,7 +155,7 @@ class _ScheduleCheck:
         """A mix may repeat a cut within an epoch, and then keeps it to one rank if it can."""
         schedule = self._set.schedule
         once = self._set.settings.force_finite or len(self._set.sources) == 1
-        wrong, repeats = Breaches(_TWICE if once else _SHARED, self._cuts.path), 0
+        wrong, repeats = Violations(_TWICE if once else _SHARED, self._cuts.path), 0
         ends = (min(max(0, end) * self._ranks, self._batches) for end in schedule.epoch_ends[:-1])
         step = max(1, self._memory // _BYTES_PER_CUT)
         for first, last in pairwise([0, *ends, self._batches]):
@@ -165,7 +165,7 @@ class _ScheduleCheck:
         return iter(wrong if repeats > (0 if once else schedule.shared) else ())
 
     def _repeats(
-        self, blocks: Iterator[BatchBlock], among: range, wrong: Breaches, by_rank: bool
+        self, blocks: Iterator[BatchBlock], among: range, wrong: Violations, by_rank: bool
     ) -> int:
         """How many of the cuts `among` are used twice: by two ranks, or else by two entries."""
         owners, repeated = np.full(len(among), -1), np.zeros(len(among), np.bool_)
@@ -201,12 +201,14 @@ def _check_data(planned: PlannedSet) -> Iterator[Finding]:
 
 
 def _check_audio(batches: Batches, with_headers: bool) -> Iterator[Finding]:
-    found: dict[tuple[str, str], Breaches] = {}
+    found: dict[tuple[str, str], Violations] = {}
 
     def note(located: Located, name: str, wording: str, value: str) -> None:
         manifest, unit = located.shard.manifest.path, located.part.numbering
         rule = Rule(name, unit, wording.format(numbering=unit))
-        found.setdefault((name, manifest), Breaches(rule, manifest)).add(located.record.line, value)
+        found.setdefault((name, manifest), Violations(rule, manifest)).add(
+            located.record.line, value
+        )
 
     for _, of_part in groupby(batches.records(), lambda located: located.part.name):
         check = None

@@ -89,5 +89,5 @@ def _warnings(collection: ShardCollection, shards: list[InspectedShard]) -> list
         warnings.append(f"the shards come from different tokenizers: {', '.join(names.values())}")
     elif len({shard.store.dtype for shard in shards}) > 1:
         warnings.append("the shards differ in dtype, so they may come from different tokenizers")
-    warnings += [f"{path} is not in the manifest, and was left out" for path in collection.strays]
+    warnings += [f"{path} is not in the manifest, and was left out" for path in collection.unlisted]
     return warnings

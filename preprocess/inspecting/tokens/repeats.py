@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dprep.formats.findings import PLACES_KEPT, Breaches, Finding, Rule
+from dprep.formats.findings import PLACES_KEPT, Finding, Rule, Violations
 from dprep.formats.tokens.store import Counts, Tokens, TokenStore
 
 SHORTEST_RUN = 256
@@ -48,7 +48,7 @@ class RunCheck:
 
     def __iter__(self) -> Iterator[Finding]:
         store = self._store
-        breaches = Breaches(_RULE, store.data_path)
+        breaches = Violations(_RULE, store.data_path)
         for span, ids in self._kept:
             after = bisect_right(range(store.documents), span.start, key=store.tokens_before)
             breaches.add(after - 1, f"{len(span)} tokens from token {span.start} repeat {ids}")

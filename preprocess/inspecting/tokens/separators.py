@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dprep.formats import storage
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.tokens.store import ENTRIES, Counts, Tokens, TokenStore
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -99,7 +99,7 @@ class SeparatorCheck:
 
     def __init__(self, store: TokenStore, separators: Separators) -> None:
         self._store, self._separators = store, separators
-        self._breaches = [Breaches(rule, store.data_path) for rule in _RULES]
+        self._breaches = [Violations(rule, store.data_path) for rule in _RULES]
         self._next = 0
         self._offsets = np.zeros(1, np.int64)
         """The offsets of the documents from `_next` on, as far as they have been read."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
-from dprep.formats.findings import Breaches, Finding, Rule
+from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
 from dprep.formats.tokens.store import TOKENS, Tokens
@@ -158,7 +158,7 @@ class _ValueCheck:
         if shard.store.dtype.kind == "f":
             name, what = "not-finite", "values that are not finite"
         wording = f"{what}: {{count:,}}. The first is {{found}}, at token {{position:,}}"
-        self.breaches = Breaches(Rule(name, "token", wording), shard.store.data_path)
+        self.breaches = Violations(Rule(name, "token", wording), shard.store.data_path)
 
     def add(self, block: Tokens, start: int) -> None:
         limit, kind = self._limit, block.dtype.kind

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from dprep.formats import storage
-from dprep.formats.blend.places import InputLines, Lines
+from dprep.formats.blend.input_lines import InputLines, LineRange
 from dprep.formats.blend.search import DocumentSearch
 from dprep.formats.errors import InputError, UsageError, excerpt
 from dprep.preprocess.inspecting.trace.run import Batching, TrainingRun
@@ -113,7 +113,7 @@ def _locate(run: TrainingRun, name: str, number: int) -> list[DocumentAddress]:
             f"{name} is none of the shards, and their input files are not known",
             f"Name a shard and a document, counted from 0, as in {example}:0",
         ) from error
-    by_prefix, _ = inputs.documents([Lines(file, number, number + 1)])
+    by_prefix, _ = inputs.documents([LineRange(file, number, number + 1)])
     if not by_prefix:
         raise _no_document(inputs, file, number)
     return [
@@ -126,7 +126,7 @@ def _locate(run: TrainingRun, name: str, number: int) -> list[DocumentAddress]:
 
 def _no_document(inputs: InputLines, file: str, line: int) -> InputError:
     earlier = sorted({1, *range(max(1, line - _LINES_BACK), line)})
-    _, matched = inputs.documents([Lines(file, each, each + 1) for each in earlier])
+    _, matched = inputs.documents([LineRange(file, each, each + 1) for each in earlier])
     starts = list(compress(earlier, matched))
     cure = "It may be blank, rejected, past the end, or inside a record that starts earlier."
     if starts:

@@ -7,7 +7,7 @@ from functools import cached_property
 from dprep.formats import storage
 from dprep.formats.blend import megatron_cache
 from dprep.formats.blend.built import StoredBlend, find_blend
-from dprep.formats.blend.foreign import read_megatron_cache
+from dprep.formats.blend.megatron_run import read_megatron_cache
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.errors import InputError, UsageError

@@ -1,29 +1,20 @@
 """Choosing the template and the tokenizer for `--chat`, before any record is read."""
 
-import os
-
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess.runner.choices import ChatTokenizer
 from dprep.preprocess.tokenizer import hub, rebuilt
 from dprep.preprocess.tokenizer.chat.renderer import Renderer
-from dprep.preprocess.tokenizer.chat.settings import ChatSettings, load_chat_settings
+from dprep.preprocess.tokenizer.chat.settings import ChatSettings
+from dprep.preprocess.tokenizer.engines import probes
 from dprep.preprocess.tokenizer.load import amended
 from dprep.preprocess.tokenizer.model import TokenizerModel
-from dprep.preprocess.tokenizer.probes import probes
 
 
 def prepare_chat(
-    model: TokenizerModel,
-    template_file: str | os.PathLike[str] | None,
-    *,
-    eos_token: str | None,
-    date: str | None,
-    key: str | None,
-    ids_of: ChatTokenizer | None,
-) -> tuple[TokenizerModel, ChatSettings, list[str]]:
-    """The tokenizer whose ids `apply_chat_template` gives, its template, and any warnings."""
-    settings = load_chat_settings(model, template_file, eos_token=eos_token, date=date, key=key)
+    model: TokenizerModel, settings: ChatSettings, ids_of: ChatTokenizer | None
+) -> tuple[TokenizerModel, list[str]]:
+    """The tokenizer whose ids `apply_chat_template` gives, and any warnings."""
     closing = Renderer(settings).closing
     model, warnings = (model, []) if ids_of == "saved" else _as_in_transformers(model, ids_of)
     if model.kind == "sentencepiece":
@@ -37,7 +28,7 @@ def prepare_chat(
             "the chat template closes the assistant's turns with no token of their own, "
             "so nothing in the mask teaches a model to stop"
         )
-    return model, settings, warnings
+    return model, warnings
 
 
 def why_ids_differ(model: TokenizerModel) -> str:

@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats.base.compression import zstd
-from dprep.formats.corpus.doubts import doubts
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions
-from dprep.formats.corpus.sniff import sniff
+from dprep.formats.corpus.sniff import doubts, sniff
 from dprep.formats.corpus.source import Piece
-from dprep.formats.errors import respell
+from dprep.formats.errors import reword
 from dprep.formats.storage.inputs import identify
 from tests.corpus_support import arrow, delimited, parquet, read, texts_of
 from tests.support import jsonl, prose, write
@@ -339,7 +338,7 @@ def test_a_cure_stands_without_its_flag(tmp_path, name, content, start):
     source = sniff(identify(str(write(tmp_path / name, content))), options)
     chunks = PieceReader(Piece(source, 0, 0, source.file.size), options)
     [reject] = [reject for chunk in chunks for reject in chunk.parse().rejects]
-    assert start in respell(reject.cure, {"--input-format": None, "--max-record-size": None})
+    assert start in reword(reject.cure, {"--input-format": None, "--max-record-size": None})
 
 
 @pytest.mark.parametrize("place", [b"\xff\xff\xff\xff", b"\x28\xb5\x2f\xfd"])

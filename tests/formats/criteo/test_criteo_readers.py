@@ -304,7 +304,7 @@ def test_the_scanner_agrees_with_the_plain_parser(stripped_table, changes):
     ]
     fast = text.parse_lines(stripped_table, "".join(f"{line}\n" for line in lines).encode())
     plain = ClickRows.allocate(len(lines))
-    plain.settle(
+    plain.parse_in_python(
         enumerate(line.rstrip("\r") for line in lines),
         lambda line: text.checked_fields(stripped_table, line),
         stripped_table.slots,

@@ -11,7 +11,7 @@ import pytest
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError
-from dprep.formats.tokens.collection import pairs_in
+from dprep.formats.tokens.collection import shards_in
 from dprep.formats.tokens.registry import format_of, open_store
 from dprep.loaders import BlendDataset
 from dprep.preprocess import build_blend, convert, inspect, inspect_document, tokenize
@@ -208,7 +208,7 @@ def test_other_files_of_these_suffixes_are_no_shards(tmp_path):
     np.save(tmp_path / "shard-00000.npy", np.arange(12, dtype="u2"))
     np.save(tmp_path / "day_0_labels.npy", np.zeros((4, 1), "i4"))
     fengshen_shard(tmp_path / "f", input_ids=ROWS)
-    found = [(Path(prefix).name, format_of(prefix).name) for prefix in pairs_in(str(tmp_path))]
+    found = [(Path(prefix).name, format_of(prefix).name) for prefix in shards_in(str(tmp_path))]
     assert found == [("f_input_ids", "fengshen")]
     assert inspect(tmp_path / "day_0_labels.npy").kind == "criteo"
     assert inspect(tmp_path / "shard-00001.csv.gz").kind == "corpus"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dprep.formats import storage
 from dprep.preprocess.indexing import interleave, shuffle
-from dprep.preprocess.indexing.shares import apportion
+from dprep.preprocess.indexing.interleave import apportion
 from tests.support import megatron_formats
 
 SMALL_NUMBERS = st.lists(st.integers(1, 12), min_size=1, max_size=60)

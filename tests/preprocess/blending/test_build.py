@@ -302,5 +302,5 @@ def test_two_builders_racing_both_succeed(config, tmp_path):
 
 def test_worker_processes_give_the_same_bytes(config, monkeypatch):
     alone = visible_files(Path(build_blend(config(), workers=1).path))
-    monkeypatch.setattr("dprep.preprocess.indexing.stage.ONE_PROCESS_BYTES", 0)
+    monkeypatch.setattr("dprep.preprocess.indexing.tasks.ONE_PROCESS_BYTES", 0)
     assert visible_files(Path(build_blend(config(), workers=4, overwrite=True).path)) == alone

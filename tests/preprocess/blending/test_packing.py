@@ -39,7 +39,7 @@ def test_the_bins_are_those_of_plain_best_fit_decreasing(case):
 def test_every_token_is_packed_once_an_epoch(tmp_path, monkeypatch, seed):
     rng, long = random.Random(seed), ["split", "drop"][seed % 2]
     monkeypatch.setattr(
-        "dprep.preprocess.blending.packing.CHUNK_DOCUMENTS", rng.choice([7, 20, 1000])
+        "dprep.preprocess.blending.epochs.CHUNK_DOCUMENTS", rng.choice([7, 20, 1000])
     )
     length = rng.randint(2, 24)
     lengths = [1, *(rng.randint(0, rng.choice([5, 60])) for _ in range(59))]

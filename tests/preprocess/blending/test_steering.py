@@ -366,7 +366,7 @@ def test_worker_processes_give_the_same_bytes(config, monkeypatch):
     path = config(after=5, steps=99, skip_steps=7, packing="best-fit")
     manifest = Path(build_blend(path, workers=1).path, "manifest.json")
     alone = json.loads(manifest.read_text())["files"]
-    monkeypatch.setattr("dprep.preprocess.indexing.stage.ONE_PROCESS_BYTES", 0)
+    monkeypatch.setattr("dprep.preprocess.indexing.tasks.ONE_PROCESS_BYTES", 0)
     build_blend(path, workers=4, overwrite=True)
     assert json.loads(manifest.read_text())["files"] == alone
 

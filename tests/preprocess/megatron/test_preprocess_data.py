@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from dprep.preprocess import inspect, inspect_document
 from dprep.preprocess.megatron import preprocess_data, versions
+from dprep.preprocess.tokenizer.engines import AWKWARD
 from dprep.preprocess.tokenizer.hub import hub_folder
-from dprep.preprocess.tokenizer.probes import AWKWARD
 from tests.support import (
     GPT2,
     jsonl,

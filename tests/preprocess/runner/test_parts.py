@@ -15,9 +15,8 @@ from dprep.formats.errors import InputError, OutputError, UsageError
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.storage import local
 from dprep.preprocess import Progress, convert, convert_criteo, inspect, tokenize
-from dprep.preprocess.runner.job import Job, RunOptions, Stage
-from dprep.preprocess.runner.parts import JobPart
-from dprep.preprocess.runner.run import run_share
+from dprep.preprocess.runner.job import Job, JobPart, RunOptions, Stage
+from dprep.preprocess.runner.run import run_part
 from dprep.preprocess.runner.task import Task
 from tests.criteo_support import MULTI_HOT_SIZES, write_days
 from tests.support import DPREP, ROOT, jsonl, prose, stamps, visible_files, write
@@ -283,7 +282,7 @@ def test_parts_with_overwrite_finish_a_job_in_a_cache(tmp_path):
     recipe = Recipe(job="notes", algorithm=1, options={}, inputs=[])
     job = Job(recipe, Output(str(tmp_path)), [stage], Note(name="z", outputs=()), in_cache=True)
     for number in range(2):
-        outcome = run_share(job, RunOptions(workers=1, overwrite=True, part=JobPart(number, 2)))
+        outcome = run_part(job, RunOptions(workers=1, overwrite=True, part=JobPart(number, 2)))
     assert [file.name for file in outcome.files] == ["a", "b", "c"]
 
 

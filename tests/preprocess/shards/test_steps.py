@@ -11,6 +11,7 @@ from dprep.preprocess import inspect_document
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.report import run_plan
+from dprep.preprocess.shards.record_feed import RecordFeed
 from dprep.preprocess.shards.targets import ShardTarget
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.shards.tokenize_plan import Tokenization
@@ -38,8 +39,8 @@ def test_a_step_changes_and_drops_records_and_is_in_the_fingerprint(tmp_path):
     target, policy = ShardTarget(ShardLayout("megatron", "uint16")), RejectPolicy("skip")
 
     def run(step):
-        parts = ReadOptions(), (step,), encoding, target, policy
-        work = Tokenization("tokenize", Output(str(out)), *parts, [source], 1000)
+        feed = RecordFeed(ReadOptions(), (step,), encoding, policy)
+        work = Tokenization("tokenize", [source], Output(str(out)), feed, target, 1000)
         plan = work.plan(str(out), [work.stage(work.tasks())], {})
         return work.report(run_plan(plan, RunOptions(workers=1), dry_run=False))
 

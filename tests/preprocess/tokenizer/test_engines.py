@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess import tokenize
 from dprep.preprocess.tokenizer import engines
+from dprep.preprocess.tokenizer.engines import AWKWARD
 from dprep.preprocess.tokenizer.fast_loading import load_fastokens, start_preload
 from dprep.preprocess.tokenizer.kernels.pipeline import Pipeline
 from dprep.preprocess.tokenizer.load import from_json, load_tokenizer
-from dprep.preprocess.tokenizer.probes import AWKWARD
 from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
 from tests.support import GPT2, jsonl, prose, read_ids, write
 from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess import inspect_document, tokenize
+from dprep.preprocess.tokenizer.engines import AWKWARD
 from dprep.preprocess.tokenizer.load import load_tokenizer
-from dprep.preprocess.tokenizer.probes import AWKWARD
 from tests.support import DPREP, GPT2, jsonl, read_ids, write
 
 HELLO = [15496, 995]

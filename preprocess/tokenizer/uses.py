@@ -1,18 +1,12 @@
-"""What is checked of shards before they are merged or blended."""
+"""Refusing to merge or blend shards that come from different tokenizers."""
 
-import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dprep.formats import storage
-from dprep.formats.base.units import name_files
 from dprep.formats.errors import DprepError
-from dprep.formats.manifest import Output
 from dprep.formats.tokens.catalog import TokenizerInfo, loadable_name
-from dprep.formats.tokens.collection import ShardCollection, expand_places, nested_warnings
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
 
@@ -49,12 +43,3 @@ class TokenizerUses:
         if len(uses) > 1:
             cure = f"If they are one tokenizer, {how_to_state}."
             raise error(f"{mixed}: {uses[0]}, and {uses[1]}", cure)
-
-
-def stray_warnings(places: Iterable[str]) -> list[str]:
-    """A dprep folder is read by its manifest, whatever has been copied into it since."""
-    whole, _ = expand_places(places := list(places))
-    folders = (place for place in whole if storage.stat(os.path.join(place, Output("").manifest)))
-    strays = [prefix for folder in folders for prefix in ShardCollection.at(folder).strays]
-    unlisted = f"left out, as not in their folder's manifest: {name_files(strays)}"
-    return [unlisted] * bool(strays) + nested_warnings(places)

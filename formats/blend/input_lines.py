@@ -21,7 +21,7 @@ from dprep.formats.tokens.origins import LINE_BITS
 _LINES = 1 << LINE_BITS
 
 
-class Lines(NamedTuple):
+class LineRange(NamedTuple):
     file: str
     start: int
     end: int
@@ -92,7 +92,7 @@ class InputLines:
         longest = max(ends.values(), default=0)
         return [path for path, end in ends.items() if end == longest]
 
-    def documents(self, wanted: list[Lines]) -> tuple[dict[str, Ranges], list[bool]]:
+    def documents(self, wanted: list[LineRange]) -> tuple[dict[str, Ranges], list[bool]]:
         """The documents that start in these lines, by shard, and whether each entry has any."""
         found: dict[str, Ranges] = {}
         matched = np.zeros(len(wanted), bool)
