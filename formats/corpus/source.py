@@ -134,7 +134,7 @@ def read_head(file: InputFile, size: int, block_size: int | None = None) -> File
                 if len(data := data + block) >= size:
                     break
         except InputError as error:
-            damage = error
+            damage = InputError(error.message, error.cure)  # its traceback holds the decompressor
         consumed = stream.consumed
     text = decode_text(data, "replace")
     source = replace(source, encoding=detect_encoding(data), newline=_newline(text))

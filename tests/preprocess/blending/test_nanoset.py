@@ -107,7 +107,7 @@ def test_positions_restart_at_each_window_and_each_document(config, order, mmap)
 @EVERY_ORDER
 @pytest.mark.parametrize("stride", [7, 100, 1 << 16])
 def test_drawn_before(config, monkeypatch, order, stride):
-    for module in "formats.blend.samples", "preprocess.indexing.order_writer":
+    for module in "formats.blend.samples", "preprocess.indexing.arrays":
         monkeypatch.setattr(f"dprep.{module}.tally_stride", lambda streams: stride)
     build_blend(path := config(**order))
     index = BlendDataset(path).index
