@@ -5,6 +5,7 @@ Whatever the bytes, the answer is a report or a `DprepError`, soon, and in littl
 
 import bz2
 import faulthandler
+import gc
 import gzip
 import lzma
 import os
@@ -152,7 +153,10 @@ def test_an_arrow_offset_that_would_abort_the_process(tmp_path):
     assert "corrupt" in inspect(path, verify=True).verify.findings[0]
 
 
-def test_compressed_and_columnar_corpora(tmp_path):
+def test_compressed_and_columnar_corpora(tmp_path, request):
+    # An xz decompressor holds 8 MiB, and a lucky collection would hide those left in cycles.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     text, table = jsonl(prose(5)), pa.table({"text": prose(5)})
     files = [write(tmp_path / m.__name__, m.compress(text)) for m in (gzip, bz2, lzma)]
     pq.write_table(table, parquet := tmp_path / "parquet")
