@@ -4,13 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dprep.loaders.arrays import open_blend
     from dprep.loaders.blend import BlendDataset, build_dataloader
     from dprep.loaders.sampler import RankSampler
 
-__all__ = ["BlendDataset", "RankSampler", "build_dataloader"]
+__all__ = ["BlendDataset", "RankSampler", "build_dataloader", "open_blend"]
 
 # Imported on first use, so that each loader needs only its own extra.
-_MODULES = {"BlendDataset": "blend", "build_dataloader": "blend", "RankSampler": "sampler"}
+_MODULES = {
+    "BlendDataset": "blend",
+    "build_dataloader": "blend",
+    "RankSampler": "sampler",
+    "open_blend": "arrays",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,21 +1,9 @@
 """A built blend as a torch dataset."""
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
-from copy import copy
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
-from dprep.formats import storage
-from dprep.formats.blend.built import StoredBlend, find_blend
-from dprep.formats.blend.config import Split
-from dprep.formats.blend.samples import SampleIndex
-from dprep.formats.blend.sources import BlendSource
-from dprep.formats.errors import DamagedError, DprepError, UsageError, extra_needed
+from dprep.formats.errors import extra_needed
+from dprep.loaders.arrays import Array, Blend
 from dprep.loaders.sampler import RankSampler
 
 with extra_needed("torch"):
@@ -23,175 +11,13 @@ with extra_needed("torch"):
     from torch.utils.data import DataLoader, Dataset
 
 Item = dict[str, torch.Tensor]
-Array = npt.NDArray[Any]
 
 
-class BlendDataset(Dataset[Item]):
-    """The samples of a blend, from its config or its built folder. See docs/loaders.md.
+class BlendDataset(Blend[torch.Tensor], Dataset[Item]):
+    """The samples of a blend as tensors. See docs/loaders.md."""
 
-    An item has Megatron's keys, and the options have Megatron's meanings. Indexing by a list
-    gives a whole batch at once.
-    """
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        split: Split = "train",
-        *,
-        eod_mask_loss: bool = False,
-        reset_position_ids: bool = False,
-        reset_attention_mask: bool = False,
-        create_attention_mask: bool | None = None,
-        eod_id: int | None = None,
-        pad_id: int | None = None,
-        mmap: bool = True,
-    ) -> None:
-        self.path = storage.absolute(path)
-        self.split = split
-        self.eod_mask_loss = eod_mask_loss
-        self.reset_position_ids = reset_position_ids
-        self.reset_attention_mask = reset_attention_mask
-        self.create_attention_mask = (
-            reset_attention_mask if create_attention_mask is None else create_attention_mask
-        )
-        self.eod_id = eod_id
-        self.pad_id = pad_id
-        self.mmap = mmap
-        self._opened: tuple[SampleIndex, npt.NDArray[np.int64]] | None = None
-        self._folder = ""
-        self.key: str | None = None
-        self._length = len(self._open()[0])
-
-    @property
-    def index(self) -> SampleIndex:
-        return self._open()[0]
-
-    def with_split(self, split: Split) -> "BlendDataset":
-        """Another split of the very same blend, with the same options."""
-        other = copy(self)
-        other.split = split
-        other._length = len(other.index)
-        return other
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, sample: int | Sequence[int]) -> Item:
-        if isinstance(sample, int) or not np.ndim(sample):
-            return self._item([int(sample)], 0)  # type: ignore[arg-type]
-        return self._item(sample, slice(None))
-
-    def __getitems__(self, samples: Sequence[int]) -> list[Item]:
-        batch = self[list(samples)]
-        rows = zip(*(tensor.unbind() for tensor in batch.values()), strict=True)
-        return [dict(zip(batch, row, strict=True)) for row in rows]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": None}
-
-    def _item(self, samples: Sequence[int], rows: int | slice) -> Item:
-        """For one sample, or for a batch along the first axis."""
-        index, batch = self.index, None
-        if index.all_trained:
-            windows, numbers = index.read(samples)
-        else:
-            windows, numbers, _, _ = batch = index.read_with_masks(samples)
-        windows, streams = windows[rows], np.array(numbers[rows], np.int64)
-        tokens, labels = windows[..., :-1].astype(np.int64), windows[..., 1:].astype(np.int64)
-        ones, steps = _default_mask_and_positions(tokens.shape)
-        loss_mask, positions = ones.copy(), steps.copy()
-        arrays: dict[str, Array] = {
-            "tokens": tokens,
-            "labels": labels,
-            "loss_mask": loss_mask,
-            "position_ids": positions,
-            "dataset_id": streams,
-        }
-        if self.create_attention_mask:
-            arrays["attention_mask"] = steps[..., None, None, :] > steps[..., None, :, None]
-        if batch and batch.trained is not None:
-            loss_mask *= batch.trained[rows, 1:]
-        if self._needs_eod(index):
-            ends = tokens == self._open()[1][streams][..., None]
-            if self.eod_mask_loss:
-                loss_mask[ends] = 0
-            if not index.packed:
-                self._reset_after_eod(ends, arrays)
-        if batch and index.packed:
-            positions[:] = batch.positions[rows, :-1]
-            arrays["cu_seqlens"] = _cu_seqlens(batch.positions[:, :-1], index.most_documents)[rows]
-            if self.create_attention_mask:
-                arrays["attention_mask"] |= (
-                    steps[..., None, None, :] < (steps - positions)[..., None, :, None]
-                )
-        if self.pad_id is not None:
-            loss_mask[labels == self.pad_id] = 0
-            tokens[tokens == self.pad_id] = labels[labels == self.pad_id] = 0
+    def _convert(self, arrays: dict[str, Array]) -> Item:
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
-
-    def _reset_after_eod(self, ends: Array, arrays: dict[str, Array]) -> None:
-        if self.reset_position_ids or self.reset_attention_mask:
-            steps, starts = np.arange(ends.shape[-1]), np.zeros(ends.shape, np.int64)
-            np.maximum.accumulate(ends[..., :-1] * steps[1:], axis=-1, out=starts[..., 1:])
-            if self.reset_position_ids:
-                arrays["position_ids"] -= starts
-            if self.reset_attention_mask and self.create_attention_mask:
-                arrays["attention_mask"] |= steps < starts[..., None, :, None]
-
-    def _needs_eod(self, index: SampleIndex) -> bool:
-        resets = self.reset_position_ids or self.reset_attention_mask
-        return self.eod_mask_loss or (resets and not index.packed)
-
-    def _open(self) -> tuple[SampleIndex, npt.NDArray[np.int64]]:
-        """The index, and each stream's EOD. A copy in another process opens them anew."""
-        if self._opened is None:
-            blend, sources = self._find()
-            index = SampleIndex(blend, sources, self.split, use_mmap=self.mmap)
-            self._opened = (
-                index,
-                np.array(self._eod_ids(index) if self._needs_eod(index) else [], np.int64),
-            )
-        return self._opened
-
-    def _find(self) -> tuple[StoredBlend, list[BlendSource]]:
-        """Always the blend that was found first, whatever has become of the config since."""
-        if self._folder:
-            with suppress(DprepError):  # only the config knows where moved sources are
-                blend, _ = find_blend(self._folder)
-                return blend, blend.current_sources()
-        blend, sources = find_blend(self.path)
-        if self.key not in (None, blend.catalog.key):
-            raise DamagedError(f"{self.path} or its data changed while it was in use")
-        self.key, self._folder = blend.catalog.key, blend.output.folder
-        return blend, sources or blend.current_sources()
-
-    def _eod_ids(self, index: SampleIndex) -> list[int]:
-        found = []
-        for stream in index.streams:
-            source = index.catalog.sources[stream.source]
-            if (eod_id := source.eod_id if self.eod_id is None else self.eod_id) is None:
-                raise UsageError(
-                    f"the EOD of source {source.name} is not known",
-                    "Pass eod_id, or state the source's eod_id in the config.",
-                )
-            found.append(eod_id)
-        return found
-
-
-def _cu_seqlens(positions: Array, most_documents: int) -> Array:
-    """Where each document starts, and the padding. The rest is S, so that all rows are as long."""
-    boundaries = np.full((len(positions), most_documents + 2), positions.shape[1], np.int32)
-    rows, starts = np.nonzero(positions == 0)
-    boundaries[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = starts
-    return boundaries
-
-
-@lru_cache(maxsize=8)
-def _default_mask_and_positions(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The loss mask and the positions, before any option changes them."""
-    return np.ones(shape, np.float32), np.tile(
-        np.arange(shape[-1], dtype=np.int64), (*shape[:-1], 1)
-    )
 
 
 def build_dataloader(
