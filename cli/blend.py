@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from dprep import preprocess
-from dprep.cli import options, summaries
+from dprep.cli import export, options, summaries
 from dprep.cli.drawing import Row, columns, table, tree
 from dprep.cli.output import Printer
 from dprep.cli.parsing import App
@@ -58,6 +58,9 @@ def plan(config: Config, json: options.Json = False, quiet: options.Quiet = Fals
       dprep blend plan blend.yaml
     """
     build(config, dry_run=True, json=json, quiet=quiet)
+
+
+app.command("export")(export.command)
 
 
 @app.command()

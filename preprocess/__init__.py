@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dprep.preprocess.blending.build import build_blend, plan_blend
     from dprep.preprocess.blending.diff import diff_blends
+    from dprep.preprocess.blending.export import export_blend
     from dprep.preprocess.criteo.convert import convert_criteo
     from dprep.preprocess.inspecting.cache import list_cache, remove_cached
     from dprep.preprocess.inspecting.html.page import write_page
@@ -28,6 +29,7 @@ __all__ = [
     "convert",
     "convert_criteo",
     "diff_blends",
+    "export_blend",
     "find_steps",
     "inspect",
     "inspect_document",
@@ -48,6 +50,7 @@ _MODULES = {
     "Progress": "runner.progress",
     "build_blend": "blending.build",
     "diff_blends": "blending.diff",
+    "export_blend": "blending.export",
     "plan_blend": "blending.build",
     "build_speech": "speech.build",
     "merge_datasets": "shards.merge",

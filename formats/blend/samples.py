@@ -17,7 +17,7 @@ from dprep.formats.blend.streams import READERS, Piece, ShardLookups, StreamRead
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.storage import npy
 from dprep.formats.storage.random_access import RandomAccess, Values
-from dprep.formats.tokens.store import Counts, Mask, Tokens
+from dprep.formats.tokens.store import Counts, Documents, Mask, Tokens
 
 _BLOCK = 1 << 20
 
@@ -128,6 +128,28 @@ class SampleIndex:
         if self.packed and trained is not None:
             trained &= positions > 0
         return SampleBatch(tokens, streams, positions, trained)
+
+    def read_inputs(self, samples: Sequence[int], *, padded: bool) -> Documents:
+        """For a trainer that shifts labels itself: each sample, less its last, as a document.
+
+        The documents that are packed in it are its sequences, and so is any padding that is kept.
+        """
+        _, rows = self._resolve(samples, by_document=not self.all_trained)
+        tokens, length = self._tokens(rows)[:, :-1], self._width - 1
+        if self.all_trained:
+            return Documents.whole(tokens.ravel(), np.full(len(rows), length))
+        mask = self._trained(rows)[:, :-1]
+        if not self.packed:
+            return Documents.whole(tokens.ravel(), np.full(len(rows), length), mask.ravel())
+        lengths = [[end - start for *_, start, end in row if end > start] for row in rows]
+        if padded:
+            lengths = [[*own, rest] if (rest := length - sum(own)) else own for own in lengths]
+        else:
+            filled = np.arange(length) < np.array(list(map(sum, lengths)))[:, None]
+            tokens, mask = tokens[filled], mask[filled]
+        sequences, mask = np.concatenate(lengths), mask.ravel()
+        mask[sequences.cumsum() - sequences] = False
+        return Documents(tokens.ravel(), sequences, np.array(list(map(len, lengths))), mask)
 
     def drawn_before(self, sample: int) -> list[int]:
         """How many samples each stream gives among the first `sample`."""

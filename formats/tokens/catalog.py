@@ -11,6 +11,8 @@ from dprep.formats.tokens.choices import FormatName
 from dprep.formats.tokens.format import ShardLayout
 
 TEXT_JOB = "convert --format jsonl"
+EXPORT_JOB = "blend export"
+PARQUET_JOB = "blend export --format parquet"
 
 TokenizerKind = Literal["bytes", "huggingface", "sentencepiece", "numbers"]
 
@@ -113,7 +115,7 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
 
 
 class TextCatalog(Struct, frozen=True):
-    """The catalog of shards that were decoded to JSON Lines."""
+    """The catalog of shards that were decoded to JSON Lines, or exported as Parquet."""
 
     documents: Count
     tokens: Count

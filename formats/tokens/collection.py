@@ -17,6 +17,7 @@ from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.storage.inputs import InputFile, natural_key
 from dprep.formats.tokens import origins, registry
 from dprep.formats.tokens.catalog import (
+    EXPORT_JOB,
     OriginFile,
     ShardEntry,
     TokenCatalog,
@@ -28,7 +29,7 @@ from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import ENTRIES, TOKENS, Counts, TokenStore
 from dprep.formats.tokens.tensors import Groups, group_tensors, no_such_tensor, only_tokens
 
-_JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets"
+_JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets", EXPORT_JOB
 _NESTED_DEPTH = 4
 _NESTED_NAMED = 10
 

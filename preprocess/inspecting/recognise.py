@@ -21,6 +21,7 @@ from dprep.formats.manifest import Output
 from dprep.formats.storage import signatures
 from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
+from dprep.formats.tokens.catalog import PARQUET_JOB
 from dprep.formats.tokens.collection import (
     NoShardsError,
     ShardCollection,
@@ -152,6 +153,13 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
     if manifest and ShardFinder().of_job(output):
         shards = inspect_tokens(path, ShardCollection.at(place), inspection)
         return replace(shards, warnings=[*shards.warnings, *nested_warnings([place])])
+    listed_files = {output.path(f.name): f for f in manifest.files} if manifest else {}
+    if manifest and manifest.recipe.job == PARQUET_JOB:
+        options, verdict = manifest.recipe.options, None
+        if inspection.verify:
+            verdict = Verdict.of(["checksums"], check_files(listed_files, inspection))
+        what = f"the {options.get('split')} split of blend {options.get('blend')}, as Parquet"
+        return OtherReport(kind="export", path=path, what=what, verify=verdict)
 
     sets, folders, other_files = _classify_entries(path, place, inspection)
     above = (*above, storage.real_path(place))
@@ -178,7 +186,6 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
         raise NoShardsError(
             f"{place} holds no token shards, nor other training data{listed}", WHAT_IS_READ
         )
-    listed_files = {output.path(f.name): f for f in manifest.files} if manifest else {}
     found = check_files(listed_files, inspection) if inspection.verify else []
     return _folder_report(path, children, inspection, found, len(other_files) - len(looked_at))
 

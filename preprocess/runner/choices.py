@@ -15,6 +15,7 @@ ConvertFormat = Literal[FormatName, "jsonl"]
 CriteoPreset = Literal["mlperf"]
 Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
 EngineName = Literal["local", "ray"]
+ExportFormat = Literal["parquet", "npy"]
 OnError = Literal["fail", "skip"]
 SpecialTokens = Literal["parse", "text"]
 

@@ -97,6 +97,22 @@ def blend(folder, out):
     return partial(jobs.build_blend, config, workers=1), partial(find_blend, config)
 
 
+def exporting(folder, out, **options):
+    config = blend_config(folder, samples=40, packing="best-fit", sources={"a": shards(folder)})
+    jobs.build_blend(config, workers=1)
+    return partial(jobs.export_blend, config, out, **options, workers=1)
+
+
+@job
+def export_npy(folder, out):
+    return exporting(folder, out, format="npy", shard_size=500), partial(ShardCollection.at, out)
+
+
+@job
+def export_parquet(folder, out):
+    return exporting(folder, out, shard_size=1500), None
+
+
 @job
 def criteo_days(folder, out):
     options = {"shuffle": True, "table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26, "workers": 1}

@@ -1,0 +1,148 @@
+"""`dprep blend export`: a split's samples as files, in their order."""
+
+import os
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any, Unpack
+
+import numpy as np
+from msgspec.structs import asdict
+
+from dprep.formats import storage
+from dprep.formats.base.units import parse_size
+from dprep.formats.blend.built import find_blend
+from dprep.formats.blend.config import Split
+from dprep.formats.blend.samples import SampleIndex
+from dprep.formats.errors import InputError, UsageError, rewording
+from dprep.formats.manifest import Output, Recipe
+from dprep.formats.storage.inputs import identify
+from dprep.formats.tokens import npy
+from dprep.formats.tokens.catalog import EXPORT_JOB, PARQUET_JOB
+from dprep.formats.tokens.collection import StoredShard
+from dprep.formats.tokens.format import ShardLayout
+from dprep.preprocess.runner.choices import Dtype, ExportFormat, PathLike, RunFlags, check_choices
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.report import JobPlan, JobPreview, JobReport, run_plan
+from dprep.preprocess.runner.task import Task
+from dprep.preprocess.shards.blend_feed import BlendFeed
+from dprep.preprocess.shards.convert import summary_of
+from dprep.preprocess.shards.identity import ShardsTokenizer, identify_tokenizer
+from dprep.preprocess.shards.parquet_target import ParquetTarget
+from dprep.preprocess.shards.record_feed import shard_name
+from dprep.preprocess.shards.rows import IdRange
+from dprep.preprocess.shards.targets import ShardTarget
+from dprep.preprocess.shards.tasks import ShardTask, TextSummary
+
+ALGORITHM = 1
+"""Raise it with any change that alters the bytes written for the same blend and options."""
+
+
+class ExportReport(JobReport, frozen=True, kw_only=True):
+    key: str
+    split: Split
+    format: ExportFormat
+    dtype: str
+    masked: bool
+    sequence_length: int
+    samples: int
+    tokens: int
+    shards: int
+    plan: JobPreview | None
+
+
+class ExportTask(ShardTask, frozen=True):
+    """Its own types, so that the other jobs need not import blends and pyarrow."""
+
+    feed: BlendFeed  # type: ignore[assignment]
+    target: ShardTarget | ParquetTarget  # type: ignore[assignment]
+
+
+@rewording({"--blend": "the blend"})
+def export_blend(
+    config: PathLike,
+    output: PathLike,
+    *,
+    format: ExportFormat = "parquet",
+    split: Split = "train",
+    dtype: Dtype | None = None,
+    shard_size: int | str = "500MB",
+    dry_run: bool = False,
+    **run_flags: Unpack[RunFlags],
+) -> ExportReport:
+    """Write a built blend for a trainer that has no loader here. See docs/export.md."""
+    check_choices(export_blend, locals())
+    path, folder = storage.absolute(config), storage.absolute(output)
+    size_limit, run = parse_size(shard_size, "--shard-size"), RunOptions.of(run_flags)
+    blend, sources = find_blend(path)
+    sources = sources or blend.current_sources()
+    index, catalog = SampleIndex(blend, sources, split), blend.catalog
+    shards = {shard.prefix: shard for source in sources for shard in source.shards}
+    if folder in {blend.output.folder, *map(os.path.dirname, shards)}:
+        raise InputError(f"{folder} holds the blend, or a source of it", "Choose another output.")
+    tokenizer = ShardsTokenizer()
+    with suppress(InputError):  # the blend's config may have stated that two names mean one
+        tokenizer = identify_tokenizer(shards, None, [])
+    stored = _dtype(format, dtype, tokenizer.vocab_size, list(shards.values()))
+    highest, masked = np.iinfo(stored).max, not index.all_trained
+    why = f"{stored} ids run from 0 to {highest:,}"
+    ids = IdRange(0, highest, why, "Choose a wider --dtype." if dtype else "Check the sources.")
+    layout = ShardLayout("npy", stored, masked, tokenizer.name)
+    target = ShardTarget(layout) if format == "npy" else ParquetTarget()
+
+    width = np.dtype(stored).itemsize + (masked if format == "npy" else 4)
+    sample_bytes = catalog.sequence_length * width
+    count = -(-len(index) // max(1, size_limit // sample_bytes))
+    bounds = [len(index) * number // max(1, count) for number in range(count + 1)]
+    tasks = []
+    for number, (first, last) in enumerate(pairwise(bounds)):
+        size, name = (last - first) * sample_bytes, shard_name(number, count)
+        feed = BlendFeed(path, catalog.key, split, first, last, size, ids, padded=format == "npy")
+        tasks.append(ExportTask.of(name, feed, target, name, None))  # type: ignore[arg-type]
+    stages: list[Stage[Any]] = [Stage("export", tasks)]
+    summary: Task[Any] = TextSummary(tasks, name="summary", outputs=())
+    if isinstance(target, ShardTarget):
+        summary = summary_of(stages, target, tokenizer, [])
+
+    recipe = Recipe(
+        job=EXPORT_JOB if format == "npy" else PARQUET_JOB,
+        algorithm=ALGORITHM,
+        options={"blend": catalog.key, "split": split, "dtype": stored, "shard_size": size_limit},
+        inputs=[identify(file) for shard in shards.values() for file in shard.stats],
+    )
+    plan = JobPlan(
+        job=Job(recipe, Output(folder), stages, summary),
+        path=folder,
+        input_bytes=sum(file.size for file in recipe.inputs),
+        warnings=[],
+        stage_bytes=lambda: len(index) * sample_bytes,
+        surely_fits=len(index) * sample_bytes,
+    )
+    result = run_plan(plan, run, dry_run=dry_run)
+    return ExportReport(
+        **asdict(result.report),
+        key=catalog.key,
+        split=split,
+        format=format,
+        dtype=stored,
+        masked=masked,
+        sequence_length=catalog.sequence_length,
+        samples=len(index),
+        tokens=result.contents.tokens if result.contents else 0,
+        shards=count,
+        plan=result.preview,
+    )
+
+
+def _dtype(
+    format: ExportFormat,
+    wanted: Dtype | None,
+    vocab_size: int | None,
+    shards: list[StoredShard],
+) -> str:
+    if format == "parquet":
+        if wanted:
+            raise UsageError("--dtype does not apply to Parquet", "Leave it out.")
+        return "int32"
+    if vocab_size:
+        return npy.FORMAT.choose_dtype(vocab_size - 1, wanted)
+    return npy.FORMAT.choose_dtype(max(np.iinfo(s.store.dtype).max for s in shards), wanted)

@@ -1,0 +1,48 @@
+"""Rows from a built blend: each sample is a document, whose sequences attention keeps apart."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from dprep.formats.blend.built import find_blend
+from dprep.formats.blend.config import Split
+from dprep.formats.blend.samples import SampleIndex
+from dprep.formats.errors import DamagedError, InputError
+from dprep.preprocess.runner.progress import Share
+from dprep.preprocess.runner.task import TaskContext
+from dprep.preprocess.shards.rows import IdRange, Rows, ShardResult
+
+BLOCK_TOKENS = 1 << 20
+"""A block is a row group in Parquet, so this decides bytes."""
+
+
+class BlendFeed(Struct, frozen=True, tag=True):
+    path: str
+    key: str
+    split: Split
+    first: int
+    last: int
+    size: int
+    ids: IdRange
+    padded: bool
+    uses_threads: ClassVar = False
+
+    def rows(self, context: TaskContext, result: ShardResult) -> Iterator[Rows]:
+        blend, sources = find_blend(self.path)
+        if blend.catalog.key != self.key:
+            raise DamagedError(f"{self.path} or its data changed while it was in use")
+        index = SampleIndex(blend, sources or blend.current_sources(), self.split)
+        share = Share(context.advance, self.size)
+        step = max(1, BLOCK_TOKENS // blend.catalog.sequence_length)
+        for first in range(self.first, self.last, step):
+            samples = range(first, min(first + step, self.last))
+            batch = index.read_inputs(samples, padded=self.padded)
+            if (at := self.ids.first_outside(batch.tokens)) is not None:
+                sample = first + np.searchsorted(batch.offsets(), at, "right") - 1
+                problem = self.ids.problem(int(batch.tokens[at]))
+                raise InputError(f"{self.path}, sample {sample:,}: {problem}", self.ids.cure)
+            result.read += len(samples)
+            yield Rows([batch], np.zeros(len(samples), np.int64))
+            share.advance(len(samples), self.last - self.first)

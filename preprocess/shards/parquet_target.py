@@ -1,0 +1,74 @@
+"""Writing rows as a Parquet file that Hugging Face's trainers take as it is."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from dprep.formats.tokens.store import Counts, Documents, Tokens, offsets_of
+from dprep.preprocess.runner.task import TaskContext
+from dprep.preprocess.shards.rows import Rows, ShardResult
+
+NO_LOSS = -100
+_IDS = pa.list_(pa.field("element", pa.int32(), nullable=False))
+# Shuffled ids hardly compress, and each of these would halve the speed.
+_PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+
+
+class ParquetTarget(Struct, frozen=True, tag=True):
+    uses_threads: ClassVar = False
+
+    def prefix(self, stem: str) -> str:
+        return f"{stem}.parquet"
+
+    def files(self, stem: str) -> list[str]:
+        return [self.prefix(stem)]
+
+    def write(
+        self,
+        stem: str,
+        origins: str | None,
+        batches: Iterable[Rows],
+        context: TaskContext,
+        result: ShardResult,
+    ) -> None:
+        with ExitStack() as cleanup:
+            for rows in batches:
+                table = pa.table(self.columns(batch := rows.tensors[0]))
+                if not result.written:
+                    sink = _Sink(context.create(self.prefix(stem)).write)
+                    writer = cleanup.enter_context(pq.ParquetWriter(sink, table.schema, **_PLAIN))
+                writer.write_table(table)
+                result.written = True
+                result.documents += len(batch)
+                result.tokens += len(batch.tokens)
+
+    def columns(self, batch: Documents) -> dict[str, Any]:
+        ids, offsets = batch.tokens.astype(np.int32, copy=False), batch.offsets()
+        labels = ids.copy() if batch.loss_mask is None else np.where(batch.loss_mask, ids, NO_LOSS)
+        labels[offsets_of(batch.sequence_lengths)[:-1]] = NO_LOSS
+        return {
+            "input_ids": _lists(ids, offsets),
+            "labels": _lists(labels, offsets),
+            "seq_lengths": _lists(batch.sequence_lengths, offsets_of(batch.sequence_counts)),
+        }
+
+
+class _Sink:
+    """All that pyarrow needs of a file."""
+
+    closed = False
+
+    def __init__(self, write: Any) -> None:
+        self.write = write
+
+
+def _lists(values: Tokens, offsets: Counts) -> Any:
+    """From buffers, since `pa.array` would import pandas."""
+    items, ends = (pa.py_buffer(a.astype(np.int32, copy=False)) for a in (values, offsets))
+    flat = pa.Array.from_buffers(pa.int32(), len(values), [None, items])
+    return pa.Array.from_buffers(_IDS, len(offsets) - 1, [None, ends], children=[flat])
