@@ -64,8 +64,37 @@ def command(
         bool,
         flag(CHAT, "Read conversations, and store a mask of the assistant's tokens.", "--chat"),
     ] = False,
+    pairs: Annotated[
+        bool, flag(CHAT, "Read preference pairs: two documents for each record.", "--pairs")
+    ] = False,
+    prompt_key: Annotated[
+        str | None, flag(CHAT, "The key or column of the prompt.", takes="KEY")
+    ] = None,
+    answer_key: Annotated[
+        str | None, flag(CHAT, "The key or column of the answer.", takes="KEY")
+    ] = None,
+    last_turn_only: Annotated[
+        bool, flag(CHAT, "Train only on the assistant's last turn.", "--last-turn-only")
+    ] = False,
+    skip_empty_reasoning: Annotated[
+        bool, flag(CHAT, "Do not train on an empty <think> block.", "--skip-empty-reasoning")
+    ] = False,
+    stop_token: Annotated[
+        list[str] | None,
+        flag(
+            CHAT,
+            "A token that ends a turn. Repeat it for several.",
+            takes="TOKEN",
+            default="those of generation_config.json",
+        ),
+    ] = None,
     chat_template: Annotated[
-        str | None, flag(CHAT, "A Jinja template.", takes="FILE", default="the tokenizer's")
+        str | None,
+        flag(CHAT, "A Jinja template, or `none`.", takes="FILE", default="the tokenizer's"),
+    ] = None,
+    chat_arg: Annotated[
+        list[str] | None,
+        flag(CHAT, "A variable for the template. Repeat it for several.", takes="NAME=VALUE"),
     ] = None,
     chat_date: Annotated[
         str | None,

@@ -8,7 +8,8 @@ import functools
 import json
 import random
 
-from tests.support import GPT2, WORDS
+from dprep.preprocess import inspect_document
+from tests.support import GPT2, WORDS, write
 
 _CALLS = (
     "{% for call in m.tool_calls or [] %}"
@@ -172,6 +173,23 @@ def small_tokenizer():
     return tokenizer.to_str()
 
 
+def saved_tokenizer(folder, **config):
+    write(folder / "tokenizer_config.json", json.dumps(TOKENS | config))
+    return write(folder / "tokenizer.json", small_tokenizer())
+
+
+def documents(report):
+    return [inspect_document(report.path, number) for number in range(report.documents)]
+
+
+def texts(report):
+    return [document.text for document in documents(report)]
+
+
+def trained_texts(report):
+    return [[d.text[start:end] for start, end in d.trained_spans] for d in documents(report)]
+
+
 def transformers_tokenizer(saved):
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
@@ -188,3 +206,28 @@ def transformers_result(tokenizer, record, template):
         return_assistant_tokens_mask=True,
     )
     return result["input_ids"], result["assistant_masks"]
+
+
+def trl_rows(trainer, tokenizer_file, records):
+    """What the preprocessing of TRL's SFTTrainer or DPOTrainer makes of them."""
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_file.parent)
+    config = getattr(trl, f"{trainer}Config")(max_length=None, use_cpu=True, report_to=[])
+    made = getattr(trl, f"{trainer}Trainer")(
+        tiny_llama(len(tokenizer)),
+        args=config,
+        train_dataset=Dataset.from_list(records),
+        processing_class=tokenizer,
+        **({"ref_model": tiny_llama(len(tokenizer))} if trainer == "DPO" else {}),
+    )
+    return list(made.train_dataset)
+
+
+def tiny_llama(vocab_size):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **sizes))

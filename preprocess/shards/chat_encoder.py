@@ -1,82 +1,112 @@
 """Chat records to documents with a loss mask."""
 
 from collections import Counter
-from itertools import compress, islice
 
 import numpy as np
 
 from dprep.formats.corpus.records import Records
 from dprep.formats.errors import InputError
-from dprep.formats.tokens.store import Documents, offsets_of
+from dprep.formats.tokens.store import Documents, Mask, Tokens, mask_of, offsets_of
 from dprep.preprocess.shards.rows import EncodedBlock, EncodedChunk
 from dprep.preprocess.shards.text_encoder import EncodeOptions, TextEncoder
-from dprep.preprocess.tokenizer.chat.conversation import normalise, parse_json
-from dprep.preprocess.tokenizer.chat.renderer import Rendered, Renderer
+from dprep.preprocess.tokenizer.chat.processes import ParallelRenderer
+from dprep.preprocess.tokenizer.chat.records import RenderedBatch, nothing_trained
+from dprep.preprocess.tokenizer.chat.settings import PlainText
 from dprep.preprocess.tokenizer.offsets import SpanEncoder
-
-_NOTHING_TRAINED = InputError(
-    "there is nothing to train on: the loss mask is all zero",
-    "A conversation needs a turn of the assistant whose weight is not 0.",
-)
 
 
 class ChatEncoder(TextEncoder):
     def __init__(self, options: EncodeOptions) -> None:
         assert options.chat
-        self._renderer, self._key = Renderer(options.chat), options.chat.key
+        self._renderer = ParallelRenderer(options.chat, options.tokenizer.special_pattern.pattern)
+        self._sides, self._plain = 1 + options.chat.pairs, options.chat.plain or PlainText()
         super().__init__(options)
         self._spans = SpanEncoder(options.tokenizer, self.engine)
 
     def encode(self, chunks: list[Records]) -> EncodedBlock:
-        try:
-            return self._encode_chat(chunks, check_each=False)
-        except InputError:
-            return self._encode_chat(chunks, check_each=True)
-
-    def _encode_chat(self, chunks: list[Records], *, check_each: bool) -> EncodedBlock:
-        rendered: list[Rendered] = []
-        said: list[str] = []
-        read = sum(map(len, chunks))
-        chunks = [self._render(records, rendered, said, check_each) for records in chunks]
-        encoded, mask = self._spans.encode([r.text for r in rendered], [r.spans for r in rendered])
-        keep = np.diff(offsets_of(mask)[offsets_of(encoded.lengths)]) > 0
-        documents = Documents.whole(encoded.ids.astype(self._options.dtype), encoded.lengths, mask)
-        flags = iter(keep.tolist())
-        empty = read - sum(map(len, chunks))
-        kept = [_trained_only(each, list(islice(flags, len(each.lines)))) for each in chunks]
-        left_out = Counter(what for r in compress(rendered, keep) for what in r.left_out)
-        quoted = self._options.tokenizer.special_pattern.findall("\0".join(said))
-        documents = documents if keep.all() else documents.select(keep)
-        return EncodedBlock([documents], kept, empty, Counter(quoted), left_out)
-
-    def _render(
-        self, records: Records, rendered: list[Rendered], said: list[str], check_each: bool
-    ) -> Records:
-        """Adds to `rendered` and `said`, and gives the records with the bad ones as rejects."""
-        kept = Records(records.span, rejects=list(records.rejects))
-        for line, record in zip(records.lines, records.texts, strict=True):
-            if not record:  # a table's row of empty cells
-                continue
+        kept = [Records(each.span, rejects=list(each.rejects)) for each in chunks]
+        # An empty record is a table's row of empty cells.
+        records = [
+            (own, line, text)
+            for own, each in zip(kept, chunks, strict=True)
+            for line, text in zip(each.lines, each.texts, strict=True)
+            if text
+        ]
+        empty = sum(len(each.lines) for each in chunks) - len(records)
+        while True:
+            batch = self._renderer.render([text for _, _, text in records])
+            problems = {number: InputError(*why) for number, why in batch.rejects.items()}
+            records = _without(records, problems)
             try:
-                conversation = normalise(parse_json(record), self._key)
-                result = self._renderer.render(conversation)
-                if check_each:
-                    self.engine.encode([result.text])
+                documents = self._documents(batch)
+                break
+            except InputError:
+                if not (problems := self._cannot_encode(batch)):
+                    raise
+                records = _without(records, problems)
+
+        trained = np.diff(offsets_of(mask_of(documents))[documents.offsets()]) > 0
+        keep = trained[:: self._sides] & trained[self._sides - 1 :: self._sides]
+        if not keep.all():
+            records = _without(records, {int(n): nothing_trained() for n in np.flatnonzero(~keep)})
+            documents = documents.select(keep.repeat(self._sides))
+        for own, line, _ in records:
+            own.lines += [line] * self._sides
+        left_out = Counter(what for n, found in batch.left_out.items() if keep[n] for what in found)
+        encoded = [EncodedChunk(own.lines, own.span, sorted(own.rejects)) for own in kept]
+        return EncodedBlock([documents], encoded, empty, batch.special_tokens, left_out)
+
+    def _documents(self, batch: RenderedBatch) -> Documents:
+        (ids, lengths), mask = self._spans.encode(batch.texts, batch.spans)
+        if batch.prompts:
+            self._start_after_prompts(batch, ids, offsets_of(lengths).tolist(), mask)
+        if batch.plain and (self._plain.before or self._plain.after):
+            before, after = self._plain.before, self._plain.after
+            texts = (np.array(batch.plain)[:, None] * self._sides + range(self._sides)).ravel()
+            places = offsets_of(lengths)[texts[:, None] + ([0] * len(before) + [1] * len(after))]
+            ids = np.insert(ids.astype(np.uint32), places.ravel(), (before + after) * len(texts))
+            trained = [False] * len(before) + [True] * len(after)
+            mask = np.insert(mask, places.ravel(), trained * len(texts))
+            lengths = lengths + np.isin(np.arange(len(lengths)), texts) * len(trained)
+        return Documents.whole(ids.astype(self._options.dtype), lengths, mask)
+
+    def _start_after_prompts(
+        self, batch: RenderedBatch, ids: Tokens, edges: list[int], mask: Mask
+    ) -> None:
+        """As in TRL, an answer starts where the ids part from those of the prompt alone."""
+        prompts, plain = self.engine.encode(list(batch.prompts.values())), set(batch.plain)
+        alone = np.split(prompts.ids, np.cumsum(prompts.lengths)[:-1])
+        for number, prompt in zip(batch.prompts, alone, strict=True):
+            texts = range(number * self._sides, (number + 1) * self._sides)
+            shared = min(_shared(prompt, ids[edges[n] : edges[n + 1]]) for n in texts)
+            for text in texts:
+                mask[edges[text] : edges[text] + shared] = False
+                if number in plain:
+                    mask[edges[text] + shared : edges[text + 1]] = True
+
+    def _cannot_encode(self, batch: RenderedBatch) -> dict[int, InputError]:
+        problems = {}
+        texts = ((number // self._sides, text) for number, text in enumerate(batch.texts))
+        for number, text in (*texts, *batch.prompts.items()):
+            try:
+                self.engine.encode([text])
             except InputError as error:
-                kept.reject(line, error, record)
-            except RecursionError:
-                kept.reject(line, InputError("the record is nested too deeply"), record)
-            else:
-                kept.add(line, record)
-                rendered.append(result)
-                said += [message["content"] for message in conversation.messages]
-        return kept
+                problems[number] = error
+        return problems
 
 
-def _trained_only(records: Records, trained: list[bool]) -> EncodedChunk:
-    for line, record, keep in zip(records.lines, records.texts, trained, strict=True):
-        if not keep:
-            records.reject(line, _NOTHING_TRAINED, record)
-    return EncodedChunk(
-        list(compress(records.lines, trained)), records.span, sorted(records.rejects)
-    )
+def _without(
+    records: list[tuple[Records, int, str]], problems: dict[int, InputError]
+) -> list[tuple[Records, int, str]]:
+    """Rejects those that have a problem, and gives the rest."""
+    for number, error in problems.items():
+        own, line, text = records[number]
+        own.reject(line, error, text)
+    return [record for number, record in enumerate(records) if number not in problems]
+
+
+def _shared(one: Tokens, other: Tokens) -> int:
+    """How many ids both start with."""
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length

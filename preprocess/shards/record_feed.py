@@ -86,14 +86,14 @@ class RecordFeed(Struct, frozen=True, tag=True):
         if isinstance(encoder := self.encoder(), TextEncoder):
             result.engine, result.engine_note = encoder.engine.name, encoder.engine.note
         result.pieces = [PieceResult.unread(piece) for piece in self.pieces]
-        for block, encoded in context.threads.map(self.encode, self._blocks(), lambda b: b.size):
+        for block, encoded in context.threads.map(self.encode, self.blocks(), lambda b: b.size):
             if encoded.chunks:
                 yield self._counted(block, encoded, context, result)
             context.advance(block.consumed)
         for piece in self.pieces:
             piece.source.file.require_unchanged()
 
-    def _blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Block]:
         """Small files are gathered, so that they keep the threads as busy as a large one."""
         block = Block()
         for number, piece in enumerate(self.pieces):

@@ -9,6 +9,7 @@ from dprep.formats.base.units import count_of
 from dprep.formats.tokens.catalog import TokenCatalog
 from dprep.preprocess.runner.report import JobPreview, JobReport, JobResult
 from dprep.preprocess.shards.targets import ShardTarget
+from dprep.preprocess.tokenizer.chat.settings import CAUTIONS
 
 
 class ShardsReport(JobReport, frozen=True, kw_only=True):
@@ -33,6 +34,8 @@ class TokenizeReport(ShardsReport, frozen=True, kw_only=True):
     trained_tokens: int | None = None
     """For chat, how many of the tokens the loss mask covers."""
     left_out: dict[str, int] = field(default_factory=dict)
+    cautions: dict[str, int] = field(default_factory=dict)
+    """How many conversations have `empty_answers`, `no_stop_token` or `no_template`."""
     dtype: str
     tokenizer: str
     bos_id: int | None
@@ -82,21 +85,25 @@ def conversion_report(result: JobResult[Any], target: ShardTarget, format: str) 
 
 def with_counts(report: TokenizeReport, catalog: TokenCatalog) -> TokenizeReport:
     same = "read", "empty", "filtered", "engine", "engine_note", "special_tokens"
+    left_out = dict(catalog.chat.left_out) if catalog.chat else {}
+    cautions = {name: left_out.pop(name) for name in CAUTIONS if name in left_out}
     return replace(
         report,
         **{name: getattr(catalog, name) for name in same},
         trained_tokens=catalog.chat.trained_tokens if catalog.chat else None,
-        left_out=catalog.chat.left_out if catalog.chat else {},
-        warnings=report.warnings + _warnings(catalog),
+        left_out=left_out,
+        cautions=cautions,
+        warnings=report.warnings + _warnings(catalog, left_out, cautions),
     )
 
 
-def _warnings(catalog: TokenCatalog) -> list[str]:
-    warnings = []
+def _warnings(
+    catalog: TokenCatalog, left_out: dict[str, int], cautions: dict[str, int]
+) -> list[str]:
+    warnings = [CAUTIONS[name].format(count_of(n, "conversation")) for name, n in cautions.items()]
     if not catalog.tokens:
         warnings.append("the input holds no text, so there is nothing to train on")
-    if catalog.chat and catalog.chat.left_out:
-        counts = catalog.chat.left_out.items()
+    if counts := left_out.items():
         warnings.append(
             "the template or the mask has no place for: "
             + ", ".join(f"{what} (in {count_of(count, 'conversation')})" for what, count in counts)

@@ -1,6 +1,6 @@
 """`dprep tokenize`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Unpack
 
 import numpy as np
@@ -27,13 +27,14 @@ from dprep.preprocess.runner.choices import (
 )
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.report import run_plan
+from dprep.preprocess.shards import older_chat
 from dprep.preprocess.shards.record_feed import RecordFeed, loading_encoder
 from dprep.preprocess.shards.report import TokenizeReport
 from dprep.preprocess.shards.targets import ShardTarget, check_output
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.shards.tokenize_plan import Tokenization
 from dprep.preprocess.tokenizer.chat.conversation import record_keys
-from dprep.preprocess.tokenizer.chat.settings import load_chat_settings
+from dprep.preprocess.tokenizer.chat.flags import ChatFlags
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
 
@@ -57,6 +58,13 @@ def tokenize(
     chat_template: PathLike | None = None,
     chat_date: str | None = None,
     chat_tokenizer: ChatTokenizer | None = None,
+    chat_arg: Mapping[str, object] | Iterable[str] | None = None,
+    pairs: bool = False,
+    prompt_key: str | None = None,
+    answer_key: str | None = None,
+    stop_token: str | Iterable[str] | None = None,
+    last_turn_only: bool = False,
+    skip_empty_reasoning: bool = False,
     fast: bool = True,
     format: FormatName = "megatron",
     dtype: Dtype | None = None,
@@ -77,12 +85,9 @@ def tokenize(
     policy = rejects.RejectPolicy(on_error, max_errors)
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
-    chat = chat or chat_template is not None
-    _check_chat_flags(chat, bos, eos, special_tokens)
-    if not chat and (chat_date is not None or chat_tokenizer):
-        raise UsageError(f"--chat-{'tokenizer' if chat_tokenizer else 'date'} needs --chat")
-    key = None if text_key == "text" else text_key
-    keys = record_keys(key) if chat else ()
+    chat = chat or pairs or any(x is not None for x in (chat_template, prompt_key, answer_key))
+    chat_flags = ChatFlags.of(locals())
+    keys = record_keys(chat_flags.key, prompt_key) if chat else ()
     reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
     folder = Output(storage.absolute(output))
     options: dict[str, object]
@@ -91,12 +96,9 @@ def tokenize(
     if chat:
         from dprep.preprocess.tokenizer.chat import prepare  # Jinja is slow to import
 
-        framing, hints = Framing(), {"tokenizer": prepare.why_ids_differ(model)}
-        settings = load_chat_settings(
-            model, chat_template, eos_token=eos_token, date=chat_date, key=key
-        )
-        model, warnings = prepare.prepare_chat(model, settings, chat_tokenizer)
-        options = {"chat": True, "chat_template": settings.checksum, "chat_date": settings.date}
+        framing = Framing()
+        hints = {"tokenizer": prepare.why_ids_differ(model), "chat_rules": older_chat.HINT}
+        model, settings, options, warnings = prepare.prepare_chat(model, chat_flags)
     else:
         framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
         settings, warnings, hints, options = None, [], {}, {}
@@ -118,20 +120,11 @@ def tokenize(
     options |= {"shard_size": shard_bytes}
     options |= {"tokenizer_name": name} if target.format.names_tokenizer else {}
     plan = work.plan(folder.folder, [work.stage(work.tasks())], options, hints=hints)
+    if chat and not run.overwrite:
+        plan = older_chat.keep_if_older(plan, work.feeds.values())
 
     result = run_plan(plan, run, dry_run=dry_run)
     return work.report(result)
-
-
-def _check_chat_flags(
-    chat: bool, bos: bool | None, eos: bool | None, special: SpecialTokens | None
-) -> None:
-    given = {"--bos": bos, "--eos": eos, "--special-tokens text": special == "text"}
-    if chat and (flags := [flag for flag, is_given in given.items() if is_given]):
-        raise UsageError(
-            f"{flags[0]} contradicts --chat, where the template alone places special tokens",
-            "Leave it out.",
-        )
 
 
 def _bos_ids(model: TokenizerModel, wanted: bool | None) -> tuple[int, ...]:

@@ -89,8 +89,8 @@ class Tokenization:
     def stage(self, tasks: Sequence[ShardTask]) -> Stage[ShardResult]:
         # Where one thread does most of a task's work, only more tasks can use more cores.
         slow = sum(s.file.size for s in self.sources if s.compression in ("bzip2", "xz"))
-        model, in_python = self.encoding.tokenizer, self.feed.steps or self.encoding.chat
-        serial = in_python or model.kind == "numbers" or 2 * slow > self.size
+        model = self.encoding.tokenizer
+        serial = self.feed.steps or model.kind == "numbers" or 2 * slow > self.size
         threads = 1 if serial else _THREADS_PER_TASK
         memory = _MEMORY_PER_TASK + _MEMORY_PER_TOKEN * model.vocab_size
         return Stage(

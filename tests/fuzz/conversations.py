@@ -3,7 +3,8 @@
 import functools
 import json
 
-from dprep.preprocess.tokenizer.chat.conversation import normalise, parse_json
+from dprep.preprocess.tokenizer.chat.conversation import normalise
+from dprep.preprocess.tokenizer.chat.messages import parse_json
 from dprep.preprocess.tokenizer.chat.renderer import Renderer
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 from tests.fuzz.target import target

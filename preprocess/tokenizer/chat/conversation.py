@@ -1,32 +1,53 @@
-"""OpenAI, ShareGPT and Alpaca records, all as the messages that chat templates read."""
+"""Records in the common layouts, each as a conversation or a preference pair."""
 
-import json
-import math
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
-import msgspec
-
-from dprep.formats.corpus.json_records import decode_json
-from dprep.formats.corpus.keys import as_string, follow, kind_of
-from dprep.formats.errors import InputError, excerpt, list_choices
-
-Message = dict[str, Any]
+from dprep.formats.corpus.keys import follow, kind_of
+from dprep.formats.errors import InputError, list_choices
+from dprep.preprocess.tokenizer.chat.messages import (
+    KEYS_OF_MESSAGES,
+    LOSS_KEYS,
+    MEDIA_KEYS,
+    WEIGHT_KEYS,
+    Message,
+    as_number,
+    is_blank,
+    loss_weight,
+    parsed,
+    read_message,
+    read_tools,
+    refuse_keys,
+    text_at,
+    with_usual_keys,
+)
 
 MAX_MESSAGES = 10_000
 _MESSAGE_KEYS = "messages", "conversations", "conversation"
-_ALPACA_KEYS = "instruction", "input", "output", "history"
-
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-_ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
-_ROLES |= {"function_call": "assistant", "observation": "tool", "function": "tool"}
-_REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
-_WEIGHT_KEYS = "loss_weight", "weight"
-_KEYS_OF_RECORDS = frozenset((*_MESSAGE_KEYS, *_ALPACA_KEYS, "system", "tools"))
-_KEYS_OF_MESSAGES = frozenset(
-    ("role", "content", "from", "value", "tool_calls", "tool_call_id", "function_call")
-).union(_REASONING_KEYS, _WEIGHT_KEYS)
+_ANSWER_KEYS = "output", "completion", "response"
+_CONTEXT_KEYS = "context", "input"
+_SIDES = "chosen", "rejected"
+_SYSTEM_KEYS = "system", "system_prompt"
+_TOOL_KEYS = "tools", "functions"
+_LABEL_KEYS = "label", "kto_tag"
+_ARGUMENT_KEYS = "enable_thinking", "documents"
+_REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
+    ("loss_mask", "step_loss_mask"), "is a mask for the whole record, not a flag on a message"
+)
+_KEYS_OF_RECORDS = (
+    *(*_MESSAGE_KEYS, "instruction", "prompt", "history", *_CONTEXT_KEYS, *_ANSWER_KEYS, *_SIDES),
+    *(*_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS, *WEIGHT_KEYS, *_REFUSED_KEYS, *_ARGUMENT_KEYS),
+    "chat_template_kwargs",
+)
+_KNOWN_KEYS = frozenset(_KEYS_OF_RECORDS)
+# What makes a string the saved form of messages, rather than an answer that happens to be JSON.
+_SAVED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?:(?=.*['"]role['"]\s*:)(?=.*['"](?:content|tool_calls)['"]\s*:)"""
+    r"""|(?=.*['"]from['"]\s*:)(?=.*['"]value['"]\s*:))""",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
 @dataclass(slots=True)
@@ -34,228 +55,287 @@ class Conversation:
     messages: list[Message]
     """Each has a `role` and a string as its `content`."""
     tools: list[dict[str, Any]] | None = None
-    weights: dict[int, float] | None = None
+    weights: dict[int, float] = field(default_factory=dict)
     """By message, for those of the assistant whose weight is not 1."""
+    arguments: dict[str, Any] | None = None
+    """The record's own variables for the template."""
+    prompt_messages: int = 0
+    """How many of the messages are the prompt, where the record sets that apart."""
+    prompt_key: str | None = None
+    """Empty if the prompt is a string that was cut from the start of a pair's two strings."""
+    is_text: bool = False
+    """Whether the record is just a string of prompt and a string of answer."""
+    left_out: tuple[str, ...] = ()
+
+    def add(self, listed: Any) -> None:
+        if not isinstance(listed, list) or not listed:
+            found = "an empty list" if listed == [] else kind_of(listed)
+            raise InputError(f"expected a list of messages, found {found}")
+        messages = self.messages
+        if len(messages) + len(listed) > MAX_MESSAGES:
+            raise InputError(f"the conversation has over {MAX_MESSAGES:,} messages", "Split it.")
+        for given in listed:
+            try:
+                if isinstance(given, dict) and not KEYS_OF_MESSAGES.issuperset(given):
+                    given = with_usual_keys(given, KEYS_OF_MESSAGES)
+                message = read_message(given)
+                if len(given) > 2:
+                    self._weigh(given, message["role"])
+            except InputError as error:
+                place = f"message {len(messages) + 1}"
+                raise InputError(f"{place}: {error.message}", error.cure) from None
+            messages.append(message)
+
+    def train_from(self, first: int) -> None:
+        self.weights |= dict.fromkeys(range(first), 0)
+
+    def _weigh(self, given: Message, role: str) -> None:
+        if role == "assistant":
+            if (weight := loss_weight(given, LOSS_KEYS)) not in (None, 1):
+                self.weights[len(self.messages)] = weight or 0
+        elif loss_weight(given, ("train", "training", "trainable", "loss", "loss_mask")):
+            raise InputError(
+                f"a {role} message asks to be trained on, and only the assistant's can be",
+                "Remove its flag.",
+            )
+        elif any(as_number(given.get(key)) for key in WEIGHT_KEYS):
+            self.left_out += ("weights on turns that are not the assistant's",)
 
 
-def record_keys(key: str | None) -> tuple[str, ...]:
-    """The columns of a table that `normalise` may look at."""
-    own = (*_MESSAGE_KEYS, *_ALPACA_KEYS) if key is None else (key, key.partition(".")[0])
-    return (*own, "system", "tools")
+def record_keys(*named: str | None) -> tuple[str, ...]:
+    """The columns of a table that may matter, given the keys that the user has named."""
+    own = (each for key in named if key for each in (key, key.partition(".")[0]))
+    return tuple(dict.fromkeys((*own, *_KEYS_OF_RECORDS)))
 
 
-def parse_json(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        value = decode_json(text)
-    as_string(dump_json(value), "")  # Python's decoder lets half of a character through
-    return value
+def normalise(record: Any, key: str | None = None, prompt_key: str | None = None) -> Conversation:
+    """`key` says where the answer or all the messages are, if not in a usual place."""
+    record = _as_object({"messages": record} if isinstance(record, list) and not key else record)
+    return _read(record, key or _answer_key(record, prompt_key), prompt_key)
 
 
-def normalise(record: Any, key: str | None = None) -> Conversation:
-    """`key` says where the messages are, if not in a usual place."""
-    if isinstance(record, list) and key is None:
-        record = {"messages": record}
+def normalise_pair(record: Any, prompt_key: str | None = None) -> list[Conversation]:
+    """The chosen side and the rejected one. Nothing of their prompt is trained on."""
+    record = _as_object(record)
+    if missing := [side for side in _SIDES if record.get(side) is None]:
+        raise InputError(
+            f"expected a preference pair, but there is no {missing[0]!r}. "
+            f"The keys are: {list_choices(missing[0], record)}",
+            "For conversations, pass --chat instead of --pairs.",
+        )
+    sides = [_parsed_if_messages(record[side]) for side in _SIDES]
+    if all(isinstance(side, str) for side in sides) and not _prompt_key(record, "", prompt_key):
+        return _split_texts(record, *sides)
+    pair = chosen, rejected = [_read(record, side, prompt_key) for side in _SIDES]
+    shared = min(chosen.prompt_messages, rejected.prompt_messages)
+    if not shared:  # as in TRL, it is what both start with, short of the last message
+        most = min(len(chosen.messages), len(rejected.messages)) - 1
+        shared = next((n for n in range(most) if chosen.messages[n] != rejected.messages[n]), most)
+    if all(message["role"] == "system" for message in chosen.messages[:shared]):
+        raise _no_prompt()
+    for side in pair:
+        side.prompt_messages = shared
+        side.train_from(shared)
+    return pair
+
+
+def _split_texts(record: dict[str, Any], chosen: str, rejected: str) -> list[Conversation]:
+    """Where TRL does: at the first difference, or at the space before it."""
+    shorter = min(len(chosen), len(rejected))
+    cut = next((n for n in range(shorter) if chosen[n] != rejected[n]), shorter)
+    if cut == shorter or chosen[:cut].endswith(" "):
+        cut -= 1
+    if cut <= 0:
+        raise _no_prompt()
+    split = {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+    pair = normalise_pair(record | split)
+    pair[0].prompt_key = ""
+    return pair
+
+
+def _no_prompt() -> InputError:
+    return InputError(
+        "the pair has no prompt: 'chosen' and 'rejected' differ from their start",
+        "If the prompt is under another key, name it with --prompt-key.",
+    )
+
+
+def _as_object(record: Any) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InputError(f"expected a conversation, found {kind_of(record)}")
-    record = _with_usual_keys(record, _KEYS_OF_RECORDS) | record
-    listed = _parsed(_messages_of(record) if key is None else follow(record, key), "the messages")
-    if not isinstance(listed, list) or not listed:
-        found = "an empty list" if listed == [] else kind_of(listed)
-        raise InputError(f"expected a list of messages, found {found}")
-    if len(listed) > MAX_MESSAGES:
-        raise InputError(f"the conversation has over {MAX_MESSAGES:,} messages", "Split it.")
+    if _KNOWN_KEYS.issuperset(record):
+        return record
+    return with_usual_keys(record, _KNOWN_KEYS) | record
 
-    messages: list[Message] = []
-    conversation = Conversation(messages)
-    for number, given in enumerate(listed, 1):
-        try:
-            if isinstance(given, dict) and not _KEYS_OF_MESSAGES.issuperset(given):
-                given = _with_usual_keys(given, _KEYS_OF_MESSAGES)
-            messages.append(_message(given))
-            if len(given) > 2 and messages[-1]["role"] == "assistant":
-                _read_weight(given, conversation)
-        except InputError as error:
-            raise InputError(f"message {number}: {error.message}", error.cure) from None
-    if "system" in record and (system := _text(record, "system")):
-        _add_system_message(system, conversation)
-    if "tools" in record:
-        conversation.tools = _tools(record["tools"])
+
+def _first_filled(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    for key in keys:
+        if key in record and not is_blank(record[key]):
+            return key
+    return None
+
+
+def _answer_key(record: dict[str, Any], prompt_key: str | None) -> str:
+    listed, answer = _first_filled(record, _MESSAGE_KEYS), _first_filled(record, _ANSWER_KEYS)
+    is_pair = _first_filled(record, _SIDES)
+    if listed and not ((answer or is_pair) and _awaits_answer(record[listed])):
+        return listed
+    if answer := answer or next((key for key in _ANSWER_KEYS if key in record), None):
+        if _prompt_key(record, answer, prompt_key) or "instruction" in record:
+            return answer
+    elif is_pair:
+        raise InputError(
+            "the record is a preference pair",
+            "Pass --pairs. To train on its chosen answer alone, pass --answer-key chosen.",
+        )
+    raise InputError(
+        "expected messages, conversations, prompt and completion, or instruction and output. "
+        f"The keys are: {list_choices('messages', record)}",
+        "Name two of them with --prompt-key and --answer-key, or that of all the messages with "
+        "--text-key.",
+    )
+
+
+def _awaits_answer(listed: Any) -> bool:
+    (probe := Conversation([])).add(parsed(listed, "the messages"))
+    return bool(probe.messages[-1]["role"] != "assistant")
+
+
+def _prompt_key(record: dict[str, Any], answer_key: str, named: str | None) -> str | None:
+    # Beside Alpaca's `output`, a `prompt` is often all of the record, already formatted.
+    usual = ("instruction", "prompt") if answer_key == "output" else ("prompt", "instruction")
+    others = (key for key in (*usual, *_MESSAGE_KEYS, "input") if key != answer_key)
+    found = named or _first_filled(record, tuple(others))
+    return "instruction" if found == "input" and not named and "instruction" in record else found
+
+
+def _read(record: dict[str, Any], answer_key: str, prompt_key: str | None) -> Conversation:
+    conversation = Conversation([])
+    answer = record[answer_key] if answer_key in record else follow(record, answer_key)
+    others = {k: v for k, v in record.items() if k != answer_key and k in _KNOWN_KEYS}
+    if others or prompt_key:
+        conversation.prompt_key = prompt_key = _prompt_key(record, answer_key, prompt_key)
+    if prompt_key:
+        _add_prompt_and_answer(conversation, record, prompt_key, answer, answer_key)
+    elif answer_key in _ANSWER_KEYS and "instruction" in record:
+        raise InputError("both 'instruction' and 'input' are empty")
+    elif isinstance(answer, str) and not answer.lstrip().startswith("["):
+        cure = "If it is an answer, name its prompt with --prompt-key."
+        raise InputError(f"expected messages at {answer_key!r}, found {kind_of(answer)}", cure)
+    else:
+        conversation.add(parsed(answer, "the messages"))
+    if others:
+        _read_other_keys(conversation, {k: v for k, v in others.items() if k != prompt_key})
     return conversation
 
 
-def _with_usual_keys(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
-    """Known keys count in any letter case and with spaces around them, as a table's columns do."""
-    renamed = {}
-    for key, value in given.items():
-        usual = key.strip().lower()
-        renamed[usual if usual in known and usual not in given else key] = value
-    return renamed
+def _add_prompt_and_answer(
+    conversation: Conversation, record: dict[str, Any], prompt_key: str, given: Any, key: str
+) -> None:
+    """An answer that repeats its prompt, as UltraFeedback's do, does not get it twice."""
+    given = parsed(given, "the messages") if key in _MESSAGE_KEYS else _parsed_if_messages(given)
+    (alone := Conversation([])).add(answer := _as_messages(given, "assistant", key))
+    opening = takewhile(lambda message: message["role"] != "assistant", alone.messages)
+    is_whole = any(message["role"] == "user" for message in opening)
+    if is_whole and key in _MESSAGE_KEYS:
+        return conversation.add(answer)
+
+    is_alpaca = prompt_key == "instruction"
+    prompt = _instruction(record, key) if is_alpaca else follow(record, prompt_key)
+    if not isinstance(prompt := _parsed_if_messages(prompt), str):
+        conversation.add(_as_messages(prompt, "user", prompt_key))
+        asked = conversation.messages
+        # One of the two may have a system message that the other lacks.
+        own, theirs = (int(each[0]["role"] == "system") for each in (alone.messages, asked))
+        conversation.prompt_messages = end = len(asked)
+        if is_whole and alone.messages[own : own + end - theirs] == asked[theirs:]:
+            conversation.messages = asked[:theirs] if not own else []
+            conversation.prompt_messages += own > theirs
+    elif not is_whole:
+        unused = [k for k in _CONTEXT_KEYS if k != key and isinstance(record.get(k), str)]
+        conversation.left_out += tuple(f"the key {k!r}" for k in unused if record[k] not in prompt)
+        conversation.add([*_history(record), {"role": "user", "content": prompt}])
+        conversation.prompt_messages = len(conversation.messages)
+        conversation.is_text = isinstance(given, str) and len(conversation.messages) == 1
+    elif not any(prompt.strip() in message["content"] for message in alone.messages):
+        conversation.left_out += (f"a {prompt_key!r} beside a whole conversation",)
+    conversation.add(answer)
+    if not isinstance(prompt, str):  # Alpaca's history is trained on, as in LLaMA-Factory
+        conversation.train_from(conversation.prompt_messages)
+    return None
 
 
-def _messages_of(record: dict[str, Any]) -> Any:
-    for key in _MESSAGE_KEYS:
-        if not _is_blank(found := record.get(key)):
-            return found
-    if "output" not in record or "instruction" not in record:
-        raise InputError(
-            "expected messages, conversations, or instruction and output. "
-            f"The keys are: {list_choices('messages', record)}",
-            "If the messages are under another key, name it with --text-key.",
-        )
-    history = [] if _is_blank(history := record.get("history")) else _parsed(history, "history")
+def _instruction(record: dict[str, Any], answer_key: str) -> str:
+    keys = (key for key in ("instruction", *_CONTEXT_KEYS) if key != answer_key)
+    if prompt := "\n".join(filter(None, (text_at(record, key) for key in keys))):
+        return prompt
+    raise InputError("both 'instruction' and 'input' are empty")
+
+
+def _history(record: dict[str, Any]) -> list[Message]:
+    history = [] if is_blank(history := record.get("history")) else parsed(history, "history")
     if not isinstance(history, list) or any(
-        not isinstance(p, list) or len(p) != 2 for p in history
+        not isinstance(pair, list) or len(pair) != 2 for pair in history
     ):
         raise InputError("expected pairs of a prompt and an answer at 'history'")
-    prompt = "\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
-    if not prompt:
-        raise InputError("both 'instruction' and 'input' are empty")
-    if not isinstance(record["output"], str):
-        raise InputError(f"expected a string at 'output', found {kind_of(record['output'])}")
     return [
         {"role": role, "content": content}
-        for pair in (*history, (prompt, record["output"]))
+        for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _message(given: Any) -> Message:
-    if not isinstance(given, dict):
-        raise InputError(f"expected an object, found {kind_of(given)}")
-    role_key, content_key = ("role", "content") if given.get("role") else ("from", "value")
-    speaker, content = given.get(role_key), given.get(content_key)
-    if not isinstance(speaker, str):
-        raise InputError(
-            f"expected a 'role' or 'from'. The keys are: {list_choices('role', given)}"
-        )
-    if not (role := _ROLES.get(speaker := speaker.strip().lower())):
-        roles = list_choices(speaker, _ROLES)
-        raise InputError(f"the role {excerpt(speaker)} is unknown. The roles are: {roles}")
-    if len(given) == 2 and isinstance(content, str) and speaker != "function_call":
-        return {"role": role, "content": content}
-
-    message: Message = {"role": role, "content": ""}
-    known = role_key, content_key, *_WEIGHT_KEYS
-    message |= {
-        k: v for k, v in given.items() if v is not None and k not in message and k not in known
-    }
-    reasoning = next((_text(message, key) for key in _REASONING_KEYS if key in message), None)
-    calls = [*_calls(message.pop("tool_calls", [])), *_calls(message.pop("function_call", []))]
-    if speaker == "function_call" and content is not None:
-        calls += _calls(content)
-    elif isinstance(content, str):
-        message["content"] = content
-    elif isinstance(content, list):
-        message["content"], thoughts = _flattened(content, calls)
-        reasoning = (reasoning or "") + thoughts if thoughts else reasoning
-    elif isinstance(content, dict) and role == "tool":
-        message["content"] = dump_json(content)
-    elif content is not None or not calls:
-        raise InputError(f"expected text at {content_key!r}, found {kind_of(content)}")
-    if reasoning is not None:  # under both of the names that transformers fills in
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if calls:
-        if role != "assistant":
-            raise InputError(f"a {role} message holds a tool call, which only the assistant makes")
-        message["tool_calls"] = calls
-    return message
+def _parsed_if_messages(value: Any) -> Any:
+    is_saved = isinstance(value, str) and _SAVED_MESSAGES.match(value)
+    return parsed(value, "the messages") if is_saved else value
 
 
-def _flattened(parts: list[Any], calls: list[Message]) -> tuple[str, str]:
-    """A typed list's text and its reasoning. Its tool calls are added to `calls`."""
-    text = reasoning = ""
-    for part in parts:
-        part = {"text": part} if isinstance(part, str) else part
-        if not isinstance(part, dict):
-            raise InputError(f"expected an object in the content's list, found {kind_of(part)}")
-        kind = str(part.get("type", "text")).strip().lower()
-        value = next((part[k] for k in ("text", "value", kind) if part.get(k) is not None), None)
-        if kind == "tool_call":
-            calls += _calls(value)
-        elif kind not in ("text", "input_text", "output_text", "reasoning", "thinking"):
-            raise InputError(f"the content has a part of type {excerpt(kind)}, which is not text")
-        elif not isinstance(value, str):
-            raise InputError(f"expected a string in the {kind} part, found {kind_of(value)}")
-        elif kind.endswith("text"):
-            text += value
-        else:
-            reasoning += value
-    return text, reasoning
+def _as_messages(value: Any, role: str, key: str) -> list[Any]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list | dict):
+        raise InputError(f"expected a string at {key!r}, or messages, found {kind_of(value)}")
+    return value if isinstance(value, list) else [value]
 
 
-def _calls(given: Any) -> list[Message]:
-    calls = []
-    given = [] if given == "" else _parsed(given, "the tool call")
-    for call in given if isinstance(given, list) else [given]:
-        if isinstance(call, dict) and call.get("function") is None:
-            bare = {key: value for key, value in call.items() if key not in ("id", "type")}
-            call = {"id": call.get("id"), "type": "function", "function": bare}
-        function = call["function"] if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise InputError("expected a tool call with a name and arguments")
-        if function.get("arguments") is None:
-            function["arguments"] = function.pop("parameters", {})
-        calls.append({key: value for key, value in call.items() if value is not None})
-    return calls
+def _read_other_keys(conversation: Conversation, record: dict[str, Any]) -> None:
+    refuse_keys(record, _REFUSED_KEYS)
+    for key in _LABEL_KEYS:
+        if as_number(label := record.get(key)) == 0:
+            if key == "label" and str(label).strip().lower() != "false":  # it may be a class
+                conversation.left_out += ("a 'label' of 0, which may mark a bad answer",)
+                continue
+            raise InputError(
+                f"the answer is labelled as bad: {key!r} is false",
+                "To train on the good answers alone, pass --on-error skip.",
+            )
+    for key in _SYSTEM_KEYS:
+        if system := text_at(record, key):
+            _add_system_message(system, key, conversation)
+    if (weight := loss_weight(record, WEIGHT_KEYS)) not in (None, 1):
+        own = conversation.weights
+        own |= {n: own.get(n, 1) * (weight or 0) for n in range(len(conversation.messages))}
+    given = record.get("chat_template_kwargs")
+    if not isinstance(given := {} if is_blank(given) else parsed(given, "the arguments"), dict):
+        raise InputError(f"expected an object at 'chat_template_kwargs', found {kind_of(given)}")
+    arguments = {key: record[key] for key in _ARGUMENT_KEYS if not is_blank(record.get(key))}
+    if (thinking := as_number(arguments.get("enable_thinking"))) is not None:
+        arguments["enable_thinking"] = bool(thinking)
+    # A table fills in null for the arguments that only other rows have.
+    arguments |= {name: value for name, value in given.items() if value is not None}
+    listed = arguments.pop("tools", None), *map(record.get, _TOOL_KEYS)
+    tools = [found for each in listed if (found := read_tools(each))]
+    if any(other != tools[0] for other in tools):
+        raise InputError("the record has two lists of tools that differ", "Keep one of them.")
+    conversation.tools, conversation.arguments = tools[0] if tools else None, arguments or None
+    conversation.is_text &= not (tools or arguments or len(conversation.messages) > 2)
 
 
-def _tools(given: Any) -> list[dict[str, Any]] | None:
-    tools = None if _is_blank(given) else _parsed(given, "tools")
-    if tools is None:
-        return None
-    tools = [_parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-    if wrong := [tool for tool in tools if not isinstance(tool, dict)]:
-        raise InputError(f"expected objects at 'tools', found {kind_of(wrong[0])}")
-    return tools or None
-
-
-def _read_weight(given: Message, conversation: Conversation) -> None:
-    for key in _WEIGHT_KEYS:
-        if _is_blank(value := given.get(key)):
-            continue
-        weight = math.nan
-        with suppress(TypeError, ValueError, OverflowError):
-            weight = float(given[key])
-        if not weight >= 0:
-            raise InputError(f"expected a number from 0 at {key!r}, found {kind_of(value)}")
-        if weight != 1:
-            conversation.weights = conversation.weights or {}
-            conversation.weights[len(conversation.messages) - 1] = weight
-            return
-
-
-def _add_system_message(system: str, conversation: Conversation) -> None:
+def _add_system_message(system: str, key: str, conversation: Conversation) -> None:
     if (first := conversation.messages[0])["role"] == "system":
         if first["content"] != system:
-            raise InputError("the key 'system' and the system message differ", "Keep one of them.")
+            raise InputError(f"the key {key!r} and the system message differ", "Keep one of them.")
         return
     conversation.messages.insert(0, {"role": "system", "content": system})
-    if conversation.weights:
-        conversation.weights = {n + 1: weight for n, weight in conversation.weights.items()}
-
-
-def _text(record: dict[str, Any], key: str) -> str:
-    if isinstance(value := record.get(key), str):
-        return value
-    if _is_blank(value):
-        return ""
-    raise InputError(f"expected a string at {key!r}, found {kind_of(value)}")
-
-
-def _is_blank(value: object) -> bool:
-    """Tables fill a missing cell with nothing, null or NaN."""
-    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """Nested data is often saved as a string of JSON."""
-    try:
-        return parse_json(value) if isinstance(value, str) else value
-    except InputError as error:
-        raise InputError(f"in {what}, {error.message}", error.cure) from None
-
-
-def dump_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    conversation.weights = {n + 1: weight for n, weight in conversation.weights.items()}
+    conversation.prompt_messages += bool(conversation.prompt_messages)

@@ -1,16 +1,24 @@
 """From a conversation to its text and the spans to train on. Most take a single rendering."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
-from dprep.preprocess.tokenizer.chat.conversation import Conversation, dump_json, parse_json
+from dprep.preprocess.tokenizer.chat.conversation import Conversation
+from dprep.preprocess.tokenizer.chat.messages import dump_json, parse_json
 from dprep.preprocess.tokenizer.chat.sandbox import Span, Template
-from dprep.preprocess.tokenizer.chat.settings import ChatSettings
+from dprep.preprocess.tokenizer.chat.settings import (
+    EMPTY_ANSWER,
+    NO_STOP_TOKEN,
+    RESERVED_ARGUMENTS,
+    ChatSettings,
+)
 from dprep.preprocess.tokenizer.chat.skeleton import MessageShape, Shape, Skeleton, shape_of
 from dprep.preprocess.tokenizer.chat.turns import (
+    TAG,
     TurnFormat,
     TurnLayout,
     block_owners,
@@ -18,7 +26,17 @@ from dprep.preprocess.tokenizer.chat.turns import (
     simplest_skeleton,
 )
 
-_CACHED_SHAPES = 1024
+_CACHED_SHAPES, _CACHED_ARGUMENTS = 1024, 16
+_EMPTY_REASONING = re.compile(
+    r"\s*(?:(?:<(?:\w+:)?think>|\[THINK\]|<\|START_THINKING\|>|<\|channel>thought)\s*)?"
+    r"(</(?:\w+:)?think>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>)\n*"
+)
+"""Its opening tag may have been in the generation prompt."""
+_PARTS = re.compile(rf"({TAG.pattern})")
+_LONGEST_PREFILL, _LONGEST_HEADER = 24, 80
+OTHER_WEIGHTS = "weights other than 0 and 1"
+_BESIDE_CALL = "text beside a tool call"
+_CUT_ANSWER = "part of an answer, such as reasoning before </think>"
 
 
 class Rendered(NamedTuple):
@@ -26,7 +44,7 @@ class Rendered(NamedTuple):
     spans: list[Span]
     """The characters to train on, in order."""
     left_out: tuple[str, ...]
-    """What the conversation holds but the template does not render."""
+    """What the conversation holds but the template does not render, and any `CAUTIONS`."""
 
 
 class _ShapePlan(NamedTuple):
@@ -42,67 +60,128 @@ class Renderer:
     def __init__(self, settings: ChatSettings) -> None:
         today = date.fromisoformat(settings.date) if settings.date else date.min
         template = partial(Template, tokens=dict(settings.tokens), today=today)
-        self._plain = _TemplateRenderer(template(settings.name, settings.template))
-        self._with_tools = self._plain
+        self._settings = settings
+        self._templates = [template(settings.name, settings.template)]
         if source := settings.tool_template:
-            for_tools = template(f"{settings.name} (tool_use)", source)
-            self._with_tools = _TemplateRenderer(for_tools, has_tools=True)
-        self.closing = self._plain.closing
-        """What ends a turn, or None if the template's generation blocks settle that."""
-
-    def render(self, conversation: Conversation) -> Rendered:
-        """Raises `InputError` for a conversation that must be rejected."""
-        return (self._with_tools if conversation.tools else self._plain).render(conversation)
-
-
-class _TemplateRenderer:
-    def __init__(self, template: Template, *, has_tools: bool = False) -> None:
-        self._template = template
-        self._plan = lru_cache(_CACHED_SHAPES)(self._make_plan)
+            self._templates.append(template(f"{settings.name} (tool_use)", source))
+        self.reads = {name for each in self._templates for name in each.reads}
+        """The variables that a template looks at."""
+        self._given = lru_cache(_CACHED_ARGUMENTS)(self._with_arguments)
         try:
-            skeleton = simplest_skeleton(template, has_tools)
-            self._format = None if skeleton.blocks else TurnFormat.of(skeleton)
-            self._plan((has_tools, ("user", "assistant") * 2))
+            self._usual = self._given("{}")
         except InputError as error:
             problem = error.message.replace(
                 "the chat template fails on this", "it fails on a plain"
             )
             raise TokenizerError(
-                f"the chat template {template.name} cannot be used, as {problem}",
+                f"the chat template {settings.name} cannot be used, as {problem}",
                 error.cure or "Fix it, or give another with --chat-template.",
             ) from error
-        self.closing = self._format.closing if self._format else None
+        self.closing = self._usual[0].format.closing if self._usual[0].format else None
+        """What ends a turn, or None if the template's generation blocks settle that."""
+        self.tags = self._usual[0].tags
+        """Those that the template puts around the assistant's turns."""
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """Raises `InputError` for a conversation that must be rejected."""
+        if self._settings.last_turn_only:
+            roles = [message["role"] for message in conversation.messages]
+            turns = (number for number, role in enumerate(roles) if role == "assistant")
+            conversation.train_from(max(turns, default=0))
+        return self._renderer_of(conversation).render(conversation)
+
+    def render_prompt(self, conversation: Conversation) -> str:
+        """What a model would be given, of a conversation that has been rendered."""
+        prompt = conversation.messages[: conversation.prompt_messages]
+        template = self._renderer_of(conversation).template
+        return template.render(Conversation(prompt, conversation.tools), prompt=True)
+
+    def _renderer_of(self, conversation: Conversation) -> "_TemplateRenderer":
+        renderers = self._usual
+        if arguments := conversation.arguments:
+            if fixed := [name for name in sorted(RESERVED_ARGUMENTS) if arguments.get(name)]:
+                raise InputError(f"'chat_template_kwargs' may not set {fixed[0]!r}", "Remove it.")
+            unread = arguments.keys() - self.reads - RESERVED_ARGUMENTS
+            conversation.left_out += tuple(f"the argument {excerpt(n)}" for n in sorted(unread))
+            renderers = self._given(
+                dump_json({n: arguments[n] for n in arguments if n in self.reads})
+            )
+        return renderers[-1 if conversation.tools else 0]
+
+    def _with_arguments(self, saved: str) -> list["_TemplateRenderer"]:
+        """They may change how a turn is framed, so each set of them is studied anew."""
+        arguments = parse_json(self._settings.arguments) | parse_json(saved)
+        return [
+            _TemplateRenderer(template.with_arguments(arguments), self._settings, bool(number))
+            for number, template in enumerate(self._templates)
+        ]
+
+
+class _TemplateRenderer:
+    def __init__(self, template: Template, settings: ChatSettings, has_tools: bool) -> None:
+        self.template, self._skips_empty_reasoning = template, settings.skip_empty_reasoning
+        self._plan = lru_cache(_CACHED_SHAPES)(self._make_plan)
+        if not has_tools and not self._try_shape((False, ("user", "assistant"))):
+            has_tools = bool(self._try_shape((True, ("user", "assistant"))))  # as Hermes's needs
+        skeleton = simplest_skeleton(template, has_tools)
+        self.format = None if skeleton.blocks else TurnFormat.of(skeleton, settings.stop_tokens)
+        self._plan((has_tools, ("user", "assistant") * 2))
+        first = next(n for n, place in enumerate(skeleton.placeholders) if place.message == 1)
+        self.tags = list(
+            dict.fromkeys(TAG.findall(skeleton.gap(first)[1] + skeleton.gap(first + 1)[1]))
+        )
         self._takes_bare_tools = self._try_shape((True, ("user", "assistant")), bare_tools=True)
         self._takes_objects, self._takes_strings = self._argument_forms()
 
     def render(self, conversation: Conversation) -> Rendered:
         self._adapt(conversation)
-        layout, messages, left_out, has_calls = self._plan(shape_of(conversation))
+        layout, owners, left_out, has_calls = self._plan(shape_of(conversation))
         if layout:
-            text = self._template.render(conversation)
+            text = self.template.render(conversation)
             if (spans := layout.spans(text)) is None:
                 spans = self._spans_despite_quotes(conversation, layout, len(text))
         else:
-            text, spans = self._template.render_marked(conversation)
+            text, spans = self.template.render_marked(conversation)
             if spans is None:
                 raise cannot_locate("some generation blocks are inside a macro or another block")
+        turns = self._turn_texts(text, spans, owners)
         if has_calls:
-            _require_calls(conversation, text, spans, messages)
-        if weights := conversation.weights:
-            if len(spans) != len(messages):
+            _require_calls(conversation, text, turns)
+        left_out += (*conversation.left_out, *_flaws(conversation, text, turns, left_out))
+        weights = conversation.weights
+        if weights or self._skips_empty_reasoning:
+            if len(spans) != len(owners):
                 raise cannot_locate("the generation blocks cannot be matched with the messages")
-            spans = [span for span, n in zip(spans, messages, strict=True) if weights.get(n) != 0]
+            trained = [
+                each for each in zip(spans, owners, strict=True) if weights.get(each[1]) != 0
+            ]
+            spans = [span for span, _ in trained]
+            if self._skips_empty_reasoning:
+                spans = list(_without_empty_reasoning(conversation, text, trained))
             if any(weights.values()):
-                left_out = (*left_out, "weights other than 0 and 1")
-        return Rendered(text, spans, left_out)
+                left_out += (OTHER_WEIGHTS,)
+        if layout and any(weights.get(number) != 0 for number in layout.unstopped):
+            left_out += (NO_STOP_TOKEN,)
+        return Rendered(text, spans, tuple(dict.fromkeys(left_out)) if left_out else ())
+
+    def _turn_texts(self, text: str, spans: list[Span], owners: list[int]) -> dict[int, str]:
+        """By message, with what the generation prompt holds of them. Empty if that is unknown."""
+        turns: dict[int, str] = {}
+        if len(spans) == len(owners):
+            lead = len(self.format.prefill) if self.format else _LONGEST_PREFILL
+            for (start, end), owner in zip(spans, owners, strict=True):
+                own = text[start:end] if owner in turns else text[max(0, start - lead) : end]
+                turns[owner] = turns.get(owner, "") + own
+        return turns
 
     def _make_plan(self, shape: Shape) -> _ShapePlan:
-        skeleton = Skeleton(self._template, shape)
-        left_out = tuple(sorted(set(_left_out(skeleton))))
+        skeleton = Skeleton(self.template, shape)
+        keys = (f"the key {key!r} of a message" for key in skeleton.missing_keys)
+        left_out = tuple(sorted({*_left_out(skeleton), *keys}))
         has_calls = any("tool_calls" in message for message in skeleton.messages)
-        if not self._format:
+        if not self.format:
             return _ShapePlan(None, block_owners(skeleton), left_out, has_calls)
-        layout = TurnLayout(skeleton, self._format)
+        layout = TurnLayout(skeleton, self.format)
         return _ShapePlan(layout, layout.messages, left_out, has_calls)
 
     def _spans_despite_quotes(
@@ -116,9 +195,7 @@ class _TemplateRenderer:
             return text
 
         messages = [{**_map_strings(m, alter), "role": m["role"]} for m in conversation.messages]
-        text = self._template.render(
-            Conversation(messages, _map_strings(conversation.tools, alter))
-        )
+        text = self.template.render(Conversation(messages, _map_strings(conversation.tools, alter)))
         if len(text) != length or (spans := layout.spans(text)) is None:
             raise cannot_locate("the template frames this conversation unlike others of its shape")
         return spans
@@ -147,7 +224,7 @@ class _TemplateRenderer:
     def _try_shape(self, shape: Shape, *, bare_tools: bool = False) -> Skeleton | None:
         """The skeleton, unless the template fails on it, or drops its tools or calls."""
         try:
-            skeleton = Skeleton(self._template, shape, bare_tools=bare_tools)
+            skeleton = Skeleton(self.template, shape, bare_tools=bare_tools)
         except InputError:
             return None
         wanted = "tools" if bare_tools else "call"
@@ -175,21 +252,55 @@ def _left_out(skeleton: Skeleton) -> Iterable[str]:
         elif field == "reasoning":
             yield "reasoning"
         elif field == "content" and "tool_calls" in message:
-            yield "text beside a tool call"
+            yield _BESIDE_CALL
         elif field == "content" and role in ("system", "developer"):
             yield "system messages"
         elif field == "content":
             raise _dropped(f"the {role}'s text in", number)
 
 
-def _require_calls(
-    conversation: Conversation, text: str, spans: list[Span], owners: list[int]
-) -> None:
+def _flaws(
+    conversation: Conversation, text: str, turns: dict[int, str], known: tuple[str, ...]
+) -> Iterator[str]:
+    """What only the real texts show, since a template may cut them at a tag such as </think>."""
+    for number, message in enumerate(conversation.messages):
+        if message["role"] != "assistant":
+            continue
+        content, turn = message["content"].strip(), turns.get(number, text)
+        if not content and "tool_calls" not in message and conversation.weights.get(number) != 0:
+            yield EMPTY_ANSWER
+        if content not in turn and not _holds(turn, content):
+            yield _BESIDE_CALL if _BESIDE_CALL in known and "tool_calls" in message else _CUT_ANSWER
+        if len(message) > 2 and not _holds(turn, message.get("reasoning_content", "")):
+            yield "reasoning"
+
+
+def _holds(turn: str, content: str) -> bool:
+    """Whether all of it is there in order, though perhaps spaced otherwise or quoted as JSON."""
+    at = 0
+    for part in filter(None, map(str.strip, _PARTS.split(content))):
+        if (found := turn.find(part, at)) < 0:
+            return dump_json(content.strip())[1:-1] in turn
+        at = found + len(part)
+    return True
+
+
+def _without_empty_reasoning(
+    conversation: Conversation, text: str, turns: list[tuple[Span, int]]
+) -> Iterator[Span]:
+    for (start, end), number in turns:
+        empty = _EMPTY_REASONING.match(text, start, end)
+        if not empty and (
+            tag := _EMPTY_REASONING.search(text, start, min(end, start + _LONGEST_HEADER))
+        ):
+            message = conversation.messages[number]
+            is_own = tag[1] in message["content"] or message.get("reasoning_content", "").strip()
+            empty = None if is_own else tag  # a generation block may start with the header
+        yield from [(start, empty.start()), (empty.end(), end)] if empty else [(start, end)]
+
+
+def _require_calls(conversation: Conversation, text: str, turns: dict[int, str]) -> None:
     """A template that renders the skeleton's calls may still drop some real ones."""
-    turns: dict[int, str] = {}
-    if len(spans) == len(owners):
-        for (start, end), owner in zip(spans, owners, strict=True):
-            turns[owner] = turns.get(owner, "") + text[start:end]
     for number, message in enumerate(conversation.messages):
         for call in message.get("tool_calls", ()):
             name, turn = call["function"]["name"], turns.get(number, text)

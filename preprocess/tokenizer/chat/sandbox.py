@@ -1,10 +1,11 @@
 """Jinja as transformers sets it up for chat templates, which are untrusted code."""
 
+import copy
 import json
 from collections.abc import Callable
 from datetime import date
 from types import BuiltinMethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
@@ -128,7 +129,7 @@ class Template:
         sandbox.globals.clear()
         try:
             tree = sandbox.parse(source)
-            used = meta.find_undeclared_variables(tree)
+            self.reads = meta.find_undeclared_variables(tree)
             self._compiled = sandbox.from_string(limits.with_step_counts(tree))
         except (TemplateError, RecursionError, SyntaxError, ValueError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
@@ -136,7 +137,11 @@ class Template:
                 f"the chat template {name}{line} is not valid Jinja: {error}",
                 "Fix it, or give another with --chat-template.",
             ) from error
-        self._variables = {name: value for name, value in available.items() if name in used}
+        self._variables = {name: value for name, value in available.items() if name in self.reads}
+
+    def with_arguments(self, arguments: dict[str, Any]) -> Self:
+        (other := copy.copy(self))._variables = self._variables | arguments
+        return other
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         return "".join(self._chunks(conversation, prompt, []))

@@ -1,118 +1,48 @@
-"""A chat template and what it may refer to, as plain data that travels with a task."""
-
-import datetime
-import os
-from typing import Any
+"""A chat template and how to apply it, as plain data that travels with a task."""
 
 from msgspec import Struct
 
-from dprep.formats import storage
-from dprep.formats.base.text import decode_text
-from dprep.formats.base.units import MIB, format_size
-from dprep.formats.errors import TokenizerError, UsageError
-from dprep.preprocess.tokenizer import hub
-from dprep.preprocess.tokenizer.load import named_tokens, read_json_config
-from dprep.preprocess.tokenizer.model import TokenizerModel
+RESERVED_ARGUMENTS = frozenset(
+    ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+)
+EMPTY_ANSWER, NO_STOP_TOKEN, NO_TEMPLATE = "empty_answers", "no_stop_token", "no_template"
+CAUTIONS = {
+    EMPTY_ANSWER: "an answer is empty in {}, which teaches a model to say nothing",
+    NO_STOP_TOKEN: "a turn ends with no stop token in {}, so it cannot teach a model to stop. "
+    "Where the next turn's tag is the stop token, name it with --stop-token; a last turn has none",
+    NO_TEMPLATE: "the chat template was not applied in {}, as in TRL, since all three parts of "
+    "the pair are plain strings. To apply it, pass --prompt-key prompt",
+}
+"""What is counted beside the things that are left out, and the warning for each."""
 
-MAX_TEMPLATE_SIZE = MIB
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+class PlainText(Struct, frozen=True):
+    """The ids around a prompt and an answer that go through no template."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    eos_token: str = ""
+    """Ends the answer's text. An EOS that has no text is in `after`."""
 
 
 class ChatSettings(Struct, frozen=True, kw_only=True):
     name: str
     template: str
+    """Empty if there is none."""
     tool_template: str | None = None
     """For conversations with tools, if the tokenizer has a template of its own for those."""
     tokens: tuple[tuple[str, str], ...] = ()
     """Such as `eos_token`, and its text."""
     date: str | None = None
     """The day that `strftime_now` gives, if the template calls it."""
+    arguments: str = "{}"
+    """Further variables of the template, as JSON."""
+    stop_tokens: tuple[str, ...] = ()
     key: str | None = None
-    """Where a record's messages are, if not in a usual place."""
-
-    @property
-    def checksum(self) -> str:
-        return storage.checksum_of(repr((self.template, self.tool_template, self.tokens)).encode())
-
-
-def load_chat_settings(
-    model: TokenizerModel,
-    template_file: str | os.PathLike[str] | None = None,
-    *,
-    eos_token: str | None = None,
-    date: str | None = None,
-    key: str | None = None,
-) -> ChatSettings:
-    if template_file is None:
-        name, templates = f"of {model.name}", _own_templates(model)
-    else:
-        name = storage.absolute(template_file)
-        if not storage.stat(name):
-            raise TokenizerError(f"the chat template {name} does not exist", "Give a Jinja file.")
-        templates = _templates_in(name)
-    if not (default := templates.get("default")):
-        whose = model.name if template_file is None else name
-        raise TokenizerError(f"{whose} has no chat template", "Give one with --chat-template FILE.")
-    if eos_token is not None and model.token_id(eos_token) is None:
-        raise TokenizerError(f"the tokenizer {model.name} has no token {eos_token!r}")
-    tokens = _tokens(model) | ({"eos_token": eos_token} if eos_token else {})
-    tool_template = templates.get("tool_use")
-    sources = default + (tool_template or "")
-    _check_size(f"the chat template {name}", len(sources))
-    return ChatSettings(
-        name=name,
-        template=default,
-        tool_template=tool_template,
-        tokens=tuple(sorted(item for item in tokens.items() if item[0] in sources)),
-        date=_day(date) if "strftime_now" in sources else None,
-        key=key,
-    )
-
-
-def _own_templates(model: TokenizerModel) -> dict[str, str]:
-    """As in transformers, template files win over the config."""
-    if not model.folder:
-        return {}
-    paths = {role: hub.file_beside(model.name, model.folder, file) for role, file in _FILES.items()}
-    found = {role: _read_template(path) for role, path in paths.items() if path}
-    return found or _templates_in(os.path.join(model.folder, "tokenizer_config.json"))
-
-
-def _templates_in(path: str) -> dict[str, str]:
-    if not path.endswith(".json"):
-        return {"default": _read_template(path)}
-    saved: Any = read_json_config(path).get("chat_template")
-    if isinstance(saved, list):
-        saved = {str(e.get("name")): e.get("template") for e in saved if isinstance(e, dict)}
-    named = saved if isinstance(saved, dict) else {"default": saved}
-    return {name: text for name, text in named.items() if isinstance(text, str)}
-
-
-def _read_template(path: str) -> str:
-    _check_size(path, storage.file_size(path) or 0)
-    try:
-        return decode_text(storage.read(path))
-    except UnicodeDecodeError as error:
-        raise TokenizerError(f"{path} is not UTF-8 text", "Save it as UTF-8.") from error
-
-
-def _check_size(name: str, size: int) -> None:
-    if size > MAX_TEMPLATE_SIZE:
-        limit = format_size(MAX_TEMPLATE_SIZE)
-        raise TokenizerError(f"{name} is over {limit}, too large for a template")
-
-
-def _tokens(model: TokenizerModel) -> dict[str, str]:
-    if model.kind == "bytes":
-        return {}
-    ids = {"bos_token": model.bos_id, "eos_token": model.eos_id, "unk_token": model.unk_id}
-    known = {role: model.decode([n]) for role, n in ids.items() if n is not None}
-    named = known | (named_tokens(model.folder) if model.folder else {})
-    return {role: token for role, token in named.items() if token}
-
-
-def _day(given: str | None) -> str:
-    try:
-        return (datetime.date.fromisoformat(given) if given else datetime.date.today()).isoformat()
-    except ValueError as error:
-        raise UsageError(f"--chat-date {given}: expected a date such as 2025-01-31") from error
+    """Where a record's answer or messages are, if not in a usual place."""
+    prompt_key: str | None = None
+    pairs: bool = False
+    last_turn_only: bool = False
+    skip_empty_reasoning: bool = False
+    plain: PlainText | None = None
+    """Set if records of two strings go through no template."""

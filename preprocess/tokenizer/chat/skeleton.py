@@ -8,7 +8,8 @@ import re
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from dprep.preprocess.tokenizer.chat.conversation import Conversation, Message, dump_json
+from dprep.preprocess.tokenizer.chat.conversation import Conversation
+from dprep.preprocess.tokenizer.chat.messages import Message, dump_json
 from dprep.preprocess.tokenizer.chat.sandbox import Template
 
 Field = Literal["content", "reasoning", "call", "label", "tools"]
@@ -16,6 +17,8 @@ Field = Literal["content", "reasoning", "call", "label", "tools"]
 # Nine letters and digits, since Mistral's templates demand that of a call's id.
 _PLACEHOLDER = re.compile(r"Zq\d{6}z")
 _NOT_LABELS = frozenset(("role", "content", "reasoning_content", "thinking", "reasoning"))
+_KEYS_WITH_TEXT = frozenset(("refusal", "tool_plan", "function_calls", "functions", "tools"))
+"""Where some models' messages hold more than a name or an id."""
 
 
 class MessageShape(NamedTuple):
@@ -78,6 +81,12 @@ class Skeleton:
         shown = set(_PLACEHOLDER.findall(self.text))
         self.missing = [owner for mark, owner in self._owners.items() if mark not in shown]
         """The message and field of each placeholder that the template left out."""
+        self.missing_keys = {
+            key
+            for message in self.messages
+            for key in _KEYS_WITH_TEXT.intersection(message)
+            if message[key] not in shown
+        }
 
     def is_turn(self, message: int) -> bool:
         return message >= 0 and self.messages[message]["role"] == "assistant"

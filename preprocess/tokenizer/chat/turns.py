@@ -12,8 +12,10 @@ from dprep.formats.errors import InputError
 from dprep.preprocess.tokenizer.chat.sandbox import Span, Template
 from dprep.preprocess.tokenizer.chat.skeleton import Skeleton
 
-_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+_VISIBLE = re.compile(r"\S")
+_FIRST_TAGS = re.compile(rf"\s*({TAG.pattern})?\s*({TAG.pattern})?")
 
 
 def cannot_locate(why: str) -> InputError:
@@ -30,9 +32,11 @@ class TurnFormat(NamedTuple):
     prefill: str
     """What the generation prompt puts after the header, such as `<think>`."""
     closing: str
+    stop_tokens: tuple[str, ...]
+    """Those that end generation, where they are known. One may open the next turn, as in GLM."""
 
     @classmethod
-    def of(cls, skeleton: Skeleton) -> "TurnFormat":
+    def of(cls, skeleton: Skeleton, stop_tokens: tuple[str, ...]) -> "TurnFormat":
         """`skeleton` is of a user and the assistant, speaking twice each."""
         first = next(n for n, place in enumerate(skeleton.placeholders) if place.message == 1)
         (_, before), (_, after) = skeleton.gap(first), skeleton.gap(first + 1)
@@ -41,12 +45,12 @@ class TurnFormat(NamedTuple):
         header = _common_prefix(prompted, before)
         prefill = prompted[len(header) :]
         prompt_has_header = header.strip() != _common_prefix(unprompted, before).strip()
-        if not prompt_has_header or (prefill.strip() and not _TAG.match(prefill.lstrip())):
+        if not prompt_has_header or (prefill.strip() and not TAG.match(prefill.lstrip())):
             # The generation prompt does not help, so all before the content is the header.
             header, prefill = header if before[len(header) :] == " " else before, ""
         if closing and (after_closing := header.rpartition(closing)[2]).strip():
             header = after_closing
-        return cls(header.lstrip(), prefill, closing)
+        return cls(header.lstrip(), prefill, closing, stop_tokens)
 
 
 class Boundary(NamedTuple):
@@ -64,6 +68,7 @@ class TurnLayout:
 
     def __init__(self, skeleton: Skeleton, turn_format: TurnFormat) -> None:
         self._skeleton, self._format = skeleton, turn_format
+        stop_tokens = turn_format.stop_tokens
         own: dict[int, list[int]] = {}
         for index, place in enumerate(skeleton.placeholders):
             if skeleton.is_turn(place.message) and place.field != "label":
@@ -79,6 +84,16 @@ class TurnLayout:
         if (spans := self.spans(skeleton.text)) is None:
             raise cannot_locate("they are out of order")
         _check_turns(skeleton, spans, self.messages)
+        self.unstopped = {
+            message
+            for message, (_, end) in zip(self.messages, spans, strict=True)
+            if end <= skeleton.placeholders[own[message][-1]].end
+            or (
+                "tool_calls" in skeleton.messages[message]
+                and not (turn_format.closing or skeleton.text.endswith(stop_tokens, 0, end))
+            )
+        }
+        """The messages whose turns end with nothing that would stop a model."""
         del self._skeleton  # layouts are cached
 
     def spans(self, text: str) -> list[Span] | None:
@@ -115,26 +130,44 @@ class TurnLayout:
         return self._boundary(marker, start + header.index(marker), start + len(header))
 
     def _end(self, message: int, index: int) -> Boundary:
-        skeleton, marker = self._skeleton, self._format.closing
-        for after in range(index + 1, len(skeleton.placeholders) + 1):
-            if skeleton.placeholders[after - 1].message != message:  # a call's id may come last
-                break
-            at, gap = skeleton.gap(after)
-            if marker and marker in gap:
-                return self._boundary(marker, at := at + gap.index(marker), at + len(marker))
-        at, gap = skeleton.gap(index + 1)
+        """At the first stop token, if it lies in the turn's ending or comes straight after."""
+        marker, at, end = self._own_end(message, index)
+        text, written = self._skeleton.text, self._skeleton.placeholders[index].end
+        latest = following.start() if (following := _VISIBLE.search(text, end)) else end
+        stops = ((text.find(s, written, latest + len(s)), s) for s in self._format.stop_tokens)
+        if found := [(start, stop) for start, stop in stops if start >= 0]:
+            at, marker = min(found)
+            end = at + len(marker)
+        return self._boundary(marker, at, end) if marker else Boundary("", 0, end - len(text))
+
+    def _own_end(self, message: int, index: int) -> tuple[str, int, int]:
+        """A marker, where it is, and where the turn ends."""
+        skeleton, closing = self._skeleton, self._format.closing
+        last = index + 1
+        while last < len(skeleton.placeholders) and skeleton.placeholders[last].message == message:
+            last += 1  # a call's id may come last
+        # A call may share only the last tag of an answer's closing, as in Command A.
+        for marker in filter(None, (closing, *TAG.findall(closing)[-1:])):
+            for at, gap in map(skeleton.gap, range(index + 1, last + 1)):
+                if marker in gap:
+                    return marker, (at := at + gap.index(marker)), at + len(marker)
+        is_last = last == len(skeleton.placeholders)
+        at, gap = skeleton.gap(last if is_last else index + 1)
         when_last = skeleton.tail(message + 1, prompt=False)
-        ending = _own_ending(when_last, gap).rstrip()
         if when_last.endswith(self._format.header):  # what they share is the start of a header
             ending = _common_prefix(when_last.removesuffix(self._format.header), gap).rstrip()
+        else:
+            ending = _own_ending(when_last, gap).rstrip()
+        if "tool_calls" in skeleton.messages[message]:
+            ending = _whole_call(ending, when_last, gap)
         end = at + len(ending)
-        if ending and _TAG.fullmatch(marker := _PIECE.findall(ending)[-1]):
-            return self._boundary(marker, end - len(marker), end)
-        if index + 1 == len(skeleton.placeholders):
-            return Boundary("", 0, end - len(skeleton.text))
+        if ending and TAG.fullmatch(marker := _PIECE.findall(ending)[-1]):
+            return marker, end - len(marker), end
+        if is_last:
+            return "", end, end
         if not (marker := gap[len(ending) :].strip()):
             raise cannot_locate(f"nothing marks the end of message {message + 1}")
-        return self._boundary(marker, at + gap.index(marker, len(ending)), end)
+        return marker, at + gap.index(marker, len(ending)), end
 
     def _boundary(self, marker: str, at: int, position: int) -> Boundary:
         return Boundary(marker, self._skeleton.text.count(marker, 0, at), position - at)
@@ -185,22 +218,32 @@ def _common_prefix(one: str, other: str) -> str:
 
 
 def _closing(skeleton: Skeleton, gap: str) -> str:
+    """What ends a turn, given the template's text between it and the user's next message."""
     when_last = skeleton.tail(2, prompt=False)
     ending = _own_ending(when_last, gap)
-    tags = list(_TAG.finditer(ending))
+    tags, first_tags = list(TAG.finditer(gap)), _FIRST_TAGS.findall(skeleton.text)[0]
     if when_last[len(ending) : len(ending) + 1].isalpha() and gap[len(ending) :].strip():
         # It ends every text with the assistant's header, which starts as the user's does.
-        return ending[: tags[0].end()].strip() if tags else ""
-    if len(tags) > 1 and skeleton.text.startswith(tags[-1][0]):  # it opens the next: </s><s>
-        ending = ending[: tags[-1].start()]
-    return ending.strip()
+        return ending[: tags[0].end()].strip() if TAG.search(ending) else ""
+    # A tag that opens the whole text opens the next turn too, as in </s><s>.
+    opening = next((tag.start() for tag in tags[1:] if tag[0] in first_tags), None)
+    if not ending.strip() and len(tags) > 1 and tags[0][0] not in first_tags:
+        # Only a turn that another follows is closed. The last tag is the user's, at least.
+        return gap[: opening or tags[-1].start()].strip()
+    return ending[:opening].strip()
+
+
+def _whole_call(ending: str, when_last: str, gap: str) -> str:
+    """A call may be written otherwise when it comes last, but it ends with the same tag."""
+    last_tag = next((tag for tag in reversed(TAG.findall(when_last)) if tag in gap), "")
+    return gap[: max(len(ending), gap.find(last_tag) + len(last_tag))]
 
 
 def _own_ending(when_last: str, gap: str) -> str:
     """The part of the gap after a turn that is there even when no message follows."""
     ending = _common_prefix(when_last, gap)
     # A last turn may close with another token, as gpt-oss's does with <|return|>.
-    swapped = _TAG.match(when_last, len(ending)) and _TAG.match(gap, len(ending))
-    if swapped and not ending and _TAG.search(gap, swapped.end()):
+    swapped = TAG.match(when_last, len(ending)) and TAG.match(gap, len(ending))
+    if swapped and not ending and TAG.search(gap, swapped.end()):
         return swapped[0]
     return ending

@@ -12,40 +12,21 @@ import pytest
 from dprep.formats.errors import OutputError, TokenizerError
 from dprep.preprocess import inspect, inspect_document, tokenize
 from tests import chat_support as chat
-from tests.chat_support import as_lines, assistant, call, marked, stock, user
+from tests.chat_support import (
+    as_lines,
+    assistant,
+    call,
+    documents,
+    marked,
+    saved_tokenizer,
+    stock,
+    texts,
+    user,
+)
 from tests.support import read_ids, shared, visible_files, write
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIR = {"messages": [user("a"), assistant("b")]}
-
-
-def saved_tokenizer(folder, **config):
-    write(folder / "tokenizer_config.json", json.dumps(chat.TOKENS | config))
-    return write(folder / "tokenizer.json", chat.small_tokenizer())
-
-
-@pytest.fixture(scope="module")
-def chatml(tmp_path_factory):
-    return saved_tokenizer(tmp_path_factory.mktemp("chatml"), chat_template=stock("chatml"))
-
-
-@pytest.fixture
-def run(tmp_path, chatml):
-    def invoke(source, tokenizer=chatml, **options):
-        if isinstance(source, list):
-            source = write(tmp_path / "in.jsonl", as_lines(source))
-        options = {"chat": True, "overwrite": True} | options
-        return tokenize(source, tmp_path / "out", tokenizer=tokenizer, **options)
-
-    return invoke
-
-
-def documents(report):
-    return [inspect_document(report.path, number) for number in range(report.documents)]
-
-
-def texts(report):
-    return [document.text for document in documents(report)]
 
 
 @pytest.mark.parametrize("format", ["megatron", "nanotron", "fengshen", "npy"])

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from dprep.formats.errors import InputError
-from dprep.preprocess.tokenizer.chat.conversation import normalise, parse_json
+from dprep.preprocess.tokenizer.chat.conversation import normalise, normalise_pair
+from dprep.preprocess.tokenizer.chat.messages import parse_json
 from tests.chat_support import assistant, call, user
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -32,6 +33,14 @@ def typed(kind, value, key="value"):
         {"Messages": [SYSTEM, {"Role": "user", "CONTENT": "a\nb"}, assistant("c")]},
         {"instruction": "a", "input": "b", "output": "c", "system": "s", "history": None},
         {"instruction": "a\nb", "input": float("nan"), "output": "c", "system": "s", "tools": ""},
+        {"instruction": "a", "context": "b", "response": "c", "system_prompt": "s"},
+        {"instruction": "a\nb", "output": "c", "system": "s", "prompt": "### a\nb\n### c"},
+        {"prompt": "a\nb", "completion": "c", "system": "s", "label": True, "images": []},
+        {"prompt": [SYSTEM, user("a\nb")], "completion": [assistant("c")]},
+        {"prompt": json.dumps([SYSTEM, user("a\nb")]), "completion": "c"},
+        {"prompt": [SYSTEM, user("a\nb")], "completion": [user("a\nb"), assistant("c")]},
+        {"prompt": "a\nb", "messages": [SYSTEM, user("a\nb"), assistant("c")], "chosen": "x"},
+        {"messages": [SYSTEM, user("a\nb")], "response": "c"},
     ],
 )
 def test_plain_conversations(record):
@@ -39,8 +48,50 @@ def test_plain_conversations(record):
     assert (found.messages, found.tools) == ([SYSTEM, user("a\nb"), assistant("c")], None)
 
 
-def test_a_weight_counts_in_any_letter_case():
-    assert normalise([user("a"), assistant("b", Weight=0)]).weights == {1: 0}
+@pytest.mark.parametrize(
+    "key", ["Weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"]
+)
+@pytest.mark.parametrize(("no", "yes"), [(False, True), (0, 1.0), ("False", "true")])
+def test_a_turn_is_flagged_in_many_ways(key, no, yes):
+    turns = [user("a") | {key: no}, assistant("b", **{key: no}), assistant("c", **{key: yes})]
+    assert normalise([*turns, assistant("d", masked=yes)]).weights == {1: 0, 3: 0}
+
+
+def test_only_alpacas_history_is_trained_on_in_a_prompt():
+    prompt = [user("a"), assistant("b"), user("c")]
+    assert normalise({"prompt": prompt, "completion": "d"}).weights[1] == 0
+    assert normalise({"prompt": prompt, "chosen": [assistant("d")]}, "chosen").weights[1] == 0
+    assert not normalise({"instruction": "c", "output": "d", "history": [["a", "b"]]}).weights
+
+
+def test_any_two_keys_and_an_answer_that_is_json():
+    record = {"q": {"text": "a"}, "label": '[{"value": 0}]', "context": "b"}
+    found = normalise(record, "label", "q.text")
+    assert found.messages == [user("a"), assistant('[{"value": 0}]')]
+    assert found.left_out == ("the key 'context'",)
+
+
+HISTORY = [user("a"), assistant("b"), user("c")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": HISTORY, "chosen": [assistant("d")], "rejected": [assistant("e")]},
+        {"chosen": [*HISTORY, assistant("d")], "rejected": [*HISTORY, assistant("e")]},
+        {
+            "prompt": "c",
+            "chosen": [*HISTORY, assistant("d")],
+            "rejected": [*HISTORY, assistant("e")],
+        },
+        {"conversations": HISTORY, "chosen": said("gpt", "d"), "rejected": said("gpt", "e")},
+        {"instruction": "c", "history": [["a", "b"]], "Chosen": "d", "rejected": "e"},
+    ],
+)
+def test_pairs(record):
+    chosen, rejected = normalise_pair(record)
+    assert (chosen.messages, rejected.messages) == tuple([*HISTORY, assistant(s)] for s in "de")
+    assert chosen.weights == rejected.weights == {0: 0, 1: 0, 2: 0}
 
 
 def test_messages_that_pandas_wrote_as_python_are_named():
@@ -92,6 +143,18 @@ def test_reasoning_history_and_another_key():
         ({"messages": [SYSTEM], "system": "t"}, "'system' and the system message differ"),
         ({"instruction": None, "output": "a"}, "'instruction' and 'input' are empty"),
         ({"instruction": "a", "output": None}, "a string at 'output'"),
+        ({"question": "a", "answer": "b"}, "--prompt-key and --answer-key"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "Pass --pairs"),
+        ({"conversations": [user("a"), assistant("b"), user("c")], "chosen": "d"}, "Pass --pairs"),
+        ({"prompt": "a", "completion": "b", "label": False}, "labelled as bad"),
+        ({"messages": [user("a")], "kto_tag": "False"}, "labelled as bad"),
+        ({"messages": [user("a")], "Images": ["a.jpg"]}, "'images' holds media"),
+        ([user("a") | {"audio": "a.wav"}], "message 1: the key 'audio' holds media"),
+        ([assistant("a", train_detail=[{"train": False}])], "part of a turn"),
+        ([user("a") | {"train": True}], "a user message asks to be trained on"),
+        ([assistant("a", loss_mask=[0, 1])], "true, false or a number"),
+        ({"messages": [user("a")], "loss_mask": [0]}, "a mask for the whole record"),
+        ({"messages": [user("a")], "tools": [{"a": 1}], "functions": [{}]}, "two lists of tools"),
     ],
 )
 def test_bad_records_say_why(record, message):

@@ -20,12 +20,13 @@ from tests.chat_support import assistant, call, marked, stock, user
 from tests.support import prose
 
 
-def renderer(template):
-    return Renderer(ChatSettings(name="t", template=template, tokens=tuple(chat.TOKENS.items())))
+def renderer(template, **settings):
+    tokens = tuple(chat.TOKENS.items())
+    return Renderer(ChatSettings(name="t", template=template, tokens=tokens, **settings))
 
 
-def rendered(template, *messages, **more):
-    return renderer(template).render(normalise({"messages": list(messages), **more}))
+def rendered(template, *messages, settings={}, **more):  # noqa: B006
+    return renderer(template, **settings).render(normalise({"messages": list(messages), **more}))
 
 
 def trained(template, *messages, **more):
@@ -121,6 +122,11 @@ def loop(assistants, others="{{ '<u>' + m.content + '</u>' }}", after=""):
         (loop("<a>{{ m.content }}<end>"), ["b<end>", "d<end>"]),
         (loop("<a>{{ m.content }}", "<u>{{ m.content }}"), ["b", "d"]),
         (loop("Bot: {{ m.content }} ", "Me: {{ m.content }} ", "</s>"), ["b", "d </s>"]),
+        (
+            "<s>" + loop("<go><a>{{ m.content }}<end>", "<go><u>{{ m.content }}<end>", "<go><a>"),
+            ["b<end>", "d<end>"],
+        ),
+        (loop("<a>{{ m.content }}{{ '<end>' if not loop.last }}"), ["b<end>", "d"]),
         ("<s>" + loop(" {{ m.content }}</s><s>"), [" b</s>", " d</s>"]),
         (loop("<a>{{ m.content }}{{ '<stop>' if loop.last else '<end>' }}"), ["b<end>", "d<stop>"]),
         (
@@ -143,6 +149,68 @@ def loop(assistants, others="{{ '<u>' + m.content + '</u>' }}", after=""):
 )
 def test_other_ways_to_frame_a_turn(template, expected):
     assert trained(template, user("a"), assistant("b"), user("c"), assistant("d")) == expected
+
+
+CALLS = (
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}({{ c.function.arguments.query }}"
+    "{{ '' if m is sameas messages[-1] else ', more' }})</call>{% endfor %}"
+)
+USING_A_TOOL = user("a"), assistant("", tool_calls=[call(query=1)]), user("c"), assistant("d")
+
+
+@pytest.mark.parametrize("closing", ["<end>", ""])
+def test_a_call_is_whole_though_a_last_one_is_written_otherwise(closing):
+    template = loop(f"<a>{{{{ m.content }}}}{CALLS}{{{{ '{closing}' if not loop.last }}}}")
+    assert trained(template, *USING_A_TOOL) == [f"<call>find(1, more)</call>{closing}", "d"]
+    assert rendered(template, *USING_A_TOOL).left_out == ("no_stop_token",)
+
+
+def test_a_stop_token_ends_the_turn_wherever_the_template_has_it():
+    opening = loop(f"<a>{{{{ m.content }}}}{CALLS} ")
+    found = trained(opening, *USING_A_TOOL, settings={"stop_tokens": ("<x>", "<u>")})
+    assert found == ["<call>find(1, more)</call> <u>", "d"]
+    twice = loop("<a>{{ m.content }}<end><eos>")
+    assert trained(twice, user("a"), assistant("b"), settings={"stop_tokens": ("<end>",)}) == [
+        "b<end>"
+    ]
+
+
+def test_a_template_that_needs_tools_takes_conversations_that_have_them():
+    template = stock("chatml").replace("tools or []", "tools").replace("if tools", "if true")
+    assert trained(template, user("a"), assistant("b"), tools=[{"name": "f"}]) == ["b<|im_end|>"]
+    with pytest.raises(InputError, match="fails on this conversation"):
+        rendered(template, user("a"), assistant("b"))
+
+
+@pytest.mark.parametrize("form", [stock, marked])
+@pytest.mark.parametrize(
+    ("first", "last", "is_cut"),
+    [
+        ("<think>why</think>b", "d", True),
+        ("<think>b</think>b", "d", True),
+        ("</think> closes a thought", "d", True),
+        (" b\n", "<think>why</think>d", False),
+    ],
+)
+def test_what_a_template_cuts_from_an_answer_is_named(form, first, last, is_cut):
+    found = rendered(form("qwen-3"), user("a"), assistant(first), user("why"), assistant(last))
+    assert ["part of an answer" in what for what in found.left_out] == [True] * is_cut
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        stock("qwen-3"),
+        marked("qwen-3"),
+        stock("qwen-3").replace("assistant\\n' }}", "assistant\\n<think>\\n' }}"),
+    ],
+)
+def test_only_the_last_turn_and_no_empty_reasoning(template):
+    both = {"last_turn_only": True, "skip_empty_reasoning": True}
+    messages = user("a"), assistant("b"), user("c")
+    assert "".join(trained(template, *messages, assistant("d"), settings=both)) == "d<|im_end|>"
+    thoughtful = trained(template, *messages, assistant("d", reasoning="r"), settings=both)
+    assert "".join(thoughtful).removeprefix("<think>\n") == "r\n</think>\n\nd<|im_end|>"
 
 
 @pytest.mark.parametrize(
