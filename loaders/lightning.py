@@ -11,7 +11,7 @@ with extra_needed("lightning"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.blend import BlendDataset, Item
-from dprep.loaders.resuming import ResumableDataModule, ResumingSampler
+from dprep.loaders.resuming import ResumableDataModule, ResumingSampler, check_continues
 from dprep.loaders.sampler import RankSampler
 
 
@@ -71,7 +71,7 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
 
     def _resume(self, state_dict: dict[str, Any]) -> None:
         if state_dict["key"] != self.train_data.key:
-            self._check_continues(state_dict["key"], state_dict["consumed_samples"])
+            check_continues(self.train_data, state_dict["key"], state_dict["consumed_samples"])
             epochs = state_dict["epoch"] + 2
             if state_dict.get("used_up") and self.trainer and self.trainer.max_epochs == epochs - 1:
                 raise UsageError(
@@ -82,20 +82,6 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
         self.consumed_samples = state_dict["consumed_samples"]
         self._round_sizes = set(state_dict["round_sizes"])
         self._epoch, self._batches_in_epoch = state_dict["epoch"], state_dict["batches_in_epoch"]
-
-    def _check_continues(self, key: str, consumed: int) -> None:
-        if (shared := self.train_data.index.catalog.samples_shared_with(key)) is None:
-            raise UsageError(
-                f"the checkpoint was trained on blend {key}, "
-                f"and this is {self.train_data.key}, whose order is another",
-                "Resume with that blend or one that continues it, or load only the weights.",
-            )
-        if consumed > shared:
-            raise UsageError(
-                f"the checkpoint has consumed {consumed:,} samples of blend {key}, "
-                f"and this blend has only the first {shared:,} in common with it",
-                "Resume from an earlier checkpoint, or continue from a later `after_step`.",
-            )
 
     def _sampler(self, data: BlendDataset, consumed: int = 0) -> RankSampler:
         return RankSampler(len(data), self.micro_batch_size, *self._rank_and_size(), consumed)

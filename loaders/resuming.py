@@ -1,14 +1,33 @@
-"""What the Lightning data modules share. It imports neither of Lightning's two packages."""
+"""What the trainers' loaders share for resuming. It imports neither of Lightning's two packages."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from dprep.formats.errors import extra_needed
+from dprep.formats.errors import UsageError, extra_needed
+from dprep.loaders.arrays import Blend
 
 with extra_needed("torch"):
     from torch.utils.data import DistributedSampler
 
 Index = TypeVar("Index")
+
+
+def check_continues(data: Blend[Any], key: str, consumed: int) -> None:
+    """A checkpoint of another blend will do if this one continues it."""
+    if key == data.key:
+        return
+    if (shared := data.index.catalog.samples_shared_with(key)) is None:
+        raise UsageError(
+            f"the checkpoint was trained on blend {key}, "
+            f"and this is {data.key}, whose order is another",
+            "Resume with that blend or one that continues it, or load only the weights.",
+        )
+    if consumed > shared:
+        raise UsageError(
+            f"the checkpoint has consumed {consumed:,} samples of blend {key}, "
+            f"and this blend has only the first {shared:,} in common with it",
+            "Resume from an earlier checkpoint, or continue from a later `after_step`.",
+        )
 
 
 class ResumingSampler(DistributedSampler[Index]):

@@ -1,0 +1,67 @@
+"""A blend's samples as a causal language model of transformers takes them."""
+
+import inspect
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from dprep.formats.blend.config import Split
+from dprep.formats.errors import extra_needed
+from dprep.loaders.arrays import Array
+
+with extra_needed("huggingface"):
+    import torch
+    from transformers import Trainer
+
+    from dprep.loaders.blend import BlendDataset, Item
+    from dprep.loaders.huggingface.batches import NO_LOSS, Samples
+    from dprep.loaders.huggingface.guard import TrainerGuard
+
+
+class HFBlendDataset(BlendDataset):
+    """Items have `input_ids`, `position_ids`, and `labels` that the model is to shift."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        split: Split = "train",
+        *,
+        eod_mask_loss: bool = False,
+        reset_position_ids: bool = False,
+        eod_id: int | None = None,
+        mmap: bool = True,
+    ) -> None:
+        super().__init__(
+            path,
+            split,
+            eod_mask_loss=eod_mask_loss,
+            reset_position_ids=reset_position_ids,
+            eod_id=eod_id,
+            mmap=mmap,
+        )
+
+    def __len__(self) -> int:
+        """A `Trainer` shuffles whatever it can index, and tells a dataset nothing of its settings.
+
+        It does ask for the length before it makes a loader, so that is when it gets its guard.
+        """
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            ours = frame.f_globals.get("__name__") == Trainer.__module__
+            if ours and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+                TrainerGuard.attach(trainer, HFBlendDataset)
+                break
+        return super().__len__()
+
+    def __getitems__(self, samples: Sequence[int]) -> Samples:  # type: ignore[override]
+        return Samples(self[samples])
+
+    def _convert(self, arrays: dict[str, Array]) -> Item:
+        tokens = arrays["tokens"]
+        labels = tokens.copy()
+        labels[..., 0] = NO_LOSS
+        if self.eod_mask_loss or not self.index.all_trained:
+            np.copyto(labels[..., 1:], NO_LOSS, where=arrays["loss_mask"][..., :-1] == 0)
+        item = {"input_ids": tokens, "labels": labels, "position_ids": arrays["position_ids"]}
+        return {key: torch.from_numpy(array) for key, array in item.items()}
