@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := cli formats loaders preprocess
-# Ray and S3, and every example in the docs.
-SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py
+# Ray and S3, every example in the docs, and real training runs.
+SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
 
 .PHONY: demo test test-slow lint bench fuzz bytecode clean
 
