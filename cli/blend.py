@@ -98,6 +98,8 @@ def _describe_diff(report: "BlendDiff") -> str:
 def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
     facts = [
         ("sequence length", report.sequence_length),
+        ("steps", report.steps),
+        ("batch size", _batch_sizes(report)),
         ("index size", format_size(report.index_bytes)),
         ("indices reused", report.reused or None),
         summaries.verified_row(report.verify),
@@ -132,6 +134,13 @@ def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
     return "\n".join(lines)
 
 
+def _batch_sizes(report: "BlendReport") -> str:
+    return ", ".join(
+        f"{each.global_batch_size:,}" + f" from step {each.from_step:,}" * (each.from_step > 1)
+        for each in report.batch_sizes
+    )
+
+
 def _sources(report: "BlendReport", guides: bool) -> str:
     rows: list[Row] = [
         ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
@@ -144,6 +153,7 @@ def _sources(report: "BlendReport", guides: bool) -> str:
                 *(use.tokens_drawn, use.samples, f"{use.share:.2%}", f"{use.epochs:,.2f}"),
             ]
             for use in split.sources
+            if use.shards
         ]
         rows += tree(total, [[use] for use in uses]) if guides else [total, *uses]
     return columns(rows)

@@ -21,6 +21,7 @@ def command(
     config: Annotated[str, Argument(metavar="CONFIG", help="A built blend's config or folder.")],
     output: options.Output,
     split: Annotated[Literal["train", "valid", "test"], flag(INPUT, "Which samples.")] = "train",
+    source: Annotated[str | None, flag(INPUT, "Only those of this source.", takes="NAME")] = None,
     format: Annotated[
         ExportFormat, flag(OUTPUT, "parquet for Hugging Face, npy for OLMo-core and nanoGPT.")
     ] = "parquet",

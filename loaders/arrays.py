@@ -15,6 +15,7 @@ from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.steps import Steps
 from dprep.formats.errors import DamagedError, DprepError, UsageError
 
 Array = npt.NDArray[Any]
@@ -33,6 +34,7 @@ class Blend(Generic[Value]):
         path: str | os.PathLike[str],
         split: Split = "train",
         *,
+        source: str | None = None,
         eod_mask_loss: bool = False,
         reset_position_ids: bool = False,
         reset_attention_mask: bool = False,
@@ -43,6 +45,7 @@ class Blend(Generic[Value]):
     ) -> None:
         self.path = storage.absolute(path)
         self.split = split
+        self.source = source
         self.eod_mask_loss = eod_mask_loss
         self.reset_position_ids = reset_position_ids
         self.reset_attention_mask = reset_attention_mask
@@ -61,10 +64,20 @@ class Blend(Generic[Value]):
     def index(self) -> SampleIndex:
         return self._open()[0]
 
-    def with_split(self, split: Split) -> Self:
+    @property
+    def steps(self) -> Steps | None:
+        """Each step's global batch size, unless the config has none."""
+        return self.index.catalog.steps
+
+    def by_source(self) -> dict[str, Self]:
+        """Each source's samples in this split, by name."""
+        names = self.index.catalog.sources_in(self.split)
+        return {name: self.with_split(self.split, name) for name in names}
+
+    def with_split(self, split: Split, source: str | None = None) -> Self:
         """Another split of the very same blend, with the same options."""
         other = copy(self)
-        other.split = split
+        other.split, other.source = split, source
         other._length = len(other.index)
         return other
 
@@ -82,7 +95,8 @@ class Blend(Generic[Value]):
 
     def __repr__(self) -> str:
         """Grain keeps it in a checkpoint, and refuses to resume on a source with another."""
-        return f"<{type(self).__name__} {self.key} {self.split}>"
+        source = "" if self.source is None else f" of {self.source}"
+        return f"<{type(self).__name__} {self.key} {self.split}{source}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}
@@ -147,7 +161,7 @@ class Blend(Generic[Value]):
         """The index, and each stream's EOD. A copy in another process opens them anew."""
         if self._opened is None:
             blend, sources = self._find()
-            index = SampleIndex(blend, sources, self.split, use_mmap=self.mmap)
+            index = SampleIndex(blend, sources, self.split, source=self.source, use_mmap=self.mmap)
             self._opened = (
                 index,
                 np.array(self._eod_ids(index) if self._needs_eod(index) else [], np.int64),

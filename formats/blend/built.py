@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dprep.formats import storage
@@ -13,7 +13,10 @@ from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, load_config
 from dprep.formats.blend.exclusions import Excluded, find_excluded
 from dprep.formats.blend.ranges import format_ranges
+from dprep.formats.blend.source_config import SourceConfig
 from dprep.formats.blend.sources import BlendSource, find_source, listing_order
+from dprep.formats.blend.splits import hashed_checksum
+from dprep.formats.blend.steps import Steps
 from dprep.formats.config.cache import cached, key_of, since_nearest
 from dprep.formats.config.values import Value
 from dprep.formats.errors import DamagedError, DprepError, InputError, NotBuiltError
@@ -40,16 +43,24 @@ class BlendRequest:
     def read(cls, path: str | os.PathLike[str], chain: tuple[str, ...] = ()) -> "BlendRequest":
         """`chain` is the configs that continue this one."""
         config, finder = load_config(path), ShardFinder()
-        sources = [find_source(source.name, source.paths, finder) for source in config.sources]
+        sources = [_find_stated(source, finder) for source in config.sources]
+        origin = key = None
+        if config.steering.origin:
+            origin, key = _origin(config, config.steering.origin, (*chain, config.path))
+            if config.length_is_stated:
+                config = config.timed(_past_steps(config, origin, key))
         canonical = config.canonical({source.name: source.fingerprint for source in sources})
+        for stated, source in zip(config.sources, sources, strict=True):
+            if source.valid:
+                canonical["sources"][source.name]["valid"] = {"data": source.valid.fingerprint}
+            if stated.hashed and stated.paths:
+                canonical["sources"][source.name]["origins"] = hashed_checksum(source.shards)
         for source in sources if config.order else ():
             if (listed := listing_order(source)) != sorted(listed):
                 canonical["sources"][source.name]["listing"] = listed
         for name, documents in (excluded := find_excluded(config, sources)).documents.items():
             canonical["sources"][name]["excluded_documents"] = format_ranges(documents)
-        origin = None
-        if config.steering.origin:
-            origin, key = _origin(config, config.steering.origin, (*chain, config.path))
+        if origin:
             canonical["continue"] = {"from": key, "after_step": config.steering.after_step}
         return cls(config, sources, canonical, key_of(canonical), excluded, origin)
 
@@ -78,32 +89,55 @@ class StoredBlend:
 
         One that is gone has no shards, if it is retired or not `needed`.
         """
-        finder, sources = ShardFinder(), []
-        by_key = {(source.name, source.fingerprint): source for source in known}
-        for entry in self.catalog.sources:
+        finder = ShardFinder()
+        by_key = {
+            (data.name, data.fingerprint): data
+            for source in known
+            for data in (source, source.valid)
+            if data
+        }
+
+        def current(entry: SourceEntry) -> BlendSource:
             try:
                 source = by_key.get((entry.name, entry.fingerprint)) or self.find(entry, finder)
             except DprepError:
                 if needed and not entry.retired:
                     raise
                 source = BlendSource(entry.name, [], entry.fingerprint)
-            sources.append(source)
-        return sources
+            return replace(source, valid=current(entry.valid) if entry.valid else None)
+
+        return list(map(current, self.catalog.sources))
 
     def find(self, entry: SourceEntry, finder: ShardFinder) -> BlendSource:
+        """Shards that have been added since are left out."""
         moved = [storage.resolve(p, self.output.folder) for p in entry.relative_paths]
         if moved != entry.paths:
             with suppress(DprepError):
-                source = find_source(entry.name, moved, finder)
-                if source.fingerprint == entry.fingerprint:
+                if source := find_source(entry.name, moved, finder).as_in(entry):
                     return source
-        source = find_source(entry.name, entry.paths, finder)
-        if source.fingerprint != entry.fingerprint:
+        if not (source := find_source(entry.name, entry.paths, finder).as_in(entry)):
             raise DamagedError(
                 f"the data of source {entry.name} has changed since {self.output.folder} was built",
                 "Run `dprep blend build` on its config again.",
             )
         return source
+
+
+def _find_stated(stated: SourceConfig, finder: ShardFinder) -> BlendSource:
+    valid = find_source(stated.name, stated.valid_paths, finder) if stated.valid_paths else None
+    return replace(find_source(stated.name, stated.paths, finder), valid=valid)
+
+
+def _past_steps(config: BlendConfig, origin: str, key: str) -> Steps | None:
+    """The continued blend's steps. If it is gone, a blend that continued it has them too."""
+    with suppress(DprepError):
+        if blend := StoredBlend.read(origin):
+            return blend.catalog.steps
+    wanted = key, config.steering.after_step
+    heirs = (blend.catalog for blend in cached_blends(config.cache_dir) if blend.catalog.lineage)
+    return next(
+        (c.steps for c in heirs if (c.lineage[0].key, c.lineage[0].after_step) == wanted), None
+    )
 
 
 def _origin(config: BlendConfig, value: Value, chain: tuple[str, ...]) -> tuple[str, str]:

@@ -9,6 +9,8 @@ from msgspec import Meta, Struct
 
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.ranges import Ranges
+from dprep.formats.blend.splits import SplitRule
+from dprep.formats.blend.steps import Steps
 from dprep.formats.manifest import Count
 
 JOB = "blend build"
@@ -18,6 +20,7 @@ WINDOW_ARRAYS = ("window_index.npy",)
 
 Cut = Literal["concat", "packed", "windows"]
 """How a stream's documents are cut into samples."""
+Positive = Annotated[int, Meta(ge=1, lt=1 << 62)]
 
 
 def tally_name(split: Split) -> str:
@@ -57,6 +60,13 @@ class SourceEntry(Struct, frozen=True, kw_only=True):
     """Whether it is listed only for the samples that it gave to a blend that this continues."""
     parts: list[ShardRange] = []
     """Lets a later blend recognise the same documents. Not every manifest has them."""
+    split: SplitRule | None = None
+    """If it is not simply the config's `split`."""
+    valid: "SourceEntry | None" = None
+    """Its own evaluation data."""
+
+    def data_for(self, split: Split) -> "SourceEntry":
+        return self.valid if split == "valid" and self.valid else self
 
 
 class Packing(Struct, frozen=True, kw_only=True):
@@ -115,7 +125,7 @@ class SplitIndex(Struct, frozen=True, kw_only=True):
 class _Config(Struct):
     """The keys of a stored config that are read, and not only compared."""
 
-    samples: Count
+    samples: Count | None
     global_batch_size: Annotated[int, Meta(ge=1)] | None
     split: Annotated[str, Meta(pattern="^[1-9][0-9]*,[0-9]+,[0-9]+$", max_length=1000)]
 
@@ -143,12 +153,40 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     """What `exclude` names of each input file, unless that is all of it. None if not recorded."""
     built_in: str = ""
     """The folder that it was built in, to follow the paths in `parts` if the tree has moved."""
+    derived_samples: Count = 0
+    """The run's length, if budgets or `epochs` gave it."""
+    batch_sizes: list[tuple[Positive, Positive]] = []
+    """Each after the first step that has it, if they are not simply `global_batch_size`."""
+
+    @property
+    def samples(self) -> int:
+        """Those that are trained on. Megatron's arrays hold a few more."""
+        return self.config["samples"] or self.derived_samples
+
+    @property
+    def steps(self) -> Steps | None:
+        """None if the config has no `global_batch_size`."""
+        size = self.config["global_batch_size"]
+        return Steps(self.batch_sizes or [(1, size)]) if size else None
+
+    def sources_in(self, split: Split) -> list[str]:
+        """The names of those that give it samples."""
+        drawn = (stream for stream in self.splits[split].streams if stream.drawn)
+        return list(dict.fromkeys(self.sources[stream.source].name for stream in drawn))
+
+    def split_rule(self, entry: SourceEntry) -> SplitRule:
+        train, valid, test = map(int, self.config["split"].split(","))
+        return entry.split or SplitRule((train, valid, test))
 
     def contradictions(self, sizes: Mapping[str, int]) -> Iterator[str]:
         try:
             msgspec.convert(self.config, _Config)
         except msgspec.ValidationError as error:
             yield f"in its config: {error}"
+        if (firsts := [step for step, _ in self.batch_sizes]) and firsts != sorted({1, *firsts}):
+            yield "its batch sizes are out of order"
+        if any(entry.split and not entry.split.has("train") for entry in self.sources):
+            yield "a source's split leaves nothing to train on"
         if "train" not in self.splits:
             yield "it has no training split"
         for index in self.splits.values():
@@ -163,11 +201,11 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
 
     def samples_shared_with(self, key: str) -> int | None:
         """How many first training samples are those of that blend, if this descends from it."""
-        steps = []
+        after_steps, steps = [], self.steps
         for ancestor in self.lineage:
-            steps.append(ancestor.after_step)
-            if ancestor.key == key:
-                return min(steps) * int(self.config["global_batch_size"])
+            after_steps.append(ancestor.after_step)
+            if ancestor.key == key and steps:
+                return steps.consumed_by(min(after_steps))
         return None
 
 

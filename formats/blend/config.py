@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal, get_args
 
@@ -12,26 +12,35 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.blend import steering
 from dprep.formats.blend.ranges import format_ranges
-from dprep.formats.blend.steering import Steering, read_steering, refuse_mixed_percent
+from dprep.formats.blend.source_config import Shares, SourceConfig, read_sources, resolve
+from dprep.formats.blend.steering import Steering, read_steering
+from dprep.formats.blend.steps import Steps
+from dprep.formats.blend.timeline import (
+    LENGTHS,
+    Length,
+    RunShape,
+    Timeline,
+    one_of,
+    read_length,
+    refuse_mixed_percent,
+)
 from dprep.formats.config.values import Section, Value, read_config
 from dprep.formats.errors import excerpt
 
 KEY_VERSION = 1
 """Raise it with any change that alters a blend's samples for the same config and data."""
 
-MAX_SOURCES = 32_766  # `dataset_index` is int16, as Megatron's is
-
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = "train", "valid", "test"
 LongDocuments = Literal["split", "drop", "error"]
 
-_LENGTHS = "steps", "samples", "tokens"
 _KEYS = (
-    *("sequence_length", "global_batch_size", *_LENGTHS, "seed", "split", "eval_samples"),
+    *("sequence_length", "global_batch_size", *LENGTHS, "seed", "split", "eval_samples"),
     *("cache_dir", "sources", "packing", "long_documents", "order", "megatron", *steering.KEYS),
+    *("holdout", "temperature"),
 )
 _LONGEST_PACKED = 2**24
-_SOURCE_KEYS = "path", "weight", "max_epochs", "eod_id", "tokenizer"
+_TEMPERATURES = Fraction(1, 100), 1000
 MEGATRON_PATHS = "tokenizer_model", "vocab_file", "merge_file"
 MEGATRON_SWITCHES = (
     *("legacy_tokenizer", "trust_remote_code", "use_gigatoken"),
@@ -43,28 +52,15 @@ _MEGATRON_KEYS = "version", "tokenizer_type", *MEGATRON_PATHS, *_MEGATRON_COUNTS
 
 
 @dataclass(frozen=True)
-class SourceConfig:
-    name: str
-    paths: list[str]
-    """Absolute, and perhaps globs."""
-    weight: Fraction | None
-    """Its share, out of 1."""
-    max_epochs: Fraction | None
-    eod_id: int | None
-    tokenizer: str | None
-    typed_weight: Fraction | None = None
-    """As the config gives it."""
-
-
-@dataclass(frozen=True)
 class BlendConfig:
     path: str
+    top: Section
     sequence_length: int
     global_batch_size: int | None
-    samples: int
+    length: Length | None
+    """None if the sources' budgets give it."""
     seed: int
-    split: tuple[Fraction, ...]
-    """The shares of train, valid and test, out of 1."""
+    split: Shares
     eval_samples: int | None
     cache_dir: str
     sources: list[SourceConfig]
@@ -74,13 +70,59 @@ class BlendConfig:
     long_documents: LongDocuments | None = None
     """Set only with best-fit packing."""
     steering: Steering = field(default_factory=Steering)
+    temperature: Fraction | None = None
+    timeline: Timeline | None = None
+    """Set once it is known: it may depend on the data, and on the blend that is continued."""
+
+    @property
+    def samples(self) -> int:
+        assert self.timeline
+        return self.timeline.samples
+
+    @property
+    def steps(self) -> Steps:
+        assert self.timeline
+        return self.timeline.steps
+
+    @property
+    def has_own_batch_sizes(self) -> bool:
+        """Whether a phase, or the continued blend, has another than `global_batch_size`."""
+        return self.steps.sizes != [(1, self.global_batch_size or 1)]
+
+    @property
+    def length_is_stated(self) -> bool:
+        return self.length is not None and self.length.unit != "epochs"
+
+    def timed(self, past: Steps | None = None, length: Length | None = None) -> "BlendConfig":
+        """With its timeline. `past` is the continued blend's steps, and `length` the data's."""
+        batch, after = self.global_batch_size or 1, self.steering.after_step
+        length = length or self.length
+        assert length
+        phases, past = self.steering.phases, past or Steps.of(batch)
+        shape = RunShape(length, phases, batch, self.sequence_length, past, after)
+        if self.steering.origin and (last := shape.last_step()) <= after:
+            raise (
+                self.top["continue"]
+                .mapping()["after_step"]
+                .error(
+                    f"the run ends at step {last:,}, so nothing comes after it",
+                    "Its length and its budgets count from the start of the run: raise them.",
+                )
+            )
+        timeline = shape.timeline()
+        if self.megatron and timeline.steps.ramps:
+            raise self.top["megatron"].error(
+                "its flags give one global_batch_size to the whole run, and this run has several",
+                "Keep one, or load the blend with BlendDataset.",
+            )
+        return replace(self, timeline=timeline)
 
     def resolve(self, name: str) -> str:
-        return _resolve(self.path, name)
+        return resolve(self.path, name)
 
     def locate(self, name: str) -> str:
         """A path beside the config if there is one, or else the name: it may be a hub's."""
-        path = _resolve(self.path, name)
+        path = resolve(self.path, name)
         return path if storage.stat(path) else name
 
     def canonical(self, fingerprints: Mapping[str, str]) -> dict[str, Any]:
@@ -92,15 +134,16 @@ class BlendConfig:
                 "eod_id": source.eod_id,
                 "tokenizer": source.tokenizer,
             }
+            | self._optional_of(source)
             for source in self.sources
         }
         return {
             "key_version": KEY_VERSION,
             "sequence_length": self.sequence_length,
             "global_batch_size": self.global_batch_size,
-            "samples": self.samples,
+            "samples": self.samples if self.length_is_stated else None,
             "seed": self.seed,
-            "split": ",".join(map(str, self.integer_split())),
+            "split": ",".join(map(str, whole_shares(self.split))),
             "eval_samples": self.eval_samples,
             "sources": sources,
             "megatron": self.megatron,
@@ -114,25 +157,50 @@ class BlendConfig:
             "packing": self.long_documents and "best-fit",
             "long_documents": self.long_documents,
             "skip_steps": format_ranges(self.steering.skip_steps),
-            "phases": {
-                str(number): {
-                    "until_step": -(-phase.end // (self.global_batch_size or 1)),
-                    "weights": {name: _exact_text(share) for name, share in phase.weights.items()},
-                }
-                for number, phase in enumerate(self.steering.phases, 1)
-            },
+            "phases": dict(self._phases()),
+            "batch_sizes": self._batch_sizes(),
+            "epochs": not self.length_is_stated and self.length and str(self.length.amount),
+            "temperature": self.temperature != 1 and _exact_text(self.temperature),
         }
+
+    def _optional_of(self, source: SourceConfig) -> dict[str, str]:
+        found = {source.budget.unit: str(source.budget.amount)} if source.budget else {}
+        if source.paths and (source.hashed or source.split != self.split):
+            found["holdout" if source.hashed else "split"] = ",".join(
+                map(str, whole_shares(source.split))
+            )
+        return found
+
+    def _phases(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, phase in enumerate(self.steering.phases):
+            shares = phase.weights
+            own: dict[str, Any] = {
+                "weights": shares and {n: _exact_text(shares[n]) for n in shares}
+            }
+            if self.timeline and self.length_is_stated:
+                own = {"until_step": self.timeline.ends[number]} | own
+            else:
+                own["until"] = phase.until and str(phase.until)
+                own["global_batch_size"] = phase.global_batch_size or self.global_batch_size
+            yield str(number + 1), own
+
+    def _batch_sizes(self) -> str | None:
+        if not (self.length_is_stated and self.has_own_batch_sizes):
+            return None
+        return ", ".join(f"{size} from step {step}" for step, size in self.steps.sizes)
 
     def nanoset_weights(self) -> list[float] | None:
         """Nanoset divides floats, so 6, 3, 1 and 0.6, 0.3, 0.1 can give it different orders."""
         typed = [float(s.typed_weight) for s in self.sources if s.typed_weight is not None]
         return normalized(typed) if typed else None
 
-    def integer_split(self) -> list[int]:
-        """The split in whole numbers, out of 100 or 1000 where it can be."""
-        least = math.lcm(*(share.denominator for share in self.split))
-        total = next((total for total in (100, 1000) if total % least == 0), least)
-        return [int(share * total) for share in self.split]
+
+def whole_shares(split: Shares) -> tuple[int, int, int]:
+    """Out of 100 or 1000 where they can be."""
+    least = math.lcm(*(share.denominator for share in split))
+    total = next((total for total in (100, 1000) if total % least == 0), least)
+    train, valid, test = (int(share * total) for share in split)
+    return train, valid, test
 
 
 def normalized(weights: Sequence[float]) -> list[float]:
@@ -152,33 +220,37 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     order = _choice(top, "order", ("nanoset",))
     _refuse_clashes(top, packed=packed)
     sequence_length = top["sequence_length"].count(2, _LONGEST_PACKED if packed else 2**31 - 2)
-    batch = top.get("global_batch_size", Value.count)
     seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
     split = top.get("split", _split) or (Fraction(1), Fraction(0), Fraction(0))
-    if "eval_samples" in top.entries and split[0] == 1:
+    one_of(top, ("split", "holdout"))
+    sources, length = read_sources(top, split), read_length(top, LENGTHS)
+    if "eval_samples" in top.entries and all(
+        s.split[0] == 1 and not s.valid_paths for s in sources
+    ):
         raise top["eval_samples"].error(
-            "the valid and test splits are empty", "Give them a share, as in `split: 98,1,1`."
+            "the valid and test splits are empty", "Give them a share, as in `holdout: 1%`."
         )
-    if "megatron" in top.entries:
-        top["global_batch_size"].count()
-    samples, sources = _samples(top, sequence_length), _sources(top["sources"], path)
-    if "phases" in top.entries and sources[0].weight is not None:
-        raise top["phases"].error("the sources have weights too", "Remove those.")
-    return BlendConfig(
+    steered = read_steering(top, dict.fromkeys(source.name for source in sources if source.paths))
+    _refuse_contradictions(top, [source for source in sources if source.paths], length, steered)
+    _refuse_for_other_orders(top, sources)
+    config = BlendConfig(
         path,
+        top,
         sequence_length,
-        batch,
-        samples,
+        _batch_size(top, length, steered),
+        length,
         1234 if seed is None else seed,
         split,
         top.get("eval_samples", Value.count),
-        _resolve(path, top.get("cache_dir", Value.text) or "cache"),
+        resolve(path, top.get("cache_dir", Value.text) or "cache"),
         sources,
         top.get("megatron", _megatron),
         order,
         long_documents if packed else None,
-        read_steering(top, dict.fromkeys(source.name for source in sources), samples),
+        steered,
+        top.get("temperature", _temperature),
     )
+    return config.timed() if config.length_is_stated and not steered.origin else config
 
 
 def _choice(top: Section, key: str, choices: Sequence[str]) -> Any:
@@ -197,24 +269,79 @@ def _refuse_clashes(top: Section, *, packed: bool) -> None:
             f"Megatron's arrays cannot express {what}", "Remove one of the two."
         )
     if "order" in used and (
-        other := next((k for k in ("best-fit", *steering.KEYS) if k in used), None)
+        other := next(
+            (k for k in ("best-fit", "epochs", "temperature", *steering.KEYS) if k in used), None
+        )
     ):
         raise top["order"].error(
             f"Nanoset's order is fixed, and has no place for `{other}`", "Remove one of the two."
         )
 
 
-def _samples(top: Section, sequence_length: int) -> int:
-    if len(given := [key for key in _LENGTHS if key in top.entries]) != 1:
-        found = " and ".join(given) or "none"
-        raise top.place.error(f"expected one of steps, samples and tokens, found {found}")
-    if given == ["samples"]:
-        return top["samples"].count()
-    batch, count = top["global_batch_size"].count(), top[given[0]].count()
-    return batch * (count if given == ["steps"] else -(-count // (batch * sequence_length)))
+def _refuse_for_other_orders(top: Section, sources: list[SourceConfig]) -> None:
+    for order, keys in ("megatron", ()), ("order", ("epochs", "tokens")):
+        sections = [source.section for source in sources] if order in top.entries else []
+        stated = [s[k] for s in sections for k in ("holdout", "valid", *keys) if k in s.entries]
+        for value in [top["holdout"]] if sections and "holdout" in top.entries else stated:
+            raise value.error(
+                f"with `{order}`, the trainer's own rules split and repeat the data",
+                "Use `split` and weights, or remove that key.",
+            )
 
 
-def _split(value: Value) -> tuple[Fraction, ...]:
+def _refuse_contradictions(
+    top: Section, sources: list[SourceConfig], length: Length | None, steered: Steering
+) -> None:
+    """Each source's share, and the run's length, must be said exactly once."""
+    budgets = [source.section[source.budget.unit] for source in sources if source.budget]
+    weighted = any(source.weight is not None for source in sources)
+    own = [phase for phase in steered.phases if phase.weights is None]
+    by_phase = len(own) < len(steered.phases)
+    if length is None and len(budgets) < len(sources):
+        raise top.place.error(
+            "expected one of steps, samples, tokens and epochs, found none",
+            "State the run's length, or give every source its `epochs` or `tokens`.",
+        )
+    if length and budgets and (length.unit == "epochs" or len(budgets) == len(sources)):
+        raise top[length.unit].error(
+            "the sources' `epochs` and `tokens` give the run's length too", "Remove one of the two."
+        )
+    if budgets and by_phase:
+        raise budgets[0].error(
+            "the phases' weights decide how much it gives",
+            "Remove one of the two. To limit a source, use max_epochs.",
+        )
+    if by_phase and weighted and not own:
+        raise top["phases"].error("the sources have weights too", "Remove those.")
+    if "temperature" in top.entries:
+        if weighted or len(budgets) == len(sources) or (by_phase and not own):
+            raise top["temperature"].error(
+                "weights or budgets decide every share already", "Remove one of the two."
+            )
+    elif by_phase and own and not weighted:
+        raise own[0].place.error(
+            "the key 'weights' is missing",
+            "Give it, or weights for the sources, or `temperature: 1` to follow their sizes.",
+        )
+
+
+def _batch_size(top: Section, length: Length | None, steered: Steering) -> int | None:
+    sizes = [phase.global_batch_size for phase in steered.phases]
+    if "global_batch_size" not in top.entries and sizes and all(sizes):
+        return sizes[-1]
+    in_steps = length and length.unit in ("steps", "tokens")
+    if in_steps or sizes or steered.origin or "megatron" in top.entries:
+        return top["global_batch_size"].count()
+    return top.get("global_batch_size", Value.count)
+
+
+def _temperature(value: Value) -> Fraction:
+    if not _TEMPERATURES[0] <= (temperature := value.number()) <= _TEMPERATURES[1]:
+        raise value.error("expected a number from 0.01 to 1000")
+    return temperature
+
+
+def _split(value: Value) -> Shares:
     parts = value.split(r"\s*[,/]\s*|\s+")
     shares = [part.number() for part in parts]
     refuse_mixed_percent(value, parts)
@@ -225,33 +352,6 @@ def _split(value: Value) -> tuple[Fraction, ...]:
             "train's share alone does not say where the rest goes", "Write all three, as in 98,1,1."
         )
     return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
-
-
-def _sources(value: Value, config_path: str) -> list[SourceConfig]:
-    named = value.mapping().entries
-    if not 1 <= len(named) <= MAX_SOURCES:
-        raise value.error(f"expected 1 to {MAX_SOURCES:,} sources, found {len(named):,}")
-    sections = {
-        name: entry.mapping(_SOURCE_KEYS) if entry.is_mapping else Section(entry, {"path": entry})
-        for name, entry in sorted(named.items())
-    }
-    weighted = any("weight" in section.entries for section in sections.values())
-    weights = {name: section["weight"].number() for name, section in sections.items() if weighted}
-    if weighted and not (total := sum(weights.values())):
-        raise value.error("every weight is 0")
-    refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
-    return [
-        SourceConfig(
-            name,
-            [_resolve(config_path, item.text()) for item in section["path"].items()],
-            weights[name] / total if weighted else None,
-            section.get("max_epochs", Value.number),
-            section.get("eod_id", lambda value: value.count(0)),
-            section.get("tokenizer", Value.text),
-            weights.get(name),
-        )
-        for name, section in sections.items()
-    ]
 
 
 def _megatron(value: Value) -> dict[str, str]:
@@ -265,12 +365,6 @@ def _megatron(value: Value) -> dict[str, str]:
         elif entry.switch():
             settings[key] = "true"
     return settings
-
-
-def _resolve(config_path: str, name: str) -> str:
-    if "://" not in name:
-        name = os.path.join(os.path.dirname(config_path), os.path.expanduser(name))
-    return storage.absolute(name)
 
 
 def _exact_text(number: Fraction | None) -> str | None:

@@ -14,7 +14,7 @@ from dprep.formats.blend.catalog import BLEND_ARRAYS, tally_name, tally_stride
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.streams import READERS, Piece, ShardLookups, StreamReader
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import DamagedError, InputError, list_choices
 from dprep.formats.storage import npy
 from dprep.formats.storage.random_access import RandomAccess, Values
 from dprep.formats.tokens.store import Counts, Documents, Mask, Tokens
@@ -53,14 +53,22 @@ class _Arange:
 
 
 class SampleIndex:
-    """One split. Files are opened when a sample first needs them."""
+    """One split, or one source's samples in it. Files are opened when a sample first needs them."""
 
     def __init__(
-        self, blend: StoredBlend, sources: list[BlendSource], split: Split, *, use_mmap: bool = True
+        self,
+        blend: StoredBlend,
+        sources: list[BlendSource],
+        split: Split,
+        *,
+        source: str | None = None,
+        use_mmap: bool = True,
     ) -> None:
         catalog = blend.catalog
         if split not in catalog.splits:
-            cure = "Give it a share in the config's `split`." if split in SPLITS else ""
+            cure = (
+                "Give it a share in the config's `holdout` or `split`." if split in SPLITS else ""
+            )
             raise InputError(
                 f"{blend.output.folder} has no split {split!r}, only {', '.join(catalog.splits)}",
                 cure,
@@ -76,7 +84,8 @@ class SampleIndex:
         self._period = index.period or index.samples
         self._width = catalog.sequence_length + 1
         self._output = blend.output
-        self._sources = sources
+        self._sources = [each.data_for(split) for each in sources]
+        self._entries = [entry.data_for(split) for entry in catalog.sources]
         self._files = RandomAccess(use_mmap=use_mmap)
         self._readers: dict[int, StreamReader] = {}
         self._shards: dict[int, ShardLookups] = {}
@@ -88,6 +97,26 @@ class SampleIndex:
                 for name, dtype in zip(BLEND_ARRAYS, ("<i2", None), strict=True)
             ]
         self._tallies = next((f.name for f in blend.files if f.name == tally_name(split)), None)
+        if source is not None:
+            self._keep_only(source, split)
+
+    def _keep_only(self, source: str, split: Split) -> None:
+        if source not in (names := self.catalog.sources_in(split)):
+            raise InputError(
+                f"the {split} split of {self._output.folder} has no samples of source {source!r}",
+                f"Its sources are: {list_choices(source, names)}",
+            )
+        own = [n for n, s in enumerate(self.streams) if self._entries[s.source].name == source]
+        kept: list[list[Any]] = [[], []]
+        for first in range(0, self._length, self._period):
+            stored = min(self._period, self._length - first)
+            for low in range(0, stored, _BLOCK):
+                block = [np.asarray(a[low : min(low + _BLOCK, stored)]) for a in self._order]
+                for found, values in zip(kept, block, strict=True):
+                    found.append(values[np.isin(block[0], own)])
+        self._order = [np.concatenate(found).data for found in kept]
+        self._length = self._period = sum(map(len, kept[0]))
+        self._tallies = None
 
     def __len__(self) -> int:
         return self._length
@@ -238,7 +267,7 @@ class SampleIndex:
     def _open_stream(self, number: int) -> StreamReader:
         stream = self.streams[number]
         if stream.source not in self._shards:
-            source, entry = self._sources[stream.source], self.catalog.sources[stream.source]
+            source, entry = self._sources[stream.source], self._entries[stream.source]
             by_sequence = stream.shard is not None
             self._shards[stream.source] = ShardLookups(
                 source, entry, self._files, by_sequence=by_sequence

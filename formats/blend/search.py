@@ -56,7 +56,9 @@ def _positions_of(values: Counts, blocks: Blocks) -> Counts:
 class DocumentSearch:
     def __init__(self, blend: StoredBlend, sources: list[BlendSource], split: Split) -> None:
         self._index = SampleIndex(blend, sources, split)
-        self._blend, self._sources, self._split = blend, sources, blend.catalog.splits[split]
+        self._blend, self._split = blend, blend.catalog.splits[split]
+        # A source's own evaluation data holds none of the documents that are asked for.
+        self._sources = {n: s for n, s in enumerate(sources) if s.data_for(split) is s}
 
     def spans(self, source: int, shard: int, document: int) -> Iterator[tuple[int, Span]]:
         """Each sample that holds a part of a shard's document, in order, and that part."""
@@ -65,6 +67,7 @@ class DocumentSearch:
             at: self._in_stream(stream, shard, document, number)
             for at, stream in enumerate(self._split.streams)
             if stream.files and stream.source == source and stream.shard in (None, shard)
+            if source in self._sources
         }
         parts = [
             (sample, span)

@@ -1,10 +1,12 @@
 """A source's shards, and a fingerprint of them that every rank can afford at start-up."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from dprep.formats import storage
+from dprep.formats.blend.catalog import SourceEntry
+from dprep.formats.blend.config import Split
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.storage.inputs import sample_checksum
 from dprep.formats.tokens import nanotron, registry
@@ -53,18 +55,55 @@ class BlendSource:
     name: str
     shards: list[SourceShard]
     fingerprint: str
+    """Empty if the source is only for evaluation."""
+    valid: "BlendSource | None" = None
+
+    @classmethod
+    def of(cls, name: str, shards: list[SourceShard]) -> "BlendSource":
+        checksums = [shard.fingerprint.encode() for shard in shards]
+        return cls(name, shards, storage.checksum_of(*checksums) if shards else "")
+
+    @property
+    def is_gone(self) -> bool:
+        return bool(self.fingerprint) and not self.shards
+
+    @property
+    def all_shards(self) -> list[SourceShard]:
+        return self.shards + (self.valid.shards if self.valid else [])
+
+    def data_for(self, split: Split) -> "BlendSource":
+        return self.valid if split == "valid" and self.valid else self
+
+    def starting_with(self, entry: SourceEntry) -> "BlendSource | None":
+        """With the shards that a blend drew from first, if they are all still there."""
+        count = len(entry.shard_documents)
+        if BlendSource.of("", self.shards[:count]).fingerprint == entry.fingerprint:
+            return self
+        rest: dict[str, list[SourceShard]] = {}
+        for shard in reversed(self.shards):
+            rest.setdefault(shard.fingerprint, []).append(shard)
+        old = [rest[part.content].pop() for part in entry.parts[:count] if rest.get(part.content)]
+        if BlendSource.of("", old).fingerprint != entry.fingerprint:
+            return None
+        taken = set(map(id, old))
+        shards = old + [shard for shard in self.shards if id(shard) not in taken]
+        return replace(BlendSource.of(self.name, shards), valid=self.valid)
+
+    def as_in(self, entry: SourceEntry) -> "BlendSource | None":
+        """Without the shards that it has gained since."""
+        grown = self.starting_with(entry)
+        return grown and BlendSource.of(self.name, grown.shards[: len(entry.shard_documents)])
 
 
-def find_source(name: str, paths: Iterable[str], finder: ShardFinder) -> BlendSource:
+def find_source(name: str, paths: Sequence[str], finder: ShardFinder) -> BlendSource:
     try:
         prefixes = [prefix for path in paths for prefix in finder.prefixes(path)]
         shards = [SourceShard(prefix, finder) for prefix in prefixes]
-        if not shards:
+        if paths and not shards:
             raise InputError("it has no shards", "Leave it out, or check its path.")
     except DprepError as error:
         raise type(error)(f"source {name}: {error.message}", error.cure) from error
-    fingerprint = storage.checksum_of(*(shard.fingerprint.encode() for shard in shards))
-    return BlendSource(name, shards, fingerprint)
+    return BlendSource.of(name, shards)
 
 
 def listing_order(source: BlendSource) -> list[int]:

@@ -3,26 +3,17 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from dprep.formats.blend.ranges import Ranges, merged
+from dprep.formats.blend.timeline import PhaseConfig, read_phases
 from dprep.formats.config.values import Section, Value
 from dprep.formats.errors import excerpt
 
 KEYS = "phases", "continue", "skip_steps", "exclude"
-MAX_PHASES = 10_000
 EVERY_LINE = [(1, 2**62)]
 
 _RANGE = re.compile(r"(\d[\d_]{0,17})(?:\s*(?:[-:\u2013]|\.\.)\s*(\d[\d_]{0,17}))?")
 _FILE_AND_LINES = re.compile(r"(.+?)(?::\s*(\d[\d_,\s\u2013-]*))?", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Phase:
-    end: int
-    """The samples from the start of the run to its end."""
-    weights: dict[str, Fraction]
-    """The shares above 0, out of 1."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class Steering:
-    phases: list[Phase] = field(default_factory=list)
+    phases: list[PhaseConfig] = field(default_factory=list)
     origin: Value | None = None
     """Names the blend that this one continues."""
     after_step: int = 0
@@ -48,15 +39,9 @@ class Steering:
         return bool(self.phases or self.origin or self.exclude)
 
 
-def read_steering(top: Section, sources: Collection[str], samples: int) -> Steering:
+def read_steering(top: Section, sources: Collection[str]) -> Steering:
     section = top.get("continue", lambda v: v.mapping(("from", "after_step", *KEYS[2:])))
-    batch = top["global_batch_size"].count() if section or "phases" in top.entries else 1
     after_step = section["after_step"].count(0) if section else 0
-    if section and after_step * batch >= samples:
-        raise section["after_step"].error(
-            f"the run ends at step {-(-samples // batch):,}, so nothing comes after it",
-            "`steps`, `samples` and `tokens` count from the start of the run: raise that.",
-        )
 
     def listed(key: str, items: Callable[[Value], list[Value]]) -> list[Value]:
         places = (place for place in (top, section) if place and key in place.entries)
@@ -76,49 +61,12 @@ def read_steering(top: Section, sources: Collection[str], samples: int) -> Steer
                 "leave it out here.",
             )
     return Steering(
-        top.get("phases", lambda value: _phases(value, sources, samples, batch)) or [],
+        top.get("phases", lambda value: read_phases(value, sources)) or [],
         section["from"] if section else None,
         after_step,
         merged(steps for item in skipped for steps in _ranges(item, 1)),
         [_exclusion(item, sources) for item in listed("exclude", Value.items)],
     )
-
-
-def refuse_mixed_percent(value: Value, shares: list[Value]) -> None:
-    if len({"%" in share.text() for share in shares if share.number()}) > 1:
-        raise value.error("some shares are percentages, and some are not", "Write them all alike.")
-
-
-def _phases(value: Value, sources: Collection[str], samples: int, batch: int) -> list[Phase]:
-    if not 1 <= len(items := value.items()) <= MAX_PHASES:
-        raise value.error(f"expected 1 to {MAX_PHASES:,} phases, found {len(items):,}")
-    phases: list[Phase] = []
-    steps, before = -(-samples // batch), 0
-    for item in items:
-        section, last = item.mapping(("until_step", "weights")), len(phases) == len(items) - 1
-        until = (
-            steps if last and "until_step" not in section.entries else section["until_step"].count()
-        )
-        if until <= before:
-            raise item.error(f"until_step must rise, and {until:,} follows {before:,}")
-        if (until != steps) if last else (until >= steps):
-            raise item.error(
-                f"{'the last phase' if last else 'a phase before the last'} ends at step "
-                f"{until:,}, and the run at step {steps:,}",
-                "End each phase within the run, and leave out the last one's until_step.",
-            )
-        phases.append(Phase(min(samples, until * batch), _weights(section["weights"], sources)))
-        before = until
-    return phases
-
-
-def _weights(value: Value, sources: Collection[str]) -> dict[str, Fraction]:
-    entries = value.mapping(sources).entries
-    refuse_mixed_percent(value, list(entries.values()))
-    weights = {name: weight for name, entry in entries.items() if (weight := entry.number())}
-    if not (total := sum(weights.values())):
-        raise value.error("every weight is 0")
-    return {name: weight / total for name, weight in weights.items()}
 
 
 def _exclusion(item: Value, sources: Collection[str]) -> Exclusion:

@@ -8,12 +8,16 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
-from dprep.formats.blend.config import KEY_VERSION, Split
+from dprep.formats.blend.config import KEY_VERSION, Split, whole_shares
 from dprep.formats.blend.parts import shard_ranges
+from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.splits import SplitRule
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens.collection import left_out_warnings
+from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.blending import checks
+from dprep.preprocess.blending.budgets import with_budgets
 from dprep.preprocess.blending.drift import drift_warnings
 from dprep.preprocess.blending.megatron_plan import plan_megatron_order
 from dprep.preprocess.blending.nanoset import plan_nanoset_order
@@ -99,7 +103,9 @@ def _describe(
 ) -> BlendReport:
     """Unlisted shards do not affect the cache key, so check for them on every run."""
     report = describe(catalog, request.folder, complete=complete)
-    unlisted = left_out_warnings(path for source in request.config.sources for path in source.paths)
+    unlisted = left_out_warnings(
+        path for source in request.config.sources for path in (*source.paths, *source.valid_paths)
+    )
     return replace(report, warnings=[*report.warnings, *warnings, *unlisted])
 
 
@@ -121,11 +127,14 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
     eod_ids = checks.check_tokenizers(opened)
     checks.check_overlap(request)
     checks.check_new_sources(opened)
-    if request.config.order:
+    opened = with_budgets(opened)
+    config = opened.request.config
+    if config.order:
         plan = plan_nanoset_order(opened)
     else:
-        plan = (plan_megatron_order if request.config.megatron else plan_own_order)(opened)
-    continued, stores = opened.continued, [store for own in opened.stores for store in own]
+        plan = (plan_megatron_order if config.megatron else plan_own_order)(opened)
+    continued = opened.continued
+    stores = [store for own in (*opened.stores, *opened.valid_stores) for store in own]
     dtypes: set[str | None] = {store.dtype.name for store in stores}
     dtypes |= {continued.blend.catalog.dtype} if continued else set()
     past = continued.past_phases() if continued else []
@@ -144,10 +153,12 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
         or bool(continued and continued.blend.catalog.masked),
         phases=past + future_phases(opened) if request.config.steering else [],
         lineage=continued.lineage if continued else [],
-        excluded_lines=request.excluded.lines,
+        excluded_lines=opened.request.excluded.lines,
         built_in=request.folder,
+        derived_samples=0 if config.length_is_stated else config.samples,
+        batch_sizes=config.steps.sizes if config.has_own_batch_sizes else [],
     )
-    checks.check_epochs(request, catalog)
+    checks.check_epochs(opened, catalog)
     catalog = replace(catalog, warnings=[*checks.blend_warnings(opened, catalog), *plan.warnings])
     others = [continued.blend, *opened.cached] if continued else opened.cached
     return plan, catalog, drift_warnings(request, catalog, opened.sources, others)
@@ -157,21 +168,17 @@ def _entries(
     opened: OpenedSources, eod_ids: dict[str, int | None], plan: BlendPlan
 ) -> list[SourceEntry]:
     folder = opened.request.folder
-    paths = {source.name: source.paths for source in opened.request.config.sources}
-    entries = []
-    for number, source in enumerate(opened.sources):
-        if source.name in paths:
-            documents = [store.documents for store in opened.stores[number]]
-            entry = SourceEntry(
-                name=source.name,
-                paths=paths[source.name],
-                relative_paths=[storage.relative(path, folder) for path in paths[source.name]],
-                fingerprint=source.fingerprint,
+    usual, entries = SplitRule(whole_shares(opened.request.config.split)), []
+    for number, (source, stated) in enumerate(zip(opened.sources, opened.stated, strict=True)):
+        if stated:
+            rule, valid = opened.split_rules[number], opened.valid_stores[number]
+            entry = replace(
+                _entry(source, stated.paths, opened.stores[number], folder),
                 weight=float(opened.weights[number]),
                 eod_id=eod_ids[source.name] if plan.eod_id is None else plan.eod_id,
-                shard_documents=documents,
                 excluded=opened.excluded(number),
-                parts=shard_ranges(source, documents),
+                split=None if rule == usual else rule,
+                valid=source.valid and _entry(source.valid, stated.valid_paths, valid, folder),
             )
         else:
             assert opened.continued
@@ -179,6 +186,24 @@ def _entries(
             entry = old.catalog.sources[number]
             moved = (os.path.join(old.output.folder, path) for path in entry.relative_paths)
             relative_paths = [storage.relative(path, folder) for path in moved]
-            entry = replace(entry, relative_paths=relative_paths, weight=0.0, retired=True)
+            entry = replace(
+                entry, relative_paths=relative_paths, weight=0.0, retired=True, valid=None
+            )
         entries.append(entry)
     return entries
+
+
+def _entry(
+    source: BlendSource, paths: list[str], stores: list[TokenStore], folder: str
+) -> SourceEntry:
+    documents = [store.documents for store in stores]
+    return SourceEntry(
+        name=source.name,
+        paths=paths,
+        relative_paths=[storage.relative(path, folder) for path in paths],
+        fingerprint=source.fingerprint,
+        weight=0.0,
+        eod_id=None,
+        shard_documents=documents,
+        parts=shard_ranges(source, documents),
+    )

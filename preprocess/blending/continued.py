@@ -1,5 +1,6 @@
 """What a blend takes over from the one that it continues."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,9 +9,13 @@ import numpy as np
 
 from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, Ancestor, PhaseEntry, Stream
+from dprep.formats.blend.config import whole_shares
 from dprep.formats.blend.ranges import Ranges, merged
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.search import samples_holding
+from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.splits import SplitRule, hashed_checksum
+from dprep.formats.blend.steps import Steps
 from dprep.formats.config.cache import differences
 from dprep.formats.errors import ConfigError, NotBuiltError
 from dprep.formats.storage import npy
@@ -18,7 +23,7 @@ from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.stream_task import StoredArray
 
 _FIXED_KEYS = (
-    *("key_version", "sequence_length", "global_batch_size", "seed", "split"),
+    *("key_version", "sequence_length", "seed", "split"),
     *("order", "packing", "long_documents"),
 )
 
@@ -26,6 +31,7 @@ _FIXED_KEYS = (
 @dataclass(frozen=True)
 class ContinuedBlend:
     blend: StoredBlend
+    steps: Steps
     past: int
     """How many samples stay as they were: those up to `after_step`."""
     skipped: Ranges
@@ -43,23 +49,27 @@ class ContinuedBlend:
                 "Run `dprep blend build` on that blend's config first.",
             )
         old, new = blend.catalog.config, request.canonical
-        # A blend that was sized in samples alone has the same order at any batch size.
-        old = old | {"global_batch_size": old["global_batch_size"] or batch}
         if changes := list(differences(_fixed(old), _fixed(new))):
             raise steering.origin.error(
                 f"since that blend, {'; '.join(changes)}",
-                "A run can continue with other weights, sources and length, but keeps the rest.",
+                "A run may change its weights, sources, length and batch size, but not the rest.",
             )
-        samples, past = old["samples"], steering.after_step * batch
+        _require_same_data(request, blend)
+        # A blend that was sized in samples alone has the same order at any batch size.
+        steps = blend.catalog.steps or Steps.of(batch)
+        samples, past = blend.catalog.samples, steps.consumed_by(steering.after_step)
         last_skipped = steering.skip_steps[-1][1] - 1 if steering.skip_steps else 0
-        if past > samples or (last_skipped - 1) * batch >= samples:
+        if past > samples or last_skipped > steps.count(samples):
             raise steering.origin.error(
-                f"that blend has {samples // batch:,} whole steps, "
+                f"that blend has {steps.step_of(samples) - 1:,} whole steps, "
                 f"and no step {max(steering.after_step, last_skipped):,}"
             )
-        skipped = [((a - 1) * batch, min(samples, (b - 1) * batch)) for a, b in steering.skip_steps]
+        skipped = [
+            (steps.consumed_by(a - 1), min(samples, steps.consumed_by(b - 1)))
+            for a, b in steering.skip_steps
+        ]
         lineage = [Ancestor(blend.catalog.key, steering.after_step, steering.skip_steps)]
-        return cls(blend, past, skipped, lineage + blend.catalog.lineage)
+        return cls(blend, steps, past, skipped, lineage + blend.catalog.lineage)
 
     @property
     def streams(self) -> list[Stream]:
@@ -77,6 +87,13 @@ class ContinuedBlend:
         drawn = np.zeros(len(self.streams), np.int64)
         for first, last in ranges:
             drawn += np.subtract(self._index.drawn_before(last), self._index.drawn_before(first))
+        return drawn
+
+    def drawn_by_source(self) -> Counter[str]:
+        """What each has given up to `after_step`."""
+        drawn = Counter[str]()
+        for stream, given in zip(self.streams, self.drawn_in_past, strict=True):
+            drawn[self.blend.catalog.sources[stream.source].name] += given
         return drawn
 
     def epoch_ends(self, stream: Stream, samples: int) -> list[int]:
@@ -101,7 +118,7 @@ class ContinuedBlend:
         if not (excluded and self.streams[number].files):
             return np.empty(0, np.int64)
         documents, rows, shuffle = self.arrays(self.streams[number])
-        future = shuffle.blocks(self._drawn_in_past[number])
+        future = shuffle.blocks(self.drawn_in_past[number])
         return samples_holding(excluded, documents.blocks(), rows.blocks(), future)
 
     def reusable_order(self, phases: list[PhaseEntry]) -> Ranges:
@@ -128,7 +145,7 @@ class ContinuedBlend:
     def phases(self) -> list[PhaseEntry]:
         catalog = self.blend.catalog
         weights = {entry.name: entry.weight for entry in catalog.sources if entry.weight}
-        return catalog.phases or [PhaseEntry(catalog.config["samples"], weights)]
+        return catalog.phases or [PhaseEntry(catalog.samples, weights)]
 
     def past_phases(self) -> list[PhaseEntry]:
         starts = [0, *(phase.end for phase in self.phases)]
@@ -138,15 +155,16 @@ class ContinuedBlend:
             if start < self.past
         ]
 
-    def require_same_data(self, request: BlendRequest) -> None:
-        """A source that is taken for a new one would give its documents a second time."""
+    def old_shards_first(self, sources: list[BlendSource]) -> list[BlendSource]:
+        """Documents keep their numbers, wherever among its shards a source has grown."""
         old = {entry.name: entry for entry in self.blend.catalog.sources}
-        for source in request.sources:
-            if source.name in old and old[source.name].fingerprint != source.fingerprint:
-                raise ConfigError(
-                    f"the data of source {source.name} is not what the continued blend drew from",
-                    "Restore it. Give new or changed data a name of its own.",
-                )
+        return [(s.name in old and s.starting_with(old[s.name])) or s for s in sources]
+
+    def split_rule(self, number: int) -> SplitRule | None:
+        catalog = self.blend.catalog
+        return (
+            catalog.split_rule(catalog.sources[number]) if number < len(catalog.sources) else None
+        )
 
     def _array(self, name: str) -> StoredArray:
         layout = npy.read_layout(path := self.blend.output.path(name))
@@ -161,12 +179,33 @@ class ContinuedBlend:
         return {file.name: file.xxh3_128 for file in self.blend.files}
 
     @cached_property
-    def _drawn_in_past(self) -> list[int]:
+    def drawn_in_past(self) -> list[int]:
         return self._index.drawn_before(self.past)
 
     @cached_property
     def _skipped_edges(self) -> list[list[list[int]]]:
         return [[self._index.drawn_before(edge) for edge in edges] for edges in self.skipped]
+
+
+def _require_same_data(request: BlendRequest, blend: StoredBlend) -> None:
+    """Otherwise a source would give its documents a second time, or its held-out ones."""
+    old = {entry.name: entry for entry in blend.catalog.sources if entry.fingerprint}
+    for stated, source in zip(request.config.sources, request.sources, strict=True):
+        if not (entry := old.get(source.name)):
+            continue
+        if not (had := source.as_in(entry)):
+            raise ConfigError(
+                f"the data of source {source.name} is not what the continued blend drew from",
+                "Restore it: a source may only gain shards. Give changed data a name of its own.",
+            )
+        rule, hashed = blend.catalog.split_rule(entry), stated.hashed
+        now = whole_shares(stated.split), hashed_checksum(had.shards) if hashed else ""
+        if now != (rule.shares, rule.hashed):
+            raise stated.section.place.error(
+                "other documents would be held out than in the continued blend",
+                "Keep its `holdout`, its `valid` and the names of its files. Give new evaluation "
+                "data as a source of its own.",
+            )
 
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class BlendDiff(Struct, frozen=True, kw_only=True):
     first_sample: int | None
     """The first training sample that differs, or that only one blend has. None if none does."""
     first_step: int | None
-    """Its step, unless the blends state different values of global_batch_size, or none."""
+    """Its step, unless the blends' batch sizes put it in different ones, or they state none."""
 
 
 def diff_blends(
@@ -46,13 +46,14 @@ def diff_blends(
     """Each is a built blend's config or folder."""
     old, new = _ComparedBlend(first), _ComparedBlend(second)
     sample = _first_difference(old, new, progress or Progress())
-    batches = {side.catalog.config["global_batch_size"] for side in (old, new)} - {None}
+    stated = filter(None, (side.catalog.steps for side in (old, new)))
+    steps = set() if sample is None else {each.step_of(sample) for each in stated}
     return BlendDiff(
         keys=(old.catalog.key, new.catalog.key),
         samples=(old.samples, new.samples),
         differences=list(differences(old.catalog.config, new.catalog.config)),
         first_sample=sample,
-        first_step=None if sample is None or len(batches) != 1 else sample // batches.pop() + 1,
+        first_step=steps.pop() if len(steps) == 1 else None,
     )
 
 
@@ -62,7 +63,7 @@ class _ComparedBlend:
         self.catalog, self.split = self._blend.catalog, self._blend.catalog.splits["train"]
         sources = sources or self._blend.current_sources(needed=False)
         self.index = SampleIndex(self._blend, sources, "train")
-        self.samples: int = self.catalog.config["samples"]  # Megatron stores a few more
+        self.samples = self.catalog.samples
 
     def array(self, name: str) -> Array:
         path = self._blend.output.path(name)

@@ -8,10 +8,12 @@ import numpy.typing as npt
 from msgspec import Struct
 
 from dprep.formats.blend.ranges import Ranges, within
+from dprep.formats.blend.splits import DocumentHasher
 from dprep.formats.errors import InputError
+from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import open_store
-from dprep.formats.tokens.store import Counts
+from dprep.formats.tokens.store import Counts, Mask
 from dprep.preprocess.indexing.tasks import require_valid_index
 
 
@@ -33,6 +35,8 @@ class StreamDocuments(Struct, frozen=True):
     excluded: Ranges
     by_sequence: bool = False
     """Whether they are one shard's sequences, which are Megatron's documents."""
+    hashes: tuple[int, int] | None = None
+    """With `holdout`, the slices are whole shards, and only documents with such a hash count."""
 
     @property
     def end(self) -> int:
@@ -41,17 +45,30 @@ class StreamDocuments(Struct, frozen=True):
     def blocks(self) -> Iterator[tuple[Counts, Counts]]:
         """Their numbers and their lengths."""
         number = self.first
+        for prefix, lengths, chosen in self._chosen():
+            if lengths.max() >> 31:
+                raise too_long(prefix, int(lengths.max()), 31)
+            numbers = np.arange(number, number := number + len(lengths))
+            if chosen is not None:
+                numbers, lengths = numbers[chosen], lengths[chosen]
+            kept = ~within(numbers, self.excluded) if self.excluded else slice(None)
+            yield numbers[kept], lengths[kept].astype(np.int64, copy=False)
+
+    def _chosen(self) -> Iterator[tuple[str, npt.NDArray[Any], Mask | None]]:
+        """Blocks of a shard's lengths, and which of them the hash chooses."""
+        finder, hasher = ShardFinder(), DocumentHasher()
         for part in self.slices:
-            for lengths in self._lengths(part):
-                if lengths.max() >> 31:
-                    raise too_long(part.prefix, int(lengths.max()), 31)
-                numbers = np.arange(number, number := number + len(lengths))
-                kept = ~within(numbers, self.excluded) if self.excluded else slice(None)
-                yield numbers[kept], lengths[kept].astype(np.int64, copy=False)
+            if not self.hashes:
+                yield from ((part.prefix, lengths, None) for lengths in self._lengths(part))
+                continue
+            shard, first = finder.shard(part.prefix), 0
+            for chosen in hasher.within(shard, self.hashes):
+                offsets = shard.store.offsets(first, first := first + len(chosen))
+                yield part.prefix, np.diff(offsets), chosen
 
     def totals(self) -> tuple[int, int]:
         """How many they are, and their tokens."""
-        if not self.excluded:
+        if not (self.excluded or self.hashes):
             return self.end - self.first, sum(part.tokens for part in self.slices)
         sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
         return sum(count for count, _ in sums), sum(tokens for _, tokens in sums)

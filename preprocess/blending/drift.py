@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -18,8 +17,17 @@ from dprep.formats.blend.built import BlendRequest, StoredBlend
 from dprep.formats.blend.catalog import BlendCatalog, ShardRange, SourceEntry
 from dprep.formats.blend.config import normalized
 from dprep.formats.blend.parts import shard_ranges
-from dprep.formats.blend.ranges import Ranges, count, format_ranges, intersect, merged, subtract
+from dprep.formats.blend.ranges import (
+    Ranges,
+    count,
+    format_ranges,
+    intersect,
+    merged,
+    subtract,
+    without,
+)
 from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.splits import SplitRule, hashed_name
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens.collection import ShardFinder
@@ -63,11 +71,15 @@ class _SplitSource:
     parts: list[ShardRange]
 
     @cached_property
+    def rule(self) -> SplitRule:
+        return self.catalog.split_rule(self.entry)
+
+    @cached_property
     def held_out(self) -> Ranges:
-        shares = list(map(int, self.catalog.config["split"].split(",")))
-        sizes = self.entry.shard_documents
+        """Empty under `holdout`, where the rule and the files tell what has moved."""
+        sizes, shares = self.entry.shard_documents, self.rule.shares
         if not self.catalog.config.get("megatron"):
-            return merged([(round(Fraction(shares[0], sum(shares)) * sum(sizes)), sum(sizes))])
+            return without((0, sum(sizes)), self.rule.ranges("train", sum(sizes)))
         share = normalized(shares)[0]  # Megatron splits each shard by itself
         shards = pairwise(accumulate(sizes, initial=0))
         return merged((start + round(share * (end - start)), end) for start, end in shards)
@@ -76,6 +88,19 @@ class _SplitSource:
     def training(self) -> Ranges:
         whole = [(0, sum(self.entry.shard_documents))]
         return subtract(whole, merged([*self.held_out, *self.entry.excluded]))
+
+    @cached_property
+    def hashed_files(self) -> set[tuple[str, str]]:
+        """The name and content of its input files, or else of its shards."""
+        files = self.parts[len(self.entry.shard_documents) :]
+        if not files:
+            return {(hashed_name(part.path), part.content) for part in self.parts}
+        # Without the count of documents, which a filter changes and the hash does not follow.
+        return {
+            (hashed_name(part.path), part.content.rpartition(" ")[0])
+            for part in files
+            if part.content
+        }
 
     @cached_property
     def by_path(self) -> dict[str, Ranges]:
@@ -128,6 +153,12 @@ class _OldAndNew:
         about = f"source {new.entry.name}, since blend {old.catalog.key}"
         harm = "so the two runs' validation and test losses do not compare"
         cure = "Keep the sources and `split` as they were, and add data as a source of its own"
+        effect = "held-out ones may have moved into training, or the reverse"
+        if old.rule.hashed or new.rule.hashed:
+            if cause := self._changed_for_the_hash():
+                yield "moved", f"in {about}, {cause}, so {effect}"
+            return
+        cure += ", or start anew with `holdout`"
         moved = [
             f"{count(documents):,} of its {count(before):,} {what}"
             for before, now, what in (
@@ -140,8 +171,18 @@ class _OldAndNew:
             yield "moved", f"in {about}, {' and '.join(moved)}, {harm}. {cure}"
         elif path := self._changed_across_the_split():
             cause = f"the documents of {path} or their order may have changed"
-            effect = "held-out ones may have moved into training, or the reverse"
             yield "moved", f"in {about}, {cause}, so {effect}. {cure}"
+
+    def _changed_for_the_hash(self) -> str | None:
+        old, new = self.old, self.new
+        if (old.rule.shares, bool(old.rule.hashed)) != (new.rule.shares, bool(new.rule.hashed)):
+            return "its documents are split by another `holdout` or `split`"
+        was, now = old.hashed_files, new.hashed_files
+        names, contents = ({file[at] for file in now - was} for at in (0, 1))
+        for name, content in sorted(was - now):
+            if name in names or content in contents:
+                return f"the documents of {name} have another name or may be on other lines"
+        return None
 
     def _changed_across_the_split(self) -> str | None:
         old, new = self.old, self.new
@@ -182,7 +223,12 @@ class _NewBlend:
         for number in sorted(drawn) if changed else ():
             entry = blend.catalog.sources[number]
             # Compare once: blends that differ only in seed, weights or length split alike.
-            case = entry.fingerprint, *entry.paths, blend.catalog.key if entry.excluded else None
+            case = (
+                entry.fingerprint,
+                *entry.paths,
+                repr(entry.split),
+                blend.catalog.key if entry.excluded else None,
+            )
             if (key := (*case, _split_rule(blend.catalog), changed)) in self._compared:
                 continue
             self._compared.add(key)
@@ -272,7 +318,11 @@ class _NewBlend:
 
 def _same_parts(old: SourceEntry | None, new: SourceEntry) -> bool:
     parts = zip(old.parts, new.parts, strict=False) if old else ()
-    return old is not None and all(was.content == now.content for was, now in parts)
+    return (
+        old is not None
+        and old.split == new.split
+        and all(was.content == now.content for was, now in parts)
+    )
 
 
 def _split_rule(catalog: BlendCatalog) -> tuple[str, bool]:

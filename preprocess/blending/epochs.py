@@ -1,6 +1,6 @@
 """Epochs of samples, cut from documents laid end to end or packed whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -35,8 +35,14 @@ class ConcatEpochs(Struct, frozen=True, tag=True):
     def samples(self) -> int:
         return max(0, self.tokens - 1) // self.sequence_length
 
-    def write(self, context: TaskContext, arrays: list[ArrayWriter], epochs: range) -> None:
-        documents, rows, order = arrays
+    def write(
+        self,
+        context: TaskContext,
+        documents: ArrayWriter,
+        rows: ArrayWriter,
+        add_order: Callable[[Counts], None],
+        epochs: range,
+    ) -> None:
         first = self.documents.first
         length_bits = min(31, 63 - (self.documents.end - first).bit_length())
         entries, scratch = self._spill_entries(context, length_bits), context.spill()
@@ -63,7 +69,7 @@ class ConcatEpochs(Struct, frozen=True, tag=True):
                     rows.append(found)
             else:
                 starts = None
-                order.append(rows.length - (self.samples + 1) + block)
+                add_order(rows.length - (self.samples + 1) + block)
 
     def _spill_entries(self, context: TaskContext, length_bits: int) -> storage.Spill:
         """Each document's number and length in one int64, so that one shuffle moves both."""
@@ -128,8 +134,14 @@ class PackedEpochs(Struct, frozen=True, tag=True):
         )
         return cls(documents, entries, tokens, length, seed, samples, long, packing)
 
-    def write(self, context: TaskContext, arrays: list[ArrayWriter], epochs: range) -> None:
-        pieces, rows, order = arrays
+    def write(
+        self,
+        context: TaskContext,
+        pieces: ArrayWriter,
+        rows: ArrayWriter,
+        add_order: Callable[[Counts], None],
+        epochs: range,
+    ) -> None:
         self.documents.require_valid_indices()
         scratch = context.spill()
         for epoch in epochs:
@@ -139,7 +151,7 @@ class PackedEpochs(Struct, frozen=True, tag=True):
                 pieces.append(block)
             rows.append(np.array([pieces.length]))
             for block in spilled_shuffle(np.arange, self.samples, state, scratch):
-                order.append(first_row + block)
+                add_order(first_row + block)
 
     def _samples(self, state: np.random.RandomState) -> Iterator[tuple[Counts, Counts]]:
         """Rows of document, offset and length, and how many of them each sample takes."""

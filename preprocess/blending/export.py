@@ -64,6 +64,7 @@ def export_blend(
     *,
     format: ExportFormat = "parquet",
     split: Split = "train",
+    source: str | None = None,
     dtype: Dtype | None = None,
     shard_size: int | str = "500MB",
     dry_run: bool = False,
@@ -75,8 +76,8 @@ def export_blend(
     size_limit, run = parse_size(shard_size, "--shard-size"), RunOptions.of(run_flags)
     blend, sources = find_blend(path)
     sources = sources or blend.current_sources()
-    index, catalog = SampleIndex(blend, sources, split), blend.catalog
-    shards = {shard.prefix: shard for source in sources for shard in source.shards}
+    index, catalog = SampleIndex(blend, sources, split, source=source), blend.catalog
+    shards = {shard.prefix: shard for each in sources for shard in each.all_shards}
     if folder in {blend.output.folder, *map(os.path.dirname, shards)}:
         raise InputError(f"{folder} holds the blend, or a source of it", "Choose another output.")
     tokenizer = ShardsTokenizer()
@@ -96,7 +97,7 @@ def export_blend(
     tasks = []
     for number, (first, last) in enumerate(pairwise(bounds)):
         size, name = (last - first) * sample_bytes, shard_name(number, count)
-        feed = BlendFeed(path, catalog.key, split, first, last, size, ids, padded=format == "npy")
+        feed = BlendFeed(path, catalog.key, split, first, last, size, ids, format == "npy", source)
         tasks.append(ExportTask.of(name, feed, target, name, None))  # type: ignore[arg-type]
     stages: list[Stage[Any]] = [Stage("export", tasks)]
     summary: Task[Any] = TextSummary(tasks, name="summary", outputs=())
@@ -106,7 +107,8 @@ def export_blend(
     recipe = Recipe(
         job=EXPORT_JOB if format == "npy" else PARQUET_JOB,
         algorithm=ALGORITHM,
-        options={"blend": catalog.key, "split": split, "dtype": stored, "shard_size": size_limit},
+        options={"blend": catalog.key, "split": split, "dtype": stored, "shard_size": size_limit}
+        | ({} if source is None else {"source": source}),
         inputs=[identify(file) for shard in shards.values() for file in shard.stats],
     )
     plan = JobPlan(

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 
 from dprep.formats.blend.catalog import SplitIndex, Stream
-from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES
+from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES, whole_shares
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.preprocess.blending.megatron_steering import (
     ShardWeights,
@@ -120,12 +120,12 @@ def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
 
 def _training_flags(opened: OpenedSources) -> list[str]:
     config = opened.request.config
-    settings, batch = dict(config.megatron or {}), config.global_batch_size or 1
+    settings, batch = dict(config.megatron or {}), config.steps.size_of(1)
     del settings["version"]
     steps, rest = divmod(config.samples, batch)
     values = {
         "data_cache_path": os.path.join(opened.request.folder, FOLDER),
-        "split": ",".join(map(str, config.integer_split())),
+        "split": ",".join(map(str, whole_shares(config.split))),
         "seq_length": config.sequence_length,
         "seed": config.seed,
         "global_batch_size": batch,

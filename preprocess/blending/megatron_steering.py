@@ -4,6 +4,7 @@ A Megatron dataset is one shard, so each shard is a stream, and a source's shard
 epoch together.
 """
 
+from bisect import bisect_left
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -70,6 +71,7 @@ def add_steered_training(
         if not (new_epochs.samples or excluded):
             plan.warnings.append(f"{dataset.prefix} has too few tokens to give a training sample")
         streams.append(stream)
+    _align_added_shards(opened, streams)
     order = schedule_training(opened, streams)
     entries = []
     for stream, dataset in zip(streams, train.datasets, strict=True):
@@ -82,6 +84,17 @@ def add_steered_training(
     folder, key = train.files.rpartition("/")[0], opened.request.key
     plan.tasks.append(TextTask.of(f"{folder}/{STEERED_MARK}", f"version 1\nblend {key}\n"))
     plan.warnings.append(_warning(version))
+
+
+def _align_added_shards(opened: OpenedSources, streams: list[StreamPlan]) -> None:
+    """A shard that a source has gained joins the epoch that the others have reached."""
+    reached: dict[int, int] = {}
+    drawn = opened.continued.drawn_in_past if opened.continued else []
+    for stream, given in zip(streams, drawn, strict=False):
+        epoch = bisect_left(stream.inherited_ends, given)
+        reached[stream.entry.source] = max(epoch, reached.get(stream.entry.source, 0))
+    for stream in streams[len(drawn) :]:
+        stream.inherited_ends = [0] * reached.get(stream.entry.source, 0)
 
 
 def _warning(version: int) -> str:

@@ -1,5 +1,6 @@
 """nanotron's Nanoset: windows that do not overlap, and one shuffled epoch that is repeated."""
 
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -9,7 +10,7 @@ from dprep.formats.blend.config import Split, normalized
 from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
-from dprep.formats.tokens.store import offsets_of
+from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.blending.documents import DocumentSlice
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.plan import BlendPlan
@@ -84,7 +85,7 @@ class NanosetTask(ArrayTask[list[int]], frozen=True):
         firsts, size = offsets_of(windows), sum(self.windows)
         # Nanoset shuffles two arrays alike, so one number here stands for both entries.
         epoch, filled = np.empty(size, f"u{self.memory // size}"), 0
-        for sources, taken in interleave(self.weights, size):
+        for sources, taken in _interleaved(self.weights, self.windows):
             block = firsts[sources] + taken % windows[sources]
             epoch[filled : (filled := filled + len(block))] = block
         shuffle(epoch, np.random.RandomState(self.seed))
@@ -103,15 +104,32 @@ class NanosetTask(ArrayTask[list[int]], frozen=True):
         return [int(count) for count in epochs * writer.drawn + in_last_epoch]
 
 
+def _interleaved(weights: list[float], windows: list[int]) -> Iterator[tuple[Counts, Counts]]:
+    """One epoch, among the sources that have windows."""
+    used = np.flatnonzero(windows)
+    own = weights if all(windows) else normalized([weights[number] for number in used])
+    return ((used[sources], taken) for sources, taken in interleave(own, sum(windows)))
+
+
 def plan_nanoset_order(opened: OpenedSources) -> BlendPlan:
     config, plan = opened.request.config, BlendPlan(cut="windows")
     for split, low, high in opened.splits():
         tasks = [_windows(opened, n, split, low, high) for n in range(len(config.sources))]
         windows = [task.windows for task in tasks]
+        lack = f"none of its shards holds the {config.sequence_length + 1:,} tokens of a window"
+        for name in (s.name for s, n in zip(config.sources, windows, strict=True) if not n):
+            if split == "train":
+                raise ConfigError(
+                    f"the train split of source {name} is empty: {lack}",
+                    "Change `split`, shorten `sequence_length`, or leave the source out.",
+                )
+            plan.warnings.append(f"source {name} is left out of the {split} split: {lack}")
+        if not any(n and s.weight != 0 for s, n in zip(config.sources, windows, strict=True)):
+            continue
         weights = config.nanoset_weights() or normalized(windows)
         size = sum(windows)
         samples = config.samples if split == "train" else config.eval_samples or size
-        taken = sum(np.bincount(s, minlength=len(tasks)) for s, _ in interleave(weights, size))
+        taken = sum(np.bincount(s, minlength=len(tasks)) for s, _ in _interleaved(weights, windows))
         in_epoch = [int(count) for count in np.asarray(taken)]
         order = NanosetTask(
             name=split,
@@ -153,12 +171,6 @@ def _windows(
     source, width = opened.request.sources[number], opened.request.config.sequence_length + 1
     slices = {part.shard: part for part in opened.slices(number, low, high)}
     shards = np.random.default_rng(_FILE_SEED).permutation(listing_order(source)).tolist()
-    if not any(part.tokens >= width for part in slices.values()):
-        raise ConfigError(
-            f"the {split} split of source {source.name} is empty: "
-            f"none of its shards holds the {width:,} tokens that a window takes",
-            "Change `split`, shorten `sequence_length`, or leave the source out.",
-        )
     return WindowsTask(
         name=(name := f"{split}-{number}"),
         outputs=tuple(f"{name}-{array}" for array in WINDOW_ARRAYS),

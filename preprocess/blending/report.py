@@ -34,6 +34,11 @@ class PhaseUse(Struct, frozen=True):
     weights: dict[str, float]
 
 
+class BatchSize(Struct, frozen=True):
+    from_step: int
+    global_batch_size: int
+
+
 class Continued(Struct, frozen=True):
     key: str
     after_step: int
@@ -57,6 +62,8 @@ class BlendReport(Struct, frozen=True, kw_only=True):
     """How many of its sources' indices came from other blends in the cache."""
     sequence_length: int
     splits: dict[Split, SplitUse]
+    steps: int | None = None
+    batch_sizes: list[BatchSize] = []
     phases: list[PhaseUse] = []
     continues: list[Continued] = []
     """The blend that this continues, then the one that that continued, and so on."""
@@ -80,7 +87,7 @@ def usage(catalog: BlendCatalog, split: Split) -> list[SourceUse]:
         uses.append(
             SourceUse(
                 name=entry.name,
-                shards=len(entry.shard_documents),
+                shards=len(entry.data_for(split).shard_documents),
                 weight=entry.weight,
                 tokens_available=sum(stream.tokens for stream in streams),
                 tokens_drawn=drawn * catalog.sequence_length,
@@ -106,7 +113,7 @@ def _epochs(streams: list[Stream], drawn: int, per_epoch: int) -> float:
 
 
 def describe(catalog: BlendCatalog, folder: str, *, complete: bool) -> BlendReport:
-    batch = catalog.config["global_batch_size"]
+    steps = catalog.steps
     return BlendReport(
         path=folder,
         key=catalog.key,
@@ -115,7 +122,12 @@ def describe(catalog: BlendCatalog, folder: str, *, complete: bool) -> BlendRepo
         splits={
             s: SplitUse(index.samples, usage(catalog, s)) for s, index in catalog.splits.items()
         },
-        phases=[PhaseUse(batch and -(-p.end // batch), p.end, p.weights) for p in catalog.phases],
+        phases=[
+            PhaseUse(steps.count(p.end) if steps else None, p.end, p.weights)
+            for p in catalog.phases
+        ],
+        steps=steps.count(catalog.samples) if steps else None,
+        batch_sizes=[BatchSize(*stage) for stage in steps.sizes] if steps else [],
         continues=[
             Continued(a.key, a.after_step, format_ranges(a.skip_steps)) for a in catalog.lineage
         ],

@@ -1,5 +1,6 @@
 """How many samples each stream must give through a split, and so how many epochs it needs."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -16,7 +17,7 @@ from dprep.preprocess.blending.continued import ContinuedBlend
 from dprep.preprocess.blending.epochs import PackedEpochs
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.order_task import OrderTask, ShardQuotas
-from dprep.preprocess.blending.stream_task import Epochs, StoredArray, StreamTask
+from dprep.preprocess.blending.stream_task import Addition, Epochs, StoredArray, StreamTask
 from dprep.preprocess.indexing.arrays import order_names
 from dprep.preprocess.indexing.interleave import apportion
 
@@ -34,6 +35,7 @@ class StreamPlan:
     lost_to_exclude: bool = False
     inherited_ends: list[int] = field(default_factory=list)
     """Where each inherited epoch ends, without what is left out."""
+    addition: Addition | None = None
     epochs: int = 0
     drawn: int = 0
 
@@ -59,6 +61,12 @@ class StreamPlan:
             ends = np.array(continued.epoch_ends(old, self.inherited[2].shape[0]), np.int64)
             self.inherited_ends = (ends - np.searchsorted(self.left_out, ends)).tolist()
 
+    def grow(self, added: Epochs, drawn: int) -> None:
+        """Mix a source's new documents into what is left of the epoch that it has reached."""
+        epoch = bisect_left(self.inherited_ends, drawn)
+        self.addition = Addition(added, drawn, end := self.inherited_ends[epoch])
+        self.inherited_ends[epoch:] = [end + added.samples]
+
     def task(
         self, name: str, outputs: tuple[str, ...], description: str | None = None
     ) -> StreamTask:
@@ -68,6 +76,7 @@ class StreamPlan:
             inherited=self.inherited,
             left_out=self.left_out.tobytes(),
             new_epochs=self.new_epochs if self.per_epoch else None,
+            addition=self.addition,
             epoch_range=(len(self.inherited_ends), self.epochs),
             description=description,
         ).with_size()
@@ -81,6 +90,9 @@ class StreamPlan:
             left_out=self.entry.left_out + len(self.left_out),
             epoch_ends=None if regular else [self.end_of(n + 1) for n in range(self.epochs)],
         )
+        if self.addition and entry.packing and isinstance(self.addition.epoch, PackedEpochs):
+            most = max(entry.packing.most_documents, self.addition.epoch.packing.most_documents)
+            entry = replace(entry, packing=replace(entry.packing, most_documents=most))
         if not (new := self.new_epochs):
             return entry
         packing = new.packing if isinstance(new, PackedEpochs) else None
@@ -88,6 +100,16 @@ class StreamPlan:
             most = max(packing.most_documents, entry.packing.most_documents)
             packing = replace(packing, most_documents=most)
         return replace(entry, tokens=new.tokens, samples_per_epoch=new.samples, packing=packing)
+
+
+def training_stream(opened: OpenedSources, number: int, *, drawn_from: bool = True) -> StreamPlan:
+    new_epochs = opened.epochs(number, "train") if drawn_from else None
+    stream = StreamPlan(Stream(files="", source=number), new_epochs)
+    stream.inherit(opened.continued, number, opened.excluded(number))
+    if opened.continued and stream.inherited_ends and opened.earlier_documents(number):
+        added = opened.epochs(number, "train", added=True)
+        stream.grow(added, opened.continued.drawn_in_past[number])
+    return stream
 
 
 def future_phases(opened: OpenedSources) -> list[PhaseEntry]:
@@ -100,8 +122,11 @@ def future_phases(opened: OpenedSources) -> list[PhaseEntry]:
 def schedule_training(opened: OpenedSources, streams: list[StreamPlan]) -> OrderTask:
     continued, kept = opened.continued, []
     if continued:
-        # Shards that have lost samples need a new order, to end their epochs together.
+        # Shards that have lost samples or gained company need a new order, to end epochs together.
         uneven = any(s.lost_to_exclude and s.entry.shard is not None for s in streams)
+        uneven |= any(s.shard is not None for s in continued.streams) and any(
+            map(opened.earlier_documents, range(len(opened.sources)))
+        )
         kept = continued.reusable_order([] if uneven else future_phases(opened))
         for stream, drawn in zip(streams, continued.drawn_in(kept), strict=False):
             stream.drawn = int(drawn)

@@ -176,12 +176,11 @@ def _described(entry: CacheEntry) -> CacheEntry:
     if blend := StoredBlend.read(entry.path):
         catalog = blend.catalog
         samples = catalog.splits["train"].samples if "train" in catalog.splits else 0
-        batch = catalog.config.get("global_batch_size")
         return replace(
             entry,
             sources=[source.name for source in catalog.sources],
             samples=samples,
-            steps=batch and samples // batch,
+            steps=catalog.steps and catalog.steps.step_of(samples) - 1,
             sequence_length=catalog.sequence_length,
             continues=catalog.lineage[0].key if catalog.lineage else None,
         )

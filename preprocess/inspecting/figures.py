@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from dprep.formats import storage
+from dprep.formats.blend.steps import Steps
 from dprep.formats.errors import DprepError
 from dprep.formats.tokens.collection import ShardCollection
 from dprep.preprocess.inspecting.reports import LengthBin
@@ -79,11 +80,11 @@ def shard_tokens(place: str) -> dict[str, int]:
 def run_figures(place: str, global_batch_size: int | None = None) -> RunFigures:
     """The mix and the document lengths of a blend or a Megatron cache."""
     run = TrainingRun.at(place)
-    return RunFigures(_mix(run, global_batch_size or run.global_batch_size), _lengths(run))
+    return RunFigures(_mix(run, run.steps(global_batch_size)), _lengths(run))
 
 
-def _mix(run: TrainingRun, batch: int | None) -> Mix:
-    size, catalog = batch or 1, run.blend.catalog
+def _mix(run: TrainingRun, steps: Steps | None) -> Mix:
+    position, catalog = (steps or Steps.of(1)).position, run.blend.catalog
     ends = [phase.end for phase in catalog.phases if phase.end < run.samples]
     edges = [0]
     for start, end in pairwise([0, *ends, run.samples]):
@@ -94,10 +95,10 @@ def _mix(run: TrainingRun, batch: int | None) -> Mix:
     for stream, counts in zip(run.index.streams, np.transpose(by_stream), strict=False):
         drawn[catalog.sources[stream.source].name] += counts
     return Mix(
-        "step" if batch else "sample",
-        [edge / size for edge in edges],
+        "step" if steps else "sample",
+        list(map(position, edges)),
         {name: counts.tolist() for name, counts in drawn.items()},
-        [end / size for end in ends],
+        list(map(position, ends)),
     )
 
 

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, tally_name
-from dprep.formats.blend.config import MAX_SOURCES, SPLITS, Split, normalized
+from dprep.formats.blend.config import SPLITS, Split, normalized
 from dprep.formats.blend.megatron_cache import DESCRIPTION, key_of
+from dprep.formats.blend.source_config import MAX_SOURCES
 from dprep.formats.blend.sources import SourceShard
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.formats.tokens import megatron

@@ -27,13 +27,16 @@ class BlendFeed(Struct, frozen=True, tag=True):
     size: int
     ids: IdRange
     padded: bool
+    source: str | None = None
     uses_threads: ClassVar = False
 
     def rows(self, context: TaskContext, result: ShardResult) -> Iterator[Rows]:
         blend, sources = find_blend(self.path)
         if blend.catalog.key != self.key:
             raise DamagedError(f"{self.path} or its data changed while it was in use")
-        index = SampleIndex(blend, sources or blend.current_sources(), self.split)
+        index = SampleIndex(
+            blend, sources or blend.current_sources(), self.split, source=self.source
+        )
         share = Share(context.advance, self.size)
         step = max(1, BLOCK_TOKENS // blend.catalog.sequence_length)
         for first in range(self.first, self.last, step):

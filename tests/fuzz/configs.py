@@ -9,6 +9,7 @@ import yaml
 
 from dprep.formats import storage
 from dprep.formats.blend import config as blend
+from dprep.formats.blend.timeline import Length
 from dprep.formats.config.cache import key_of
 from dprep.formats.speech import config as speech
 from tests.fuzz.target import saved, scratch, target
@@ -54,9 +55,25 @@ def blend_configs():
     yield BLEND.encode("utf-16")
 
 
-@target(blend_configs, words=[*YAML_WORDS, *NUMBERS, "weight: ", "steps", "samples"], max_size=1024)
+@target(
+    blend_configs,
+    words=[
+        *YAML_WORDS,
+        *NUMBERS,
+        "weight: ",
+        "steps",
+        "samples",
+        "epochs: ",
+        "holdout: ",
+        "until_tokens: ",
+        "%",
+    ],
+    max_size=1024,
+)
 def blend_config(data):
     config = blend.load_config(saved(data))
+    if not config.timeline:
+        config = config.timed(length=None if config.length_is_stated else Length("samples", 1000))
     assert config.samples > 0
     assert sum(config.split) == 1
     key_of(config.canonical({source.name: "" for source in config.sources}))

@@ -1,7 +1,6 @@
 """Describe or verify a built blend."""
 
 from collections.abc import Iterator
-from fractions import Fraction
 from functools import partial
 from itertools import accumulate
 
@@ -9,10 +8,11 @@ from msgspec.structs import replace
 
 from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, STREAM_ARRAYS, WINDOW_ARRAYS, Stream
-from dprep.formats.blend.config import SPLITS, Split
+from dprep.formats.blend.config import Split
 from dprep.formats.blend.megatron_cache import DESCRIPTION, cached_datasets
-from dprep.formats.blend.ranges import Ranges, without
+from dprep.formats.blend.ranges import Ranges, subtract
 from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.splits import hashed_checksum
 from dprep.formats.errors import DprepError
 from dprep.formats.findings import Finding, Verdict
 from dprep.formats.storage.npy import Array
@@ -45,7 +45,7 @@ def inspect_blend(path: str, inspection: Inspection) -> BlendReport:
     gone = [
         f"source {source.name} is gone or has changed, so its past samples cannot be read"
         for source in sources or ()
-        if not source.shards
+        if source.is_gone
     ]
     if not inspection.verify:
         return replace(report, warnings=[*report.warnings, *gone, *(f.message for f in found)])
@@ -65,15 +65,21 @@ class _BlendCheck:
     ) -> None:
         self._output, self._catalog, self._inspection = blend.output, blend.catalog, inspection
         self._found: list[Finding] = []
-        self._shards: list[list[InspectedShard]] = []
-        """The shards of each source. Empty for a source that has a missing or damaged one."""
-        for source in sources:
-            jobs = {shard.prefix: shard.provenance for shard in source.shards}
-            found, sound = verify_shards(ShardCollection.of(jobs), inspection)
-            by_prefix = {shard.prefix: shard for shard in sound}
-            all_sound = len(by_prefix) == len(jobs)
-            self._shards.append([by_prefix[s.prefix] for s in source.shards] if all_sound else [])
-            self._found += found
+        self._sources = sources
+        self._training = list(map(self._verified, sources))
+        self._valid = {n: self._verified(s.valid) for n, s in enumerate(sources) if s.valid}
+
+    def _verified(self, source: BlendSource) -> list[InspectedShard]:
+        """Empty for a source that has a missing or damaged shard."""
+        jobs = {shard.prefix: shard.provenance for shard in source.shards}
+        found, sound = verify_shards(ShardCollection.of(jobs), self._inspection)
+        self._found += found
+        by_prefix = {shard.prefix: shard for shard in sound}
+        return [by_prefix[s.prefix] for s in source.shards] if len(by_prefix) == len(jobs) else []
+
+    def _shards(self, split: Split, stream: Stream) -> list[InspectedShard]:
+        training = self._training[stream.source]
+        return self._valid.get(stream.source, training) if split == "valid" else training
 
     def findings(self) -> list[Finding]:
         found, inspection = self._found, self._inspection
@@ -100,7 +106,7 @@ class _BlendCheck:
         return orders.check_draws(chosen, numbers, sizes, used, in_turn=not windows)
 
     def _check_stream(self, split: Split, stream: Stream) -> Iterator[Finding]:
-        shards, catalog = self._shards[stream.source], self._catalog
+        shards, catalog = self._shards(split, stream), self._catalog
         memory = self._inspection.memory
         if catalog.cut == "windows":
             windows = self._array(stream.files + WINDOW_ARRAYS[0], (3,))
@@ -113,7 +119,9 @@ class _BlendCheck:
                 shard = shards[stream.shard] if shards else None
                 yield from check_gpt(dataset, shard, self._inspection)
             return
-        packed, own = catalog.cut == "packed", self._documents(split, stream)
+        packed, ranges = catalog.cut == "packed", self._documents(split, stream)
+        size = sum(catalog.sources[stream.source].data_for(split).shard_documents)
+        own = range(ranges[0][0], ranges[-1][1]) if ranges else range(size)
         shapes = [(3,), (), ()] if packed else [(), (2,), ()]
         documents, rows, shuffle = map(
             self._array, (stream.files + n for n in STREAM_ARRAYS), shapes
@@ -123,13 +131,15 @@ class _BlendCheck:
             # An epoch's last row only ends the sample before it.
             firsts = range(0, rows.rows, per_epoch + 1)
             yield from check_permutation(shuffle, [(at, at + per_epoch) for at in firsts])
-            if not packed:
-                yield from check_permutation(documents, [(own.start, own.stop)], len(firsts))
+            if ranges and not packed:
+                yield from check_permutation(documents, ranges, len(firsts))
         else:
             yield from check_distinct(shuffle, rows.rows - 1, memory)
         broken = orders.check_positions(rows, documents.rows + packed)
         broken += orders.check_range(documents, own, 0 if packed else None)
         yield from broken
+        if len(ranges) > 1 and not broken:
+            yield from orders.check_split(documents, ranges, 0 if packed else None)
         if shards and not broken:
             lengths = orders.DocumentLengths(own, partial(_lengths, shards), memory)
             if packed:
@@ -138,22 +148,25 @@ class _BlendCheck:
                 stride = catalog.sequence_length
                 yield from orders.check_spans(documents, rows, lengths, stride, restarts=True)
 
-    def _documents(self, split: Split, stream: Stream) -> range:
-        """The split's documents, numbered across the source's shards."""
-        edges = [0, *accumulate(map(int, self._catalog.config["split"].split(",")))]
-        documents = sum(self._catalog.sources[stream.source].shard_documents)
-        low, high = edges[SPLITS.index(split) :][:2]
-        return range(*(round(Fraction(edge * documents, edges[-1])) for edge in (low, high)))
+    def _documents(self, split: Split, stream: Stream) -> Ranges:
+        """The split's, numbered across the source's shards. Empty if they can no longer be told."""
+        entry, shards = self._catalog.sources[stream.source], self._sources[stream.source].shards
+        if (data := entry.data_for(split)) is not entry:
+            return [(0, sum(data.shard_documents))]
+        rule = self._catalog.split_rule(entry)
+        if rule.hashed and rule.hashed != hashed_checksum(shards):
+            return []
+        return rule.documents(split, shards, sum(entry.shard_documents))
 
     def _parts(self, split: Split, stream: Stream) -> Iterator[SplitDocuments]:
-        shards, own = self._shards[stream.source], self._documents(split, stream)
+        shards, own = self._shards(split, stream), self._documents(split, stream)
         firsts = [0, *accumulate(shard.store.documents for shard in shards)]
         if shards and stream.shard is not None:
             for dataset in cached_datasets(self._output.path(stream.files + DESCRIPTION)):
                 within = documents_of(dataset, shards[stream.shard])
-                own = range(firsts[stream.shard] + within.start, firsts[stream.shard] + within.stop)
+                own = [(firsts[stream.shard] + within.start, firsts[stream.shard] + within.stop)]
         excluded: Ranges = self._catalog.sources[stream.source].excluded
-        for low, high in without((own.start, own.stop), excluded if split == "train" else []):
+        for low, high in subtract(own, excluded if split == "train" else []):
             for shard, span in _spans(shards, low, high):
                 yield SplitDocuments(shard, span, split)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from dprep.formats.blend.ranges import Ranges, within
 from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage.npy import Array
 from dprep.formats.tokens.store import Counts, offsets_of, runs_of
@@ -73,6 +74,18 @@ def check_range(array: Array, values: range, column: int | None = None) -> list[
     for start, rows in array.numbered_blocks(_ENTRIES):
         block = rows if column is None else rows[:, column]
         outside.check((block < values.start) | (block >= values.stop), start, block)
+    return list(outside)
+
+
+def check_split(documents: Array, ranges: Ranges, column: int | None) -> list[Finding]:
+    wording = "entry {position} holds document {found}, which is in another split"
+    outside, edges = (
+        Violations(Rule("index-range", "entry", wording), documents.path),
+        np.array(ranges),
+    )
+    for start, rows in documents.numbered_blocks(_ENTRIES):
+        block = rows if column is None else rows[:, column]
+        outside.check(~within(block, edges), start, block)
     return list(outside)
 
 

@@ -60,7 +60,7 @@ def find_document(batching: Batching, place: str) -> FindReport:
         steps=sorted({each.step for document in documents for each in document.samples}),
         documents=documents,
         warnings=batching.warnings
-        + [f"source {s.name} is gone, and was not searched" for s in run.sources if not s.shards],
+        + [f"source {s.name} is gone, and was not searched" for s in run.sources if s.is_gone],
     )
 
 

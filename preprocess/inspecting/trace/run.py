@@ -10,6 +10,7 @@ from dprep.formats.blend.built import StoredBlend, find_blend
 from dprep.formats.blend.megatron_run import read_megatron_cache
 from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.blend.sources import BlendSource
+from dprep.formats.blend.steps import Steps
 from dprep.formats.errors import InputError, UsageError
 from dprep.preprocess.inspecting.files import is_blend
 
@@ -48,12 +49,11 @@ class TrainingRun:
     @property
     def samples(self) -> int:
         """Megatron stores a few more than are trained on."""
-        return min(len(self.index), int(self.blend.catalog.config["samples"]))
+        return min(len(self.index), self.blend.catalog.samples)
 
-    @property
-    def global_batch_size(self) -> int | None:
-        size: int | None = self.blend.catalog.config["global_batch_size"]
-        return size
+    def steps(self, size: int | None = None) -> Steps | None:
+        """The blend's own, unless a global batch size is given."""
+        return Steps.of(size) if size else self.blend.catalog.steps
 
     @property
     def warnings(self) -> list[str]:
@@ -66,7 +66,7 @@ class Batching:
     """Contiguous micro-batches, dealt to the ranks in turn, as by Megatron and `RankSampler`."""
 
     run: TrainingRun
-    size: int
+    steps: Steps
     rank: int | None
     world_size: int | None
     micro_batch_size: int
@@ -80,13 +80,13 @@ class Batching:
         for flag, value in flags.items():
             if value is not None and value < 1:
                 raise UsageError(f"{flag} {value}: expected 1 or more")
-        if not (size := size or run.global_batch_size):
+        if not (steps := run.steps(size)):
             raise UsageError(
                 f"{run.blend.output.folder} does not record how many samples make a step",
                 "Pass the --global-batch-size that you train with.",
             )
         if (rank, ranks, micro) == (None, None, None):
-            return cls(run, size, None, None, 1)
+            return cls(run, steps, None, None, 1)
         if ranks is None or micro is None:
             raise UsageError(
                 "a sample's rank depends on both --world-size and --micro-batch-size",
@@ -94,20 +94,16 @@ class Batching:
             )
         if rank is not None and not 0 <= rank < ranks:
             raise UsageError(f"--rank {rank}: expected 0 to {ranks - 1}, below --world-size")
-        if size % (ranks * micro):
+        for size in (size for _, size in steps.sizes if size % (ranks * micro)):
             raise UsageError(
                 f"a step of {size:,} samples does not divide into micro-batches of {micro:,} "
                 f"on {ranks:,} ranks",
                 "Count only the data-parallel ranks in --world-size.",
             )
-        return cls(run, size, rank, ranks, micro)
-
-    @property
-    def steps(self) -> int:
-        return -(-self.run.samples // self.size)
+        return cls(run, steps, rank, ranks, micro)
 
     def step_of(self, sample: int) -> int:
-        return sample // self.size + 1
+        return self.steps.step_of(sample)
 
     def rank_of(self, sample: int) -> int | None:
         return sample // self.micro_batch_size % self.world_size if self.world_size else None
@@ -120,8 +116,9 @@ class Batching:
     @property
     def warnings(self) -> list[str]:
         found = list(self.run.warnings)
-        if (own := self.run.global_batch_size) not in (None, self.size):
-            found.append(f"these steps have {self.size:,} samples, and the config's have {own:,}")
+        if (own := self.run.steps()) and own.sizes != self.steps.sizes:
+            size, sizes = self.steps.size_of(1), " and then ".join(f"{n:,}" for _, n in own.sizes)
+            found.append(f"these steps have {size:,} samples, and the config's have {sizes}")
         if self.run.blend.catalog.cut == "windows" and self.micro_batch_size > 1:
             found.append(
                 "nanotron's ranks take single samples in turn: for its loader, "

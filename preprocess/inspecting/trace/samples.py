@@ -104,6 +104,7 @@ class StepsReport(Struct, frozen=True, kw_only=True):
     path: str
     sequence_length: int
     global_batch_size: int
+    """Of the first step."""
     samples: list[TracedSample]
     warnings: list[str]
 
@@ -115,9 +116,9 @@ class StepsReport(Struct, frozen=True, kw_only=True):
 def trace_steps(
     batching: Batching, first: int, last: int, tokenizer: str | os.PathLike[str] | None
 ) -> StepsReport:
-    run = batching.run
-    require_steps(first, last, batching.steps)
-    numbers = range((first - 1) * batching.size, min(last * batching.size, run.samples))
+    run, steps = batching.run, batching.steps
+    require_steps(first, last, steps.count(run.samples))
+    numbers = range(steps.consumed_by(first - 1), min(steps.consumed_by(last), run.samples))
     length = run.blend.catalog.sequence_length
     sharing = 1 if batching.rank is None else batching.world_size or 1
     if (tokens := len(numbers) * length // sharing) > MAX_TOKENS:
@@ -131,7 +132,7 @@ def trace_steps(
         kind=run.kind,
         path=run.blend.output.folder,
         sequence_length=length,
-        global_batch_size=batching.size,
+        global_batch_size=steps.size_of(first),
         samples=samples,
         warnings=list(dict.fromkeys([*batching.warnings, *tracer.warnings])),
     )

@@ -274,7 +274,7 @@ def wrong_length(folder):
         (wrong_length, "part0.idx: sequence 51 has the byte offset"),
         (lambda _: {"b": {"path": "nowhere"}}, "source b: .*nowhere does not exist"),
         (lambda _: {"b": {"max_epochs": 0.25}}, "source b would be seen for 0.29 epochs"),
-        (lambda _: {"split": "99,1"}, "the valid split of source b is empty"),
+        (lambda _: {"split": "1,999"}, "the train split of source . is empty"),
         (lambda _: {"split": "9,1", "b": {"path": "a/part2"}}, "could reach training"),
         (lambda _: {"samples": "1B"}, "the limit is 100,000"),
     ],

@@ -42,7 +42,7 @@ NAMES = "b", "c", "a"
 
 def rows_of(path):
     index = BlendDataset(path).index
-    return list(map(tuple, index.read(range(index.catalog.config["samples"]))[0].tolist()))
+    return list(map(tuple, index.read(range(index.catalog.samples))[0].tolist()))
 
 
 def source_of(row):
@@ -392,7 +392,6 @@ ONLY_B = {"weights": {"b": 1}}
         ({"after": 31, "steps": 40}, "no step 31"),
         ({"after": 30}, "nothing comes after it"),
         ({"after": 5, "seed": 1}, "seed was 1234, and is now 1"),
-        ({"after": 5, "global_batch_size": 4}, "global_batch_size was 3"),
         ({"after": 5, **MEGATRON}, "megatron is new"),
         ({"after": 5, "origin": "blend.yaml"}, "comes back to"),
         ({"after": 5, "origin": "b"}, "is not a built blend"),
