@@ -307,7 +307,7 @@ def _read_other_keys(conversation: Conversation, record: dict[str, Any]) -> None
                 continue
             raise InputError(
                 f"the answer is labelled as bad: {key!r} is false",
-                "To train on the good answers alone, pass --on-error skip.",
+                "Only a good answer can be trained on.",
             )
     for key in _SYSTEM_KEYS:
         if system := text_at(record, key):
