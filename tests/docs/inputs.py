@@ -111,6 +111,7 @@ def speech():
     speech_config(here, train_ds={"manifest_filepath": "talks.json", "batch_size": 1})
 
 
+@names("Lightning")
 @names("loaders.md")
 def lightning_run():
     import lightning
@@ -132,6 +133,26 @@ def lightning_run():
         warnings.simplefilter("ignore")
         trainer = lightning.Trainer(accelerator="cpu", max_steps=2, **dict.fromkeys(off, False))
     return {"trainer": trainer, "model": Model()}
+
+
+@names("TRL")
+@names("Hugging Face")
+def transformers_run():
+    import transformers
+    import trl
+
+    sizes = {"n_embd": 2, "n_head": 1, "n_layer": 1}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(name_or_path="llama", **sizes))
+    tokenizer()
+    args = trl.SFTConfig(
+        "run", per_device_train_batch_size=1, max_steps=1, use_cpu=True, bf16=False
+    )
+    return {"model": model, "args": args}
+
+
+@names("torchtitan")
+def torchtitan_config():
+    return {"config": SimpleNamespace(training=SimpleNamespace())}
 
 
 @names("speech.md")

@@ -89,6 +89,18 @@ def test_a_pages_examples_work(follow, page):
     follow(page.name, blocks(page))
 
 
+def test_each_trainers_row_works(follow, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # or TRL reports its use
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", "datasets")
+    page = README.parent / "docs/trainers.md"
+    rows = re.findall(r"^\| \[(.+?)\].* \| (`dprep .*) \| (.*) \|$", page.read_text(), re.MULTILINE)
+    assert len(rows) > 10
+    for trainer, *cells in rows:
+        command, code = (cell.replace("<br>", "\n").replace("`", "") for cell in cells)
+        examples = [Block("sh", command, 1), Block("python", code, 1)]
+        follow(trainer, examples[: 1 if code.startswith("None.") else 2])
+
+
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_the_examples_of_help_work(follow, command):
     help = dprep(*command.split(), "--help").out

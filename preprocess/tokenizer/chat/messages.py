@@ -151,7 +151,9 @@ def as_number(value: Any) -> float | None:
 def refuse_keys(given: dict[str, Any], reasons: Mapping[str, str]) -> None:
     for key, value in given.items():
         if key in reasons and not is_blank(value) and value not in ([], "[]"):
-            raise InputError(f"the key {key!r} {reasons[key]}", "To train without it, remove the key.")
+            raise InputError(
+                f"the key {key!r} {reasons[key]}", "To train without it, remove the key."
+            )
 
 
 def with_usual_keys(given: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
