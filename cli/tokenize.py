@@ -111,6 +111,9 @@ def command(
     format: Annotated[FormatName, flag(OUTPUT, "The format of the shards.")] = "megatron",
     dtype: options.DtypeFlag = None,
     shard_size: options.ShardSize = "4GB",
+    append: Annotated[
+        bool, flag(OUTPUT, "Tokenize only the files that the output does not have yet.", "--append")
+    ] = False,
     on_error: options.OnErrorFlag = "fail",
     max_errors: options.MaxErrors = None,
     **job_flags: Any,
@@ -136,6 +139,7 @@ def describe(report: "TokenizeReport") -> str:
     ]
     shared = [
         summaries.input_row(report.files, report.input_bytes),
+        ("appended", count_of(report.appended, "file") if report.appended else None),
         ("tokenizer", f"{report.tokenizer}, adding {' and '.join(added) or 'no BOS or EOS'}"),
         summaries.trainer_row(report.tokenizer_name_or_path),
         ("engine", report.engine + (f", since {report.engine_note}" if report.engine_note else "")),

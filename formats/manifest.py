@@ -34,17 +34,19 @@ Contents = TypeVar("Contents")
 Document = TypeVar("Document")
 
 
-class Recipe(Struct, kw_only=True):
+class Recipe(Struct, kw_only=True, omit_defaults=True):
     """Everything that decides a job's bytes, and nothing about how it is run."""
 
     job: str
     algorithm: int
     options: dict[str, Any]
     inputs: list[InputFile]
+    appends: list[int] = []
+    """How many of the inputs it had before each `--append`."""
 
     def fingerprint(self) -> str:
         inputs = [(file.size, file.sample_checksum, file.read_as) for file in self.inputs]
-        parts = self.job, self.algorithm, self.options, inputs
+        parts = self.job, self.algorithm, self.options, inputs, *self.appends
         return storage.checksum_of(msgspec.json.encode(parts, order="sorted"))
 
 
@@ -96,6 +98,15 @@ class Output(Struct, frozen=True):
         """For files that share a folder with others: all but the data is hidden beside them."""
         folder, name = os.path.split(prefix)
         return cls(folder, f".{name}.dprep", f".{name}.dprep/manifest.json")
+
+    def appending(self, manifest: Manifest[Raw]) -> "Output":
+        """For a job that adds files to this finished one."""
+        state = f"{self.appends}/{storage.checksum_of(manifest.fingerprint.encode())}"
+        return Output(self.folder, state, f"{state}/manifest.json")
+
+    @property
+    def appends(self) -> str:
+        return f"{self.state}/appends"
 
     def path(self, name: str) -> str:
         if os.path.isabs(name) or ".." in name.split("/") or "\0" in name:

@@ -1,8 +1,5 @@
 """Which of a source's documents are in which split."""
 
-import os
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise
@@ -16,6 +13,7 @@ from dprep.formats import storage
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.blend.ranges import Ranges, merged, ranges_where
 from dprep.formats.manifest import Count, Output
+from dprep.formats.storage.inputs import plain_name
 from dprep.formats.tokens.collection import Provenance, StoredShard
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import ENTRIES, Mask
@@ -23,7 +21,6 @@ from dprep.formats.tokens.store import ENTRIES, Mask
 Hashes = npt.NDArray[np.uint64]
 
 _HASH_BITS = 53
-_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 
 
 class SplitRule(Struct, frozen=True):
@@ -100,21 +97,17 @@ def hashed_checksum(shards: Sequence[StoredShard]) -> str:
     """The same tokens may have come from other files or lines, and then split another way."""
     parts: list[object] = []
     for shard in shards:
-        parts.append(hashed_name(shard.prefix))
+        parts.append(plain_name(shard.prefix))
         if (job := shard.provenance) and (entry := job.shards[shard.prefix]).origins:
             files, lines = job.origin_files, job.files.get(job.output.path(entry.origins))
             own = [file for s in entry.stretches for file in files[s.input : s.input + 1]]
-            parts += [hashed_name(file.path) for file in own or files]
+            parts += [plain_name(file.path) for file in own or files]
             parts += lines and lines.xxh3_128, [s.lines_before for s in entry.stretches]
     return storage.checksum_of(msgspec.json.encode(parts))
 
 
-def hashed_name(path: str) -> str:
-    return _COMPRESSED.sub("", unicodedata.normalize("NFC", os.path.basename(path)))
-
-
 def _salt(path: str) -> int:
-    return int(storage.checksum_of(hashed_name(path).encode())[:16], 16)
+    return int(storage.checksum_of(plain_name(path).encode())[:16], 16)
 
 
 def _mixed(keys: Hashes) -> Hashes:

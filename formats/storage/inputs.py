@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
 _IGNORED_NAMES = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
+_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|notice|manifest|changelog|(md5|sha\d+)sums)(\.(md|txt|rst))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|.*\.(md5|sha\d+|crc)",
@@ -58,6 +59,11 @@ class FoundFile(NamedTuple):
     def is_documentation(self) -> bool:
         """Whether it is a README, a licence or a similar file that came with the data."""
         return self.in_folder and bool(_DOCUMENTATION.fullmatch(os.path.basename(self.path)))
+
+
+def plain_name(path: str) -> str:
+    """A file's name, the same however it is compressed and however its accents are stored."""
+    return _COMPRESSED.sub("", unicodedata.normalize("NFC", os.path.basename(path)))
 
 
 def natural_key(path: str) -> tuple[list[list[int | str]], str]:

@@ -46,7 +46,9 @@ class ContinuedBlend:
         if not (blend := StoredBlend.read(request.origin)):
             raise NotBuiltError(
                 f"{request.config.path} continues {request.origin}, which is not a built blend",
-                "Run `dprep blend build` on that blend's config first.",
+                "Run `dprep blend build` on that blend's config first. If its sources have grown "
+                "since the run began, that would give another order: name the run's own folder, "
+                "which `dprep cache ls` shows.",
             )
         old, new = blend.catalog.config, request.canonical
         if changes := list(differences(_fixed(old), _fixed(new))):

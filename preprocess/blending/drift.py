@@ -27,9 +27,10 @@ from dprep.formats.blend.ranges import (
     without,
 )
 from dprep.formats.blend.sources import BlendSource
-from dprep.formats.blend.splits import SplitRule, hashed_name
+from dprep.formats.blend.splits import SplitRule
 from dprep.formats.errors import DprepError
 from dprep.formats.manifest import Output
+from dprep.formats.storage.inputs import plain_name
 from dprep.formats.tokens.collection import ShardFinder
 
 
@@ -94,10 +95,10 @@ class _SplitSource:
         """The name and content of its input files, or else of its shards."""
         files = self.parts[len(self.entry.shard_documents) :]
         if not files:
-            return {(hashed_name(part.path), part.content) for part in self.parts}
+            return {(plain_name(part.path), part.content) for part in self.parts}
         # Without the count of documents, which a filter changes and the hash does not follow.
         return {
-            (hashed_name(part.path), part.content.rpartition(" ")[0])
+            (plain_name(part.path), part.content.rpartition(" ")[0])
             for part in files
             if part.content
         }

@@ -10,6 +10,7 @@ from msgspec import Raw
 from dprep.formats import storage
 from dprep.formats.errors import OutputError
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Plan, Recipe
+from dprep.formats.storage.inputs import InputFile
 from dprep.preprocess.runner import ownership
 from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.runner.task import JobFolder
@@ -17,6 +18,19 @@ from dprep.preprocess.runner.task import JobFolder
 _DIFFERENCES_SHOWN = 5
 # A recipe holds these as checksums, which would tell a user nothing.
 _KNOWN_BY_CONTENT = {"tokenizer", "chat_template", "split_sentences", "vocab_from"}
+TOUCHED = "may have changed: it has another modification time"
+IF_ONLY_TOUCHED = " If the inputs were only copied or touched, pass --ignore-mtime."
+
+
+class ConflictError(OutputError):
+    """The output is another job's, which only `--overwrite` replaces."""
+
+    @classmethod
+    def of(cls, problem: str, changes: list[str], cure: str) -> "ConflictError":
+        lines = [problem, *changes[:_DIFFERENCES_SHOWN]]
+        if (more := len(changes) - _DIFFERENCES_SHOWN) > 0:
+            lines.append(f"and {more:,} more")
+        return cls("\n  ".join(lines), cure)
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,20 @@ class EarlierJob:
         # A job that replaces another removes the manifest first, so this order never pairs
         # a new plan with an old manifest.
         plan, manifest = output.read_plan(), output.read_manifest()
-        if manifest is None or (plan and plan.recipe.fingerprint() == manifest.fingerprint):
+        if manifest is None:
             return cls(plan, manifest, plan is not None)
-        names = [file.name for file in manifest.files]
-        plan = Plan(format_version=FORMAT_VERSION, recipe=manifest.recipe, tasks=0, outputs=names)
+        append = output.appending(manifest).read_plan()
+        if plan and plan.recipe.fingerprint() == manifest.fingerprint and not append:
+            return cls(plan, manifest, has_plan_file=True)
+        names = [file.name for file in manifest.files] + (append.outputs if append else [])
+        stamp = plan.stamp if plan and plan.recipe.fingerprint() == manifest.fingerprint else ""
+        plan = Plan(
+            format_version=FORMAT_VERSION,
+            stamp=stamp,
+            recipe=manifest.recipe,
+            tasks=0,
+            outputs=names,
+        )
         return cls(plan, manifest, has_plan_file=False)
 
     @property
@@ -124,16 +148,14 @@ def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool
     if not options.overwrite and (
         options.part or earlier.manifest or storage.stats(map(output.path, earlier.outputs))
     ):
-        if (more := len(changes) - _DIFFERENCES_SHOWN) > 0:
-            changes[_DIFFERENCES_SHOWN:] = [f"and {more:,} more"]
         cure = "Choose another output, or pass --overwrite to replace dprep's files there."
         if gone := _lost_input(recipe, job.recipe):
             cure = f"Choose another output: this one cannot be made again, since {gone} is gone "
             cure += "or cut short. If you no longer need it, delete it first."
         if recipe.fingerprint() == job.recipe.fingerprint():
-            cure += " If the inputs were only copied or touched, pass --ignore-mtime."
-        raise OutputError(
-            "\n  ".join([f"{output.folder} holds the output of a different job:", *changes]), cure
+            cure += IF_ONLY_TOUCHED
+        raise ConflictError.of(
+            f"{output.folder} holds the output of a different job:", changes, cure
         )
     return False
 
@@ -194,13 +216,31 @@ def _clear(
         storage.remove_all(doomed.difference(kept, map(output.path, job.outputs)))
         return
     storage.remove_all(doomed - kept)
-    for folder in (output.receipts_folder, output.path(output.scratch)):
+    for folder in (output.receipts_folder, *map(output.path, (output.scratch, output.appends))):
         storage.remove_folder(folder)
     storage.sync_folder(output.path(output.state))
     ownership.record(output, ownership.EARLIER, [own[path] for path in kept & own.keys()])
 
 
 def differences(old: Recipe, job: Job[Any], ignore_mtime: bool) -> Iterator[str]:
+    new = job.recipe
+    yield from option_changes(old, job)
+    if old.job != new.job:
+        return
+    if (was := len(old.inputs)) != (now := len(new.inputs)):
+        hint = job.hints.get("inputs", "") * (now > was)
+        yield f"the number of input files was {was:,}, and is now {now:,}{hint}"
+        before, after = ({file.path for file in recipe.inputs} for recipe in (old, new))
+        yield from (f"{path} is new" for path in sorted(after - before))
+        yield from (f"{path} is gone" for path in sorted(before - after))
+        return
+    pairs = zip(old.inputs, new.inputs, strict=True)
+    yield from filter(None, (input_change(*pair, ignore_mtime) for pair in pairs))
+    if old.appends:
+        yield "files have been appended to it"
+
+
+def option_changes(old: Recipe, job: Job[Any]) -> Iterator[str]:
     new = job.recipe
     if old.job != new.job:
         yield f"it was written by `dprep {old.job}`, not `dprep {new.job}`"
@@ -211,24 +251,20 @@ def differences(old: Recipe, job: Job[Any], ignore_mtime: bool) -> Iterator[str]
         was, now = (msgspec.json.encode(r.options.get(name)).decode() for r in (old, new))
         if was != now:
             yield f"--{name.replace('_', '-')} {_change(name, was, now)}{job.hints.get(name, '')}"
-    if len(old.inputs) != len(new.inputs):
-        yield f"the number of input files was {len(old.inputs):,}, and is now {len(new.inputs):,}"
-        before, after = ({file.path for file in recipe.inputs} for recipe in (old, new))
-        yield from (f"{path} is new" for path in sorted(after - before))
-        yield from (f"{path} is gone" for path in sorted(before - after))
-        return
-    for old_file, file in zip(old.inputs, new.inputs, strict=True):
-        if (old_file.size, old_file.sample_checksum) != (file.size, file.sample_checksum):
-            if old_file.path != file.path:
-                yield f"{file.path} takes the place of {old_file.path}"
-            elif old_file.size != file.size:
-                yield f"{file.path} changed in size from {old_file.size:,} to {file.size:,} bytes"
-            else:
-                yield f"{file.path} changed in content"
-        elif old_file.read_as != file.read_as:
-            yield f"{file.path} was read as {old_file.read_as}, and is now {file.read_as}"
-        elif old_file.mtime_ns != file.mtime_ns and not (ignore_mtime or file.wholly_sampled):
-            yield f"{file.path} may have changed: it has another modification time"
+
+
+def input_change(old: InputFile, file: InputFile, ignore_mtime: bool) -> str | None:
+    if (old.size, old.sample_checksum) != (file.size, file.sample_checksum):
+        if old.path != file.path:
+            return f"{file.path} takes the place of {old.path}"
+        if old.size != file.size:
+            return f"{file.path} changed in size from {old.size:,} to {file.size:,} bytes"
+        return f"{file.path} changed in content"
+    if old.read_as != file.read_as:
+        return f"{file.path} was read as {old.read_as}, and is now {file.read_as}"
+    if old.mtime_ns != file.mtime_ns and not (ignore_mtime or file.wholly_sampled):
+        return f"{file.path} {TOUCHED}"
+    return None
 
 
 def _change(option: str, was: str, now: str) -> str:

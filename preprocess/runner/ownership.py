@@ -26,13 +26,14 @@ def record(output: Output, task: str, files: list[OutputFile]) -> None:
 
 
 def recorded(output: Output) -> Records:
-    """What the latest job in a folder has written."""
+    """What the latest job in a folder has written, and an unfinished append to it."""
     if not (manifest := output.read_manifest()):
         folders = output.receipts_folder, output.written_folder
         yield from _listed_in(os.path.join(f, n) for f in folders for n in storage.list_folder(f))
         manifest = output.read_manifest()  # another part may have finished it meanwhile
     if manifest and (found := storage.stat(output.path(output.manifest))):
         yield from ((file, found.mtime_ns) for file in manifest.files)
+        yield from recorded(output.appending(manifest))
 
 
 def _listed_in(paths: Iterable[str]) -> Records:

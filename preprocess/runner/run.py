@@ -1,7 +1,7 @@
 """Run a job to its manifest, from wherever it had got to."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -77,14 +77,7 @@ def run_part(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaini
         return outcome
     if not decision.earlier.plan:  # a refusal then leaves nothing in a stranger's folder
         replaceable(job, decision)
-    storage.make_folder(output.path(output.state))
-    waiting = f"waiting for another dprep that is writing to {output.folder}"
-    # Parts need no lock among themselves. It keeps them from a whole run, which tidies up.
-    with storage.locked(
-        output.path(f"{output.state}/lock"),
-        lambda: options.progress.note(waiting),
-        shared=options.part is not None,
-    ):
+    with locked(output, options):
         if outcome := _finished(job, decision := assess(job, options)):
             return outcome
         own = replaceable(job, decision)
@@ -97,6 +90,17 @@ def run_part(job: Job[Result], options: RunOptions) -> Outcome[Result] | Remaini
             try_first_records(job)
         with closing(start_engine(options)) as engine:
             return _Run(job, decision, options, engine).run(own)
+
+
+def locked(output: Output, options: RunOptions) -> AbstractContextManager[None]:
+    """Parts need no lock among themselves. It keeps them from a whole run, which tidies up."""
+    storage.make_folder(output.path(output.state))
+    waiting = f"waiting for another dprep that is writing to {output.folder}"
+    return storage.locked(
+        output.path(f"{output.state}/lock"),
+        lambda: options.progress.note(waiting),
+        shared=options.part is not None,
+    )
 
 
 def preview_job(job: Job[Any], options: RunOptions) -> list[StagePreview]:

@@ -39,7 +39,7 @@ class JobFolder(Struct, frozen=True):
             written,
         )
         found = {by_path[path]: it for path, it in zip(written, read, strict=True) if it}
-        lost = self._lost([file for receipt in found.values() for file in receipt.files])
+        lost = self.lost([file for receipt in found.values() for file in receipt.files])
         return {name: receipt for name, receipt in found.items() if lost.isdisjoint(receipt.files)}
 
     def require_open(self) -> None:
@@ -63,9 +63,9 @@ class JobFolder(Struct, frozen=True):
             storage.remove(self.output.path(name))
 
     def holds(self, files: list[OutputFile]) -> bool:
-        return not self._lost(files)
+        return not self.lost(files)
 
-    def _lost(self, files: list[OutputFile]) -> set[OutputFile]:
+    def lost(self, files: list[OutputFile]) -> set[OutputFile]:
         paths = {file: self.output.path(file.name) for file in files}
         sizes = {path: found.size for path, found in storage.stats(paths.values()).items()}
         return {file for file, path in paths.items() if sizes.get(path) != file.size}

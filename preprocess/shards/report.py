@@ -31,6 +31,8 @@ class TokenizeReport(ShardsReport, frozen=True, kw_only=True):
     read: int = 0
     empty: int = 0
     filtered: int = 0
+    appended: int = 0
+    """How many files this run added to a finished output. The other counts are of all of it."""
     trained_tokens: int | None = None
     """For chat, how many of the tokens the loss mask covers."""
     left_out: dict[str, int] = field(default_factory=dict)

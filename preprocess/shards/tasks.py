@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from dprep.formats import storage
+from dprep.formats.base.units import MIB
 from dprep.formats.tokens.catalog import ChatInfo, ShardEntry, Stretch, TextCatalog, TokenCatalog
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.job import Stage
@@ -63,6 +65,8 @@ class ShardSummary(Task[TokenCatalog], frozen=True):
     """What is known before any work is done."""
     tokenizer_content: bytes
     rejects_file: str
+    earlier_rejects: str | None = None
+    """Those of the output that is appended to, with which any new ones are kept."""
 
     @classmethod
     def of(
@@ -86,6 +90,10 @@ class ShardSummary(Task[TokenCatalog], frozen=True):
         stretches = list(_stretches(read))
         feeds = [feed for task in self.readers if (feed := records_of(task.feed))]
         paths = {piece.input: piece.source.file.path for feed in feeds for piece in feed.pieces}
+        if self.earlier_rejects and counts["rejected"]:
+            saved = context.create(self.rejects_file)
+            for block in storage.read_blocks(context.output.path(self.earlier_rejects), MIB):
+                saved.write(block)
         for feed, result, own in zip(feeds, read, stretches, strict=False):
             if result.rejected:
                 self._save_rejects(context, feed, own, paths, counts["rejected"] == counts["read"])

@@ -10,7 +10,7 @@ from dprep.formats.base.units import parse_size
 from dprep.formats.corpus.records import InputFormat, ReadOptions, TextUnit
 from dprep.formats.errors import TokenizerError, UsageError, rewording
 from dprep.formats.manifest import Output
-from dprep.formats.tokens.catalog import loadable_name
+from dprep.formats.tokens.catalog import TokenCatalog, loadable_name
 from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.registry import FORMATS
 from dprep.preprocess.runner import rejects
@@ -26,8 +26,8 @@ from dprep.preprocess.runner.choices import (
     check_choices,
 )
 from dprep.preprocess.runner.job import RunOptions
-from dprep.preprocess.runner.report import run_plan
-from dprep.preprocess.shards import older_chat
+from dprep.preprocess.runner.report import JobPlan, run_plan
+from dprep.preprocess.shards import appending, older_chat
 from dprep.preprocess.shards.record_feed import RecordFeed, loading_encoder
 from dprep.preprocess.shards.report import TokenizeReport
 from dprep.preprocess.shards.targets import ShardTarget, check_output
@@ -69,6 +69,7 @@ def tokenize(
     format: FormatName = "megatron",
     dtype: Dtype | None = None,
     shard_size: int | str = "4GB",
+    append: bool = False,
     on_error: OnError = "fail",
     max_errors: int | None = None,
     dry_run: bool = False,
@@ -82,6 +83,9 @@ def tokenize(
     if limit is not None and limit < 1:
         raise UsageError(f"--limit {limit}: expected 1 or more")
     run = RunOptions.of(run_flags)
+    if append and (run.overwrite or limit):
+        flag = "--overwrite" if run.overwrite else "--limit"
+        raise UsageError(f"--append contradicts {flag}", "Leave out one of them.")
     policy = rejects.RejectPolicy(on_error, max_errors)
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
@@ -111,7 +115,11 @@ def tokenize(
         loading_encoder(encoding)  # while the inputs are looked over
 
     feed = RecordFeed(reading, (), encoding, policy)
-    work = Tokenization("tokenize", as_paths(inputs), folder, feed, target, shard_bytes, limit)
+    paths = list(as_paths(inputs))
+    only_checks = append and not paths and folder.read_manifest()
+    work = Tokenization(
+        "tokenize", None if only_checks else paths, folder, feed, target, shard_bytes, limit
+    )
     work.warnings += [*warnings, *check_output(folder, target)]
     if bos is None and framing.before and target.format.bos_warning:
         work.warnings.append(target.format.bos_warning)
@@ -119,12 +127,16 @@ def tokenize(
     options |= {"limit": limit, "bos": framing.before, "eos": framing.end, "format": format}
     options |= {"shard_size": shard_bytes}
     options |= {"tokenizer_name": name} if target.format.names_tokenizer else {}
-    plan = work.plan(folder.folder, [work.stage(work.tasks())], options, hints=hints)
-    if chat and not run.overwrite:
-        plan = older_chat.keep_if_older(plan, work.feeds.values())
+    hints["inputs"] = ". To tokenize only the new ones, pass --append"
 
-    result = run_plan(plan, run, dry_run=dry_run)
-    return work.report(result)
+    def planned(part: Tokenization) -> JobPlan[TokenCatalog]:
+        plan = part.plan(folder.folder, [part.stage(part.tasks())], options, hints=hints)
+        keeps = chat and not run.overwrite
+        return older_chat.keep_if_older(plan, part.feeds.values()) if keeps else plan
+
+    if append or (not run.overwrite and appending.is_appended_from(work)):
+        return appending.append(work, planned, run, dry_run=dry_run)
+    return work.report(run_plan(planned(work), run, dry_run=dry_run))
 
 
 def _bos_ids(model: TokenizerModel, wanted: bool | None) -> tuple[int, ...]:

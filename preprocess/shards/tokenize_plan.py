@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from dprep.formats.base.units import KIB, MIB
 from dprep.formats.corpus.reader import PieceReader
-from dprep.formats.corpus.source import Piece
+from dprep.formats.corpus.source import CorpusFile, Piece
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import ChatInfo, TokenCatalog
@@ -57,7 +58,7 @@ class Tokenization:
     def __init__(
         self,
         command: str,
-        inputs: Iterable[PathLike],
+        inputs: Iterable[PathLike] | None,
         output: Output,
         feed: RecordFeed,
         target: ShardTarget,
@@ -67,15 +68,31 @@ class Tokenization:
         assert isinstance(feed.encoding, EncodeOptions)
         self.command, self.output, self.target = command, output, target
         self.feed, self.encoding = feed, feed.encoding
-        sources, self.warnings = find_sources(inputs, feed.reading, output, command)
-        shards = plan_shards(sources, feed.reading, shard_size, limit)
-        self.sources = sources[: shards[-1][-1].input + 1]
+        self._shard_size, self._limit = shard_size, limit
+        sources, self.warnings = [], list[str]()
+        if inputs is not None:
+            sources, self.warnings = find_sources(inputs, feed.reading, output, command)
+        self._lay_out(sources, 0)
+
+    def over(
+        self, sources: list[CorpusFile], first: int = 0, output: Output | None = None
+    ) -> "Tokenization":
+        """The same work on some of its files, with shards that are numbered from `first`."""
+        part = copy(self)
+        part.output = output or self.output
+        part._lay_out(sources, first)
+        return part
+
+    def _lay_out(self, sources: list[CorpusFile], first: int) -> None:
+        feed = self.feed
+        shards = plan_shards(sources, feed.reading, self._shard_size, self._limit)
+        self.sources = sources[: shards[-1][-1].input + 1] if shards else []
         if feed.policy.on_error == "fail":
             refuse_unreadable(self.sources)
         self.feeds: dict[str, RecordFeed] = {}
-        for number, pieces in enumerate(shards):
-            name = shard_name(*(position := (number, len(shards))))
-            rejects = f"{output.scratch}/{name}.rejects"
+        for number, pieces in enumerate(shards, first):
+            name = shard_name(*(position := (number, first + len(shards))))
+            rejects = f"{self.output.scratch}/{name}.rejects"
             self.feeds[name] = replace(feed, pieces=pieces, rejects_file=rejects, position=position)
         self.size = sum(feed.size for feed in self.feeds.values())
 

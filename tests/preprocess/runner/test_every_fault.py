@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -220,3 +221,38 @@ def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkey
             recover()
     if read:
         read()
+
+
+def test_no_fault_in_an_append_harms_the_old_output(tmp_path, monkeypatch):
+    out, before = tmp_path / "out", tmp_path / "before"
+    (first := tokenizing(tmp_path, out))()
+    shutil.copytree(out, before)
+    more = write(tmp_path / "more.jsonl", jsonl(prose(9, seed=2)) + b"{broken\n")
+    run = partial(jobs.tokenize, [*first.args[:1], more], out, **first.keywords, append=True)
+    run()
+    old, expected, disk, points = results(before), results(out), Disk(monkeypatch), []
+
+    def run_afresh(fault):
+        shutil.rmtree(out)
+        shutil.copytree(before, out)
+        disk.watch(fault)
+        with suppress(StorageError):
+            run()
+        disk.watch(None)
+
+    def recover():
+        left = results(out)
+        assert left == expected or old.items() <= left.items()
+        assert jobs.inspect(out, verify=True).verify.ok
+        run()
+        assert results(out) == expected
+
+    run_afresh(points.append)
+    chosen = points[:: -(len(points) // POINTS) or 1]
+    run_afresh(lambda point: point in chosen and shutil.copytree(out, tmp_path / f"kill-{point}"))
+    for point in chosen:
+        shutil.rmtree(out)
+        (tmp_path / f"kill-{point}").rename(out)
+        recover()
+        run_afresh(partial(fail_at, point, errno.ENOSPC))
+        recover()
