@@ -69,7 +69,7 @@ class Tokenization:
         self.command, self.output, self.target = command, output, target
         self.feed, self.encoding = feed, feed.encoding
         self._shard_size, self._limit = shard_size, limit
-        sources, self.warnings = [], list[str]()
+        sources, self.warnings = list[CorpusFile](), list[str]()
         if inputs is not None:
             sources, self.warnings = find_sources(inputs, feed.reading, output, command)
         self._lay_out(sources, 0)
