@@ -1,5 +1,6 @@
 """`dprep criteo convert`, and how `dprep inspect` shows what it writes."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context
@@ -9,7 +10,7 @@ from dprep.cli import options, summaries
 from dprep.cli.drawing import Fact, columns, table
 from dprep.cli.parsing import OUTPUT, RUNNING, App, count, flag
 from dprep.formats.base.units import count_of, format_size
-from dprep.formats.criteo.choices import Dense, Distribution, Ids
+from dprep.formats.criteo.choices import CriteoFormat, Dense, Distribution, FitOn, Ids
 from dprep.preprocess.runner.choices import CriteoPreset
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
     from dprep.preprocess.inspecting.criteo.describe import CriteoReport
 
 app = App("Convert Criteo's click logs for torchrec and dlrm.")
-VALUES = "Ids and dense values"
+VALUES, ROWS = "Ids and dense values", "Splitting and sampling"
+_FORMULAS = {
+    "log": "ln(x - m + 2)",
+    "log1p": "ln(1 + max(x, 0))",
+    "raw": "x",
+    "log-square": "floor(ln(x)^2) above 2, else x",
+}
 
 
 @app.command()
@@ -39,13 +46,23 @@ def convert(
     vocab_from: Annotated[
         str | None, flag(VALUES, "Use an earlier output's ids and dense scale.", takes="DIR")
     ] = None,
+    extend_vocab: Annotated[
+        str | None, flag(VALUES, "The same, and number new values after its own.", takes="DIR")
+    ] = None,
+    fit_on: Annotated[
+        FitOn | None,
+        flag(VALUES, "The rows that make the vocabulary.", default="all; train with --split"),
+    ] = None,
+    max_ind_range: Annotated[
+        int | None, count(VALUES, "Take each hash modulo this first.", least=1)
+    ] = None,
     dense: Annotated[
         Dense | None,
-        flag(VALUES, "ln(x - m + 2), or ln(1 + x) with negatives as 0.", default="log"),
+        flag(VALUES, "ln(x - m + 2), ln(1 + x), x, or FuxiCTR's buckets.", default="log"),
     ] = None,
     table_sizes: Annotated[
         str | None,
-        flag(VALUES, "The 26 embedding tables' rows.", takes="N,...", default="as needed"),
+        flag(VALUES, "The 26 tables' rows, or one for all.", takes="N,...", default="as needed"),
     ] = None,
     multi_hot_sizes: Annotated[
         str | None, flag(VALUES, "Also write this many ids for each feature.", takes="K,...")
@@ -53,10 +70,24 @@ def convert(
     multi_hot_distribution: Annotated[
         Distribution | None, flag(VALUES, "How the added ids are drawn.", default="uniform")
     ] = None,
-    shuffle: Annotated[
-        bool | None, flag(OUTPUT, "Shuffle all labelled days but the last together.")
+    split: Annotated[
+        str | None, flag(ROWS, "Cut the rows into train, valid and test.", takes="8,1,1")
     ] = None,
-    seed: options.Seed = None,
+    shuffle: Annotated[
+        bool | None, flag(ROWS, "Shuffle the training days together, or all rows before --split.")
+    ] = None,
+    sub_sample: Annotated[
+        float | None, flag(ROWS, "Drop each unclicked row with this probability.", takes="P")
+    ] = None,
+    seed: Annotated[
+        int | None, count(ROWS, "For shuffling and sampling.", least=0, default="0")
+    ] = None,
+    format: Annotated[
+        CriteoFormat, flag(OUTPUT, "torchrec's .npy, or dlrm_s_pytorch.py's .npz or binaries.")
+    ] = "torchrec",
+    memory_map: Annotated[
+        bool, flag(OUTPUT, "With --format dlrm, write only the days' files.", "--memory-map")
+    ] = False,
     preset: Annotated[
         CriteoPreset | None, flag(OUTPUT, "The settings of MLPerf DLRM-DCNv2. Flags override them.")
     ] = None,
@@ -68,7 +99,7 @@ def convert(
     ] = False,
     **job_flags: Any,
 ) -> None:
-    """Write the .npy files that torchrec and dlrm read.
+    """Write the arrays that torchrec and dlrm read.
 
     Run the same command again to resume it.
 
@@ -76,6 +107,8 @@ def convert(
     Examples:
       dprep criteo convert train.txt test.txt -o kaggle
       dprep criteo convert days/ -o terabyte --shuffle --min-count 2
+      dprep criteo convert train.txt -o splits --split 8,1,1 --shuffle
+      dprep criteo convert train.txt -o original --format dlrm
     """
     options.run_job(preprocess.convert_criteo, context.params, _describe)
 
@@ -84,12 +117,12 @@ def _describe(report: "CriteoConversionReport") -> str:
     if report.remaining:
         return summaries.describe_remaining(report.path, report.remaining)
     days = report.days
-    names = days[0].name if len(days) == 1 else f"{days[0].name} to {days[-1].name}"
+    names = _span([day.name for day in days])
     shuffled = sum(day.shuffled for day in days)
     shared = [
         summaries.input_row(report.files, report.input_bytes),
         ("days", f"{len(days):,} ({names})" + (f", {shuffled:,} shuffled" if shuffled else "")),
-        ("unlabelled", ", ".join(day.name for day in days if not day.labelled) or None),
+        *_stage_rows(report),
         ("ids", report.ids + (f", {report.unseen:,} unseen" if report.unseen else "")),
         ("dense", _formula(report.dense, report.dense_minimum)),
         ("multi-hot", report.multi_hot and f"{sum(report.multi_hot.sizes):,} ids a row"),
@@ -99,10 +132,25 @@ def _describe(report: "CriteoConversionReport") -> str:
     rows = [
         *shared,
         ("rows", f"{report.rows:,} written, {report.rejected:,} rejected"),
+        ("sampled out", count_of(report.dropped, "unclicked row") if report.dropped else None),
+        ("new ids", report.new_ids and f"{sum(report.new_ids):,}"),
         ("output", format_size(report.output_bytes)),
     ]
     title = summaries.output_title(report.path, built=report.built)
-    return "\n".join([title, table(rows), *_trainer_flag(report.table_sizes)])
+    return "\n".join([title, table(rows), *_trainer_flags(report)])
+
+
+def _stage_rows(report: "CriteoConversionReport") -> Iterator[Fact]:
+    for stage in dict.fromkeys(report.stages.values()):
+        days = [day for day in report.days if report.stages[day.name] == stage]
+        rows = count_of(sum(day.rows for day in days), "row")
+        names = _span([day.name for day in days])
+        label = "unlabelled" if stage == "predict" else stage
+        yield label, f"{names}, {rows}" if report.complete else names
+
+
+def _span(names: list[str]) -> str:
+    return ", ".join(names) if len(names) < 4 else f"{names[0]} to {names[-1]}"
 
 
 def _plan_rows(plan: "CriteoPreview") -> list[Fact]:
@@ -148,20 +196,21 @@ def describe_inspection(report: "CriteoReport") -> str:
             *("", columns([("day", "rows", "click rate"), *days])),
             *("", columns([("dense", "min", "mean", "max", "std"), *dense])),
             *("", columns([("sparse", "min", "max", "distinct", "rare"), *sparse])),
-            *_trainer_flag(report.table_sizes),
+            *_trainer_flags(report),
         ]
     )
 
 
 def _formula(dense: Dense, minimum: int | None) -> str:
-    if dense == "log1p":
-        return "ln(1 + max(x, 0))"
-    return "ln(x - m + 2)" if minimum is None else f"ln(x + {2 - minimum})"
+    return f"ln(x + {2 - minimum})" if dense == "log" and minimum is not None else _FORMULAS[dense]
 
 
 def _percent(share: float | None) -> str | None:
     return None if share is None else f"{share:.2%}"
 
 
-def _trainer_flag(sizes: list[int] | None) -> list[str]:
+def _trainer_flags(report: "CriteoConversionReport | CriteoReport") -> list[str]:
+    if report.trainer_flags:
+        return ["", report.trainer_flags]
+    sizes = report.table_sizes
     return ["", f"--num_embeddings_per_feature {','.join(map(str, sizes))}"] if sizes else []

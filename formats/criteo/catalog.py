@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dprep.formats.criteo.choices import Dense, Distribution, Ids
+from dprep.formats.criteo.choices import CriteoFormat, Dense, Distribution, Ids
 
 JOB = "criteo convert"
 
@@ -41,7 +41,7 @@ class MultiHot(Struct, frozen=True):
     distribution: Distribution
 
 
-class CriteoCatalog(Struct, frozen=True, kw_only=True):
+class CriteoCatalog(Struct, frozen=True, kw_only=True, omit_defaults=True):
     days: list[Day]
     ids: Ids
     dense: Dense
@@ -58,6 +58,16 @@ class CriteoCatalog(Struct, frozen=True, kw_only=True):
     padded: int
     clamped: int
     unseen: int
+    format: CriteoFormat = "torchrec"
+    split: bool = False
+    """Whether `--split` cut the days, after any shuffle."""
+    max_ind_range: int | None = None
+    dropped: int = 0
+    """The unclicked rows that `--sub-sample` left out."""
+    days_before: int = 0
+    """How many days the outputs that it extends have."""
+    extends: list[str] = []
+    """The checksums of the vocabularies whose ids it keeps."""
 
     @property
     def folds_ids(self) -> bool:

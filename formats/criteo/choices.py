@@ -3,5 +3,7 @@
 from typing import Literal
 
 Ids = Literal["contiguous", "raw"]
-Dense = Literal["log", "log1p"]
+Dense = Literal["log", "log1p", "raw", "log-square"]
+FitOn = Literal["all", "train"]
+CriteoFormat = Literal["torchrec", "dlrm", "dlrm-bin"]
 Distribution = Literal["uniform", "pareto"]

@@ -24,6 +24,10 @@ _FEATURE = re.compile(r"(?:(i|int|integerfeature)|c|cat|categoricalfeature)(\d{1
 _LABEL = re.compile(r"label|click(ed)?|target")
 _INDEX_COLUMN = re.compile(r"|id|index|unnamed:0|indexlevel0|day")
 _FIRST_PLACEHOLDER = re.compile(r"(_c|f|v|x|column_?)?[01]", re.IGNORECASE)
+NOT_CRITEO_CURE = (
+    "dprep converts only Criteo's own logs: a label, 13 integers and 26 hexadecimal ids a row. "
+    "Check that this is the right file."
+)
 _CURE = "Name the columns label, I1 to I13 and C1 to C26."
 
 
@@ -53,6 +57,12 @@ def slots_of(names: Sequence[str]) -> tuple[int, ...]:
         by_name = {name: slot for slot, name in enumerate(data, SLOTS - len(data))}
         return tuple(by_name.get(name, IGNORED) for name in names)
     features = [_FEATURE.fullmatch(_normalized(name)) for name in names]
+    if 2 * sum(map(bool, features)) < DENSE + SPARSE:
+        raise InputError(
+            f"this is not a Criteo click log: its {len(names)} columns are named "
+            f"{excerpt(', '.join(names))}",
+            f"{NOT_CRITEO_CURE} If it is, name the columns label, I1 to I13 and C1 to C26.",
+        )
     first = min([1, *(int(match[2]) for match in features if match)])
     # Without a label, a column of an unknown name may be the label.
     labelled = any(_LABEL.fullmatch(_normalized(name)) for name in names)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from dprep.formats import storage
-from dprep.formats.criteo import multi_hot
-from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles
+from dprep.formats.criteo import dlrm, npz
+from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles, vocabulary_file
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Finding
@@ -67,6 +67,9 @@ class StoredDay:
     def is_labelled(self) -> bool:
         return self.recorded.labelled if self.recorded else NO_LABEL not in self.labels().read(0, 1)
 
+    def describe(self) -> Day:
+        return self.recorded or Day(self.name, self.dense().rows, self.is_labelled(), False)
+
     def _array(self, name: str, dtypes: list[str], width: int, rows: int | None) -> Array:
         path = os.path.join(self.folder, name)
         return _checked(Array(path, npy.read_layout(path)), dtypes, width, rows)
@@ -80,17 +83,41 @@ class CriteoFolder:
     """None if another program wrote the folder."""
     files: list[OutputFile]
 
+    @property
+    def vocabulary(self) -> list[OutputFile]:
+        names = set(map(vocabulary_file, range(SPARSE)))
+        return [file for file in self.files if file.name in names]
+
+    @property
+    def vocabularies(self) -> list[str]:
+        """The checksums of those whose ids it keeps, and last of its own."""
+        own = storage.checksum_of(*(file.xxh3_128.encode() for file in self.vocabulary))
+        return [*(self.catalog.extends if self.catalog else ()), own]
+
 
 def holds_days(path: str | os.PathLike[str]) -> bool:
+    """In any trainer's format."""
     folder = storage.absolute(path)
     if not storage.is_folder(folder):
         return False
-    manifest = Output(folder).finished_manifest()
-    return manifest.recipe.job == JOB if manifest else bool(_day_names(folder))
+    if manifest := Output(folder).finished_manifest():
+        return manifest.recipe.job == JOB
+    return bool(_day_names(folder)) or any(map(dlrm.holds_rows, storage.list_folder(folder)))
 
 
 def open_folder(path: str | os.PathLike[str]) -> CriteoFolder:
-    """The days in the order they were converted, or else in natural order."""
+    """A folder of torchrec's arrays."""
+    folder = open_any_format(path)
+    if not folder.days:
+        raise InputError(
+            f"{folder.path} holds the files of dlrm_s_pytorch.py, not torchrec's arrays",
+            "Convert the days again with --format torchrec.",
+        )
+    return folder
+
+
+def open_any_format(path: str | os.PathLike[str]) -> CriteoFolder:
+    """torchrec's days, if any, in the order they were converted or else in natural order."""
     output = Output(storage.absolute(path))
     if not holds_days(path):
         raise InputError(
@@ -101,7 +128,8 @@ def open_folder(path: str | os.PathLike[str]) -> CriteoFolder:
         days = [StoredDay(output.folder, DayFiles(name)) for name in _day_names(output.folder)]
         return CriteoFolder(output.folder, days, None, [])
     catalog = output.read_contents(manifest, CriteoCatalog)
-    days = [StoredDay(output.folder, DayFiles(day.name), day) for day in catalog.days]
+    recorded = catalog.days if catalog.format == "torchrec" else []
+    days = [StoredDay(output.folder, DayFiles(day.name), day) for day in recorded]
     return CriteoFolder(output.folder, days, catalog, manifest.files)
 
 
@@ -131,7 +159,9 @@ def _day_names(folder: str) -> list[str]:
 
 def _multi_hot_arrays(path: str, rows: int | None) -> list[Array]:
     """All must have `rows` rows, or else as many as the first."""
-    arrays = [Array(path, member.layout) for member in multi_hot.read_members(path)]
+    arrays = [
+        Array(path, member.layout) for member in npz.read_members(path, npz.MULTI_HOT_MEMBERS)
+    ]
     rows = next(iter(arrays[0].layout.shape), 0) if rows is None else rows
     return [_checked(array, ["int32"], None, rows) for array in arrays]
 

@@ -1,7 +1,9 @@
 """How a file of click logs is laid out. Its content decides, never its name."""
 
 import csv
+import os
 import re
+import shlex
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from dprep.formats.criteo.columns import (
     FIRST_ID,
     IGNORED,
     LABEL,
+    NOT_CRITEO_CURE,
     SLOTS,
     ClickFile,
     are_placeholders,
@@ -22,6 +25,7 @@ from dprep.formats.criteo.columns import (
 from dprep.formats.criteo.rows import parse_field
 from dprep.formats.errors import InputError, excerpt
 from dprep.formats.storage.inputs import InputFile
+from dprep.formats.storage.signatures import binary_kind
 
 _HEAD_BYTES = 256 * KIB
 _SAMPLE_LINES = 1000
@@ -31,6 +35,9 @@ _DELIMITERS = "\t,;|"
 _USUALLY_STRIPPED = 3
 # Stripping shortens about half of Kaggle's rows. Far fewer short rows may be damage.
 _SHORT_SHARE = 0.1
+# A damaged row has a bad field or two. In another table, every row has more.
+_FOREIGN_FIELDS = 4
+_UNPACKERS = {"a zip archive": "unzip {} -d {}", "a tar archive": "tar -xf {} -C {}"}
 _EXCELS_HINT = re.compile("sep=.?", re.IGNORECASE)
 _WHOLE_ID = re.compile(r"[0-9a-fA-F]{8}")
 _SHORT_INTEGER = re.compile(r"-?[0-9]{1,7}(\.0)?")
@@ -63,10 +70,7 @@ def split_fields(line: str, delimiter: str) -> list[str]:
 
 
 def _text_table(head: FileHead) -> ClickFile:
-    head.require_text(
-        "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
-        "Unpack or convert the file, or leave it out."
-    )
+    head.require_text(_cure_for_binary(head))
     delimiter = max(_DELIMITERS, key=head.text.count)
     source = replace(head.source, dialect=Dialect(delimiter))
     lines = head.text.split("\n")
@@ -85,8 +89,37 @@ def _text_table(head: FileHead) -> ClickFile:
         slots = (IGNORED,) * index + _unnamed_slots(data)
         numbered = lines[above - 1].strip("\ufeff\r") if _is_numbered(header) else ""
     filled = [row for row in rows[above:] if row]
+    _require_criteo(filled, slots)
     widths = _least_fields(filled, slots), _usual_fields(filled, slots)
     return ClickFile(source, slots, round(len(lines) / head.share), above, *widths, numbered)
+
+
+def _cure_for_binary(head: FileHead) -> str:
+    path, kind = head.source.file.path, binary_kind(head.data, head.text) or ""
+    for archive, command in _UNPACKERS.items():
+        if kind.startswith(archive):
+            unpack = command.format(*map(shlex.quote, (path, os.path.dirname(path))))
+            return f"Unpack it, and name the click logs that it holds:\n  {unpack}"
+    return (
+        "Click logs are read as text or Parquet, plain or as .gz, .zst, .bz2 or .xz. "
+        "Unpack or convert the file, or leave it out."
+    )
+
+
+def _require_criteo(rows: list[list[str]], slots: Sequence[int]) -> None:
+    """Another data set, or Criteo's after someone scaled it, has no row to mend."""
+
+    def misfits(row: list[str]) -> int:
+        pairs = zip(row, slots, strict=False)
+        wrong = sum(slot != IGNORED and not _fits(field, slot) for field, slot in pairs)
+        return wrong + sum(map(bool, row[len(slots) :])) + bool(wrong) * len(slots[len(row) :])
+
+    if len(rows) > 1 and all(misfits(row) >= _FOREIGN_FIELDS for row in rows):
+        raise InputError(
+            f"this is not a Criteo click log: none of its first {len(rows):,} rows fits one. "
+            f"The first has {len(rows[0])} fields: {excerpt(', '.join(rows[0]))}",
+            NOT_CRITEO_CURE,
+        )
 
 
 def _names(header: list[str]) -> list[str]:
@@ -125,8 +158,8 @@ def _unnamed_slots(rows: list[list[str]]) -> tuple[int, ...]:
     line, row = next((line, row) for line, row in enumerate(rows, 1) if row)
     if max(map(len, rows)) < SLOTS - 1 - _USUALLY_STRIPPED:
         raise InputError(
-            f"expected Criteo's {SLOTS} fields, or {SLOTS - 1} without a label, but line {line} "
-            f"has {len(row)}, starting with {excerpt(row[0])}",
+            f"this is not a Criteo click log: expected Criteo's {SLOTS} fields, or {SLOTS - 1} "
+            f"without a label, but line {line} has {len(row)}, starting with {excerpt(row[0])}",
             "Check that it is a click log, with tabs, commas or semicolons between its fields.",
         )
     raise InputError(
@@ -143,17 +176,17 @@ def _has_label(row: list[str]) -> bool | None:
     if _WHOLE_ID.fullmatch(boundary) and not boundary.isdigit():
         return False
     if len(row) >= SLOTS:
-        return bool(row[SLOTS - 1]) or _is_label(row[0])
-    if not _is_label(row[0]) or (len(row) == SLOTS - 1 and not row[-1]):
+        return bool(row[SLOTS - 1]) or _fits(row[0], LABEL)
+    if not _fits(row[0], LABEL) or (len(row) == SLOTS - 1 and not row[-1]):
         return False
     if _SHORT_INTEGER.fullmatch(boundary) and _WHOLE_ID.fullmatch(row[FIRST_ID]):
         return True
     return None
 
 
-def _is_label(field: str) -> bool:
+def _fits(field: str, slot: int) -> bool:
     try:
-        parse_field(field, LABEL)
+        parse_field(field, slot)
     except ValueError:
         return False
     return True

@@ -11,10 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
+from dprep.formats.errors import DamagedError
 from dprep.formats.findings import Finding
 
 REWRITE_CURE = "Delete it, and run the command that wrote it again."
-_MAX_HEADER = 10_000  # NumPy's own limit
+MAX_HEADER = 10_000  # NumPy's own limit
 
 
 class NpyLayout(NamedTuple):
@@ -40,7 +41,19 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
     if (size := storage.file_size(path)) is None:
         missing = Finding(rule="missing", file=path, message=f"{path} is missing")
         raise missing.error("Run the command that wrote it again.")
-    head = io.BytesIO(storage.read(path, min(start, size), _MAX_HEADER))
+    layout, fortran_order = parse_header(path, storage.read(path, min(start, size), MAX_HEADER))
+    dtype, shape, _ = layout = layout._replace(offset=start + layout.offset)
+    if fortran_order:
+        raise _not_plain(path, dtype, shape)
+    if (end := size if end is None else min(end, size)) != layout.end:
+        claim = f"{dtype.name} values of shape {shape} take {layout.end - start:,}"
+        raise Finding.of_size(path, end - start, layout.end - start, claim).error(REWRITE_CURE)
+    return layout
+
+
+def parse_header(path: str, data: bytes) -> tuple[NpyLayout, bool]:
+    """The layout that an array's first bytes give, and whether it is in Fortran's order."""
+    head = io.BytesIO(data)
     try:
         major, _ = np.lib.format.read_magic(head)
         formats = np.lib.format
@@ -51,15 +64,14 @@ def read_layout(path: str, start: int = 0, end: int | None = None) -> NpyLayout:
     except Exception as error:  # NumPy passes on whatever Python's parser and its dtypes raise
         message = f"{path} has no valid .npy header: {str(error)[:200]}"
         raise Finding(rule="header", file=path, message=message).error(REWRITE_CURE) from error
-    if dtype.kind not in "biuf" or fortran_order or not _is_possible(shape):
-        found = "a pickle, which dprep never loads" if dtype.hasobject else f"{dtype} {shape}"
-        problem = f"expected plain numbers in C order, found {found}"
-        raise Finding.of("shape", path, problem).error()
-    layout = NpyLayout(dtype, shape, start + head.tell())
-    if (end := size if end is None else min(end, size)) != layout.end:
-        claim = f"{dtype.name} values of shape {shape} take {layout.end - start:,}"
-        raise Finding.of_size(path, end - start, layout.end - start, claim).error(REWRITE_CURE)
-    return layout
+    if dtype.kind not in "biuf" or not _is_possible(shape):
+        raise _not_plain(path, dtype, shape)
+    return NpyLayout(dtype, shape, head.tell()), fortran_order
+
+
+def _not_plain(path: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> DamagedError:
+    found = "a pickle, which dprep never loads" if dtype.hasobject else f"{dtype} {shape}"
+    return Finding.of("shape", path, f"expected plain numbers in C order, found {found}").error()
 
 
 def _is_possible(shape: tuple[int, ...]) -> bool:

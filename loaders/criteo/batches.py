@@ -9,11 +9,14 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from dprep.formats.criteo.columns import SPARSE
-from dprep.formats.criteo.folder import open_folder
+from dprep.formats.criteo.folder import CriteoFolder, open_folder
 from dprep.formats.errors import UsageError
-from dprep.loaders.criteo.rows import STAGES, StageRows, Values, stage_spans
+from dprep.loaders.criteo.days import STAGES, newest, stage_spans
+from dprep.loaders.criteo.rows import StageRows, Values
 from dprep.loaders.criteo.schedule import RankBatches, shuffled_share
 from dprep.loaders.criteo.tensors import Batch, make_batch
+
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MAX_WORKERS = 1024
 
@@ -29,7 +32,7 @@ class CriteoBatches(IterableDataset[Batch]):
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: Folders,
         stage: str,
         batch_size: int,
         rank: int = 0,
@@ -38,7 +41,7 @@ class CriteoBatches(IterableDataset[Batch]):
         start_batch: int = 0,
         drop_last: bool = False,
         multi_hot: bool = False,
-        table_sizes: Sequence[int] | None = None,
+        table_sizes: int | Sequence[int] | None = None,
         long_ids: bool = False,
         shuffle_batches: bool = False,
         shuffle_training_set: bool = False,
@@ -50,18 +53,25 @@ class CriteoBatches(IterableDataset[Batch]):
             raise UsageError(f"batch_size={batch_size}: expected 1 or more")
         if not 0 <= rank < world_size:
             raise UsageError(f"rank={rank}: expected 0 to below world_size, which is {world_size}")
-        opened = open_folder(folder)
-        if table_sizes is None and opened.catalog and opened.catalog.folds_ids:
-            table_sizes = opened.catalog.table_sizes
-        self._table_sizes = None if table_sizes is None else checked_sizes(table_sizes)
+        opened = open_folders(folder)
+        catalog = newest(opened).catalog
+        if table_sizes is None and catalog and catalog.folds_ids:
+            table_sizes = catalog.table_sizes
+        self._moduli = None if table_sizes is None else checked_sizes(table_sizes)
+        self.table_sizes: list[int] | None = catalog.table_sizes if catalog else None
+        """The rows that each embedding table needs, if they are known."""
+        if self._moduli is not None and not multi_hot:
+            self.table_sizes = self._moduli.tolist()
+        if multi_hot and len({str(f.catalog.table_sizes) for f in opened if f.catalog}) > 1:
+            raise UsageError("the folders' multi-hot ids were drawn from different --table-sizes")
         self._rows = StageRows(stage_spans(opened, stage, days), multi_hot=multi_hot)
         self._multi_hot, self._long_ids = multi_hot, long_ids
         self._shuffle_batches = shuffle_batches
-        self._state = np.random.RandomState(seed)
-        self._order: Values | None = None
+        self._share = (rank, world_size) if shuffle_training_set and stage == "train" else None
+        self._seed = seed
+        self._begin(epoch=0, at_pass=0)
         self._schedule = RankBatches(len(self._rows), batch_size, rank, world_size, drop_last)
-        if shuffle_training_set and stage == "train":
-            self._order = shuffled_share(len(self._rows), rank, world_size, self._state)
+        if self._order is not None:
             self._schedule = RankBatches(len(self._order), batch_size, drop_last=drop_last)
         if not 0 <= start_batch <= len(self):
             raise UsageError(f"start_batch={start_batch}: expected 0 to {len(self)}")
@@ -72,15 +82,36 @@ class CriteoBatches(IterableDataset[Batch]):
                 stacklevel=2,
             )
         self._start_batch = start_batch
-        self._passes_drawn = 0
         self._passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64)
-        if start_batch or shuffle_batches:  # DataLoader's workers get a fresh copy on every pass
-            self._passes.share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = torch.zeros(2, dtype=torch.int64)
+        # DataLoader's workers get a fresh copy on every pass, or else keep their first for good.
+        if start_batch or shuffle_batches or self._share:
+            for shared in (self._passes, self._epoch):
+                shared.share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass's shuffles a function of the seed and this number."""
+        if not 0 <= epoch < 1 << 32:
+            raise UsageError(f"epoch={epoch}: expected 0 to {(1 << 32) - 1}")
+        self._epoch[:] = torch.tensor([epoch, int(self._passes[0])])
+        self._follow_epoch()
+
+    def _follow_epoch(self) -> None:
+        if (wanted := self._epoch.tolist()) != self._begun:
+            self._begin(*wanted)
+
+    def _begin(self, epoch: int, at_pass: int) -> None:
+        self._begun, self._passes_drawn = [epoch, at_pass], at_pass
+        self._state = np.random.RandomState([self._seed, epoch] if epoch else self._seed)
+        self._order: Values | None = None  # freed before the next is drawn
+        if self._share:
+            self._order = shuffled_share(len(self._rows), *self._share, self._state)
 
     def __len__(self) -> int:
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Batch]:
+        self._follow_epoch()
         worker = get_worker_info()
         own = slice(worker.id, None, worker.num_workers) if worker else slice(None)
         passes = int(self._passes[own][0])
@@ -108,8 +139,8 @@ class CriteoBatches(IterableDataset[Batch]):
             values = np.concatenate([feature.ravel() for feature in ids])
         else:
             values = np.ascontiguousarray(ids[0].T)
-            if self._table_sizes is not None:
-                values %= self._table_sizes[:, None]
+            if self._moduli is not None:
+                values %= self._moduli[:, None]
         return make_batch(
             torch.from_numpy(dense),
             torch.from_numpy(values.astype(np.int64) if self._long_ids else values).flatten(),
@@ -119,14 +150,18 @@ class CriteoBatches(IterableDataset[Batch]):
         )
 
 
+def open_folders(folders: Folders) -> list[CriteoFolder]:
+    return list(map(open_folder, [folders] if isinstance(folders, str | os.PathLike) else folders))
+
+
 def checked_stage(stage: str) -> str:
     if stage.lower() not in STAGES:
         raise StageError(f"stage={stage!r}: expected one of {', '.join(STAGES)}")
     return stage.lower()
 
 
-def checked_sizes(table_sizes: Sequence[int]) -> Values:
-    sizes = np.array(table_sizes)
+def checked_sizes(table_sizes: int | Sequence[int]) -> Values:
+    sizes = np.array(table_sizes if np.ndim(table_sizes) else [table_sizes] * SPARSE)
     if sizes.shape != (SPARSE,) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
         raise UsageError(f"expected {SPARSE} table sizes of 1 or more, found {table_sizes!r}")
     return sizes.astype(np.int64)

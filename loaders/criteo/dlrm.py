@@ -7,9 +7,9 @@ from torch import distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from dprep.formats.criteo.columns import SPARSE
-from dprep.formats.criteo.folder import open_folder
+from dprep.formats.criteo.stages import HELD_OUT_BY_NAME, stages_of
 from dprep.formats.errors import UsageError
-from dprep.loaders.criteo.batches import CriteoBatches, checked_stage
+from dprep.loaders.criteo.batches import CriteoBatches, Folders, checked_stage, open_folders
 from dprep.loaders.criteo.synthetic import RandomBatches
 from dprep.loaders.criteo.tensors import Batch
 
@@ -44,7 +44,7 @@ def _random_batches(args: Namespace, stage: str, batch_size: int) -> RandomBatch
 
 
 def _stored_batches(
-    args: Namespace, stage: str, batch_size: int, folder: str, *, multi_hot: bool
+    args: Namespace, stage: str, batch_size: int, folder: Folders, *, multi_hot: bool
 ) -> CriteoBatches:
     if (dataset := _get(args, "dataset_name", _DATASETS[0])) not in _DATASETS:
         raise UsageError(f"dataset_name={dataset!r}: expected one of {', '.join(_DATASETS)}")
@@ -65,7 +65,7 @@ def _stored_batches(
         shuffle_training_set=_get(args, "shuffle_training_set", False),
         # Without a common seed, the ranks' shares of a shuffled training set would overlap.
         seed=_get(args, "seed", 0),
-        days=["train"] if dataset == "criteo_kaggle" else _terabyte_days(folder),
+        days=_days(folder, kaggle=dataset == "criteo_kaggle"),
     )
 
 
@@ -75,10 +75,19 @@ def _rank_and_world_size() -> tuple[int, int]:
     return 0, 1
 
 
-def _terabyte_days(folder: str) -> list[str] | None:
-    """dlrm takes day_0 to day_23 by their names, whatever else the folder holds."""
-    wanted = [f"day_{number}" for number in range(24)]
-    return wanted if {day.name for day in open_folder(folder).days} >= set(wanted) else None
+def _days(folder: Folders, *, kaggle: bool) -> list[str] | None:
+    """dlrm takes `train`, or day_0 to day_23, by their names, whatever else the folder holds.
+
+    Days that are held out by their names, or have no labels, still serve their own stages.
+    """
+    first, *later = open_folders(folder)
+    days = [day.describe() for day in first.days]
+    wanted = ["train"] if kaggle else [f"day_{number}" for number in range(24)]
+    if later or not (kaggle or {day.name for day in days} >= set(wanted)):
+        return None
+    stages = zip(days, stages_of(days), strict=True)
+    others = [day.name for day, stage in stages if stage in {*HELD_OUT_BY_NAME, "predict"}]
+    return list(dict.fromkeys(wanted + others))
 
 
 def _get(args: Namespace, name: str, default: Any = None) -> Any:

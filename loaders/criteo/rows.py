@@ -1,6 +1,5 @@
 """A stage's rows, mapped from the files of its days."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,11 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.criteo.folder import CriteoFolder, StoredDay
-from dprep.formats.errors import DamagedError, InputError, list_choices
+from dprep.formats.criteo.folder import StoredDay
+from dprep.formats.errors import DamagedError
 from dprep.formats.storage.npy import Array
-
-STAGES = "train", "val", "test"
 
 Values = npt.NDArray[Any]
 
@@ -73,35 +70,6 @@ class StageRows:
             files = {path: storage.map_bytes(path) for path in {array.path for array in arrays}}
             self._mapped[day] = [a.within(files[a.path])[rows.start : rows.stop] for a in arrays]
         return self._mapped[day]
-
-
-def stage_spans(
-    folder: CriteoFolder, stage: str, names: Sequence[str] | None
-) -> list[tuple[StoredDay, range]]:
-    """Train is all labelled days but the last, whose halves are val and test."""
-    named = {day.name: day for day in folder.days}
-    for name in names or ():
-        if name not in named:
-            raise InputError(
-                f"{folder.path} has no day {name!r}. It has {list_choices(name, named)}"
-            )
-    days = [named[name] for name in names or named if named[name].is_labelled()]
-    if not days:
-        raise InputError(
-            f"no day in {folder.path} has labels, and unlabelled days belong to no stage",
-            "Convert a labelled file, such as Kaggle's train.txt.",
-        )
-    if stage == "train":
-        return [(day, range(day.dense().rows)) for day in days[:-1] or days]
-    if len(days) == 1:
-        warnings.warn(
-            f"{days[0].name} is the only labelled day, so val and test are both its second half, "
-            "as for Kaggle in dlrm. They overlap the training rows, so their scores are inflated.",
-            stacklevel=3,
-        )
-    rows = range(days[-1].dense().rows)
-    middle = (len(rows) + 1) // 2
-    return [(days[-1], rows[:middle] if stage == "val" and len(days) > 1 else rows[middle:])]
 
 
 def _widths(arrays: list[Array]) -> list[int]:

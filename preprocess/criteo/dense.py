@@ -28,6 +28,12 @@ _MANTISSA_BITS = 23
 
 def scale(numbers: Int32s, dense: Dense, minimum: int) -> tuple[Floats, int]:
     """The dense features of parsed rows, and how many values were below `minimum`."""
+    if dense == "raw":
+        return numbers[:, 1:].astype(np.float32), 0
+    if dense == "log-square":
+        integers = numbers[:, 1:]
+        buckets = np.floor(np.log(np.maximum(integers, 1), dtype=np.float64) ** 2)
+        return np.where(integers > 2, buckets, integers).astype(np.float32), 0
     floor, offset = (minimum, 2) if dense == "log" else (0, 1)
     values = np.empty((len(numbers), DENSE), np.float32)
     clamped = _shift(numbers, floor, offset, values)

@@ -6,10 +6,20 @@ from functools import cached_property, partial
 from typing import Any
 
 from dprep.formats.corpus.source import CorpusFile
-from dprep.formats.criteo.catalog import JOB, CriteoCatalog, Day, DayFiles, vocabulary_file
+from dprep.formats.criteo.catalog import (
+    FIRST_KEPT_ID,
+    JOB,
+    CriteoCatalog,
+    Day,
+    DayFiles,
+    vocabulary_file,
+)
 from dprep.formats.criteo.columns import FIRST_ID, SPARSE
+from dprep.formats.criteo.dlrm import DlrmNames
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.criteo import multi_hot, shuffle, vocabulary, write
+from dprep.preprocess.criteo.days import cut_days
+from dprep.preprocess.criteo.dlrm_files import dlrm_tasks
 from dprep.preprocess.criteo.parse import ParseCounts, ParseTask
 from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts
 from dprep.preprocess.criteo.scratch import ids_file
@@ -41,30 +51,36 @@ _THREADS_PER_TASK = 4
 
 @dataclass(frozen=True)
 class CriteoConversion:
-    days: list[InputDay]
+    inputs: list[InputDay]
     settings: CriteoSettings
     policy: rejects.RejectPolicy
     run: RunOptions
 
     @cached_property
     def parts(self) -> list[DayPart]:
-        return plan_parts(self.days, whole=self.direct_days)
+        return plan_parts(self.inputs, whole=self.direct_days)
 
     @cached_property
     def sources(self) -> list[CorpusFile]:
-        return [table.source for day in self.days for table in day.tables]
+        return [table.source for day in self.inputs for table in day.tables]
 
     @cached_property
-    def shuffled_days(self) -> list[int]:
-        """Every labelled day but the last, which is held out unless it is the only one."""
-        labelled = [number for number, day in enumerate(self.days) if day.labelled]
-        return [] if self.settings.seed is None else labelled[:-1] or labelled
+    def days(self) -> list[Day]:
+        """The output's, with estimated rows."""
+        return cut_days([day.estimate for day in self.inputs], self.settings)
+
+    @cached_property
+    def shuffled_rows(self) -> int | None:
+        """An estimate, or None if no day is shuffled."""
+        rows = [day.rows for day in self.days if day.shuffled]
+        return sum(rows) if rows else None
 
     @cached_property
     def direct_days(self) -> list[int]:
         """The days whose ids are final once parsed, and so go straight to the output."""
-        days = range(0 if self.settings.contiguous else len(self.days))
-        return [day for day in days if day not in self.shuffled_days]
+        if self.settings.contiguous or self.settings.split or self.settings.sub_sample:
+            return []
+        return [number for number, day in enumerate(self.days) if not day.shuffled]
 
     @property
     def id_bytes(self) -> int:
@@ -73,31 +89,34 @@ class CriteoConversion:
 
     @property
     def estimated_rows(self) -> int:
-        return sum(day.estimated_rows for day in self.days)
-
-    @property
-    def estimated_days(self) -> list[Day]:
-        return [
-            Day(day.name, day.estimated_rows, day.labelled, number in self.shuffled_days)
-            for number, day in enumerate(self.days)
-        ]
+        return sum(day.rows for day in self.days)
 
     def job(self, output: Output) -> Job[CriteoCatalog]:
         inputs = [source.file for source in self.sources]
-        options = self.settings.as_flags()
+        options, hints = self.settings.as_flags(), {}
+        # The first release shuffled all labelled days but the last, whatever their names.
+        labelled = [day.name for day in self.days if day.labelled]
+        shuffled = [day.name for day in self.days if day.shuffled]
+        if self.settings.shuffle and shuffled != (labelled[:-1] or labelled):
+            options["shuffle"], hints["shuffle"] = shuffled, " (the days that it mixes)"
         recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=inputs)
         summary = SummaryTask(name="summary", outputs=(), settings=self.settings)
-        return Job(recipe, output, list(self._stages()), summary)
+        return Job(recipe, output, list(self._stages()), summary, hints=hints)
 
     def _stages(self) -> Iterator[Stage[Any]]:
         yield self._parse_stage()
         yield Stage("tally", [self._tally_task()])
+        fit = []
         if self.settings.contiguous:
-            yield self._stage("vocabulary", self._vocabulary_tasks, 1, VOCABULARY_MEMORY)
-        if self.settings.seed is not None and self.shuffled_days:
-            yield Stage("permute", [self._permute_task(self.settings.seed)])
+            fit.append(self._stage("vocabulary", self._vocabulary_tasks, 1, VOCABULARY_MEMORY))
+        if self.shuffled_rows is None:
+            yield from fit
+        else:
+            permute = Stage("permute", [self._permute_task(self.shuffled_rows)])
+            # The permutation decides which rows of a split are train's.
+            yield from [permute, *fit] if self.settings.split else [*fit, permute]
             yield self._stage("scatter", self._scatter_tasks, _THREADS_PER_TASK, SHUFFLE_MEMORY)
-        memory = SHUFFLE_MEMORY if self.shuffled_days else STREAMING_MEMORY
+        memory = STREAMING_MEMORY if self.shuffled_rows is None else SHUFFLE_MEMORY
         yield self._stage("write", self._write_tasks, _THREADS_PER_TASK, memory)
         yield from self._multi_hot_stages()
 
@@ -124,7 +143,10 @@ class CriteoConversion:
         plain = all(source.format == "text" and not source.compression for source in self.sources)
         threads = self._threads(_THREADS_PER_TASK if plain else 1)
         sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct_days}
-        tasks = [ParseTask.of(part, self.policy, sparse.get(part.day)) for part in self.parts]
+        tasks = [
+            ParseTask.of(part, self.policy, sparse.get(part.day), self.settings.max_ind_range)
+            for part in self.parts
+        ]
         watch: Callable[[ParseCounts], None] = self.policy.watch(lambda parsed: parsed.rejected)
         return Stage("parse", tasks, threads, STREAMING_MEMORY, watch)
 
@@ -132,7 +154,9 @@ class CriteoConversion:
         return TallyTask(
             name=TALLY,
             outputs=(rejects.FILE_NAME,),
-            days=self.estimated_days,
+            size=(NUMBER_BYTES + HASH_BYTES) * self.estimated_rows * bool(self.settings.sub_sample),
+            settings=self.settings,
+            days=[day.estimate for day in self.inputs],
             parts={part.name: part.day for part in self.parts},
             inputs=[(source.file.path, source.numbering) for source in self.sources],
         )
@@ -144,16 +168,16 @@ class CriteoConversion:
                 outputs=(vocabulary_file(column), ids_file(column)),
                 size=4 * self.estimated_rows,
                 column=column,
-                min_count=self.settings.min_count,
-                saved=self.settings.saved,
+                settings=self.settings,
                 memory=memory,
             )
             for column in range(SPARSE)
         ]
 
-    def _permute_task(self, seed: int) -> shuffle.PermuteTask:
-        size = 4 * sum(self.days[day].estimated_rows for day in self.shuffled_days)
-        return shuffle.PermuteTask(seed, name="permute", outputs=(shuffle.DESTINATIONS,), size=size)
+    def _permute_task(self, rows: int) -> shuffle.PermuteTask:
+        seed, for_dlrm = self.settings.seed, self.settings.for_dlrm
+        outputs = (shuffle.DESTINATIONS,)
+        return shuffle.PermuteTask(seed, for_dlrm, name="permute", outputs=outputs, size=4 * rows)
 
     def _scatter_tasks(self, memory: int) -> list[shuffle.ScatterTask]:
         return [
@@ -166,18 +190,21 @@ class CriteoConversion:
                 memory=memory,
             )
             for number, part in enumerate(self.parts)
-            if part.day in self.shuffled_days
+            if self.inputs[part.day].labelled and self.days[part.day].shuffled
         ]
 
-    def _write_tasks(self, memory: int) -> list[write.WriteTask]:
-        tasks = []
+    def _write_tasks(self, memory: int) -> list[Task[int]]:
+        if self.settings.for_dlrm:
+            names = DlrmNames(kaggle=len(self.inputs) == 1 and self.settings.format == "dlrm")
+            return list(dlrm_tasks(self.days, self.settings, names, memory))
+        tasks: list[Task[int]] = []
         for number, day in enumerate(self.days):
             files, with_ids = DayFiles(day.name), number not in self.direct_days
             tasks.append(
                 write.WriteTask(
                     name=write.task_name(number),
                     outputs=(files.dense, files.labels, *[files.sparse] * with_ids),
-                    size=(NUMBER_BYTES + self.id_bytes * with_ids) * day.estimated_rows,
+                    size=(NUMBER_BYTES + self.id_bytes * with_ids) * day.rows,
                     day=number,
                     settings=self.settings,
                     memory=memory,
@@ -205,7 +232,7 @@ class CriteoConversion:
             multi_hot.ExpandTask(
                 name=f"multi-hot-{number}",
                 outputs=(DayFiles(day.name).multi_hot,),
-                size=4 * sum(draw.multi_hot.sizes) * day.estimated_rows,
+                size=4 * sum(draw.multi_hot.sizes) * day.rows,
                 day=DayFiles(day.name),
                 table_sizes=draw.table_sizes,
                 widths=draw.multi_hot.sizes,
@@ -220,23 +247,31 @@ class SummaryTask(Task[CriteoCatalog], frozen=True):
 
     def run(self, context: TaskContext) -> CriteoCatalog:
         settings, tally = self.settings, context.result(TALLY, Tally)
-        vocabularies = [
-            context.result(vocabulary.task_name(column), vocabulary.VocabularyCounts)
-            for column in range(SPARSE if settings.contiguous else 0)
-        ]
-        sizes = [each.size for each in vocabularies] or None
+        vocabularies = vocabulary.vocabulary_counts(context) if settings.contiguous else []
+        sizes = [each.size for each in vocabularies]
+        needed = [size - FIRST_KEPT_ID * settings.for_dlrm for size in sizes]
+        if not settings.contiguous and settings.max_ind_range:
+            needed = [settings.max_ind_range] * SPARSE
+        written = map(write.task_name, range(0 if settings.for_dlrm else len(tally.days)))
+        earlier = settings.saved.vocabularies if settings.saved else []
         return CriteoCatalog(
             days=tally.days,
             ids=settings.ids,
             dense=settings.dense,
             dense_minimum=write.dense_minimum(settings, tally),
-            vocabulary_sizes=sizes,
-            table_sizes=settings.table_sizes or sizes,
+            vocabulary_sizes=sizes or None,
+            table_sizes=settings.table_sizes or needed or None,
             multi_hot=settings.multi_hot,
             rejected=tally.rejected,
             rejects_file=rejects.FILE_NAME if tally.rejected else None,
             cut_short=tally.cut_short,
             padded=tally.padded,
-            clamped=sum(context.result(write.task_name(n), int) for n in range(len(tally.days))),
+            clamped=sum(context.result(name, int) for name in written),
             unseen=sum(each.unseen for each in vocabularies),
+            format=settings.format,
+            split=bool(settings.split),
+            max_ind_range=settings.max_ind_range,
+            dropped=tally.draws and tally.draws - sum(day.rows for day in tally.days),
+            days_before=settings.first_day,
+            extends=earlier if settings.extended else earlier[:-1],
         )

@@ -9,7 +9,7 @@ from dprep.formats.criteo.catalog import DayFiles, MultiHot
 from dprep.formats.criteo.choices import Distribution
 from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.folder import StoredDay
-from dprep.formats.criteo.multi_hot import write_members
+from dprep.formats.criteo.npz import NewMember, write_members
 from dprep.formats.criteo.rows import INT32, Hashes, Int32s
 from dprep.formats.storage.npy import Array, NpyLayout
 from dprep.preprocess.criteo import vocabulary
@@ -95,7 +95,10 @@ class ExpandTask(Task[int], frozen=True):
                 share.advance(block.size, sparse.rows * sum(self.widths))
                 yield block
 
-        members = (((sparse.rows, k), blocks(feature, k)) for feature, k in enumerate(self.widths))
+        members = (
+            NewMember(str(feature), np.int32, (sparse.rows, width), blocks(feature, width))
+            for feature, width in enumerate(self.widths)
+        )
         write_members(context.create(self.day.multi_hot), members)
         return sparse.rows
 

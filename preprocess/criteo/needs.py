@@ -53,16 +53,19 @@ def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> CriteoPreview:
     peak = sum(sizes.values()) + _SPARE_BYTES_PER_ROW * work.estimated_rows
     if work.settings.multi_hot:
         widest = SPARSE + max(work.settings.multi_hot.sizes)
-        peak += 4 * widest * max(day.estimated_rows for day in work.days) * stages[-1].processes
+        peak += 4 * widest * max(day.rows for day in work.days) * stages[-1].processes
+    if work.settings.format == "dlrm":  # the integers wait while an archive's ids are written
+        peak += NUMBER_BYTES * work.estimated_rows
     present = sum(file.size for file in storage.stats(map(job.output.path, job.outputs)).values())
     # The scatter stage's files have no declared names.
     present += sum(sizes[s.name] * s.done // s.tasks for s in stages if s.name == "scatter")
     pending = {stage.name for stage in stages if stage.done < stage.tasks}
+    arrays = (NUMBER_BYTES + work.id_bytes) * work.estimated_rows
     return CriteoPreview(
         stages=stages,
         rounds=rounds_needed([stage.tasks for stage in stages if stage.name in pending]),
         estimated_rows=work.estimated_rows,
-        output_bytes=(NUMBER_BYTES + work.id_bytes) * work.estimated_rows
+        output_bytes=(sizes["write"] if work.settings.for_dlrm else arrays)
         + sizes.get("multi-hot", 0),
         disk_needed=max(0, peak - present) if pending else 0,
         disk_free=storage.free_bytes(job.output.folder),
@@ -74,7 +77,7 @@ def _bytes_written(work: CriteoConversion, stage: Stage[Any]) -> int:
     settings = work.settings
     sizes, wanted = settings.table_sizes, settings.multi_hot
     if stage.name == "parse":
-        direct = sum(work.days[day].estimated_rows for day in work.direct_days)
+        direct = sum(work.days[day].rows for day in work.direct_days)
         return (NUMBER_BYTES + HASH_BYTES) * work.estimated_rows + HASH_BYTES * direct
     if stage.name == "draw" and settings.contiguous and not settings.saved and sizes and wanted:
         rows = (min(size, work.estimated_rows) for size in sizes)

@@ -41,9 +41,12 @@ class ParseTask(Task[ParseCounts], frozen=True):
     policy: RejectPolicy
     sparse: str | None
     """The day's file of raw ids, if this task writes it instead of a file for each column."""
+    max_ind_range: int | None
 
     @classmethod
-    def of(cls, part: DayPart, policy: RejectPolicy, sparse: str | None) -> "ParseTask":
+    def of(
+        cls, part: DayPart, policy: RejectPolicy, sparse: str | None, max_ind_range: int | None
+    ) -> "ParseTask":
         ids = [sparse] if sparse else [hashes_file(part.name, column) for column in range(SPARSE)]
         return cls(
             name=part.name,
@@ -52,6 +55,7 @@ class ParseTask(Task[ParseCounts], frozen=True):
             part=part,
             policy=policy,
             sparse=sparse,
+            max_ind_range=max_ind_range,
         )
 
     def run(self, context: TaskContext) -> ParseCounts:
@@ -97,6 +101,8 @@ class ParseTask(Task[ParseCounts], frozen=True):
     def _parse(self, item: tuple[ClickChunk, int]) -> _ParsedBlock:
         chunk, consumed = item
         rows = chunk.parse()
+        if self.max_ind_range:
+            rows.ids %= self.max_ind_range
         ids = [by_row(rows.ids, np.int64)] if self.sparse else list(rows.ids)
         # No label is below -1, so labels cannot lower the minimum.
         return _ParsedBlock(rows, [rows.numbers, *ids], int(rows.numbers.min(initial=-1)), consumed)

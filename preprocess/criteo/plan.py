@@ -13,19 +13,19 @@ from msgspec.structs import replace
 from dprep.formats.corpus.reader import cut
 from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.corpus.source import Piece
-from dprep.formats.criteo.catalog import JOB
+from dprep.formats.criteo.catalog import JOB, Day
 from dprep.formats.criteo.columns import ClickFile
 from dprep.formats.criteo.sniff import sniff
 from dprep.formats.errors import InputError
 from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import examine, natural_key
+from dprep.preprocess.criteo.settings import NUMBERED_DAY
 from dprep.preprocess.runner.inputs import find_inputs, input_warnings
 
 PART_BYTES = 1_000_000_000
 """The input of one parsing task, and so the most that an interruption loses."""
 
 _EXTENSIONS = re.compile(r"(?<=.)(\.[A-Za-z][A-Za-z0-9]*)+$")
-_NUMBERED_DAY = re.compile(r"day_[0-9]+")
 
 
 class DayPart(Struct, frozen=True):
@@ -59,11 +59,18 @@ class InputDay:
     def estimated_rows(self) -> int:
         return sum(table.rows for table in self.tables)
 
+    @property
+    def estimate(self) -> Day:
+        return Day(self.name, self.estimated_rows, self.labelled, shuffled=False)
+
 
 def find_days(
-    inputs: Iterable[str | os.PathLike[str]], output: Output
+    inputs: Iterable[str | os.PathLike[str]], output: Output, first_day: int
 ) -> tuple[list[InputDay], list[str]]:
-    """The days in order, and a warning for anything about them that may surprise."""
+    """The days in order, and a warning for anything about them that may surprise.
+
+    `day=` folders are numbered from `first_day`.
+    """
     found, warnings = find_inputs(inputs, output, JOB)
     data = [file for file in found if not file.is_documentation]
     paths = [file.path for file in data]
@@ -78,7 +85,7 @@ def find_days(
         warnings.append("the inputs were in alphabetical order, and are taken in natural order")
     tables = {table.source.file.path: table for table in examine(data, sniff)}
     days: list[InputDay] = []
-    folders = 0
+    folders = first_day
     for folder, members in groupby(paths, _day_folder):
         if folder:
             days.append(_day(f"day_{folders}", [tables[path] for path in members]))
@@ -86,7 +93,7 @@ def find_days(
         else:
             days += [_day(_EXTENSIONS.sub("", os.path.basename(p)), [tables[p]]) for p in members]
     _check_day_names(days)
-    numbered = [day.name for day in days if _NUMBERED_DAY.fullmatch(day.name)]
+    numbered = [day.name for day in days if NUMBERED_DAY.fullmatch(day.name)]
     if numbered != sorted(numbered, key=natural_key):
         warnings.append(f"the days are taken in the order given, so {numbered[-1]} is the last")
     return days, warnings

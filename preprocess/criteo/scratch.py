@@ -53,10 +53,12 @@ class JoinedFiles:
             storage.read_into(self._paths[file], offset, array[:count])
             array, start = array[count:], start + count
 
+    def read(self, span: range) -> Hashes:
+        self.read_into(span.start, block := np.empty(len(span), np.uint32))
+        return block
+
     def blocks(self, size: int) -> Iterator[Hashes]:
-        for span in spans(range(len(self)), size):
-            self.read_into(span.start, block := np.empty(len(span), np.uint32))
-            yield block
+        return map(self.read, spans(range(len(self)), size))
 
 
 class ParsedRows:

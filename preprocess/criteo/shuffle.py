@@ -1,4 +1,4 @@
-"""torchrec's shuffle, without holding the rows.
+"""torchrec's or dlrm's shuffle, without holding the rows.
 
 The permutation is inverted, which gives each row its destination. Rows are then read in runs,
 and each run is saved sorted by bucket, a bucket being a range of destinations. A window of the
@@ -19,8 +19,10 @@ from dprep.formats.base.units import KIB
 from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
 from dprep.formats.errors import InputError
+from dprep.preprocess.criteo.dlrm_order import dlrm_order
 from dprep.preprocess.criteo.scratch import SCRATCH, ParsedRows, spans
 from dprep.preprocess.criteo.spill import ArraySpill
+from dprep.preprocess.criteo.sub_sample import state_after
 from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.indexing.shuffle import shuffle
 from dprep.preprocess.runner.progress import Share
@@ -81,17 +83,21 @@ class PermuteTask(Task[int], frozen=True):
     """Saves each row's destination. Its result is the number of rows."""
 
     seed: int
+    for_dlrm: bool
 
     @property
     def memory(self) -> int:
         return self.size
 
     def run(self, context: TaskContext) -> int:
-        rows = context.result(TALLY, Tally).shuffled_rows
-        if rows > MAX_ROWS:
+        tally = context.result(TALLY, Tally)
+        if (rows := tally.shuffled_rows) > MAX_ROWS:
             raise too_many_rows(rows)
-        order = np.arange(rows, dtype=np.uint32)
-        shuffle(order, np.random.RandomState(self.seed))
+        state = state_after(self.seed, tally.draws)
+        if self.for_dlrm:
+            order = dlrm_order([day.rows for day in tally.days], state)
+        else:
+            shuffle(order := np.arange(rows, dtype=np.uint32), state)
         # Inverted through a temporary file, so that one array in memory is enough.
         sources, file = ArraySpill(context.spill()).finish([order]), context.create(DESTINATIONS)
         for span in spans(range(rows), _BLOCK):
@@ -113,13 +119,13 @@ class ScatterTask(Task[int], frozen=True):
         tally = context.result(TALLY, Tally)
         parsed = ParsedRows(context.output, tally.part_rows, contiguous=self.contiguous)
         buckets, part = Buckets(tally.shuffled_rows), tally.parts[self.part]
-        first = sum(earlier.rows for earlier in tally.parts[: self.part])
-        not_shuffled = tally.first_row(part.day) - tally.first_row(part.day, among_shuffled=True)
+        places = tally.among_shuffled(own := tally.part_ranges[self.part])
+        own = own[: len(places)]
         run_rows = buckets.rows_at_once(self.memory, context.threads.count)
 
         def sort(rows: range) -> tuple[Hashes, Hashes]:
             destinations = np.empty(len(rows), np.uint32)
-            offset = (rows.start - not_shuffled) * destinations.itemsize
+            offset = (places.start + rows.start - own.start) * destinations.itemsize
             storage.read_into(context.output.path(DESTINATIONS), offset, destinations)
             starts = np.zeros(buckets.count + 1, np.uint32)
             records = np.empty((len(rows), SLOTS + 1), np.uint32)
@@ -129,11 +135,10 @@ class ScatterTask(Task[int], frozen=True):
 
         file = context.create(runs_file(part.name, run_rows))
         share = Share(context.advance, self.size)
-        runs = spans(range(first, first + part.rows), run_rows)
-        for starts, records in context.threads.map(sort, runs):
+        for starts, records in context.threads.map(sort, spans(own, run_rows)):
             file.write(starts)
             file.write(records)
-            share.advance(len(records), part.rows)
+            share.advance(len(records), len(own))
         return run_rows
 
 
@@ -150,10 +155,9 @@ class ShuffledDay:
 
     def __init__(self, context: TaskContext, tally: Tally, day: int, memory: int) -> None:
         buckets = Buckets(tally.shuffled_rows)
-        first = tally.first_row(day, among_shuffled=True)
-        self._rows = range(first, first + tally.days[day].rows)
+        self._rows = tally.among_shuffled(tally.day_ranges[day])
         self._window_rows = buckets.rows_at_once(memory, context.threads.count)
-        self._aligned = first >> buckets.bits << buckets.bits
+        self._aligned = self._rows.start >> buckets.bits << buckets.bits
         self.windows = range(-(-(self._rows.stop - self._aligned) // self._window_rows))
         edges = self._aligned + np.arange(len(self.windows) + 1) * self._window_rows
         self._runs = list(_runs(context, tally, np.minimum(edges >> buckets.bits, buckets.count)))
@@ -178,11 +182,11 @@ class ShuffledDay:
 
 def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterator[_SortedRun]:
     starts = np.empty(Buckets(tally.shuffled_rows).count + 1, np.uint32)
-    for part in tally.parts:
-        if tally.days[part.day].shuffled:
+    for part, own in zip(tally.parts, tally.part_ranges, strict=True):
+        if places := tally.among_shuffled(own):
             run_rows = context.result(scatter_name(part.name), int)
             path, offset = context.output.path(runs_file(part.name, run_rows)), 0
-            for rows in spans(range(part.rows), run_rows):
+            for rows in spans(places, run_rows):
                 storage.read_into(path, offset, starts)
                 yield _SortedRun(path, offset + starts.nbytes, starts[edges])
                 offset += starts.nbytes + len(rows) * RECORD_BYTES

@@ -1,14 +1,19 @@
 """The second stage: total what parsing found, so that later tasks read one receipt."""
 
 from collections import Counter
+from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats.criteo.catalog import Day
 from dprep.formats.errors import InputError
+from dprep.preprocess.criteo.days import cut_days
 from dprep.preprocess.criteo.parse import ParseCounts
 from dprep.preprocess.criteo.scratch import rejects_file
+from dprep.preprocess.criteo.settings import CriteoSettings
+from dprep.preprocess.criteo.sub_sample import SAMPLED, sub_sample
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.task import Task, TaskContext
 
@@ -17,58 +22,108 @@ TALLY = "tally"
 
 class PartRows(Struct, frozen=True):
     name: str
-    day: int
     rows: int
+
+
+Counted = TypeVar("Counted", Day, PartRows)
 
 
 class Tally(Struct, frozen=True, kw_only=True):
     """Rows are numbered through the whole job, in input order."""
 
     days: list[Day]
+    """The output's. A part may lie in several."""
     parts: list[PartRows]
     minimum: int
     padded: int
     rejected: int
     cut_short: list[str]
+    draws: int = 0
+    """How many rows there were before `--sub-sample`, if it was used."""
 
     @property
     def part_rows(self) -> dict[str, int]:
-        return {part.name: part.rows for part in self.parts}
+        """By the name of their scratch files."""
+        rows = {part.name: part.rows for part in self.parts}
+        return {SAMPLED: sum(rows.values())} if self.draws else rows
 
     @property
     def shuffled_rows(self) -> int:
         return sum(day.rows for day in self.days if day.shuffled)
 
-    def first_row(self, day: int, *, among_shuffled: bool = False) -> int:
-        return sum(each.rows for each in self.days[:day] if each.shuffled or not among_shuffled)
+    @property
+    def day_ranges(self) -> list[range]:
+        return _ranges(self.days)
+
+    @property
+    def part_ranges(self) -> list[range]:
+        return _ranges(self.parts)
+
+    def among_shuffled(self, rows: range) -> range:
+        """The numbers of those that are shuffled, which come first in a part or a day."""
+        days = [own for day, own in zip(self.days, self.day_ranges, strict=True) if day.shuffled]
+        start, stop = (
+            sum(len(range(day.start, min(day.stop, edge))) for day in days)
+            for edge in (rows.start, rows.stop)
+        )
+        return range(start, stop)
+
+
+def _ranges(counted: list[Counted]) -> list[range]:
+    return [range(*ends) for ends in pairwise([0, *accumulate(each.rows for each in counted)])]
 
 
 class TallyTask(Task[Tally], frozen=True):
     days: list[Day]
-    """Their `rows` are estimates, which this task replaces with counts."""
+    """The input's. Their `rows` are estimates, which this task replaces with counts."""
     parts: dict[str, int]
     """The number of each part's day, by the part's name."""
     inputs: list[tuple[str, str]]
     """Each file's path, and the word for its records: "line" or "row"."""
+    settings: CriteoSettings
 
     def run(self, context: TaskContext) -> Tally:
         results = {name: context.result(name, ParseCounts) for name in self.parts}
-        parts = [PartRows(name, day, results[name].rows) for name, day in self.parts.items()]
+        parts = [PartRows(name, result.rows) for name, result in results.items()]
         days = [
-            replace(day, rows=sum(p.rows for p in parts if p.day == number))
+            replace(day, rows=sum(p.rows for p in parts if self.parts[p.name] == number))
             for number, day in enumerate(self.days)
         ]
         self._save_rejects(context, results, days)
         if empty := [day.name for day in days if not day.rows]:
             raise InputError(f"{empty[0]} holds no rows", "Leave it out.")
-        return Tally(
-            days=days,
+        tally = Tally(
+            days=cut_days(days, self.settings),
             parts=parts,
             minimum=min(result.minimum for result in results.values()),
             padded=sum(result.padded for result in results.values()),
             rejected=sum(result.rejected for result in results.values()),
             cut_short=[self.inputs[n][0] for result in results.values() for n in result.cut_short],
         )
+        if self.settings.sub_sample:
+            tally = self._sub_sample(context, tally, days)
+        if empty := [day.name for day in tally.days if not day.rows]:
+            raise InputError(
+                f"there are too few rows: {empty[0]} would get none of the "
+                f"{sum(day.rows for day in tally.days):,}",
+                "Convert more rows, or change the flags that cut or sample them.",
+            )
+        return tally
+
+    def _sub_sample(self, context: TaskContext, tally: Tally, read: list[Day]) -> Tally:
+        settings = self.settings
+        edges = {rows.stop for rows in (*tally.day_ranges, *tally.part_ranges)}
+        before, minimum = sub_sample(
+            context, tally.part_rows, edges, settings.sub_sample, settings.seed
+        )
+
+        def kept(counted: list[Counted]) -> list[Counted]:
+            pairs = zip(counted, _ranges(counted), strict=True)
+            return [replace(each, rows=before[own.stop] - before[own.start]) for each, own in pairs]
+
+        # dlrm cuts Kaggle's days before it samples. A split's shares are of what is kept.
+        days = cut_days(kept(read), settings) if settings.split else kept(tally.days)
+        return replace(tally, days=days, parts=kept(tally.parts), minimum=minimum, draws=max(edges))
 
     def _save_rejects(
         self, context: TaskContext, results: dict[str, ParseCounts], days: list[Day]

@@ -6,7 +6,7 @@ continue from the previous round's. Then the rounds are merged, from the last ba
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,15 @@ from msgspec import Struct
 from dprep.formats import storage
 from dprep.formats.base.jit import kernel
 from dprep.formats.criteo.catalog import FIRST_KEPT_ID, RARE_ID, vocabulary_file
+from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.criteo.rows import Hashes
+from dprep.formats.criteo.stages import stages_of
 from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.storage import npy
 from dprep.preprocess.criteo.hash_table import ABSENT, BYTES_PER_HASH, HashTable, count_into
-from dprep.preprocess.criteo.scratch import JoinedFiles, column_hashes, ids_file
-from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, EarlierOutput
+from dprep.preprocess.criteo.scratch import JoinedFiles, column_hashes, ids_file, spans
+from dprep.preprocess.criteo.settings import MAX_TABLE_SIZE, CriteoSettings, EarlierOutput
+from dprep.preprocess.criteo.shuffle import DESTINATIONS
 from dprep.preprocess.criteo.spill import ArraySpill, SpilledArray
 from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.runner.progress import Share
@@ -35,7 +38,7 @@ class VocabularyCounts(Struct, frozen=True):
     size: int
     """One more than the highest id."""
     unseen: int
-    """How many values a saved vocabulary did not hold."""
+    """How many values were not in a saved vocabulary, or in one fitted on train."""
 
 
 class _Round(NamedTuple):
@@ -51,37 +54,63 @@ def task_name(column: int) -> str:
     return f"vocabulary-{column}"
 
 
+def vocabulary_counts(context: TaskContext) -> list[VocabularyCounts]:
+    return [context.result(task_name(column), VocabularyCounts) for column in range(SPARSE)]
+
+
 class VocabularyTask(Task[VocabularyCounts], frozen=True):
     column: int
-    min_count: int
-    saved: EarlierOutput | None
+    settings: CriteoSettings
     memory: int
 
     def run(self, context: TaskContext) -> VocabularyCounts:
-        hashes = column_hashes(context.output, context.result(TALLY, Tally).part_rows, self.column)
-        assigner = _IdAssigner(context, self.min_count, hashes)
-        capacity = min(max(self.memory // BYTES_PER_HASH, _MIN_CAPACITY), _MAX_CAPACITY)
-        if self.saved:
-            for known in self._saved_hashes(self.saved).blocks(capacity):
-                assigner.number_known(known)
+        tally = context.result(TALLY, Tally)
+        hashes = column_hashes(context.output, tally.part_rows, self.column)
+        vocabulary = context.create(vocabulary_file(self.column))
+        ids, share = context.create(ids_file(self.column)), Share(context.advance, self.size)
+
+        def write(block: Hashes) -> None:
+            ids.write(block)
+            share.advance(len(block), len(hashes))
+
+        assigner = _IdAssigner(context, hashes, write)
+        if self.settings.fit_on == "train":
+            trained = ArraySpill(context.spill()).finish(self._trained(context, tally, hashes))
+            self._fit(fitted := _IdAssigner(context, trained, lambda block: None))
+            assigner.number_known(fitted.kept(self._capacity))
         else:
-            while assigner.pending:
-                assigner.number_new(min(capacity, len(assigner.pending)))
+            self._fit(assigner)
+        vocabulary.write(npy.header(np.uint32, (assigner.next_id - FIRST_KEPT_ID,)))
+        for block in assigner.kept(_BLOCK):
+            vocabulary.write(block)
+        assigner.finish()
+        return VocabularyCounts(assigner.next_id, unseen=len(assigner.pending))
+
+    @property
+    def _capacity(self) -> int:
+        return min(max(self.memory // BYTES_PER_HASH, _MIN_CAPACITY), _MAX_CAPACITY)
+
+    def _fit(self, assigner: "_IdAssigner") -> None:
+        if saved := self.settings.saved:
+            assigner.number_known(self._saved_hashes(saved).blocks(self._capacity))
+        while assigner.pending and (not saved or saved.extended):
+            assigner.number_new(min(self._capacity, len(assigner.pending)), self.settings.min_count)
         if assigner.next_id > MAX_TABLE_SIZE:
             raise InputError(
                 f"column C{self.column + 1} has more values than int32 ids can number",
                 "Pass --min-count, or --ids raw.",
             )
-        vocabulary = context.create(vocabulary_file(self.column))
-        vocabulary.write(npy.header(np.uint32, (assigner.next_id - FIRST_KEPT_ID,)))
-        for round_ in assigner.rounds:
-            for block in round_.kept.blocks(_BLOCK):
-                vocabulary.write(block)
-        ids, share = context.create(ids_file(self.column)), Share(context.advance, self.size)
-        for block in assigner.ids():
-            ids.write(block)
-            share.advance(len(block), len(hashes))
-        return VocabularyCounts(assigner.next_id, unseen=len(assigner.pending))
+
+    def _trained(self, context: TaskContext, tally: Tally, hashes: JoinedFiles) -> Iterator[Hashes]:
+        """The hashes of train's rows, in input order."""
+        stages = zip(tally.day_ranges, stages_of(tally.days), strict=True)
+        trained = [rows for rows, stage in stages if stage == "train"]
+        if not (self.settings.split and self.settings.shuffle):
+            yield from (hashes.read(span) for rows in trained for span in spans(rows, _BLOCK))
+            return
+        destinations = JoinedFiles(context.output, {DESTINATIONS: tally.shuffled_rows})
+        for span in spans(range(tally.shuffled_rows), _BLOCK):
+            yield hashes.read(span)[destinations.read(span) < trained[0].stop]
 
     def _saved_hashes(self, saved: EarlierOutput) -> npy.Array:
         path = os.path.join(saved.folder, vocabulary_file(self.column))
@@ -93,45 +122,68 @@ class VocabularyTask(Task[VocabularyCounts], frozen=True):
 
 
 class _IdAssigner:
-    def __init__(self, context: TaskContext, min_count: int, hashes: JoinedFiles) -> None:
-        self.pending: JoinedFiles | SpilledArray = hashes
+    """Gives `write` the id of every value, in order."""
+
+    def __init__(
+        self,
+        context: TaskContext,
+        hashes: JoinedFiles | SpilledArray,
+        write: Callable[[Hashes], None],
+    ) -> None:
+        self.pending = hashes
         """The values that have no id yet."""
-        self.rounds: list[_Round] = []
         self.next_id = FIRST_KEPT_ID
-        self._min_count = min_count
+        self._rounds: list[_Round] = []
+        self._write = write
         self._spill, self._overflow = ArraySpill(context.spill()), ArraySpill(context.spill())
 
-    def number_new(self, capacity: int) -> None:
+    def number_new(self, capacity: int, min_count: int) -> None:
         """A round that gives ids to the first `capacity` distinct hashes that are pending."""
         table = HashTable(capacity)
-        numbers = self._look_up_pending(table.add)
-        counts = np.full(len(table.hashes), self._min_count == 1, np.uint32)
-        if self._min_count > 1:
+        numbers = self._look_up_pending(table.add, keeps_all=min_count == 1)
+        counts = np.full(len(table.hashes), min_count == 1, np.uint32)
+        if min_count > 1:
             for block in numbers.blocks(_BLOCK):
-                count_into(counts, block, self._min_count)
-        self._end_round(numbers, table.hashes, counts >= self._min_count)
+                count_into(counts, block, min_count)
+        self._end_round(numbers, table.hashes, counts >= min_count)
 
-    def number_known(self, known: Hashes) -> None:
-        """A round that gives ids only to `known`, the next block of a saved vocabulary."""
-        table = HashTable(len(known))
-        table.add(known)
-        self._end_round(self._look_up_pending(table.find), known, np.ones(len(known), np.bool_))
+    def number_known(self, vocabulary: Iterable[Hashes]) -> None:
+        """A round for each block of a vocabulary, which gives ids only to its hashes."""
+        for known in vocabulary:
+            table = HashTable(len(known))
+            table.add(known)
+            numbers = self._look_up_pending(table.find, keeps_all=True)
+            self._end_round(numbers, known, np.ones(len(known), np.bool_))
 
-    def ids(self) -> Iterator[Hashes]:
-        """The id of every value. Those that are still pending are rare."""
+    def kept(self, size: int) -> Iterator[Hashes]:
+        """The vocabulary, in blocks."""
+        return (block for round_ in self._rounds for block in round_.kept.blocks(size))
+
+    def finish(self) -> None:
+        """Write the remaining ids. Values that are still pending are rare."""
         later: SpilledArray | None = None
-        for round_ in reversed(self.rounds[1:]):
+        for round_ in reversed(self._rounds[1:]):
             later = self._spill.finish(_merge(round_, later))
-        if self.rounds:
-            return _merge(self.rounds[0], later)
-        return (np.full_like(block, RARE_ID) for block in self.pending.blocks(_BLOCK))
+        rare = (np.full_like(block, RARE_ID) for block in self.pending.blocks(_BLOCK))
+        for block in _merge(self._rounds[0], later) if self._rounds else rare:
+            self._write(block)
 
-    def _look_up_pending(self, number: Callable[[Hashes], Hashes]) -> SpilledArray:
-        """Spill each pending value's number. The ABSENT ones stay pending."""
+    def _look_up_pending(
+        self, number: Callable[[Hashes], Hashes], *, keeps_all: bool
+    ) -> SpilledArray:
+        """Spill each pending value's number. The ABSENT ones stay pending.
+
+        If the first round keeps every hash, its ids are final and are written, up to the first gap.
+        """
+        final = keeps_all and not self._rounds
         for hashes in self.pending.blocks(_BLOCK):
-            self._spill.append(numbers := number(hashes))
-            if numbers.max() == ABSENT:
+            if (numbers := number(hashes)).max() == ABSENT:
                 self._overflow.append(hashes[numbers == ABSENT])
+                final = False
+            if final:
+                self._write(np.add(numbers, FIRST_KEPT_ID, out=numbers))
+            else:
+                self._spill.append(numbers)
         self.pending = self._overflow.finish()
         return self._spill.finish()
 
@@ -142,8 +194,8 @@ class _IdAssigner:
         ids += self.next_id - 1
         ids[~kept] = RARE_ID
         finish = self._spill.finish
-        self.rounds.append(_Round(numbers, finish([ids]), finish([hashes[kept]])))
-        self.next_id += len(self.rounds[-1].kept)
+        self._rounds.append(_Round(numbers, finish([ids]), finish([hashes[kept]])))
+        self.next_id += len(self._rounds[-1].kept)
 
 
 def _merge(round_: _Round, later: SpilledArray | None) -> Iterator[Hashes]:

@@ -18,7 +18,7 @@ from dprep.preprocess.criteo.tally import TALLY, Tally
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import Task, TaskContext
 
-_BLOCK_ROWS = 16_000
+BLOCK_ROWS = 16_000
 
 Arrays = Sequence[npt.NDArray[Any]]
 BlockReader = Callable[[], Arrays]
@@ -30,7 +30,7 @@ def task_name(day: int) -> str:
 
 
 def dense_minimum(settings: CriteoSettings, tally: Tally) -> int:
-    return settings.saved.dense_minimum if settings.saved else tally.minimum
+    return settings.saved.catalog.dense_minimum if settings.saved else tally.minimum
 
 
 class WriteTask(Task[int], frozen=True):
@@ -61,23 +61,30 @@ class WriteTask(Task[int], frozen=True):
             return len(arrays[0]), clamped
 
         total, share = 0, Share(context.advance, self.size)
-        readers = self._readers(context, tally, id_type)
+        with_ids = DayFiles(day.name).sparse in self.outputs
+        readers = day_readers(context, tally, self.day, self.memory, id_type if with_ids else None)
         for rows, clamped in context.threads.relay(convert, store, readers):
             total += clamped
             share.advance(rows, day.rows)
         return total
 
-    def _readers(self, context: TaskContext, tally: Tally, id_type: type) -> list[BlockReader]:
-        day = tally.days[self.day]
-        if day.shuffled:
-            shuffled = ShuffledDay(context, tally, self.day, self.memory)
-            return [partial(shuffled.read, window, id_type) for window in shuffled.windows]
-        parsed = ParsedRows(context.output, tally.part_rows, contiguous=self.settings.contiguous)
-        with_ids = DayFiles(day.name).sparse in self.outputs
 
-        def read(rows: range) -> Arrays:
-            ids = [by_row(parsed.ids(rows), id_type)] if with_ids else []
-            return parsed.numbers(rows), *ids
+def day_readers(
+    context: TaskContext,
+    tally: Tally,
+    day: int,
+    memory: int,
+    id_type: type | None,
+    *,
+    in_order: bool = False,
+) -> list[BlockReader]:
+    """`id_type` is int32 for contiguous ids, int64 for raw ones, and None for neither."""
+    if tally.days[day].shuffled and not in_order:
+        shuffled = ShuffledDay(context, tally, day, memory)
+        return [partial(shuffled.read, window, id_type or np.int64) for window in shuffled.windows]
+    parsed = ParsedRows(context.output, tally.part_rows, contiguous=id_type is np.int32)
 
-        first = tally.first_row(self.day)
-        return [partial(read, span) for span in spans(range(first, first + day.rows), _BLOCK_ROWS)]
+    def read(rows: range) -> Arrays:
+        return parsed.numbers(rows), *([by_row(parsed.ids(rows), id_type)] if id_type else [])
+
+    return [partial(read, span) for span in spans(tally.day_ranges[day], BLOCK_ROWS)]

@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.blend import megatron_cache
-from dprep.formats.criteo.folder import day_of_file, holds_days, lone_array
+from dprep.formats.criteo import dlrm
+from dprep.formats.criteo.folder import (
+    CriteoFolder,
+    day_of_file,
+    holds_days,
+    lone_array,
+    open_any_format,
+)
 from dprep.formats.errors import DamagedError, DprepError, InputError
 from dprep.formats.findings import Finding, Verdict
 from dprep.formats.manifest import Output
@@ -36,6 +43,7 @@ from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.corpus import inspect_corpus
 from dprep.preprocess.inspecting.criteo.describe import CriteoReport as CriteoReport
 from dprep.preprocess.inspecting.criteo.describe import inspect_criteo, inspect_criteo_array
+from dprep.preprocess.inspecting.criteo.dlrm import inspect_dlrm
 from dprep.preprocess.inspecting.files import (
     FOREIGN_YAML,
     describe_non_corpus,
@@ -118,6 +126,9 @@ def _examine(path: str, place: str, inspection: Inspection) -> Report:
 
 
 def _file(path: str, place: str, inspection: Inspection) -> Report:
+    if dlrm.holds_rows(name := os.path.basename(place)):
+        alone = CriteoFolder(os.path.dirname(place), [], None, [])
+        return inspect_dlrm(path, alone, inspection, only=name)
     what = signatures.name_of(place)
     if what is None and is_speech(place):
         return inspect_speech(place, inspection)
@@ -136,6 +147,11 @@ def _file(path: str, place: str, inspection: Inspection) -> Report:
     raise UnknownFileError.of(place, what)
 
 
+def _criteo(path: str, place: str, inspection: Inspection) -> Report:
+    folder = open_any_format(place)
+    return (inspect_criteo if folder.days else inspect_dlrm)(path, folder, inspection)
+
+
 def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...] = ()) -> Report:
     if len(above) >= MAX_DEPTH:
         raise InputError(f"{place} lies over {MAX_DEPTH} folders deep, and was not looked into")
@@ -149,7 +165,7 @@ def _folder(path: str, place: str, inspection: Inspection, above: tuple[str, ...
         return inspect_blend(place, inspection)
     manifest = output.finished_manifest() if storage.stat(output.path(output.manifest)) else None
     if manifest and holds_days(place):
-        return inspect_criteo(path, place, inspection)
+        return _criteo(path, place, inspection)
     if manifest and ShardFinder().of_job(output):
         shards = inspect_tokens(path, ShardCollection.at(place), inspection)
         return replace(shards, warnings=[*shards.warnings, *nested_warnings([place])])
@@ -196,13 +212,14 @@ def _classify_entries(
     """A function to inspect each set of prepared files, the subfolders, and the other files."""
     sets: list[Callable[[], Report]] = []
     names = sorted(storage.list_folder(place), key=natural_key)
-    if prefixes := {prefix for prefix in shards_in(place) if is_shard(prefix)}:
+    stems = (stem for stem in shards_in(place) if not dlrm.kind_of(f"{os.path.basename(stem)}.bin"))
+    if prefixes := set(filter(is_shard, stems)):
         sets.append(partial(_shards_in, path, place, prefixes, inspection))
     shard_files = {file for p in prefixes for file in registry.format_of(p).outputs(p, masked=True)}
     if datasets := megatron_cache.cached_datasets(place):
         sets.append(partial(inspect_megatron_cache, path, datasets, inspection))
     if has_days := holds_days(place):
-        sets.append(partial(inspect_criteo, path, place, inspection))
+        sets.append(partial(_criteo, path, place, inspection))
     folders, other_files = [], []
     for name in names:
         inner = os.path.join(place, name)
@@ -214,7 +231,7 @@ def _classify_entries(
             inner in shard_files
             or os.path.splitext(inner)[0] in prefixes
             or megatron_cache.is_cache_file(name)
-            or (has_days and day_of_file(name))
+            or (has_days and (day_of_file(name) or dlrm.kind_of(name)))
             or (name == Output("").manifest and Output(place).job())
         ):
             other_files.append(name)

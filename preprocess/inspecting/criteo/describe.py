@@ -1,16 +1,15 @@
 """Describe or verify a folder of converted Criteo days."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from dprep.formats.criteo.catalog import FIRST_KEPT_ID, CriteoCatalog
-from dprep.formats.criteo.choices import Dense, Ids
+from dprep.formats.criteo.choices import CriteoFormat, Dense, Ids
 from dprep.formats.criteo.columns import DENSE_NAMES, NO_LABEL, SPARSE_NAMES
-from dprep.formats.criteo.folder import Role, StoredDay, open_folder
+from dprep.formats.criteo.folder import CriteoFolder, Role, StoredDay
 from dprep.formats.findings import Finding, Verdict
-from dprep.formats.manifest import OutputFile
 from dprep.formats.storage.npy import Array
 from dprep.preprocess.inspecting.checksums import check_files, file_findings
 from dprep.preprocess.inspecting.criteo.scan import CriteoScan, DayArrays
@@ -53,6 +52,7 @@ class SparseColumn(Struct, frozen=True):
 class CriteoReport(Struct, frozen=True, kw_only=True):
     kind: str = "criteo"
     path: str
+    format: CriteoFormat = "torchrec"
     rows: int
     click_rate: float | None
     days: list[DayReport]
@@ -62,6 +62,8 @@ class CriteoReport(Struct, frozen=True, kw_only=True):
     dense_minimum: int | None
     table_sizes: list[int] | None
     multi_hot_sizes: list[int] | None
+    trainer_flags: str | None = None
+    """For `dlrm_s_pytorch.py`."""
     rows_examined: int
     """How many rows the columns' statistics cover."""
     dense_columns: list[DenseColumn]
@@ -70,15 +72,14 @@ class CriteoReport(Struct, frozen=True, kw_only=True):
     verify: Verdict | None = None
 
 
-def inspect_criteo(path: str, place: str, inspection: Inspection) -> CriteoReport:
+def inspect_criteo(path: str, folder: CriteoFolder, inspection: Inspection) -> CriteoReport:
     """Count rows and clicks, and describe the columns: from a sample, unless it is verified."""
-    folder, days = open_folder(place), []
+    days = []
     found: list[Finding] = []
     for day in folder.days:
         with inspection.collect_errors(found, os.path.join(folder.path, day.files.dense)):
             days.append(_arrays_of(day, folder.catalog, inspection, found))
-    files = {os.path.join(folder.path, file.name): file for file in folder.files}
-    return _report(path, days, folder.catalog, files, found, inspection)
+    return report_on(path, days, folder, found, inspection)
 
 
 def inspect_criteo_array(
@@ -95,7 +96,7 @@ def inspect_criteo_array(
         sparse=first if role == "sparse" else None,
         multi_hot=arrays if role == "multi_hot" else [],
     )
-    return _report(path, [day], None, {}, [], inspection)
+    return report_on(path, [day], CriteoFolder("", [], None, []), [], inspection)
 
 
 def _arrays_of(
@@ -113,26 +114,40 @@ def _arrays_of(
     return DayArrays(day.name, dense.rows, labelled, labels, dense, sparse, multi_hot)
 
 
-def _report(
+def report_on(
     path: str,
     days: list[DayArrays],
-    catalog: CriteoCatalog | None,
-    files: dict[str, OutputFile],
+    folder: CriteoFolder,
     found: list[Finding],
     inspection: Inspection,
+    counts: list[int] | None = None,
+    copies: Sequence[DayArrays] = (),
 ) -> CriteoReport:
-    verify, rows = inspection.verify, sum(day.rows for day in days)
+    """`counts` are the original trainer's, and `copies` its other files of the same rows."""
+    files = {os.path.join(folder.path, file.name): file for file in folder.files}
+    catalog, verify, rows = folder.catalog, inspection.verify, sum(day.rows for day in days)
     every = 1 if verify else max(1, -(-rows // SAMPLE_ROWS))
-    scan = CriteoScan(catalog, inspection, BLOCK_ROWS, every)
-    with inspection.stage("verify" if verify else "inspect", sum(d.size(verify) for d in days)):
-        counted = [(day, scan.add(day)) for day in days]
+    scan, unreported = (
+        CriteoScan(catalog, counts, inspection, BLOCK_ROWS, every) for _ in range(2)
+    )
+    copies, counted = copies if verify else (), []
+    size = sum(day.size(verify) for day in (*days, *copies))
+    with inspection.stage("verify" if verify else "inspect", size):
+        for day in days:
+            with inspection.collect_errors(found, os.path.join(folder.path, day.name)):
+                counted.append((day, scan.add(day)))
+        for day in copies:
+            with inspection.collect_errors(found, os.path.join(folder.path, day.name)):
+                unreported.add(day)
+    found = [*found, *scan.findings, *unreported.findings]
     verdict = None
     if verify:
         for file, checksum in scan.checksums.items():
             found += file_findings(file, files.pop(file), checksum) if file in files else ()
         checked = ["shapes", "labels", "finite values"]
-        checked += ["id ranges", "checksums"] if catalog else ["no negative ids"]
-        verdict = Verdict.of(checked, [*found, *scan.findings, *check_files(files, inspection)])
+        checked += ["id ranges"] if catalog or counts else ["no negative ids"]
+        checked += ["checksums"] if catalog else []
+        verdict = Verdict.of(checked, [*found, *check_files(files, inspection)])
     labelled = [(clicks, day.rows) for day, clicks in counted if day.labelled]
     return CriteoReport(
         path=path,
@@ -151,8 +166,8 @@ def _report(
         multi_hot_sizes=next(([a.width for a in d.multi_hot] for d in days if d.multi_hot), None),
         rows_examined=max(scan.dense.rows, scan.sparse.rows),
         dense_columns=list(_dense_columns(scan)),
-        sparse_columns=list(_sparse_columns(scan, catalog)),
-        warnings=verdict.warnings if verdict else [finding.message for finding in scan.findings],
+        sparse_columns=list(_sparse_columns(scan)),
+        warnings=verdict.warnings if verdict else [finding.message for finding in found],
         verify=verdict,
     )
 
@@ -168,11 +183,11 @@ def _dense_columns(scan: CriteoScan) -> Iterator[DenseColumn]:
             yield DenseColumn(name, None, None, None, None)
 
 
-def _sparse_columns(scan: CriteoScan, catalog: CriteoCatalog | None) -> Iterator[SparseColumn]:
-    sizes = catalog and catalog.vocabulary_sizes
+def _sparse_columns(scan: CriteoScan) -> Iterator[SparseColumn]:
+    sizes, reserved = scan.sizes, 0 if scan.of_dlrm else FIRST_KEPT_ID
     for at, name in enumerate(SPARSE_NAMES if scan.sparse.rows else ()):
-        distinct = sizes[at] - FIRST_KEPT_ID if sizes else None
-        rare = _ratio(int(scan.rare[at]), scan.sparse.rows) if sizes else None
+        distinct = sizes[at] - reserved if sizes else None
+        rare = _ratio(int(scan.rare[at]), scan.sparse.rows) if sizes and reserved else None
         low, high = scan.sparse.of(at)
         yield SparseColumn(name, int(low), int(high), distinct, rare)
 

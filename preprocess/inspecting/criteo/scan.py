@@ -8,7 +8,7 @@ import numpy.typing as npt
 from isal.isal_zlib import crc32
 
 from dprep.formats import storage
-from dprep.formats.criteo import multi_hot
+from dprep.formats.criteo import npz
 from dprep.formats.criteo.catalog import RARE_ID, CriteoCatalog
 from dprep.formats.criteo.columns import DENSE, NO_LABEL, SPARSE, SPARSE_NAMES
 from dprep.formats.findings import Finding, Rule, Violations
@@ -52,17 +52,27 @@ class ColumnRanges:
 
 
 class CriteoScan:
-    """The columns' statistics cover one block of `block_rows` in `every`."""
+    """The columns' statistics cover one block of `block_rows` in `every`.
+
+    `counts` is None for torchrec's arrays. For the original trainer's, it is empty if unknown.
+    """
 
     def __init__(
-        self, catalog: CriteoCatalog | None, inspection: Inspection, block_rows: int, every: int
+        self,
+        catalog: CriteoCatalog | None,
+        counts: list[int] | None,
+        inspection: Inspection,
+        block_rows: int,
+        every: int,
     ) -> None:
+        self.of_dlrm = counts is not None
+        self.sizes = counts if self.of_dlrm else catalog and catalog.vocabulary_sizes
         self.findings: list[Finding] = []
         self.checksums: dict[str, str] = {}
         self.dense, self.sparse = ColumnRanges(DENSE), ColumnRanges(SPARSE)
         self.finite, self.sums, self.squares = np.zeros((3, DENSE))
         self.rare = np.zeros(SPARSE, np.int64)
-        self._catalog, self._inspection = catalog, inspection
+        self._catalog, self._inspection = None if self.of_dlrm else catalog, inspection
         self._block_rows, self._every = block_rows, every
 
     def add(self, day: DayArrays) -> int:
@@ -81,13 +91,14 @@ class CriteoScan:
         what = "labels other than 0 and 1" if labelled else "labels in an unlabelled day"
         wrong, clicks = _breaches("labels", what, array), 0
         for start, block in self._blocks(array, _BLOCK_VALUES, 1):
-            wrong.check((block < low) | (block > high), start, block)
+            wrong.check((block != low) & (block != high), start, block)
             clicks += int(np.count_nonzero(block == 1))
         self.findings += wrong
         return clicks
 
     def _add_dense(self, array: Array) -> None:
         wrong = _breaches("not-finite", "values that are not finite", array)
+        negative = _breaches("negative", "integers below 0, which have no logarithm", array)
         for start, block in self._blocks(array, self._block_rows, self._every):
             lows, highs = _by_column(np.minimum, block), _by_column(np.maximum, block)
             self.finite += len(block)
@@ -96,24 +107,32 @@ class CriteoScan:
                 self.finite -= odd.sum(0)
                 lows, highs = (f.reduce(np.where(odd, np.nan, block)) for f in (np.fmin, np.fmax))
                 block = np.where(odd, 0, block)
+            if self.of_dlrm and lows.min() < 0:
+                negative.check(block < 0, start, block)
             self.dense.add(len(block), lows, highs)
             self.sums += _by_column(np.add, wide := block.astype(np.float64))
             self.squares += _by_column(np.add, np.square(wide, out=wide))
-        self.findings += wrong
+        self.findings += [*wrong, *negative]
 
     def _add_sparse(self, array: Array) -> None:
-        sizes = self._catalog and self._catalog.vocabulary_sizes
-        low: int = RARE_ID if sizes else 0
+        sizes = self.sizes
+        low: int = RARE_ID if sizes and not self.of_dlrm else 0
         limits = np.array(sizes or (1 << 32 if self._catalog else np.inf))
         wrong = _breaches("id-range", "ids outside their column's range", array)
         for start, block in self._blocks(array, self._block_rows, self._every):
+            if (
+                block.dtype.kind == "f"
+                and (odd := ~np.isfinite(block) | (block != block.round())).any()
+            ):
+                wrong.check(odd, start, block)
+                block = np.where(odd, 0, block)
             lows, highs = _by_column(np.minimum, block), _by_column(np.maximum, block)
             if lows.min() < low or (highs >= limits).any():
                 wrong.check((block < low) | (block >= limits), start, block)
             self.sparse.add(len(block), lows, highs)
-            if sizes and lows.min() <= RARE_ID:
+            if low and lows.min() <= RARE_ID:
                 self.rare += _by_column(np.add, (block == RARE_ID).astype(np.int32))
-        hashes = not self._catalog and array.layout.dtype.itemsize == 4
+        hashes = not (self._catalog or self.of_dlrm) and array.layout.dtype.itemsize == 4
         if hashes and wrong.count * self._every > max(SPARSE, _WRAPPED_SHARE * array.rows * SPARSE):
             problem = "its ids are raw hashes that wrapped at 32 bits, as torchrec's did before 1.1"
             self.findings.append(Finding.of("wrapped-ids", array.path, problem, severity="warning"))
@@ -123,7 +142,7 @@ class CriteoScan:
     def _add_multi_hot(self, arrays: list[Array]) -> None:
         """The archive has its own checksums, whoever wrote it."""
         path, sizes = arrays[0].path, self._catalog and self._catalog.table_sizes
-        for feature, member in enumerate(multi_hot.read_members(path)):
+        for feature, member in enumerate(npz.read_members(path, npz.MULTI_HOT_MEMBERS)):
             array, limit = arrays[feature], sizes[feature] if sizes else 1 << 31
             wrong = _breaches(
                 "id-range", f"ids outside the table of {SPARSE_NAMES[feature]}", array

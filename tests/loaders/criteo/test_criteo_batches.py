@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from dprep.formats.errors import DprepError
 from dprep.loaders.criteo import CriteoBatches, get_dataloader, tensors
-from dprep.preprocess import convert_criteo
+from dprep.preprocess import convert_criteo, inspect
 from tests.criteo_support import (
     MULTI_HOT_SIZES,
     PARTS,
@@ -236,6 +236,46 @@ def test_workers_go_on_to_whole_new_passes(folders, monkeypatch):
     assert passes(2) == passes(0)
 
 
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("flag", ["shuffle_training_set", "shuffle_batches"])
+def test_each_epoch_has_its_own_order_in_any_worker(folders, monkeypatch, flag):
+    monkeypatch.setattr(tensors, "has_torchrec", lambda: False)
+
+    def epochs(numbers, rank=0, start_batch=0, **workers):
+        place = folders / "raw", "train", 4, rank, 2
+        batches = CriteoBatches(*place, start_batch=start_batch, **{flag: True})
+        loader = DataLoader(batches, batch_size=None, **workers)
+        for number in numbers:
+            if number is not None:
+                batches.set_epoch(number)
+            yield [row for batch in loader for row in batch.sparse_features.tolist()]
+
+    zero, one, two, again = orders = [*epochs([0, 1, 2, 1])]
+    assert zero != one != two != zero
+    assert ([again], [zero]) == ([*epochs([1])], [*epochs([None])])
+    assert again == one
+    assert [*epochs([2, 1], start_batch=3)] == [two[12:], one]
+    assert [*epochs([0, 1, 2, 1], num_workers=2, persistent_workers=True)] == orders
+    assert [*epochs([2, 1], num_workers=1)] == [two, one]
+    rows = np.vstack([load(folders / "raw", day).sparse for day in STAGE_DAYS["train"]])
+    assert sorted(two + next(epochs([2], rank=1))) == sorted(rows.tolist())
+
+
+def test_the_loader_tells_its_table_sizes(folders):
+    def sizes(name, **options):
+        return CriteoBatches(folders / name, "train", 8, **options).table_sizes
+
+    assert sizes("contiguous") == inspect(folders / "contiguous").table_sizes
+    assert sizes("multi") == sizes("multi", multi_hot=True) == TABLE_SIZES
+    assert (sizes("raw"), sizes("torchrec"), sizes("raw", table_sizes=7)) == (None, None, [7] * 26)
+
+
+def test_predict_is_the_unlabelled_days(folders):
+    args = arguments(in_memory_binary_criteo_path=folders / "contiguous")
+    theirs = their_batches(folders / "contiguous", ["test"], "train", 8)
+    assert contents(get_dataloader(args, "gloo", "predict")) == contents(theirs)
+
+
 def test_workers_share_the_batches_and_are_not_sent_the_files(folders, monkeypatch):
     monkeypatch.setattr(tensors, "has_torchrec", lambda: False)
     batches = CriteoBatches(folders / "raw", "train", 8)
@@ -257,6 +297,7 @@ def test_workers_share_the_batches_and_are_not_sent_the_files(folders, monkeypat
         ("raw", {"multi_hot": True}, "--multi-hot-sizes"),
         ("raw", {"days": ["train"]}, "has no day 'train'"),
         ("contiguous", {"days": ["test"]}, "unlabelled days belong to no stage"),
+        ("raw", {"stage": "predict"}, "predict is those that have none"),
         ("nowhere", {}, "dprep criteo convert"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -170,6 +171,18 @@ def test_all_days_share_one_dense_scale(tmp_path, options, days, expected):
     convert_criteo(inputs, tmp_path / "out", ids="raw", **options)
     found = np.vstack([load(tmp_path / "out", day.name).dense[:, :2] for day in inputs])
     np.testing.assert_array_max_ulp(found, np.log(expected).astype(np.float32), 1)
+
+
+def test_raw_values_and_fuxictrs_buckets(tmp_path):
+    """A bucket's edge is never so near an integer that another CPU's logarithm could move it."""
+    edges = np.exp(np.sqrt(np.arange(2, 462)))
+    values = [-3, 0, 1, 2, 2**31 - 1, *np.floor(edges).astype(int), *np.ceil(edges).astype(int)]
+    day = write(tmp_path / "day", "".join(one_row(value, "") for value in values))
+    squares = [math.log(x) ** 2 if x > 2 else x for x in values]
+    assert min(abs(s - round(s)) for s, x in zip(squares, values, strict=True) if x > 2) > 1e-12
+    for name, expected in ("raw", np.float32(values)), ("log-square", map(math.floor, squares)):
+        convert_criteo(day, tmp_path / name, dense=name)
+        assert load(tmp_path / name, "day").dense[:, :2].tolist() == [[x, 0] for x in expected]
 
 
 def test_the_logarithm_has_fixed_bits_within_one_ulp_of_numpys():

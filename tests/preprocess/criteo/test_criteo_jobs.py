@@ -3,6 +3,9 @@
 import gzip
 import json
 import re
+import shlex
+import shutil
+import subprocess
 
 import pytest
 
@@ -11,6 +14,7 @@ from dprep.formats.errors import InputError, OutputError, StorageError
 from dprep.preprocess import Progress, convert_criteo, inspect
 from dprep.preprocess.criteo import convert, job, needs, plan, shuffle
 from tests.criteo_support import (
+    HEADER,
     MULTI_HOT_SIZES,
     TABLE_SIZES,
     click_rows,
@@ -152,6 +156,47 @@ def test_a_truncated_archive_never_passes_for_a_whole_one(days, tmp_path):
     assert f"so records are lost: {cut}" in report.warnings[0]
 
 
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_a_downloaded_archive_gets_the_command_that_unpacks_it(days, tmp_path, kind):
+    folder = tmp_path / "my downloads"
+    archive = shutil.make_archive(folder / "dac", kind, days[2].parent, days[2].name)
+    with pytest.raises(InputError, match="Unpack it") as refusal:
+        convert_criteo(archive, tmp_path / "out")
+    command = shlex.split(refusal.value.cure.splitlines()[-1])
+    if kind == "zip":
+        assert command == ["unzip", archive, "-d", str(folder)]
+    else:
+        subprocess.run(command, check=True)
+        assert (folder / "day_2").read_bytes() == days[2].read_bytes()
+
+
+AVAZU = (
+    "id click hour C1 banner_pos site_id site_domain site_category app_id app_domain app_category"
+)
+AVAZU += (
+    " device_id device_ip device_model device_type device_conn_type C14 C15 C16 C17 C18 C19 C20 C21"
+)
+AVAZU_ROW = ["1" * 19, "0", "14102100", "1005", "0", *["1fbe01fe"] * 9, *["320"] * 10]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [AVAZU.split(), *[AVAZU_ROW] * 5],
+        [AVAZU_ROW] * 5,
+        [["user", "item", "rating"], ["1", "2", "3"]],
+        [HEADER, *[["1", *["0.25"] * 13, *["14"] * 26]] * 5],
+    ],
+    ids=["avazu", "headless", "narrow", "scaled"],
+)
+@pytest.mark.parametrize("on_error", ["fail", "skip"])
+def test_another_table_is_told_so(tmp_path, rows, on_error):
+    table = write(tmp_path / "train.csv", text_of(rows, ","))
+    with pytest.raises(InputError, match=r"train\.csv: this is not a Criteo click log") as refusal:
+        convert_criteo(table, tmp_path / "out", on_error=on_error)
+    assert "Mend" not in str(refusal.value)
+
+
 def test_a_day_with_nothing_left_is_refused(tmp_path):
     day = write(tmp_path / "day_0", text_of(["7", *row[1:]] for row in click_rows(5)))
     with pytest.raises(InputError, match=r"every row of day_0 was rejected(?s:.*)line 1, column 1"):
@@ -209,6 +254,12 @@ def test_saved_vocabularies_are_named_without_their_checksum(days, tmp_path):
         convert_criteo(days, plain)
 
 
+def test_one_table_size_serves_all(days, tmp_path, dprep):
+    ran = dprep("criteo", "convert", days[2], "-o", tmp_path, "--table-sizes", "1M", "--json")
+    assert ran.json["table_sizes"] == [10**6] * 26
+    assert not convert_criteo(days[2], tmp_path, table_sizes=10**6).built
+
+
 def test_the_table_sizes_are_printed_ready_to_paste(days, tmp_path, dprep):
     command = "criteo", "convert", days[2], "-o", tmp_path
     assert "Would write" in dprep(*command, "--dry-run").out
@@ -230,6 +281,16 @@ def test_the_table_sizes_are_printed_ready_to_paste(days, tmp_path, dprep):
         ("--table-sizes 1.5", "found '1.5'"),
         ("--table-sizes 40M,1e3,1_000,3B" + ",1" * 22, "found 3000000000"),
         ("--table-sizes 0" + ",1" * 25, "found 0"),
+        ("--split 8,1", "the shares of train, valid and test"),
+        ("--split 0,1,1", "with train's above 0"),
+        ("--split 80%,1,1", "all three alike"),
+        ("--ids raw --fit-on train", "--ids raw builds none"),
+        ("--vocab-from a --extend-vocab b", "one of the two"),
+        ("--sub-sample 1.5", "expected 0 to 1"),
+        ("--sub-sample nan", "expected 0 to 1"),
+        ("--memory-map", "needs --format dlrm"),
+        ("--format dlrm --min-count 2", "--min-count does not go with --format dlrm"),
+        ("--format dlrm-bin --split 8,1,1", "--split does not go with"),
         ("--memory lots", "expected a positive size"),
     ],
 )
