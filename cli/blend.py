@@ -170,14 +170,18 @@ def _left_out(report: "BlendReport") -> list[str]:
 
 
 def _packing(report: "BlendReport") -> list[str]:
+    packings = (use.packing for use in report.splits["train"].sources if use.packing)
+    truncates = any(packing.lost_trained_tokens is not None for packing in packings)
     rows = [
         [
             *(f"{name} {use.name}", f"{use.padding:.3%}", packing.split_documents),
             *(packing.dropped_documents, packing.lost_tokens),
+            *[packing.truncated_documents, packing.lost_trained_tokens or 0] * truncates,
         ]
         for name, split in report.splits.items()
         for use in split.sources
         if (packing := use.packing)
     ]
     header = ["in an epoch", "padding", "documents split", "documents dropped", "tokens lost"]
+    header += ["documents truncated", "trained tokens lost"] * truncates
     return ["", columns([header, *rows])] if rows else []

@@ -74,6 +74,14 @@ class Blend(Generic[Value]):
         names = self.index.catalog.sources_in(self.split)
         return {name: self.with_split(self.split, name) for name in names}
 
+    def refuse_pairs(self, trainer: str) -> None:
+        """For a trainer that would take a rejected answer for an example."""
+        if self.index.catalog.pairs:
+            raise UsageError(
+                f"{self.path} is a blend of preference pairs, which {trainer} cannot train on",
+                "Use BlendDataset, or export it for TRL's DPOTrainer.",
+            )
+
     def with_split(self, split: Split, source: str | None = None) -> Self:
         """Another split of the very same blend, with the same options."""
         other = copy(self)
@@ -106,7 +114,20 @@ class Blend(Generic[Value]):
 
     def _arrays(self, samples: Sequence[int], rows: int | slice) -> dict[str, Array]:
         """For one sample, or for a batch along the first axis."""
-        index, batch = self.index, None
+        if not (index := self.index).catalog.pairs:
+            return self._arrays_of(index, samples, rows)
+        sides = [self._arrays_of(index.side(number), samples, rows) for number in (0, 1)]
+        return {"dataset_id": sides[0]["dataset_id"]} | {
+            f"{name}_{key}": array
+            for name, side in zip(("chosen", "rejected"), sides, strict=True)
+            for key, array in side.items()
+            if key != "dataset_id"
+        }
+
+    def _arrays_of(
+        self, index: SampleIndex, samples: Sequence[int], rows: int | slice
+    ) -> dict[str, Array]:
+        batch = None
         if index.all_trained:
             windows, numbers = index.read(samples)
         else:

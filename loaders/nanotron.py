@@ -211,6 +211,7 @@ class _Collator:
 
 
 def _check_dataset(dataset: BlendDataset, sequence_length: int) -> None:
+    dataset.refuse_pairs("nanotron")
     if sequence_length != (built := dataset.index.catalog.sequence_length):
         raise UsageError(
             f"sequence_length is {sequence_length}, but {dataset.path} was built for {built}",

@@ -78,6 +78,9 @@ class Packing(Struct, frozen=True, kw_only=True):
     lost_tokens: Count
     most_documents: Count
     """In one sample."""
+    truncated_documents: Count = 0
+    lost_trained_tokens: Count | None = None
+    """Known only where documents are truncated."""
 
 
 class PhaseEntry(Struct, frozen=True):
@@ -157,6 +160,12 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     """The run's length, if budgets or `epochs` gave it."""
     batch_sizes: list[tuple[Positive, Positive]] = []
     """Each after the first step that has it, if they are not simply `global_batch_size`."""
+    pairs: bool = False
+    """Whether a sample is a preference pair: two documents, each of up to `sequence_length`."""
+
+    @property
+    def sample_length(self) -> int:
+        return self.sequence_length * (1 + self.pairs)
 
     @property
     def samples(self) -> int:

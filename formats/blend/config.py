@@ -32,7 +32,7 @@ KEY_VERSION = 1
 
 Split = Literal["train", "valid", "test"]
 SPLITS: tuple[Split, ...] = "train", "valid", "test"
-LongDocuments = Literal["split", "drop", "error"]
+LongDocuments = Literal["split", "drop", "error", "truncate"]
 
 _KEYS = (
     *("sequence_length", "global_batch_size", *LENGTHS, "seed", "split", "eval_samples"),
@@ -68,9 +68,11 @@ class BlendConfig:
     megatron: dict[str, str] | None
     order: str | None = None
     long_documents: LongDocuments | None = None
-    """Set only with best-fit packing."""
+    """Set only with `packing`."""
     steering: Steering = field(default_factory=Steering)
     temperature: Fraction | None = None
+    packing: Literal["best-fit", "none"] | None = None
+    """None if documents are laid end to end."""
     timeline: Timeline | None = None
     """Set once it is known: it may depend on the data, and on the blend that is continued."""
 
@@ -154,7 +156,7 @@ class BlendConfig:
         return {
             "order": self.order,
             "nanoset_weights": self.order and self.nanoset_weights(),
-            "packing": self.long_documents and "best-fit",
+            "packing": self.packing,
             "long_documents": self.long_documents,
             "skip_steps": format_ranges(self.steering.skip_steps),
             "phases": dict(self._phases()),
@@ -213,12 +215,13 @@ def normalized(weights: Sequence[float]) -> list[float]:
 def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     path = storage.absolute(path)
     top = read_config(path).mapping(_KEYS)
-    packed = _choice(top, "packing", ("concat", "best-fit")) == "best-fit"
+    packing = _choice(top, "packing", ("concat", "best-fit", "none"))
+    packing = packing if (packed := packing not in (None, "concat")) else None
     long_documents: LongDocuments = (
         _choice(top, "long_documents", get_args(LongDocuments)) or "split"
     )
     order = _choice(top, "order", ("nanoset",))
-    _refuse_clashes(top, packed=packed)
+    _refuse_clashes(top, packing)
     sequence_length = top["sequence_length"].count(2, _LONGEST_PACKED if packed else 2**31 - 2)
     seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
     split = top.get("split", _split) or (Fraction(1), Fraction(0), Fraction(0))
@@ -249,6 +252,7 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         long_documents if packed else None,
         steered,
         top.get("temperature", _temperature),
+        packing,
     )
     return config.timed() if config.length_is_stated and not steered.origin else config
 
@@ -259,18 +263,20 @@ def _choice(top: Section, key: str, choices: Sequence[str]) -> Any:
     return chosen
 
 
-def _refuse_clashes(top: Section, *, packed: bool) -> None:
-    used = [*top.entries, *(["best-fit"] if packed else [])]
-    if "long_documents" in used and not packed:
-        raise top["long_documents"].error("it needs `packing: best-fit`")
-    if "megatron" in used and (packed or "order" in used):
-        what = "best-fit packing" if packed else "Nanoset's order"
+def _refuse_clashes(top: Section, packing: str | None) -> None:
+    packed = "packing: none" if packing == "none" else "best-fit"
+    used = [*top.entries, *([packed] if packing else [])]
+    if "long_documents" in used and not packing:
+        raise top["long_documents"].error("it needs `packing: best-fit` or `packing: none`")
+    if "megatron" in used and (packing or "order" in used):
+        packings = {"best-fit": "best-fit packing", "none": "one document to a sample"}
+        what = packings[packing] if packing else "Nanoset's order"
         raise top["megatron"].error(
             f"Megatron's arrays cannot express {what}", "Remove one of the two."
         )
     if "order" in used and (
         other := next(
-            (k for k in ("best-fit", "epochs", "temperature", *steering.KEYS) if k in used), None
+            (k for k in (packed, "epochs", "temperature", *steering.KEYS) if k in used), None
         )
     ):
         raise top["order"].error(

@@ -5,7 +5,8 @@ Loaders and inspect both come through here, so what inspect shows is what was tr
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -82,7 +83,8 @@ class SampleIndex:
         self.most_documents = max((packing.most_documents for packing in packings), default=0)
         self._length = index.samples
         self._period = index.period or index.samples
-        self._width = catalog.sequence_length + 1
+        self._width = catalog.sample_length + 1
+        self._side: int | None = None
         self._output = blend.output
         self._sources = [each.data_for(split) for each in sources]
         self._entries = [entry.data_for(split) for entry in catalog.sources]
@@ -120,6 +122,12 @@ class SampleIndex:
 
     def __len__(self) -> int:
         return self._length
+
+    def side(self, number: int) -> Self:
+        """Of preference pairs: only the chosen documents for 0, or the rejected ones for 1."""
+        own = copy(self)
+        own._side, own._width, own.most_documents = number, self.catalog.sequence_length + 1, 1
+        return own
 
     def stream_of(self, sample: int) -> int:
         stream = self._order[0][sample % self._length % self._period]
@@ -225,6 +233,8 @@ class SampleIndex:
                 streams.append(stream := stream_at[place])
                 reader = readers.get(stream) or self._open_stream(stream)
                 rows.append((reader.pieces if by_document else reader.runs)(number_at[place]))
+            if self._side is not None:
+                rows = [[row[self._side]] for row in rows]
         except IndexError as error:  # which a loop would take for the end of the data
             raise self._mismatch() from error
         return streams, rows

@@ -30,6 +30,8 @@ class SplitRule(Struct, frozen=True):
     """With `holdout`, a checksum of all that is hashed. Empty if documents are split in order."""
     grown_from: list[Count] = []
     """Its documents before each time that it grew mid-run. Each addition is split by itself."""
+    pairs: bool = False
+    """Whether documents 2i and 2i + 1 must stay together."""
 
     def has(self, split: Split) -> bool:
         return self.shares[SPLITS.index(split)] > 0
@@ -39,8 +41,11 @@ class SplitRule(Struct, frozen=True):
         if self.hashed:
             return merged([(0, documents * self.has(split))])
         low, high = self._edges(split, SPLITS)
-        sections = pairwise([0, *self.grown_from, documents])
-        return merged((a + round(low * (b - a)), a + round(high * (b - a))) for a, b in sections)
+        sections, unit = pairwise([0, *self.grown_from, documents]), 1 + self.pairs
+        return merged(
+            (a + unit * round(low * (b - a) / unit), a + unit * round(high * (b - a) / unit))
+            for a, b in sections
+        )
 
     def hash_range(self, split: Split) -> tuple[int, int] | None:
         """Valid and test lie at the two ends, so that either can grow and keep what it had."""

@@ -97,6 +97,8 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     shards: list[ShardEntry]
     masked: bool = False
     chat: ChatInfo | None = None
+    pairs: bool = False
+    """Whether documents 2i and 2i + 1 are the chosen and the rejected side of one pair."""
     tensors: tuple[str, ...] = ("input_ids",)
     """Fengshen's format may have more, of which the first is the tokens. The mask is not listed."""
     origin_files: list[OriginFile] | None = None

@@ -165,6 +165,15 @@ class StoredShard:
         return self.store.tokenizer_name if self.format.names_tokenizer else None
 
 
+def hold_pairs(shards: Iterable[StoredShard]) -> bool:
+    """Whether they are preference pairs, which nothing else may join."""
+    kinds = {bool(s.provenance and s.provenance.catalog.pairs): s.prefix for s in shards}
+    if len(kinds) > 1:
+        problem = f"{kinds[True]} holds preference pairs, and {kinds[False]} does not"
+        raise InputError(problem, "Use the two apart.")
+    return True in kinds
+
+
 class ShardFinder:
     """Reads each manifest once, however many paths lead to it. An unfinished job is refused."""
 

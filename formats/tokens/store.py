@@ -328,6 +328,13 @@ def offsets_of(lengths: npt.NDArray[Any]) -> Counts:
     return offsets
 
 
+def shared_start(one: Tokens, other: Tokens) -> int:
+    """How many ids both start with."""
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
 def runs_of(offsets: Counts, size: int) -> Iterator[tuple[int, int]]:
     """Cut items into runs of up to `size` in all, or of one item that is larger."""
     low = 0

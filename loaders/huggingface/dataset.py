@@ -40,6 +40,7 @@ class HFBlendDataset(BlendDataset):
             eod_id=eod_id,
             mmap=mmap,
         )
+        self.refuse_pairs("Trainer")
 
     def __len__(self) -> int:
         """A `Trainer` shuffles whatever it can index, and tells a dataset nothing of its settings.

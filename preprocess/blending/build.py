@@ -124,7 +124,7 @@ def _report_without_origin(request: BlendRequest) -> BlendReport | None:
 def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
     """The third result is the warnings that depend on other blends, and so are not stored."""
     opened = OpenedSources.of(request)
-    eod_ids = checks.check_tokenizers(opened)
+    pairs, eod_ids = opened.pairs, checks.check_tokenizers(opened)
     checks.check_overlap(request)
     checks.check_new_sources(opened)
     opened = with_budgets(opened)
@@ -149,6 +149,7 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
         megatron_flags=plan.megatron_flags,
         warnings=[],
         cut=plan.cut,
+        pairs=pairs,
         masked=any(store.has_mask for store in stores)
         or bool(continued and continued.blend.catalog.masked),
         phases=past + future_phases(opened) if request.config.steering else [],

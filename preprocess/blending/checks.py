@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import ROUND_DOWN, Context
 from fractions import Fraction
 
-from dprep.formats.base.units import name_files
+from dprep.formats.base.units import count_of, name_files
 from dprep.formats.blend.built import BlendRequest
 from dprep.formats.blend.catalog import BlendCatalog
 from dprep.formats.blend.ranges import format_ranges
@@ -135,7 +135,13 @@ def blend_warnings(opened: OpenedSources, catalog: BlendCatalog) -> Iterator[str
             yield (
                 f"source {use.name} has loss masks, and {use.packing.split_documents:,} of its "
                 "documents are split: an answer may lose its prompt, and a sample may have no "
-                "loss at all. Raise sequence_length, or set `long_documents: drop`"
+                "loss at all. Raise sequence_length, or set `long_documents: drop` or `truncate`"
+            )
+        if (packing := use.packing) and packing.lost_trained_tokens:
+            yield (
+                f"truncating source {use.name} loses {packing.lost_trained_tokens:,} trained "
+                f"tokens an epoch: {count_of(packing.truncated_documents, 'document')} cut, and "
+                f"{packing.dropped_documents:,} dropped for having nothing left to train on"
             )
         if stores and not use.samples and (use.weight or not request.config.steering.origin):
             yield f"the weight of source {use.name} is too small to draw a sample"

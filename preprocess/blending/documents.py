@@ -10,6 +10,7 @@ from msgspec import Struct
 from dprep.formats.blend.ranges import Ranges, within
 from dprep.formats.blend.splits import DocumentHasher
 from dprep.formats.errors import InputError
+from dprep.formats.storage.random_access import RandomAccess
 from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import open_store
@@ -72,6 +73,22 @@ class StreamDocuments(Struct, frozen=True):
             return self.end - self.first, sum(part.tokens for part in self.slices)
         sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
         return sum(count for count, _ in sums), sum(tokens for _, tokens in sums)
+
+    def trained(self, numbers: Counts, length: int) -> tuple[Counts, Counts]:
+        """How many labels each of some documents, in order, has up to `length`, and beyond."""
+        found, first = np.zeros((len(numbers), 2), np.int64), self.first
+        for part in self.slices:
+            before, first = first - part.first, first + part.last - part.first
+            low, high = np.searchsorted(numbers, [before + part.first, first])
+            if low == high:
+                continue
+            lookup = open_store(part.prefix).lookup(RandomAccess(use_mmap=False))
+            for at, number in enumerate(numbers[low:high].tolist(), low):
+                start, end = lookup.extent(number - before)
+                pieces = (start + 1, min(end, start + length)), (min(end, start + length), end)
+                mask = lookup.loss_mask
+                found[at] = [np.count_nonzero(mask(a, b)) if mask else b - a for a, b in pieces]
+        return found[:, 0], found[:, 1]
 
     def require_valid_indices(self) -> None:
         for part in self.slices:

@@ -96,6 +96,8 @@ class PackedEpochs(Struct, frozen=True, tag=True):
     samples: int
     long_documents: LongDocuments
     packing: Packing
+    per_sample: int | None = None
+    """How many documents a sample has: 1, or 2 for preference pairs. None for best fit."""
 
     @classmethod
     def plan(
@@ -105,34 +107,40 @@ class PackedEpochs(Struct, frozen=True, tag=True):
         length: int,
         long: LongDocuments,
         seed: list[int],
+        per_sample: int | None = None,
     ) -> "PackedEpochs":
         """The number of samples is known only by packing them."""
-        entries = tokens = samples = longer = lost = 0
-        most = 1
+        entries = tokens = samples = longer = dropped = lost = lost_labels = 0
+        most, unit = 1, per_sample or 1
         for numbers, lengths in _chunks(documents):
             too_long = lengths > length
-            if long == "error" and too_long.any():
+            if too_long.any() and (long == "error" or (long == "split" and unit > 1)):
                 raise ConfigError(
                     f"document {numbers[too_long][0]:,} of source {name} has "
                     f"{lengths[too_long][0]:,} tokens, and a sequence holds {length:,}",
-                    "Set long_documents to split or drop, or exclude the document.",
+                    f"Set long_documents to {'split, ' * (unit == 1)}truncate or drop, "
+                    "or exclude the document.",
                 )
-            full, remainders = _cut(lengths, length, long)
-            _, sizes = pack(remainders[remainders > 0], length)
+            kept, labels = _kept(documents, numbers, lengths, length, long, unit)
+            full, remainders = np.divmod(kept, length * unit)
+            _, sizes = _grouped(remainders[remainders > 0], length, per_sample)
             entries += int(full.sum() + sizes.sum())
             samples += int(full.sum()) + len(sizes)
             tokens += int(lengths.sum())
-            longer += int(too_long.sum())
-            lost += int(lengths[too_long].sum()) * (long == "drop")
+            longer += np.count_nonzero(too_long & (kept > 0))
+            dropped += np.count_nonzero(lengths) - np.count_nonzero(kept)
+            lost, lost_labels = lost + int((lengths - kept).sum()), lost_labels + labels
             most = max(most, int(sizes.max(initial=0)))
         packing = Packing(
-            padding_tokens=samples * length - (tokens - lost),
-            split_documents=longer * (long == "split"),
-            dropped_documents=longer * (long == "drop"),
+            padding_tokens=samples * length * unit - (tokens - lost),
+            split_documents=int(longer) * (long == "split"),
+            truncated_documents=int(longer) * (long == "truncate"),
+            dropped_documents=int(dropped),
             lost_tokens=lost,
+            lost_trained_tokens=lost_labels if long == "truncate" else None,
             most_documents=most,
         )
-        return cls(documents, entries, tokens, length, seed, samples, long, packing)
+        return cls(documents, entries, tokens, length, seed, samples, long, packing, per_sample)
 
     def write(
         self,
@@ -155,24 +163,53 @@ class PackedEpochs(Struct, frozen=True, tag=True):
 
     def _samples(self, state: np.random.RandomState) -> Iterator[tuple[Counts, Counts]]:
         """Rows of document, offset and length, and how many of them each sample takes."""
-        length = self.sequence_length
+        length, long, unit = self.sequence_length, self.long_documents, self.per_sample or 1
         for numbers, lengths in _chunks(self.documents):
-            full, remainders = _cut(lengths, length, self.long_documents)
+            kept, _ = _kept(self.documents, numbers, lengths, length, long, unit)
+            full, remainders = np.divmod(kept, length * unit)
             firsts = offsets_of(full)
             for start in range(0, firsts[-1], CHUNK_DOCUMENTS):
                 places = np.arange(start, min(start + CHUNK_DOCUMENTS, firsts[-1]))
                 owners, ones = np.searchsorted(firsts, places, "right") - 1, np.ones_like(places)
                 offsets = (places - firsts[owners]) * length
                 yield np.stack([numbers[owners], offsets, ones * length], 1), ones
-            shuffle(owners := np.flatnonzero(remainders), state)
-            by_sample, sizes = pack(remainders[owners], length)
+            owners = np.flatnonzero(remainders)
+            if not self.per_sample:
+                shuffle(owners, state)
+            by_sample, sizes = _grouped(remainders[owners], length, self.per_sample)
             owners = owners[by_sample]
             yield np.stack([numbers[owners], full[owners] * length, remainders[owners]], 1), sizes
 
 
-def _cut(lengths: Counts, length: int, long: LongDocuments) -> tuple[Counts, Counts]:
-    """How many full sequences each document gives, and the tokens that are left to pack."""
-    return np.divmod(lengths * (lengths <= length) if long == "drop" else lengths, length)
+def _kept(
+    documents: StreamDocuments,
+    numbers: Counts,
+    lengths: Counts,
+    length: int,
+    long: LongDocuments,
+    unit: int,
+) -> tuple[Counts, int]:
+    """How many tokens of each document are used, and how many labels truncating loses."""
+    if long in ("split", "error"):
+        return lengths, 0
+    too_long = lengths > length
+    dropped, lost = too_long.copy(), 0
+    if long == "truncate":
+        left, cut_off = documents.trained(numbers[too_long], length)
+        dropped[too_long] = left == 0
+    if unit > 1:  # a pair goes whole
+        dropped = (dropped[::2] | dropped[1::2]).repeat(2)
+    if long == "truncate":
+        rest = documents.trained(numbers[dropped], length)[0] if unit > 1 else 0
+        lost = int(cut_off.sum() + np.sum(rest))
+    return np.where(dropped, 0, np.minimum(lengths, length)), lost
+
+
+def _grouped(lengths: Counts, length: int, per_sample: int | None) -> tuple[Counts, Counts]:
+    """The items sample by sample, and how many each sample has."""
+    if not per_sample:
+        return pack(lengths, length)
+    return np.arange(len(lengths)), np.full(len(lengths) // per_sample, per_sample)
 
 
 def _chunks(documents: StreamDocuments) -> Iterator[Counts]:

@@ -27,14 +27,17 @@ from dprep.preprocess.runner.task import Task
 from dprep.preprocess.shards.blend_feed import BlendFeed
 from dprep.preprocess.shards.convert import summary_of
 from dprep.preprocess.shards.identity import ShardsTokenizer, identify_tokenizer
+from dprep.preprocess.shards.pairs_target import PairsTarget, texts_give_the_ids
 from dprep.preprocess.shards.parquet_target import ParquetTarget
 from dprep.preprocess.shards.record_feed import shard_name
 from dprep.preprocess.shards.rows import IdRange
 from dprep.preprocess.shards.targets import ShardTarget
 from dprep.preprocess.shards.tasks import ShardTask, TextSummary
+from dprep.preprocess.tokenizer.load import from_record
 
 ALGORITHM = 1
 """Raise it with any change that alters the bytes written for the same blend and options."""
+_PAIRS_TRIED = 100
 
 
 class ExportReport(JobReport, frozen=True, kw_only=True):
@@ -54,7 +57,7 @@ class ExportTask(ShardTask, frozen=True):
     """Its own types, so that the other jobs need not import blends and pyarrow."""
 
     feed: BlendFeed  # type: ignore[assignment]
-    target: ShardTarget | ParquetTarget  # type: ignore[assignment]
+    target: ShardTarget | ParquetTarget | PairsTarget  # type: ignore[assignment]
 
 
 @rewording({"--blend": "the blend"})
@@ -89,9 +92,12 @@ def export_blend(
     ids = IdRange(0, highest, why, "Choose a wider --dtype." if dtype else "Check the sources.")
     layout = ShardLayout("npy", stored, masked, tokenizer.name)
     target = ShardTarget(layout) if format == "npy" else ParquetTarget()
+    warnings: list[str] = []
+    if catalog.pairs:
+        target = _pairs_target(format, index, tokenizer, warnings)
 
     width = np.dtype(stored).itemsize + (masked if format == "npy" else 4)
-    sample_bytes = catalog.sequence_length * width
+    sample_bytes = catalog.sample_length * width
     count = -(-len(index) // max(1, size_limit // sample_bytes))
     bounds = [len(index) * number // max(1, count) for number in range(count + 1)]
     tasks = []
@@ -115,7 +121,7 @@ def export_blend(
         job=Job(recipe, Output(folder), stages, summary),
         path=folder,
         input_bytes=sum(file.size for file in recipe.inputs),
-        warnings=[],
+        warnings=warnings,
         stage_bytes=lambda: len(index) * sample_bytes,
         surely_fits=len(index) * sample_bytes,
     )
@@ -133,6 +139,23 @@ def export_blend(
         shards=count,
         plan=result.preview,
     )
+
+
+def _pairs_target(
+    format: ExportFormat, index: SampleIndex, tokenizer: ShardsTokenizer, warnings: list[str]
+) -> PairsTarget:
+    if format != "parquet":
+        raise InputError(f"{format} has no place for preference pairs", "Pass --format parquet.")
+    if (info := tokenizer.info) and info.kind == "huggingface":
+        model = from_record(info, tokenizer.content)
+        tried = index.read_inputs(range(min(len(index), _PAIRS_TRIED)), padded=False)
+        if texts_give_the_ids(tried, model):
+            return PairsTarget(model)
+    warnings.append(
+        "only the ids are written, since their text would not give the same ids again. "
+        "DPOTrainer then needs a subclass whose _prepare_dataset returns its dataset unchanged"
+    )
+    return PairsTarget(None)
 
 
 def _dtype(

@@ -19,6 +19,7 @@ from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.splits import SplitRule, hashed_checksum
 from dprep.formats.blend.timeline import Phase, Weights
 from dprep.formats.errors import ConfigError, DamagedError
+from dprep.formats.tokens.collection import hold_pairs
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.blending.continued import ContinuedBlend
 from dprep.preprocess.blending.documents import DocumentSlice, StreamDocuments
@@ -113,9 +114,25 @@ class OpenedSources:
             start = phase.end
         return [count / (start - self.past) for count in samples.values()]
 
+    @cached_property
+    def pairs(self) -> bool:
+        """Whether the sources are preference pairs, each of which is then one sample."""
+        pairs = hold_pairs(shard for source in self.sources for shard in source.all_shards)
+        if pairs and self.request.config.packing != "none":
+            raise ConfigError(
+                f"{self.request.config.path}: the sources are preference pairs, which any other "
+                "packing would part",
+                "Set `packing: none`.",
+            )
+        if self.continued and self.continued.blend.catalog.pairs != pairs:
+            raise ConfigError("only one of this blend and the continued one is of preference pairs")
+        return pairs
+
     def excluded(self, number: int) -> Ranges:
         """A source's excluded documents, with those that the continued blend excluded."""
         own = self.request.excluded.documents.get(self.sources[number].name, [])
+        if self.pairs:  # either side takes the other with it
+            own = [(start - start % 2, end + end % 2) for start, end in own]
         earlier = self.earlier_entries
         return merged(own + (earlier[number].excluded if number < len(earlier) else []))
 
@@ -133,7 +150,7 @@ class OpenedSources:
                 grown_from = old.grown_from if old else []
                 grown_from = [*grown_from, *filter(None, [self.earlier_documents(number)])]
                 hashed = hashed_checksum(source.shards) if stated.hashed else ""
-                old = SplitRule(whole_shares(stated.split), hashed, grown_from)
+                old = SplitRule(whole_shares(stated.split), hashed, grown_from, self.pairs)
             rules.append(old or SplitRule((1, 0, 0)))
         return rules
 
@@ -145,7 +162,8 @@ class OpenedSources:
             seed, length = self.seed(number, split, *[first] * added), config.sequence_length
             if long := config.long_documents:
                 name = self.sources[number].name
-                self._epochs[key] = PackedEpochs.plan(name, documents, length, long, seed)
+                each = 1 + self.pairs if config.packing == "none" else None
+                self._epochs[key] = PackedEpochs.plan(name, documents, length, long, seed, each)
             else:
                 self._epochs[key] = ConcatEpochs(documents, *documents.totals(), length, seed)
         return self._epochs[key]

@@ -141,7 +141,8 @@ def _identity(opened: OpenedSources, split: Split, stream: StreamPlan) -> list[o
         documents = new.documents
         span = documents.first, documents.end - documents.first
         parts += [span, new.sequence_length, new.seed, stream.epochs, *documents.excluded]
-        parts += [new.long_documents] if isinstance(new, PackedEpochs) else []
+        if isinstance(new, PackedEpochs):
+            parts += filter(None, (new.long_documents, new.per_sample))
         parts += [documents.hashes, opened.split_rules[number].hashed] if documents.hashes else []
     return parts + [array.checksum for array in stream.inherited] + stream.inherited_ends
 

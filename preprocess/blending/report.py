@@ -83,7 +83,7 @@ def usage(catalog: BlendCatalog, split: Split) -> list[SourceUse]:
         drawn = sum(stream.drawn for stream in streams)
         per_epoch = sum(stream.samples_per_epoch for stream in streams)
         packing = streams[0].packing if streams else None
-        slots = per_epoch * catalog.sequence_length
+        slots = per_epoch * catalog.sample_length
         uses.append(
             SourceUse(
                 name=entry.name,

@@ -6,7 +6,7 @@ import numpy as np
 
 from dprep.formats.corpus.records import Records
 from dprep.formats.errors import InputError
-from dprep.formats.tokens.store import Documents, Mask, Tokens, mask_of, offsets_of
+from dprep.formats.tokens.store import Documents, Mask, Tokens, mask_of, offsets_of, shared_start
 from dprep.preprocess.shards.rows import EncodedBlock, EncodedChunk
 from dprep.preprocess.shards.text_encoder import EncodeOptions, TextEncoder
 from dprep.preprocess.tokenizer.chat.processes import ParallelRenderer
@@ -78,7 +78,7 @@ class ChatEncoder(TextEncoder):
         alone = np.split(prompts.ids, np.cumsum(prompts.lengths)[:-1])
         for number, prompt in zip(batch.prompts, alone, strict=True):
             texts = range(number * self._sides, (number + 1) * self._sides)
-            shared = min(_shared(prompt, ids[edges[n] : edges[n + 1]]) for n in texts)
+            shared = min(shared_start(prompt, ids[edges[n] : edges[n + 1]]) for n in texts)
             for text in texts:
                 mask[edges[text] : edges[text] + shared] = False
                 if number in plain:
@@ -103,10 +103,3 @@ def _without(
         own, line, text = records[number]
         own.reject(line, error, text)
     return [record for number, record in enumerate(records) if number not in problems]
-
-
-def _shared(one: Tokens, other: Tokens) -> int:
-    """How many ids both start with."""
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
-    return int(differs.argmax()) if differs.any() else length

@@ -12,6 +12,7 @@ from dprep.formats.errors import InputError, UsageError, rewording
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import TEXT_JOB, OriginFile, TokenCatalog
+from dprep.formats.tokens.collection import hold_pairs
 from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.registry import FORMATS
 from dprep.preprocess.runner.choices import (
@@ -103,7 +104,7 @@ def build_job(
 ) -> Job[Any]:
     feeds: dict[str, Feed] = {shard_name(n, len(work.feeds)): f for n, f in enumerate(work.feeds)}
     stages: list[Stage[Any]] = []
-    memory = _PROCESS_BYTES
+    memory, pairs = _PROCESS_BYTES, hold_pairs(work.shards.values())
     # A copy keeps a reader and a writer busy. The rest holds Python's lock, as a shuffle partly
     # does, so that takes a second core only if no other task would.
     copies = work.shards and request.format
@@ -124,7 +125,7 @@ def build_job(
             # Runs depend on memory, and one name must always get the same bytes.
             stem = f"{request.output.scratch}/{name}-{room}"
             narrow = replace(feed, dtype=scratch.layout.dtype) if work.shards else feed
-            runs = SortedFeed(narrow, scratch, stem, (seed, number), room)
+            runs = SortedFeed(narrow, scratch, stem, (seed, number), room, pairs)
             sorters.append(ShardTask.of(f"sort-{name}", runs, scratch, stem, None))
         add_stage("sort", sorters)
         names, size = (
@@ -142,7 +143,7 @@ def build_job(
     add_stage("convert", writers)
     summary: Task[Any] = TextSummary(writers, name="summary", outputs=())
     if request.format:
-        summary = summary_of(stages, work.target, work.identity, work.origin_files)
+        summary = summary_of(stages, work.target, work.identity, work.origin_files, pairs=pairs)
     recipe, tokenizer = _recipe(request, work, target, seed), request.tokenizer
     return Job(recipe, request.output, stages, summary, [tokenizer.name] if tokenizer else ())
 
@@ -164,6 +165,8 @@ def summary_of(
     tokenizer: ShardsTokenizer,
     origin_files: list[OriginFile],
     folder: str = "",
+    *,
+    pairs: bool = False,
 ) -> ShardSummary:
     catalog = TokenCatalog.planned(
         target.layout,
@@ -171,6 +174,7 @@ def summary_of(
         tokenizer_name=tokenizer.name,
         tensors=target.tensors,
         origin_files=origin_files,
+        pairs=pairs,
     )
     return ShardSummary.of(stages, catalog, tokenizer.content, folder)
 

@@ -21,6 +21,7 @@ from dprep.formats.tokens.collection import (
     NoShardsError,
     ShardFinder,
     StoredShard,
+    hold_pairs,
     left_out_warnings,
 )
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
@@ -109,7 +110,7 @@ def _from_shards(request: ConvertRequest, prefixes: list[str], finder: ShardFind
         )
     origins = OriginFiles()
     slices: list[ShardSlice] = []
-    paths, output_bytes = [], 0
+    paths, output_bytes, unit = [], 0, 1 + hold_pairs(shards.values())
     for prefix in prefixes:
         main, own = shards[prefix].store, shards[prefix].provenance
         tensors = tuple(present[prefix][name] for name in target.tensors)
@@ -119,7 +120,7 @@ def _from_shards(request: ConvertRequest, prefixes: list[str], finder: ShardFind
             paths += store.paths
             output_bytes += store.tokens * np.dtype(target.layout.dtype).itemsize
             output_bytes += store.sequences * INDEX_BYTES
-        slices += _cut(prefix, tensors, stores, request.shard_size, origins.add(own))
+        slices += _cut(prefix, tensors, stores, request.shard_size, origins.add(own), unit)
     layout = target.layout
     feeds = [
         ShardFeed([slices[number] for number in group], ids, layout.dtype, layout.masked)
@@ -252,8 +253,9 @@ def _cut(
     stores: list[TokenStore],
     size: int,
     first_origin_file: int,
+    unit: int,
 ) -> Iterator[ShardSlice]:
-    """Into equal parts of up to about `size` bytes."""
+    """Into equal parts of up to about `size` bytes, and a multiple of `unit` documents."""
 
     def bytes_before(document: int) -> int:
         return sum(store.tokens_before(document) * store.dtype.itemsize for store in stores)
@@ -265,6 +267,7 @@ def _cut(
         last = documents
         if goal < total:
             last = bisect_left(range(documents), goal, first + 1, key=bytes_before)
+            last += -last % unit
         part = bytes_before(last) - bytes_before(first)
         yield ShardSlice(shard, prefixes, first, last, part, first_origin_file)
         first = last

@@ -8,7 +8,13 @@ from dprep.formats.errors import InputError, UsageError, rewording
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.storage.inputs import identify
 from dprep.formats.tokens import megatron, origins
-from dprep.formats.tokens.collection import ShardFinder, StoredShard, nested_warnings, shards_in
+from dprep.formats.tokens.collection import (
+    ShardFinder,
+    StoredShard,
+    hold_pairs,
+    nested_warnings,
+    shards_in,
+)
 from dprep.formats.tokens.format import ShardLayout
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import files_of, format_of
@@ -71,7 +77,8 @@ def merge_datasets(
     lines = f"{output.state}/{stem}{origins.SUFFIX}" if traced.files else None
     feed, task = ShardFeed(slices, None, dtype, masked), MultimodalTask if multimodal else ShardTask
     stages = [Stage("merge", [task.of("merge", feed, target, stem, lines)], 2)]
-    summary = summary_of(stages, target, identity, traced.files, f"{output.state}/")
+    pairs = hold_pairs(shards.values())
+    summary = summary_of(stages, target, identity, traced.files, f"{output.state}/", pairs=pairs)
     files = [identify(path) for store in stores for path in store.paths]
     recipe = Recipe(job=JOB, algorithm=ALGORITHM, options={"multimodal": multimodal}, inputs=files)
     plan = JobPlan(

@@ -52,9 +52,9 @@ class ParquetTarget(Struct, frozen=True, tag=True):
         labels = ids.copy() if batch.loss_mask is None else np.where(batch.loss_mask, ids, NO_LOSS)
         labels[offsets_of(batch.sequence_lengths)[:-1]] = NO_LOSS
         return {
-            "input_ids": _lists(ids, offsets),
-            "labels": _lists(labels, offsets),
-            "seq_lengths": _lists(batch.sequence_lengths, offsets_of(batch.sequence_counts)),
+            "input_ids": id_lists(ids, offsets),
+            "labels": id_lists(labels, offsets),
+            "seq_lengths": id_lists(batch.sequence_lengths, offsets_of(batch.sequence_counts)),
         }
 
 
@@ -67,7 +67,7 @@ class _Sink:
         self.write = write
 
 
-def _lists(values: Tokens, offsets: Counts) -> Any:
+def id_lists(values: Tokens, offsets: Counts) -> Any:
     """From buffers, since `pa.array` would import pandas."""
     items, ends = (pa.py_buffer(a.astype(np.int32, copy=False)) for a in (values, offsets))
     flat = pa.Array.from_buffers(pa.int32(), len(values), [None, items])

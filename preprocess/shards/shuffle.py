@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from dprep.formats import storage
 from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.tokens.store import Counts
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.shards.record_feed import RecordFeed
@@ -35,6 +36,7 @@ class SortedFeed(Struct, frozen=True, tag=True):
     seed: tuple[int, int]
     room: int
     """The bytes of documents that it may hold."""
+    pairs: bool = False
 
     @property
     def size(self) -> int:
@@ -47,7 +49,7 @@ class SortedFeed(Struct, frozen=True, tag=True):
     def rows(self, context: TaskContext, result: ShardResult) -> Iterator[Rows]:
         runs = result.runs = SortedRuns(self.stem)
         pairs, buffer = context.create(_keys_file(self.stem)), _buffer(self.scratch)
-        random, documents = np.random.PCG64(self.seed), 0
+        documents = 0
 
         def end_run() -> Iterator[Rows]:
             runs.ends.append(documents)
@@ -57,12 +59,20 @@ class SortedFeed(Struct, frozen=True, tag=True):
                 yield rows
 
         for rows in filter(len, self.feed.rows(context, result)):
-            buffer.add(rows, (random.random_raw(len(rows)) >> np.uint64(1)).astype(np.int64))
-            documents += len(rows)
+            buffer.add(rows, self._keys(documents, documents := documents + len(rows)))
             if buffer.size >= self.room:
                 yield from end_run()
         if buffer.size:
             yield from end_run()
+
+    def _keys(self, first: int, end: int) -> Counts:
+        """The two sides of a pair get keys that differ only in their last bit."""
+        unit, random = 1 + self.pairs, np.random.PCG64(self.seed)
+        drawn = random.advance(first // unit).random_raw(-(-end // unit) - first // unit)
+        keys: Counts = (drawn >> np.uint64(1)).astype(np.int64)
+        if self.pairs:
+            keys = (keys[:, None] & -2 | [0, 1]).ravel()[first % 2 :][: end - first]
+        return keys
 
 
 def _buffer(scratch: ShardTarget) -> SortBuffer:

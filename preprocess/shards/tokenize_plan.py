@@ -143,6 +143,7 @@ class Tokenization:
             self.target.layout,
             tokenizer=model.info(framing.bos_id, framing.eos_id, FILE_NAMES.get(model.kind)),
             chat=ChatInfo(0, {}) if encoding.chat else None,
+            pairs=bool(encoding.chat and encoding.chat.pairs),
             special_tokens_parsed=encoding.parse_special,
         )
         summary = ShardSummary.of(stages, catalog, model.content, f"{self.output.state}/" * hidden)

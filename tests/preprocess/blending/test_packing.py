@@ -1,5 +1,6 @@
 """Best-fit packing, and loss masks in every kind of blend."""
 
+import json
 import random
 from collections import Counter
 from itertools import pairwise
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from dprep.formats.errors import DprepError
 from dprep.loaders import BlendDataset
-from dprep.preprocess import build_blend, diff_blends, inspect, plan_blend
+from dprep.preprocess import build_blend, convert, diff_blends, inspect, plan_blend
 from dprep.preprocess.blending.best_fit import pack
 from tests.support import blend_config, megatron_shard, numbered_source, write
 from tests.token_support import datatrove_shard, dolma_shard, fengshen_shard
@@ -174,3 +175,31 @@ def test_megatron_is_refused_masks_and_other_formats(tmp_path, format, steered):
     settings = {"steps": 2, "global_batch_size": 2, "sources": {"a": "a"}, "megatron": MEGATRON}
     with pytest.raises(DprepError, match="loss mask" if format == "megatron" else "cannot read"):
         plan_blend(blend_config(tmp_path, **settings, **steered))
+
+
+@pytest.mark.parametrize("packing", ["none", "best-fit"])
+@pytest.mark.parametrize("seed", range(4))
+def test_truncating_counts_what_is_lost_and_drops_what_has_no_loss(tmp_path, packing, seed):
+    rng, length = random.Random(seed), 6
+    masks = [[int(rng.random() < 0.3) for _ in range(rng.randint(1, 12))] for _ in range(40)]
+    rows = [{"input_ids": [n + 1] * len(m), "loss_mask": m} for n, m in enumerate(masks)]
+    source = write(tmp_path / "in.jsonl", "\n".join(map(json.dumps, rows)))
+    convert(source, tmp_path / "whole")
+    convert(tmp_path / "whole", tmp_path / "a", shard_size=400, workers=1)
+    settings = {"packing": packing, "long_documents": "truncate", "sources": {"a": "a"}}
+    config = blend_config(tmp_path, sequence_length=length, epochs=1, **settings)
+    report = build_blend(config)
+
+    kept = {n: m for n, m in enumerate(masks) if len(m) <= length or any(m[1:length])}
+    counts = report.splits["train"].sources[0].packing
+    assert counts.lost_trained_tokens == sum(sum(mask[length:]) for mask in masks)
+    assert counts.dropped_documents == len(masks) - len(kept) > 0
+    assert counts.truncated_documents == sum(len(mask) > length for mask in kept.values())
+    assert f"loses {counts.lost_trained_tokens} trained tokens" in report.warnings[0]
+    batch = (data := BlendDataset(config))[list(range(len(data)))]
+    assert Counter(batch["tokens"][batch["tokens"] > 0].tolist()) == {
+        n + 1: min(length, len(mask)) for n, mask in kept.items()
+    }
+    assert batch["loss_mask"].sum() == sum(sum(mask[1:length]) for mask in kept.values())
+    assert (len(data) == len(kept)) == (packing == "none")
+    assert inspect(report.path, verify=True).verify.ok
