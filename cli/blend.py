@@ -146,7 +146,8 @@ def _sources(report: "BlendReport", guides: bool) -> str:
         ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
     ]
     for name, split in report.splits.items():
-        total = [name, "", "", split.samples * report.sequence_length, split.samples, "", ""]
+        drawn = sum(use.tokens_drawn for use in split.sources)
+        total = [name, "", "", drawn, split.samples, "", ""]
         uses = [
             [
                 *(use.name if guides else f"  {use.name}", use.shards, use.tokens_available),

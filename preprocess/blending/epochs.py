@@ -127,15 +127,15 @@ class PackedEpochs(Struct, frozen=True, tag=True):
             entries += int(full.sum() + sizes.sum())
             samples += int(full.sum()) + len(sizes)
             tokens += int(lengths.sum())
-            longer += np.count_nonzero(too_long & (kept > 0))
-            dropped += np.count_nonzero(lengths) - np.count_nonzero(kept)
+            longer += int(np.sum(too_long & (kept > 0)))
+            dropped += int(np.sum((lengths > 0) & (kept == 0)))
             lost, lost_labels = lost + int((lengths - kept).sum()), lost_labels + labels
             most = max(most, int(sizes.max(initial=0)))
         packing = Packing(
             padding_tokens=samples * length * unit - (tokens - lost),
-            split_documents=int(longer) * (long == "split"),
-            truncated_documents=int(longer) * (long == "truncate"),
-            dropped_documents=int(dropped),
+            split_documents=longer * (long == "split"),
+            truncated_documents=longer * (long == "truncate"),
+            dropped_documents=dropped,
             lost_tokens=lost,
             lost_trained_tokens=lost_labels if long == "truncate" else None,
             most_documents=most,

@@ -90,7 +90,7 @@ def usage(catalog: BlendCatalog, split: Split) -> list[SourceUse]:
                 shards=len(entry.data_for(split).shard_documents),
                 weight=entry.weight,
                 tokens_available=sum(stream.tokens for stream in streams),
-                tokens_drawn=drawn * catalog.sequence_length,
+                tokens_drawn=drawn * catalog.sample_length,
                 samples=drawn,
                 samples_per_epoch=per_epoch,
                 share=drawn / max(1, index.samples),

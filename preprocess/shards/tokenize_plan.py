@@ -37,7 +37,7 @@ from dprep.preprocess.shards.report import (
 from dprep.preprocess.shards.rows import ShardResult
 from dprep.preprocess.shards.targets import INDEX_BYTES, ShardTarget
 from dprep.preprocess.shards.tasks import ShardSummary, ShardTask
-from dprep.preprocess.shards.text_encoder import EncodeOptions
+from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.tokenizer.model import FILE_NAMES
 
 ALGORITHM = 2
@@ -162,12 +162,15 @@ class Tokenization:
         return estimate_output(list(self.feeds.values()), self.target.layout)
 
     def report(self, result: JobResult[TokenCatalog]) -> TokenizeReport:
+        framing, chat = self.encoding.framing, self.encoding.chat
+        if chat and chat.plain and not chat.template:
+            framing = Framing(chat.plain.before, end=chat.plain.eos)
         report = TokenizeReport(
             **shards_fields(result, self.target),
             dtype=self.encoding.dtype,
             tokenizer=self.encoding.tokenizer.name,
-            bos_id=self.encoding.framing.bos_id,
-            eos_id=self.encoding.framing.eos_id,
+            bos_id=framing.bos_id,
+            eos_id=framing.eos_id,
         )
         if not result.preview:
             return with_counts(report, result.contents) if result.contents else report

@@ -71,6 +71,13 @@ def chats():
     write_lines(Path("chats.jsonl"), [{"messages": messages}] * 3)
 
 
+@files("preferences.jsonl")
+def preferences():
+    parts = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    pair = {key: [{"role": role, "content": key}] for key, role in parts.items()}
+    write_lines(Path("preferences.jsonl"), [pair] * 3)
+
+
 @files("ids.jsonl")
 def ids():
     write_lines(Path("ids.jsonl"), [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}] * 3)

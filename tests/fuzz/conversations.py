@@ -3,7 +3,7 @@
 import functools
 import json
 
-from dprep.preprocess.tokenizer.chat.conversation import normalise
+from dprep.preprocess.tokenizer.chat.conversation import normalise, normalise_pair
 from dprep.preprocess.tokenizer.chat.messages import parse_json
 from dprep.preprocess.tokenizer.chat.renderer import Renderer
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
@@ -19,10 +19,16 @@ KEYS = [
     *("role", "content", "from", "value", "weight", "loss_weight", "Role", "System", "reasoning"),
     *("tool_calls", "function_call", "function", "name", "arguments", "parameters", "id", "type"),
     *("text", "thinking", "reasoning_content", "tool_call", "user", "assistant", "tool", "gpt"),
+    *("prompt", "completion", "chosen", "rejected", "context", "response", "label", "train"),
+    *("chat_template_kwargs", "enable_thinking", "functions", "images", "masked", "system_prompt"),
 ]
 VALUES = [None, "", "x", 0, 1, 0.5, float("nan"), True, "[]", "{}", "</s>", "<s>assistant\n", *KEYS]
 USER, CALL = {"role": "user", "content": "Hi"}, {"name": "find", "arguments": {"q": 1}}
+ANSWER = {"role": "assistant", "content": "Yes"}
 RECORDS = [
+    {"prompt": [USER], "completion": [ANSWER], "chat_template_kwargs": {"a": 1}},
+    {"prompt": "Hi", "chosen": [USER, ANSWER], "rejected": "No"},
+    {"chosen": "Hi yes", "rejected": "Hi no"},
     {"messages": [USER, {"role": "assistant", "content": "Yes", "weight": 1}], "system": "Be"},
     {
         "conversations": [
@@ -45,8 +51,14 @@ def renderer():
 
 
 def check(record):
+    record = parse_json(record)
+    is_pair = isinstance(record, dict) and "rejected" in record
+    for conversation in normalise_pair(record) if is_pair else [normalise(record)]:
+        check_turns(conversation)
+
+
+def check_turns(conversation):
     """Exactly the assistant's turns are trained on, each through its closing token."""
-    conversation = normalise(parse_json(record))
     text, spans, _ = renderer().render(conversation)
     text.encode()
     weights = conversation.weights or {}

@@ -95,8 +95,8 @@ def _plain_text(model: TokenizerModel, flags: ChatFlags, *, has_template: bool) 
             "Give a --chat-template. For records of two strings, pass --eos-token or --no-eos.",
         )
     if model.kind == "bytes":
-        return PlainText(before, (eos_id,))
-    return PlainText(before, model.added_after, model.decode([eos_id]))
+        return PlainText(before, (eos_id,), eos=(eos_id,))
+    return PlainText(before, model.added_after, model.decode([eos_id]), (eos_id,))
 
 
 def _misfits(model: TokenizerModel, renderer: Renderer | None, flags: ChatFlags) -> Iterator[str]:

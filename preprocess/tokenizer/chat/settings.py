@@ -23,6 +23,8 @@ class PlainText(Struct, frozen=True):
     after: tuple[int, ...] = ()
     eos_token: str = ""
     """Ends the answer's text. An EOS that has no text is in `after`."""
+    eos: tuple[int, ...] = ()
+    """Its id, for the report."""
 
 
 class ChatSettings(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,8 @@
 """A preference pair stays together through conversions, blends, loaders and exports."""
 
+import tarfile
+from pathlib import Path
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -147,3 +150,10 @@ def test_dpo_trainer_takes_an_export_as_it_takes_the_records(tmp_path):
     expected = ids(chat.trl_rows("DPO", tokenizer, records))
     assert ids(exported) == expected
     assert ids(chat.trl_rows("DPO", tokenizer, exported)) == expected
+
+
+def test_stored_pairs_still_open(tmp_path):
+    with tarfile.open(Path(__file__).parents[2] / "stored/chat/pairs-1.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    assert sorted(numbers_in(tmp_path / "blend.yaml")) == [0, 1, 2]
+    assert not jobs.build_blend(tmp_path / "blend.yaml").built
