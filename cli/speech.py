@@ -25,6 +25,12 @@ def build(
     context: Context,
     config: Annotated[str, Argument(metavar="CONFIG", help="NeMo's YAML, with train_ds in it.")],
     world_size: Annotated[int, count(OUTPUT, "The number of data-parallel ranks.", least=1)],
+    overrides: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE...]", help="Hydra's overrides, as the trainer gets them."),
+    ] = None,
+    on_error: options.OnErrorFlag = "fail",
+    max_errors: options.MaxErrors = None,
     overwrite: options.Rebuild = False,
     **job_flags: Any,
 ) -> None:
@@ -33,8 +39,9 @@ def build(
     After changing audio files in place, pass --overwrite.
 
     \b
-    Example:
+    Examples:
       dprep speech build speech.yaml --world-size 8
+      dprep speech build speech.yaml --world-size 2 data.train_ds.batch_size=4
     """
 
     def summary(report: "SpeechReport") -> str:
@@ -48,6 +55,7 @@ def describe(title: str, report: "SpeechReport") -> str:
     if report.remaining:
         return summaries.describe_remaining(report.path, report.remaining)
     facts = [("world size", report.world_size), summaries.verified_row(report.verify)]
+    facts += [("continues", report.continues)] if report.continues else []
     sets = (_describe_set(name, schedule) for name, schedule in report.sets.items())
     return "\n\n".join([f"{title}\n{table(facts)}", *sets])
 
@@ -55,6 +63,7 @@ def describe(title: str, report: "SpeechReport") -> str:
 def _describe_set(name: str, schedule: "BatchSchedule") -> str:
     facts = [
         count_of(schedule.steps, "step"),
+        *([f"its own after step {schedule.after_step:,}"] * bool(schedule.after_step)),
         count_of(len(schedule.epoch_ends), "epoch"),
         f"{schedule.padding:.1%} padding",
         *([f"{count_of(schedule.splits, 'split')} to even out the ranks"] * bool(schedule.splits)),
@@ -70,6 +79,8 @@ def _describe_set(name: str, schedule: "BatchSchedule") -> str:
     lines = [f"{name}: {', '.join(facts)}", columns(rows), *drops]
     if schedule.bucket_duration_bins:
         lines.append(f"  bucket_duration_bins: {schedule.bucket_duration_bins}")
+    if schedule.drawn_seed:
+        lines.append(f"  seed: {schedule.drawn_seed}")
     return "\n".join(lines)
 
 

@@ -74,7 +74,7 @@ def planned_texts(folder, name="train_ds"):
             for rank in range(batches.world_size)
             if step < batches.steps_of(rank)
         ]
-        for step in range(batches.steps)
+        for step in range(batches.first_step, batches.steps)
     ]
 
 
@@ -89,3 +89,37 @@ MONO_CUT |= {"recording": _RECORDING, "custom": {"noise": _RECORDING}}
 MONO_CUT |= {"supervisions": [{"id": "a", "recording_id": "a", "start": 0, "duration": 1}]}
 MIXED_CUT = {"id": "b", "type": "MixedCut"}
 MIXED_CUT |= {"tracks": [{"type": "MonoCut", "offset": 0.5, "cut": MONO_CUT}]}
+
+OVERRIDDEN = {"a": 1, "empty": None, "todo": "???", "items": [{"b": 1}, 2], "map": {"c": 1}}
+OVERRIDES = {
+    **{f"a={text}": {"a": text} for text in ("", "no", "010", "1:30", "/x/y_1.json", "${map.c}")},
+    "a=1e3": {"a": 1000.0},
+    "a=-1_000": {"a": -1000},
+    "a=True": {"a": True},
+    "a=null": {"a": None},
+    "a='x,y.json'": {"a": "x,y.json"},
+    'a="${map.c} and 2"': {"a": "${map.c} and 2"},
+    "a=${oc.env:A,b}/c": {"a": "${oc.env:A,b}/c"},
+    "todo=[[1.5, 2],[x,${a}]]": {"todo": [[1.5, 2], ["x", "${a}"]]},
+    "items.0.b=two words": {"items": [{"b": "two words"}, 2]},
+    "items.1={d:1}": {"items": [{"b": 1}, {"d": 1}]},
+    "items=[3]": {"items": [3]},
+    "+map={d:{e:2}}": {"map": {"c": 1, "d": {"e": 2}}},
+    "+new.deep=1": {"new": {"deep": 1}},
+    "+empty=1": {"empty": 1},
+    "+todo=1": {"todo": 1},
+    "++a=2": {"a": 2},
+    "~map.c": {"map": {}},
+    "~map.c=1": {"map": {}},
+}
+REFUSED_OVERRIDES = {
+    "map.d=1": r"has no map.d\nTo add it, write \+map.d=",
+    "items.2=1": "has no items.2",
+    "a.b=1": "has no a.b",
+    "+a=2": "already has a",
+    "~gone": "has no gone",
+    "~a=2": "a is '1'",
+    "a=[1": "the override 'a=\\[1'",
+    "a": "is not an override",
+    "items[0].b=1": "is not an override",
+}

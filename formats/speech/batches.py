@@ -1,9 +1,10 @@
 """From a step and a rank to the records of that batch, for loaders and inspect alike."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +15,14 @@ from dprep.formats.errors import DamagedError, UsageError, list_choices
 from dprep.formats.manifest import Output
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import ManifestIndex, SpeechShard, SpeechSource, schedule_files
-from dprep.formats.speech.manifests import audio_sources, beside
+from dprep.formats.speech.manifests import audio_sources, beside, data_cuts
 from dprep.formats.speech.records import AudioMember, Record, decode_record
 from dprep.formats.storage import npy
 from dprep.formats.storage.inputs import identify
 from dprep.formats.storage.random_access import RandomAccess, Values
 
 _REBUILD = "Run `dprep speech build` again, with --overwrite."
-_DURATIONS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE, _RECORDS_AT_ONCE = 1 << 16, 1 << 10
 
 
 class Located(NamedTuple):
@@ -29,10 +30,21 @@ class Located(NamedTuple):
     source: SpeechSource
     shard: SpeechShard
     part: ManifestIndex
+    within: int = 0
+    """Its place in the part."""
 
     @property
     def place(self) -> str:
         return f"{self.shard.manifest.path}, {self.part.numbering} {self.record.line}"
+
+    def transcripts(self) -> list[tuple[str, Any]]:
+        """The text and language of each supervision that has a text."""
+        entry, source = self.record.entry, self.source
+        found = [(entry.get(source.text_field), entry.get(source.lang_field))]
+        if not self.record.span:
+            supervisions = (s for cut in data_cuts(entry) for s in cut.get("supervisions", ()))
+            found = [(each.get("text"), each.get("language")) for each in supervisions]
+        return [(text, language) for text, language in found if text is not None]
 
     def audio_files(self) -> list[str]:
         """Those that lie outside any tar."""
@@ -55,6 +67,7 @@ class Batches:
         self.set = sets[name]
         self.world_size = plan.catalog.world_size
         self.steps = self.set.schedule.steps
+        self.first_step = self.set.schedule.after_step
         self._plan = plan
         self._sizes = {file.name: file.size for file in plan.files}
         self._firsts = [0, *accumulate(part.cuts for part in self.set.parts)]
@@ -73,14 +86,14 @@ class Batches:
                 f"there is no rank {rank} in a plan for world size {self.world_size}",
                 "Run `dprep speech build` with the --world-size that you train on.",
             )
-        return len(range(rank, self.set.schedule.batches, self.world_size))
+        return self.first_step + len(range(rank, self.set.schedule.batches, self.world_size))
 
     def numbers(self, step: int, rank: int) -> list[int]:
         """The records of a batch. Steps count from 0 here."""
-        if not 0 <= step < (steps := self.steps_of(rank)):
-            raise IndexError(f"step {step}: rank {rank} has {steps:,} steps, counted from 0")
+        if not (first := self.first_step) <= step < (steps := self.steps_of(rank)):
+            raise IndexError(f"step {step}: rank {rank} has the steps {first:,} to {steps - 1:,}")
         cuts, bounds = map(self._array, schedule_files(self.set.stem))
-        at = step * self.world_size + rank
+        at = (step - first) * self.world_size + rank
         with suppress(IndexError):
             places = range(bounds[at], bounds[at + 1])
             # The last is looked up first, so that a damaged bound costs no time or memory.
@@ -105,7 +118,12 @@ class Batches:
                 f"{self._plan.output.folder}: record {number} is damaged: {error}", _REBUILD
             ) from error
         source = self.set.sources[part.source]
-        return Located(record, source, source.shards[part.shard], part)
+        return Located(record, source, source.shards[part.shard], part, within)
+
+    def tokens(self, located: Located) -> int:
+        """As many as the build counted."""
+        counts = self._array(located.part.tokens_file)
+        return int(counts[2 * located.within] + counts[2 * located.within + 1])
 
     def records(self) -> Iterator[Located]:
         return map(self.record, range(self._firsts[-1]))
@@ -127,7 +145,7 @@ class Batches:
             is_npy = name.endswith(".npy")
             layout = npy.read_layout(path) if is_npy else npy.NpyLayout(np.dtype("u1"), (size,), 0)
             self._arrays[name] = self._files.values(
-                path, layout.offset, layout.shape[0], layout.dtype
+                path, layout.offset, math.prod(layout.shape), layout.dtype
             )
         return self._arrays[name]
 
@@ -138,28 +156,49 @@ def read_array(output: Output, name: str) -> npt.NDArray[Any]:
     return array
 
 
-def read_durations(output: Output, parts: list[ManifestIndex]) -> npt.NDArray[np.float64]:
-    """Every record's, in seconds."""
-    return np.concatenate([read_array(output, part.files[2]) for part in parts])
+def read_records(output: Output, part: ManifestIndex) -> Iterator[Record]:
+    """In order, and before the plan is finished too."""
+    offsets = read_array(output, part.files[1])
+    for at in range(0, part.cuts, _RECORDS_AT_ONCE):
+        ends = offsets[at : at + _RECORDS_AT_ONCE + 1]
+        data = storage.read(output.path(part.files[0]), int(ends[0]), int(ends[-1] - ends[0]))
+        for start, end in pairwise((ends - ends[0]).tolist()):
+            yield decode_record(data[start:end])
 
 
 def durations_of(
     output: Output, parts: list[ManifestIndex], numbers: npt.NDArray[np.int64]
 ) -> npt.NDArray[np.float64]:
-    """Of some records. Only the stretches that hold any of them are read."""
+    """Of some records, in seconds."""
+    files = [(output.path(part.files[2]), part.cuts) for part in parts]
+    return _gather(files, numbers, np.empty(len(numbers)))
+
+
+def tokens_of(
+    output: Output, parts: list[ManifestIndex], numbers: npt.NDArray[np.int64]
+) -> npt.NDArray[np.int32]:
+    """Of some records: each one's input and output."""
+    files = [(output.path(part.tokens_file), part.cuts) for part in parts]
+    return _gather(files, numbers, np.empty((len(numbers), 2), np.int32))
+
+
+def _gather(
+    files: list[tuple[str, int]], numbers: npt.NDArray[np.int64], found: npt.NDArray[Any]
+) -> npt.NDArray[Any]:
+    """Only the stretches that hold any of the rows are read."""
     order = np.argsort(numbers)
-    wanted, found, first = numbers[order], np.empty(len(numbers)), 0
-    for part in parts:
-        low, end = np.searchsorted(wanted, [first, first + part.cuts])
+    wanted, first = numbers[order], 0
+    for path, rows in files:
+        low, end = np.searchsorted(wanted, [first, first + rows])
         if low < end:
-            array = npy.Array(path := output.path(part.files[2]), npy.read_layout(path))
-            if array.layout.shape != (part.cuts,):
-                raise DamagedError(f"{path} does not hold {part.cuts:,} durations", _REBUILD)
+            array = npy.Array(path, npy.read_layout(path))
+            if array.layout.shape != (rows, *found.shape[1:]):
+                raise DamagedError(f"{path} does not describe {rows:,} cuts", _REBUILD)
         while low < end:
             start = int(wanted[low])
-            high = min(end, np.searchsorted(wanted, start + _DURATIONS_AT_ONCE))
+            high = min(end, np.searchsorted(wanted, start + _ROWS_AT_ONCE))
             block = array.read(start - first, int(wanted[high - 1]) + 1 - first)
             found[order[low:high]] = block[wanted[low:high] - start]
             low = high
-        first += part.cuts
+        first += rows
     return found

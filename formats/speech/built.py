@@ -102,7 +102,10 @@ def cached_plans(config: "SpeechConfig") -> Iterator[StoredPlan]:
 
 def build_advice(config: "SpeechConfig", world_size: int | str) -> str:
     name = shlex.quote(config.path) if config.path else "CONFIG"
-    return f"Run: dprep speech build {name} --world-size {world_size}"
+    overrides = "".join(f" {shlex.quote(override)}" for override in config.overrides)
+    if not config.path:
+        overrides += " [the overrides that the trainer gets]"
+    return f"Run: dprep speech build {name} --world-size {world_size}{overrides}"
 
 
 def _miss(config: "SpeechConfig", world_size: int) -> NotBuiltError:

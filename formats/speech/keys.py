@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
-from dprep.formats.errors import ConfigError, list_choices
+from dprep.formats.errors import ConfigError
+from dprep.formats.speech.problems import Problems
 from dprep.formats.speech.values import Setting
 
 _NO_EFFECT = {
@@ -29,50 +31,74 @@ _NO_EFFECT = {
     *("tarred_shard_strategy", "shard_manifests", "defer_setup", "use_start_end_token", "labels"),
     *("name", "corpus", "language", "shard_strategy", "parser", "return_sample_id"),
     *("val_loss_idx", "test_loss_idx", "val_dl_idx", "test_dl_idx"),
-    *("prefetch_factor", "persistent_workers"),
+    *("prefetch_factor", "persistent_workers", "num_spks", "session_len_sec", "soft_label_thres"),
+    *("soft_targets", "validation_mode", "window_stride", "subsampling_factor", "seq_eval_mode"),
 }
 
-_UNSUPPORTED: dict[str, Any] = {
-    # Each with the value, besides null, that leaves the data as it is.
-    **dict.fromkeys(("noise_path", "truncate_duration", "cut_into_windows_duration"), None),
-    **dict.fromkeys(("pad_min_duration", "prompt_format", "batch_tokens", "max_tokens"), None),
-    **dict.fromkeys(("min_tokens", "quadratic_factor", "cut_text_into_windows_tokens"), None),
-    **dict.fromkeys(("extra_fields", "augmentor", "bucketing_batch_size"), None),
-    **dict.fromkeys(("bucketing_weights", "batch_augmentor", "hf_data_cfg", "text_data"), None),
-    **dict.fromkeys(("perturb_speed", "concatenate_samples", "rir_enabled", "drop_last"), False),
-    **dict.fromkeys(("multi_config", "use_multimodal_sampling", "metadata_only"), False),
-    **dict.fromkeys(("lowpass_enabled", "compression_enabled", "clipping_enabled"), False),
-    **dict.fromkeys(("trim_silence", "normalize_transcripts", "normalize", "is_concat"), False),
-    **dict.fromkeys(("min_tps", "min_tpt", "min_context_speaker_similarity"), -1),
-    **dict.fromkeys(("max_tps", "max_tpt", "max_cer"), math.inf),
-    "reweight_temperature": 1,
-    "max_utts": 0,
-    "keep": "pass",
+_REASONS: dict[str, dict[str, Any]] = {
+    # Each key with the value, besides null, that leaves the data as it is.
+    "dprep does no augmentation": {
+        **dict.fromkeys(("noise_path", "augmentor", "batch_augmentor"), None),
+        **dict.fromkeys(("perturb_speed", "rir_enabled", "lowpass_enabled"), False),
+        **dict.fromkeys(("compression_enabled", "clipping_enabled"), False),
+    },
+    "dprep does not cut, pad or join what a manifest lists": {
+        **dict.fromkeys(("truncate_duration", "cut_into_windows_duration"), None),
+        **dict.fromkeys(("pad_min_duration", "cut_text_into_windows_tokens"), None),
+        **dict.fromkeys(("concatenate_samples", "trim_silence"), False),
+    },
+    "dprep does not rewrite a manifest's fields": {
+        **dict.fromkeys(("normalize_transcripts", "normalize", "metadata_only"), False),
+        "extra_fields": None,
+    },
+    "dprep does not have this filter": {
+        **dict.fromkeys(("min_tpt", "min_context_speaker_similarity"), -1),
+        **dict.fromkeys(("max_tpt", "max_cer"), math.inf),
+        "max_utts": 0,
+        "keep": "pass",
+    },
+    "it belongs to another of NeMo's loaders": {
+        **dict.fromkeys(("bucketing_batch_size", "bucketing_weights"), None),
+        **dict.fromkeys(("hf_data_cfg", "text_data"), None),
+        **dict.fromkeys(("multi_config", "is_concat"), False),
+    },
+    "it is for a whole section": {
+        **dict.fromkeys(("prompt_format", "batch_tokens", "quadratic_factor"), None),
+        **dict.fromkeys(("min_tokens", "max_tokens"), None),
+        **dict.fromkeys(("drop_last", "use_multimodal_sampling"), False),
+        "min_tps": -1,
+        "max_tps": math.inf,
+        "reweight_temperature": 1,
+    },
 }
-_CURES = {"drop_last": "Remove it: the ranks have equal steps without dropping a batch."}
+_UNSUPPORTED = {key: (why, off) for why, keys in _REASONS.items() for key, off in keys.items()}
 
 
 def check_keys(
-    entries: Mapping[str, Setting], supported: Collection[str], ignored: Collection[str]
+    entries: Mapping[str, Setting],
+    supported: Collection[str],
+    ignored: Collection[str],
+    problems: Problems,
 ) -> None:
-    """Raise at any key that is not `supported` and might change the data."""
+    """Note each key that is not `supported` and might change the data."""
     for key, node in entries.items():
         if key in supported or key in _NO_EFFECT:
             continue
-        if key in _UNSUPPORTED:
-            if not _is_off(node, _UNSUPPORTED[key]):
+        with problems.noting():
+            if key in _UNSUPPORTED:
+                reason, off = _UNSUPPORTED[key]
+                if node.is_unfilled or not _is_off(node, off):
+                    raise node.error(
+                        f"this setting would change the data, and {reason}",
+                        "Remove it, and apply its effect to the manifests or in your dataset.",
+                    )
+            elif key not in ignored and node.is_set:
+                meant = get_close_matches(key.lower(), supported, 1, 0.75)
                 raise node.error(
-                    "this setting would change the data, and dprep does not support it",
-                    _CURES.get(
-                        key, "Remove it, and apply its effect to the manifests or in your dataset."
-                    ),
+                    "dprep does not know this key here, so it cannot honour it"
+                    + "".join(f" (did you mean {name!r}?)" for name in meant),
+                    f"If only your own code reads it, add `ignore: [{key}]` under `dprep:`.",
                 )
-        elif key not in ignored and node.is_set:
-            raise node.error(
-                "dprep does not know this key here, so it cannot honour it",
-                f"The keys are: {list_choices(key, supported)}\n"
-                f"If only your own code reads it, add `ignore: [{key}]` under `dprep:`.",
-            )
 
 
 def _is_off(node: Setting, off: Any) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -14,13 +14,14 @@ from dprep.formats.base.units import KIB, MIB
 from dprep.formats.corpus.json_array import find_items
 from dprep.formats.corpus.json_records import decode_json
 from dprep.formats.corpus.keys import as_string, kind_of
+from dprep.formats.corpus.records import Reject
 from dprep.formats.corpus.source import Piece, PieceStream, read_head
-from dprep.formats.errors import InputError
+from dprep.formats.errors import DprepError, InputError
 from dprep.formats.storage.inputs import InputFile
 
 Entry = dict[str, Any]
-_RawEntry = tuple[int, int, bytes | None]
-"""Its number, its first line, and its JSON unless that is too long."""
+_RawEntry = tuple[int, int, bytes | InputError | None]
+"""Its number, its first line, and its JSON, None if that is too long, or what ended the file."""
 
 MAX_LINE = 16 * MIB
 """Also the longest item of an array."""
@@ -34,6 +35,20 @@ class ManifestPiece(Struct, frozen=True):
     start: int = 0
     end: int | None = None
     lines_before: int = 0
+
+
+class BadEntry(NamedTuple):
+    place: str
+    reject: Reject
+
+    @classmethod
+    def of(cls, place: str, number: int, error: DprepError, data: bytes | None) -> "BadEntry":
+        """Without data, it is damage that hides the rest of the file."""
+        record = (data or b"").decode("utf-8", "backslashreplace")
+        return cls(place, Reject(number, error.message, error.cure, record, data is None))
+
+    def error(self) -> InputError:
+        return InputError(f"{self.place}: {self.reject.reason}", self.reject.cure)
 
 
 class SpeechManifest:
@@ -66,25 +81,38 @@ class SpeechManifest:
         ]
         return str(checksum), pieces
 
-    def entries(self, piece: ManifestPiece | None = None) -> Iterator[tuple[int, Entry]]:
+    def entries(self) -> Iterator[tuple[int, Entry]]:
         """Each JSON object, after its line's or item's number."""
+        for each in self.read():
+            if isinstance(each, BadEntry):
+                raise each.error()
+            yield each[:2]
+
+    def read(
+        self, piece: ManifestPiece | None = None
+    ) -> Iterator[tuple[int, Entry, bytes] | BadEntry]:
+        """The same with the JSON as it is written, carrying on past what is bad."""
         piece, source = piece or ManifestPiece(), self._source
         stream = PieceStream(Piece(source, 0, piece.start, piece.end or source.file.size), _BLOCK)
         split = self._items if self.is_array else self._lines
         for number, line, data in split(stream.text(), piece.lines_before):
-            if data is None:
-                raise InputError(f"{self.place(number)} is over {MAX_LINE // MIB} MiB long")
-            try:
-                yield number, _decode_entry(data)
-            except InputError as error:
-                item = f"in item {number}, " if self.is_array else ""
-                raise self._error(line, error, item) from error
+            if isinstance(data, InputError):
+                yield self._bad(line, data, None)
+            elif data is None:
+                too_long = InputError(f"it is over {MAX_LINE // MIB} MiB long")
+                yield BadEntry.of(self.place(number), number, too_long, b"")
+            else:
+                try:
+                    yield number, _decode_entry(data), data
+                except InputError as error:
+                    yield self._bad(line, error, data, f"in item {number}, " * self.is_array)
 
     def _lines(self, text: Iterator[bytes], line: int) -> Iterator[_RawEntry]:
         try:
             for block in whole_lines(text, MAX_LINE):
                 if isinstance(block, LongLine):
-                    yield line + 1, line + 1, None
+                    line += 1
+                    yield line, line, None
                 elif block.isspace():
                     line += block.count(b"\n")
                 else:
@@ -93,7 +121,7 @@ class SpeechManifest:
                         if data and not data.isspace():
                             yield line, line, data
         except InputError as error:
-            raise self._error(line + 1, error) from error
+            yield line + 1, line + 1, error
 
     def _items(self, text: Iterator[bytes], number: int) -> Iterator[_RawEntry]:
         next_line = 1
@@ -104,11 +132,12 @@ class SpeechManifest:
                     yield number, line, block.data[start:end] if end - start <= MAX_LINE else None
                 next_line = block.next_line
         except InputError as error:
-            raise self._error(next_line, error) from error
+            yield number + 1, next_line, error
 
-    def _error(self, line: int, error: InputError, item: str = "") -> InputError:
+    def _bad(self, line: int, error: InputError, data: bytes | None, item: str = "") -> BadEntry:
         cure = error.cure or "Mend or remove it. Each line, or item of an array, is one object."
-        return InputError(f"{self.path}, line {line}: {item}{error.message}", cure)
+        error = InputError(item + error.message, cure)
+        return BadEntry.of(f"{self.path}, line {line}", line, error, data)
 
 
 def _decode_entry(data: bytes) -> Entry:

@@ -14,6 +14,7 @@ _MOST_CHARACTERS = 1 << 25
 _RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d{1,9})\.\.(\d{1,9})(?:_CL_|[})\]>])")
 _CHOICE = re.compile(r"(?:_OP_|\{)((?:(?!_OP_)[^{},])*,[^{}]*?)(?:_CL_|\})")
 _NESTED = re.compile(r"(?:_OP_|\{)(?:(?!_CL_)[^}])*?(?:_OP_|[{(\[<])")
+_BRACES = re.compile(r"_OP_(?:(?!_OP_).)*?_CL_|\{[^{}]*\}")
 
 
 def local_path(node: Setting) -> str:
@@ -38,6 +39,19 @@ def locate(node: Setting, name: str | None = None) -> str:
     if "*" in name:
         cure = "NeMo takes no globs: list the files, or write a range such as {0..511}."
     raise node.error(f"{places[0]} does not exist", cure)
+
+
+def split_commas(node: Setting) -> Setting:
+    """`a.json,b.json` as the list that it is to NeMo's ASR models, unless a file has that name."""
+    if not isinstance(text := node.value, str) or "," not in _BRACES.sub("", text):
+        return node
+    if any(
+        storage.stat(path) for name in _expand(node)[:1] for path in candidate_paths(node, name)
+    ):
+        return node
+    masked = _BRACES.sub(lambda match: "_" * len(match[0]), text)
+    parts = (text[slice(*match.span())].strip() for match in re.finditer("[^,]+", masked))
+    return node.with_value([part for part in parts if part])
 
 
 def locate_shards(node: Setting) -> list[str]:

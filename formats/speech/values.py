@@ -1,11 +1,12 @@
 """An OmegaConf config, resolved only where it is read, so that the rest may hold anything."""
 
+import copy
 import inspect
 import io
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from dprep.formats.config.values import Value
 from dprep.formats.config.yaml_file import read_yaml
 from dprep.formats.errors import ConfigError, excerpt, extra_needed
 from dprep.formats.speech.interpolation import Budget
+from dprep.formats.speech.overrides import apply_override
 
 with extra_needed("speech-build"):
     from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -40,10 +42,19 @@ class Setting(Value):
     """
 
     def __init__(
-        self, file: str, name: str, node: yaml.Node, parent: Any, key: Any, budget: Budget
+        self,
+        file: str,
+        name: str,
+        node: yaml.Node,
+        parent: Any,
+        key: Any,
+        budget: Budget,
+        overridden: Set[str] = frozenset(),
     ) -> None:
         super().__init__(file, name, node)
-        self._parent, self._key, self._budget = parent, key, budget
+        self._parent, self._key, self._budget, self._overridden = parent, key, budget, overridden
+        if overridden and self._dotted in overridden:
+            self._node = _NO_LINE
 
     @classmethod
     def load(cls, path: str) -> "Setting":
@@ -63,17 +74,38 @@ class Setting(Value):
                 raise ConfigError(f"this is not a config that OmegaConf reads: {error}") from error
         return cls("", "", _NO_LINE, [config], 0, Budget())
 
+    def with_override(self, override: str) -> "Setting":
+        """The top of a config, changed as Hydra would change it."""
+        config = self.value if self._overridden else copy.deepcopy(self.value)
+        with self._resolving():
+            OmegaConf.set_readonly(config, False)
+            OmegaConf.set_struct(config, False)
+            overridden = {*self._overridden, apply_override(config, override)}
+        return Setting(self.file, "", self._node, [config], 0, self._budget, overridden)
+
+    def with_value(self, value: list[Any]) -> "Setting":
+        """The same place, holding something else."""
+        node = yaml.ScalarNode("", "", self._node.start_mark, style='"')
+        return Setting(self.file, self._name, node, [ListConfig(value)], 0, self._budget)
+
+    def override(self, key: str, value: object) -> str:
+        """What to pass to dprep, and to Hydra, to give a key of this mapping that value."""
+        prefix = "" if key in self.entries() else "+"
+        return f"{prefix}{f'{self._dotted}.{key}'.lstrip('.')}={value}"
+
     @cached_property
     def value(self) -> Any:
         with self._resolving():
             return self._parent[self._key]
 
     @property
+    def is_unfilled(self) -> bool:
+        """Whether it is `???`."""
+        return OmegaConf.is_config(self._parent) and OmegaConf.is_missing(self._parent, self._key)
+
+    @property
     def is_set(self) -> bool:
-        """Neither null nor `???`."""
-        parent = self._parent
-        unfilled = OmegaConf.is_config(parent) and OmegaConf.is_missing(parent, self._key)
-        return not unfilled and self.value is not None
+        return not self.is_unfilled and self.value is not None
 
     @property
     def is_mapping(self) -> bool:
@@ -148,8 +180,13 @@ class Setting(Value):
     def _is_converted(self) -> bool:
         return not isinstance(self.value, str | None)
 
+    @property
+    def _dotted(self) -> str:
+        return self._name.replace("[", ".").replace("]", "")
+
     def _child(self, name: str, key: Any, node: yaml.Node | None) -> "Setting":
-        return Setting(self.file, name, node or _NO_LINE, self.value, key, self._budget)
+        node = node or _NO_LINE
+        return Setting(self.file, name, node, self.value, key, self._budget, self._overridden)
 
     def _to_container(self, value: Any) -> Any:
         """Not `to_container`, which would copy a list for each mention without counting."""
@@ -186,5 +223,7 @@ class Setting(Value):
         if excess := self._budget.excess:
             return self.error(excess, "Look for values that repeat one another, level upon level.")
         if isinstance(error, MissingMandatoryValue):
-            return self.error("a value is still ???", "Fill it in.")
+            # A file that `input_cfg` names is out of an override's reach.
+            passing = "" if self._name.startswith("[") else f", or pass {self._dotted}=VALUE"
+            return self.error("a value is still ???", f"Fill it in{passing}.")
         return self.error(str(error).partition("\n")[0], "Define it, or write the value out.")

@@ -1,7 +1,8 @@
 """From a plan's records to the Lhotse cuts that NeMo's loader would hand to a dataset."""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.errors import InputError, TokenizerError, extra_needed
 from dprep.formats.speech.batches import Batches, Located
+from dprep.formats.speech.catalog import SetSettings, SpeechShard, SpeechSource
 from dprep.formats.speech.manifests import audio_sources, beside, data_cuts
-from dprep.formats.speech.records import AudioSpan
+from dprep.formats.speech.records import AudioMember, AudioSpan
+from dprep.loaders.speech.prompts import Prompts, as_conversation
 
 with extra_needed("speech"):
     from lhotse import AudioSource, CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
@@ -26,39 +29,95 @@ class CutSets:
 
     def __init__(self, batches: Batches, tokenizer: Any = None) -> None:
         self.batches = batches
-        self._tokenizer = tokenizer
+        settings = batches.set.settings
+        self._maker = CutMaker(settings, batches.set.sources, tokenizer, batches.member)
+        self._checks_counts = tokenizer is not None and settings.counts_tokens
 
     def at(self, step: int, rank: int) -> CutSet:
         records = map(self.batches.record, self.batches.numbers(step, rank))
-        return CutSet([self._cut(located) for located in records])
+        return CutSet([self._example(located) for located in records])
+
+    def _example(self, located: Located) -> Any:
+        example = self._maker.make(located)
+        if self._checks_counts:
+            found, planned = sum(count_tokens(example)), self.batches.tokens(located)
+            if found != planned:
+                self._checks_counts = False
+                warnings.warn(
+                    f"{located.place}: this tokenizer gives {found:,} tokens, and the speech plan "
+                    f"counted {planned:,}, so its limits on tokens do not hold. Build it with "
+                    "dprep.tokenizer set to the tokenizer that you train with.",
+                    stacklevel=2,
+                )
+        return example
+
+
+def count_tokens(example: Any) -> tuple[int, int]:
+    """A conversation's input and output, or 0 and a plain cut's tokens."""
+    if not isinstance(example, Cut):
+        return example.input_length, example.output_length
+    if hasattr(example, "input_ids"):
+        return 0, len(example.input_ids)
+    return 0, sum(len(s.tokens) for s in _supervisions(example) if s.text is not None)
+
+
+class CutMaker:
+    """Makes a cut of a record, or a conversation if its source says so."""
+
+    def __init__(
+        self,
+        settings: SetSettings,
+        sources: list[SpeechSource],
+        tokenizer: Any,
+        read_member: Callable[[SpeechShard, AudioMember], bytes],
+    ) -> None:
+        self._settings, self._tokenizer, self._read_member = settings, tokenizer, read_member
+        self._prompts = None
+        if settings.prompt_format and tokenizer is not None:
+            conversations = any(source.conversation for source in sources)
+            self._prompts = Prompts(settings.prompt_format, tokenizer, conversations)
+
+    def make(self, located: Located) -> Any:
+        example = self._cut(located)
+        if conversation := located.source.conversation:
+            example = as_conversation(example, conversation)
+            _attach(example, located.source.tags)
+        if self._prompts:
+            try:
+                return self._prompts.apply(example)
+            except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+                raise InputError(
+                    f"{located.place}: NeMo cannot make its prompt: {error}",
+                    "Give the cut, or its source's tags, the fields that prompt_format needs.",
+                ) from error
+        if self._tokenizer is not None and not conversation:
+            for supervision in _supervisions(example):
+                if supervision.text is not None:
+                    supervision.tokens = self._tokens(supervision.text, supervision.language)
+        return example
 
     def _cut(self, located: Located) -> Cut:
-        settings, span = self.batches.set.settings, located.record.span
+        settings, span, source = self._settings, located.record.span, located.source
         try:
             cut = self._from_nemo(located, span) if span else self._from_lhotse(located)
-            for key, value in located.source.tags.items():
-                setattr(cut, key, value)
+            _attach(cut, (source.conversation or source).tags)
             if settings.channel_selector is not None:
                 cut = _select_channel(cut, settings.channel_selector)
             if isinstance(cut, MixedCut) or cut.sampling_rate != settings.sample_rate:
                 cut = cut.resample(settings.sample_rate)
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{located.place}: Lhotse cannot make this cut: {error}") from error
-        if self._tokenizer is not None:
-            for supervision in _supervisions(cut):
-                if supervision.text is not None:
-                    supervision.tokens = self._tokens(supervision.text, supervision.language)
         return cut
 
     def _from_nemo(self, located: Located, span: AudioSpan) -> Cut:
-        record, source, shard, _ = located
+        record, source, shard = located[:3]
         if has_stated_rate(record):
             span = span_in_file(span, header_if_readable(*located.audio_files()))
         custom, channels = record.entry, list(range(span.channels))
         name, stated_duration = custom.pop("audio_filepath"), custom.pop("duration")
         if record.members:
             (member,) = record.members
-            audio = AudioSource("memory", channels, self.batches.member(shard, member))
+            audio = AudioSource("memory", channels, self._read_member(shard, member))
             name = member.name
             offset = custom.get("offset") or 0 if span.duration < span.recording_duration else None
             custom["manifest_origin"] = shard.manifest.path
@@ -94,7 +153,7 @@ class CutSets:
         )
 
     def _from_lhotse(self, located: Located) -> Cut:
-        record, source, shard, _ = located
+        record, source, shard = located[:3]
         manifest = shard.manifest.path
         for audio in audio_sources(record.entry):
             if audio["type"] == "file":
@@ -105,7 +164,7 @@ class CutSets:
                 _place_array(manifest, value)
         cut = deserialize_cut(record.entry)
         for member in record.members:
-            data = self.batches.member(shard, member)
+            data = self._read_member(shard, member)
             fill_shar_placeholder(getattr(cut, member.companion), data, member.name)
         if source.type == "lhotse_shar":
             cut.shard_origin = manifest
@@ -124,6 +183,11 @@ class CutSets:
                 "Pass a tokenizer with text_to_ids, or a function, or set pretokenize: false.",
             )
         return tokens
+
+
+def _attach(example: Any, tags: dict[str, Any]) -> None:
+    for key, value in tags.items():
+        setattr(example, key, value)
 
 
 def _place_array(manifest: str, value: Any) -> None:

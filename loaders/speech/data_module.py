@@ -1,15 +1,16 @@
 """A drop-in for NeMo's speechlm2 DataModule that reads a built plan, and resumes exactly."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, cycle, islice
 from typing import Any
 
-from dprep.formats.config.cache import key_of
-from dprep.formats.errors import ConfigError, UsageError, extra_needed
+from dprep.formats.errors import ConfigError, NotBuiltError, UsageError, extra_needed
 from dprep.formats.speech.batches import Batches
 from dprep.formats.speech.built import StoredPlan, find_plan
 from dprep.formats.speech.catalog import TRAIN
-from dprep.formats.speech.config import ConfigLike, SetConfig, load_config
+from dprep.formats.speech.config import ConfigLike, load_config
+from dprep.formats.speech.sections import SetConfig
 from dprep.loaders.resuming import ResumingSampler
 from dprep.loaders.speech.cuts import CutSets
 
@@ -19,7 +20,7 @@ with extra_needed("lightning"):
     from lightning.pytorch.utilities import CombinedLoader
     from torch.utils.data import DataLoader, Dataset
 
-Loaders = DataLoader[Any] | CombinedLoader | None
+Loaders = DataLoader[Any] | list[DataLoader[Any]] | CombinedLoader | None
 
 _LOOK_BACK = 16
 
@@ -47,9 +48,12 @@ class SpeechDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any] | None:
         if not (sets := self._sets(TRAIN)):
             return None
-        steps = self._steps(sets[0])
         if self._resumed:
-            self._require_resumable(self._resumed, len(steps))
+            self._require_resumable(self._resumed)
+        steps = self._steps(sets[0])
+        if not self._resumed:
+            self._uncounted = self._handed_out = steps.batches.first_step
+        self._set_length(steps)
         return _TrainingLoader(steps, self._first_step, self._count, **_options(sets[0]))
 
     def val_dataloader(self) -> Loaders:
@@ -73,7 +77,7 @@ class SpeechDataModule(LightningDataModule):
         return {
             "key": catalog.key,
             "world_size": catalog.world_size,
-            "order": self._order(),
+            "order": catalog.order(),
             "steps": self._steps_done() if self.trainer else self._handed_out,
             "length": Batches(self._plan(), TRAIN).steps,
             "uncounted": self._uncounted,
@@ -87,13 +91,36 @@ class SpeechDataModule(LightningDataModule):
         # A trainer restores its own count from the same checkpoint.
         self._uncounted = state_dict["uncounted" if self._resumed_by_trainer else "steps"]
 
-    def _require_resumable(self, state: dict[str, Any], steps: int) -> None:
-        if state["order"] != self._order():
+    def _require_resumable(self, state: dict[str, Any]) -> None:
+        continuing = (
+            "To go on from it at this world size, build and train with "
+            f"++dprep.continue.from={state['key']} ++dprep.continue.after_step={state['steps']}"
+        )
+        try:
+            catalog = self._plan().catalog
+        except NotBuiltError as error:
+            asked = self._config.earlier and self._config.earlier.after_step == state["steps"]
+            if asked or state["world_size"] == self._place()[1]:
+                raise
+            raise NotBuiltError(
+                f"{error.message}\nThe checkpoint is for world size {state['world_size']}.",
+                f"{continuing}\n{error.cure}",
+            ) from error
+        batches = Batches(self._plan(), TRAIN)
+        steps, continues = batches.steps, catalog.continues
+        if continues and state["order"] == continues.order:
+            if state["steps"] != batches.first_step:
+                raise UsageError(
+                    f"the checkpoint is from after step {state['steps']:,}, and speech plan "
+                    f"{catalog.key} continues after step {batches.first_step:,}",
+                    continuing,
+                )
+        elif state["order"] != catalog.order():
             raise UsageError(
                 f"the checkpoint was trained on speech plan {state['key']}, for world size "
-                f"{state['world_size']}, and the training order of {self._plan().catalog.key}, "
-                f"for {self._place()[1]}, is another",
-                "Resume with that config and world size, or load only the model's weights.",
+                f"{state['world_size']}, and the training order of {catalog.key}, "
+                f"for {catalog.world_size}, is another",
+                f"Resume with that config, or load only the model's weights. {continuing}",
             )
         extended = self._resumed_by_trainer and state["steps"] == state["length"] < steps
         if extended and self.trainer and self.trainer.max_epochs == 1:
@@ -113,39 +140,43 @@ class SpeechDataModule(LightningDataModule):
         batches: Any = self.trainer.fit_loop.epoch_loop.batch_progress.total
         return self._uncounted + int(batches.processed)
 
-    def _first_step(self, steps: int) -> int:
-        if self._running() != "fit":
-            return self._uncounted % steps
-        if (done := self._steps_done()) and not done % steps:
-            warnings.warn(
-                f"the speech plan's {steps:,} steps are used up, and start again in the same "
-                "order. For fresh orders, build it with more epochs or steps.",
-                stacklevel=2,
-            )
-        return done % steps
+    def _set_length(self, steps: "_StepDataset") -> None:
+        """NeMo's recipes validate every so many steps, which Lightning wants a loader to have."""
+        steps.length -= min(self._uncounted, steps.batches.first_step)
+        trainer: Any = self.trainer if self._running() == "fit" else None
+        if trainer and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches:
+            interval = trainer.val_check_interval
+            if isinstance(interval, int) and interval > steps.length:
+                _warn_of_repeats(steps.batches)
+                steps.length, steps.wraps = interval, True
+
+    def _first_step(self, batches: Batches) -> int:
+        fitting, first = self._running() == "fit", batches.first_step
+        done = self._steps_done() if fitting else self._uncounted
+        passes, within = divmod(done - first, batches.steps - first)
+        if fitting and passes and not within:
+            _warn_of_repeats(batches)
+        return first + within
 
     def _count(self, steps: int) -> None:
         self._handed_out = steps
-
-    def _order(self) -> str:
-        """What decides the training steps. A longer plan, or other evaluation, keeps it."""
-        catalog = self._plan().catalog
-        (train,) = (each for each in catalog.sets if each.name == TRAIN)
-        inputs = {key: catalog.config[key] for key in ("key_version", "world_size", TRAIN)}
-        return key_of(inputs | {"manifests": [part.manifest_checksum for part in train.parts]})
 
     def _evaluation(self, section: str) -> Loaders:
         if not (sets := self._sets(section)):
             return None
         steps = [self._steps(each) for each in sets]
         predicting = section == "predict_ds"
-        self._check_no_rank_waits([each.batches for each in steps], predicting=predicting)
+        batches = [each.batches for each in steps]
+        for together in [[each] for each in batches] if sets[0].from_list else [batches]:
+            self._check_no_rank_waits(together, predicting=predicting)
         loaders = {
             each.name.partition(".")[2]: DataLoader(own, sampler=own.sampler(), **_options(each))
             for each, own in zip(sets, steps, strict=True)
         }
         if sets[0].name == section:
             return loaders[""]
+        if sets[0].from_list:
+            return list(loaders.values())
         return CombinedLoader(loaders, "sequential" if predicting else "max_size")
 
     def _check_no_rank_waits(self, sets: list[Batches], *, predicting: bool) -> None:
@@ -189,6 +220,14 @@ class SpeechDataModule(LightningDataModule):
         return 0, 1
 
 
+def _warn_of_repeats(batches: Batches) -> None:
+    warnings.warn(
+        f"once the speech plan's {batches.steps:,} steps are used up, they start again in the same "
+        "order. For fresh orders, build it with more epochs or steps.",
+        stacklevel=3,
+    )
+
+
 def _is_sharded(model: Any) -> bool:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     kinds = {kind.__name__ for module in modules for kind in type(module).__mro__}
@@ -214,10 +253,13 @@ class _StepDataset(Dataset[Any]):
         self.batches = cut_sets.batches
         self.first = 0
         """The step that the next pass starts at."""
+        self.length = self._end = self.batches.steps_of(rank)
+        self.wraps = False
+        """Whether a pass has `length` steps wherever it starts, by starting the plan again."""
         self._cut_sets, self._rank, self._dataset = cut_sets, rank, dataset
 
     def __len__(self) -> int:
-        return self.batches.steps_of(self._rank)
+        return self.length
 
     def __getitem__(self, step: int) -> Any:
         return self._dataset[self._cut_sets.at(step, self._rank)]
@@ -225,8 +267,9 @@ class _StepDataset(Dataset[Any]):
     def sampler(self) -> ResumingSampler[int]:
         return ResumingSampler(self._rest, self.__len__)
 
-    def _rest(self) -> range:
-        return range(self.first, len(self))
+    def _rest(self) -> Iterable[int]:
+        rest, again = range(self.first, self._end), range(self.batches.first_step, self._end)
+        return islice(chain(rest, cycle(again)), self.length) if self.wraps else rest
 
 
 class _TrainingLoader(DataLoader[Any]):
@@ -237,7 +280,7 @@ class _TrainingLoader(DataLoader[Any]):
     def __init__(
         self,
         steps: _StepDataset,
-        first_step: Callable[[int], int],
+        first_step: Callable[[Batches], int],
         count: Callable[[int], None],
         **options: Any,
     ) -> None:
@@ -245,7 +288,7 @@ class _TrainingLoader(DataLoader[Any]):
         self._first_step, self._count = first_step, count
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.dataset.first = first = self._first_step(len(self))
+        self.dataset.first = first = self._first_step(self.dataset.batches)
         previous = None
         for step, batch in enumerate(super().__iter__(), first):
             if batch is not None:
@@ -257,7 +300,7 @@ class _TrainingLoader(DataLoader[Any]):
 
     def _last_good_batch(self, before: int) -> Any:
         """What a run that had not been interrupted would fall back to."""
-        for step in reversed(range(max(0, before - _LOOK_BACK), before)):
+        for step in reversed(range(self.dataset.batches.first_step, before)[-_LOOK_BACK:]):
             if (batch := self.dataset[step]) is not None:
                 return self.collate_fn(batch)
         warnings.warn("the dataset gave None, with no batch before to use instead", stacklevel=2)

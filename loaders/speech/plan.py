@@ -30,14 +30,19 @@ class SpeechPlan:
         self.world_size = plan.catalog.world_size
         self.epoch_ends = self._cut_sets.batches.set.schedule.epoch_ends
         """How many steps are done at the end of each epoch."""
+        self.first_step = self._cut_sets.batches.first_step
+        """How many steps belong to an earlier plan, which this one continues."""
 
     def __len__(self) -> int:
         """The number of steps."""
         return self.epoch_ends[-1]
 
     def batches(self, rank: int, start_step: int = 0) -> Iterator["CutSet"]:
-        """A CutSet for each of the rank's steps, but for the `start_step` that are done."""
+        """A CutSet for each of the rank's steps, but for the `start_step` that are done.
+
+        A continued plan counts the earlier plan's steps, and 0 stands for all of those.
+        """
         steps = self._cut_sets.batches.steps_of(rank)
-        if not 0 <= start_step <= len(self):
-            raise UsageError(f"start_step {start_step}: expected 0 to {len(self):,}")
+        if not (first := self.first_step) <= (start_step := start_step or first) <= len(self):
+            raise UsageError(f"start_step {start_step}: expected {first:,} to {len(self):,}")
         return (self._cut_sets.at(step, rank) for step in range(start_step, steps))

@@ -1,39 +1,13 @@
-"""Which cuts the filters keep, and which of them each epoch draws, in what order."""
+"""Which cuts each epoch draws, in what order."""
 
 from collections import Counter
-from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
-import numpy.typing as npt
 
 from dprep.formats.speech.catalog import SetSettings, SpeechSource
 from dprep.preprocess.indexing.interleave import apportion
-from dprep.preprocess.speech.batching import Ints, Seconds, costs
-
-
-def filter_cuts(durations: Seconds, settings: SetSettings) -> tuple[Ints, dict[str, int]]:
-    """The places of the cuts that are kept, and how many each setting drops."""
-    kept = np.ones(len(durations), np.bool_)
-    dropped = {}
-    for reason, passing in _filters(durations, settings):
-        if count := int(np.count_nonzero(kept & ~passing)):
-            dropped[reason] = count
-            kept &= passing
-    return np.flatnonzero(kept), dropped
-
-
-def _filters(
-    durations: Seconds, settings: SetSettings
-) -> Iterator[tuple[str, npt.NDArray[np.bool_]]]:
-    if settings.min_duration is not None:
-        yield "min_duration", durations >= settings.min_duration
-    if settings.max_duration is not None:
-        yield "max_duration", durations <= settings.max_duration
-    if settings.batch_duration:
-        yield "batch_duration", costs(durations, settings) <= settings.batch_duration
-    if settings.bucket_batch_size and settings.bucket_duration_bins:
-        yield "bucket_duration_bins", durations <= settings.bucket_duration_bins[-1]
+from dprep.preprocess.speech.lengths import Ints
 
 
 def weights_of(sources: list[SpeechSource], sizes: list[int]) -> list[Fraction]:

@@ -28,6 +28,9 @@ class Checker:
         """The record and its duration, or None if the entry is marked to be left out."""
         raise NotImplementedError
 
+    def pass_over(self) -> None:
+        """In place of `check`, for an entry that could not be read."""
+
     def finish(self) -> None:
         """After the last entry."""
 

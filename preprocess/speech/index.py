@@ -3,60 +3,59 @@
 from array import array
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import DprepError, InputError
-from dprep.formats.manifest import Output
 from dprep.formats.speech.audio import Channel
 from dprep.formats.speech.catalog import ManifestIndex, SourceType, SpeechShard
-from dprep.formats.speech.manifests import ManifestPiece, SpeechManifest
-from dprep.formats.speech.records import encode_record
+from dprep.formats.speech.manifests import BadEntry, Entry, ManifestPiece, SpeechManifest, data_cuts
+from dprep.formats.speech.records import Record, encode_record
 from dprep.formats.storage import npy
-from dprep.preprocess.runner.task import JobFolder, Task, TaskContext
+from dprep.preprocess.runner import rejects
+from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.speech.checking import Checker
 from dprep.preprocess.speech.lhotse_cuts import LhotseChecker
 from dprep.preprocess.speech.nemo_lines import NemoChecker
+from dprep.preprocess.speech.sharing import SharedTask
 
 
-class IndexTask(Task[ManifestIndex], frozen=True):
+class IndexTask(SharedTask[ManifestIndex], frozen=True):
     part: ManifestIndex
     type: SourceType
     text_field: str
     channel: Channel | None
     shard: SpeechShard
     piece: ManifestPiece
-    other_plans: list[str]
-    """Other plans in the cache, which may have indexed the same data."""
+    needs_answer: bool
+    policy: rejects.RejectPolicy
+    continued: str | None
+    """The plan that this one continues, whose rejects must stay as they are."""
 
     def run(self, context: TaskContext) -> ManifestIndex:
-        for folder in self.other_plans:
-            if part := self._adopt(context, Output(folder)):
-                context.advance(self.size)
-                return part
+        def fits(part: ManifestIndex, folder: str) -> bool:
+            # What was rejected may have been restored since.
+            settled = not part.rejected or folder == self.continued
+            return settled and part.checked_for == self.part.checked_for
+
+        return self.adopt(context, fits) or self._index(context)
+
+    def _index(self, context: TaskContext) -> ManifestIndex:
+        manifest = SpeechManifest(self.shard.manifest)
         checker = checker_for(self.type, self.shard, self.text_field, self.channel)
-        return self._index(context, SpeechManifest(self.shard.manifest), checker)
-
-    def _adopt(self, context: TaskContext, other: Output) -> ManifestIndex | None:
-        try:
-            receipt = JobFolder(other, "").receipt(self.name, self.fingerprint)
-        except DprepError:  # another folder's trouble is not this plan's
-            return None
-        if not receipt:
-            return None
-        part = msgspec.json.decode(receipt.result, type=ManifestIndex)
-        fits = part.checked_for == self.part.checked_for
-        return part if fits and context.adopt(other, receipt.files) else None
-
-    def _index(
-        self, context: TaskContext, manifest: SpeechManifest, checker: Checker
-    ) -> ManifestIndex:
+        answer_key = self.text_field if self.needs_answer else None
+        rejected, cut_short = array("q"), False
         records, offsets_file, durations_file = map(context.create, self.part.files)
         offsets, durations, pending = array("q", [0]), array("d"), bytearray()
         skipped, unreported = 0, self.size
-        for checked in checked_records(manifest, checker, self.piece):
+        for checked in checked_records(manifest, checker, self.piece, answer_key):
+            if isinstance(checked, BadEntry):
+                rejected.append(checked.reject.line)
+                cut_short = checked.reject.ends_file
+                self._reject(context, checked, len(rejected))
+                continue
             if checked is None:
                 skipped += 1
                 continue
@@ -82,7 +81,16 @@ class IndexTask(Task[ManifestIndex], frozen=True):
             doubts={
                 about: (n, checker.first_doubted[about]) for about, n in checker.doubts.items()
             },
+            rejected=len(rejected),
+            rejects_checksum=storage.checksum_of(rejected.tobytes()) if rejected else "",
+            cut_short=cut_short,
         )
+
+    def _reject(self, context: TaskContext, bad: BadEntry, count: int) -> None:
+        self.policy.admit(context, count, lambda: bad.place, reject := bad.reject, "line")
+        path = self.shard.manifest.path
+        saved = rejects.SavedReject(path, reject.line, reject.reason, reject.record)
+        rejects.save(context, self.part.rejects_file, saved)
 
 
 def checker_for(
@@ -94,17 +102,49 @@ def checker_for(
 
 
 def checked_records(
-    manifest: SpeechManifest, checker: Checker, piece: ManifestPiece | None = None
-) -> Iterator[tuple[bytes, float] | None]:
-    """Each entry's record and duration, or None if it is marked to be left out."""
-    for line, entry in manifest.entries(piece):
+    manifest: SpeechManifest,
+    checker: Checker,
+    piece: ManifestPiece | None = None,
+    answer_key: str | None = None,
+) -> Iterator[tuple[bytes, float] | BadEntry | None]:
+    """Each entry's record and duration, or None if it is marked to be left out.
+
+    For conversations, `answer_key` is the key of a NeMo line's text.
+    """
+    for each in manifest.read(piece):
+        if isinstance(each, BadEntry):
+            yield each
+            if each.reject.ends_file:
+                return
+            checker.pass_over()
+            continue
+        line, entry, data = each
         try:
-            if checked := checker.check(line, entry):
-                for about in sorted(checker.audio.doubts(checked[0])):
-                    checker.doubt(line, about)
-            yield checked and (encode_record(checked[0]), checked[1])
+            yield _check(checker, line, entry, answer_key)
+        except InputError as error:
+            yield BadEntry.of(manifest.place(line), line, error, data)
         except DprepError as error:
             raise type(error)(f"{manifest.place(line)}: {error.message}", error.cure) from error
-        except (OverflowError, UnicodeError, RecursionError) as error:
-            raise InputError(f"{manifest.place(line)}: cannot be stored: {error}") from error
     checker.finish()
+
+
+def _check(
+    checker: Checker, line: int, entry: Entry, answer_key: str | None
+) -> tuple[bytes, float] | None:
+    try:
+        if not (checked := checker.check(line, entry)):
+            return None
+        if answer_key is not None and _answer(checked[0], answer_key) is None:
+            raise InputError("it has no text for a conversation's answer", "Mend or remove it.")
+        for about in sorted(checker.audio.doubts(checked[0])):
+            checker.doubt(line, about)
+        return encode_record(checked[0]), checked[1]
+    except (OverflowError, UnicodeError, RecursionError) as error:
+        raise InputError(f"cannot be stored: {error}") from error
+
+
+def _answer(record: Record, key: str) -> object:
+    if record.span:
+        return record.entry.get(key)
+    supervisions = (s for cut in data_cuts(record.entry) for s in cut.get("supervisions", ()))
+    return next((each.get("text") for each in supervisions), None)

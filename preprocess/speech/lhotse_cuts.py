@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -79,12 +80,13 @@ class LhotseChecker(Checker):
         }
 
     def check(self, line: int, entry: Entry) -> tuple[Record, float] | None:
+        fields = self._next_fields()
         if "type" not in entry:
             cure = "Make cuts of recordings with `lhotse cut simple`."
             if "audio_filepath" in entry:
                 cure = "This is a NeMo manifest: give it as manifest_filepath."
             raise InputError("this is not a Lhotse cut: the key 'type' is missing", cure)
-        members = self._attach_fields(entry)
+        members = self._attach_fields(entry, fields)
         try:
             cut = msgspec.convert(entry, _LhotseCut)
             sources = [
@@ -106,16 +108,23 @@ class LhotseChecker(Checker):
             )
         return Record(line, entry, None, members), duration
 
+    def pass_over(self) -> None:
+        with suppress(InputError):  # the cuts that follow then find that the field has ended
+            self._next_fields()
+
+    def _next_fields(self) -> dict[str, _Field | None]:
+        return {name: next(values, None) for name, values in self._fields.items()}
+
     def finish(self) -> None:
         for name, values in self._fields.items():
             if extra := next(values, None):
                 path = self.shard.companions[name].path
                 raise InputError(f"{path} holds {extra[0]!r} after the last cut")
 
-    def _attach_fields(self, entry: Entry) -> list[AudioMember]:
+    def _attach_fields(self, entry: Entry, fields: dict[str, _Field | None]) -> list[AudioMember]:
         members = []
-        for name, values in self._fields.items():
-            cut_id, value, member = next(values, (None, None, None))
+        for name, field in fields.items():
+            cut_id, value, member = field or (None, None, None)
             if cut_id != str(entry.get("id")):
                 found = "nothing more" if cut_id is None else repr(cut_id)
                 raise InputError(

@@ -24,7 +24,7 @@ class NemoChecker(Checker):
         super().__init__(shard, channel)
         self._text_field = text_field
         self._member_header = lru_cache(1024)(audio_header)
-        self._tars: dict[str, dict[str, TarMember]] = {}
+        self._tars: dict[str, dict[str, TarMember] | InputError] = {}
 
     def check(self, line: int, entry: Entry) -> tuple[Record, float] | None:
         if entry.get("_skipme") or self.is_left_out(entry):
@@ -69,10 +69,15 @@ class NemoChecker(Checker):
             )
         path, name = companions[key].path, entry["audio_filepath"]
         if key not in self._tars:
-            self._tars[key] = {member.name: member for member in tar_members(path)}
-        member = self._tars[key].get(name)
+            try:
+                self._tars[key] = {member.name: member for member in tar_members(path)}
+            except InputError as error:  # under --on-error skip, each of its lines asks again
+                self._tars[key] = error
+        if isinstance(members := self._tars[key], InputError):
+            raise InputError(members.message, members.cure)
+        member = members.get(name)
         if member is None and (segment := _SEGMENT.fullmatch(name)):
-            member = self._tars[key].get(segment[1] + (segment[2] or ""))
+            member = members.get(segment[1] + (segment[2] or ""))
         if member is None:
             raise InputError(f"the audio {name} is not in {path}", "Remove the line, or add it.")
         header = self._member_header(path, member)

@@ -100,6 +100,19 @@ def speech_config(data):
         key_of(speech.load_config(saved(data)).canonical(2))
 
 
+def speech_overrides():
+    yield "data.train_ds.batch_duration=1e2\n+data.train_ds.seed=${rate}\n~dprep.ignore.0"
+    yield "++dprep.tokenizer=bytes\n+data.train_ds.max_tps=[1,'2']\n+a={b:[null]}"
+
+
+@target(speech_overrides, words=[*NUMBERS, "${", "???", "++", "~", ".0", "\\"], max_size=256)
+def speech_override(data):
+    speech_files()
+    with mock.patch.dict(os.environ, clear=True):
+        overrides = data.decode(errors="replace").split("\n")
+        key_of(speech.load_config(saved(SPEECH.encode()), overrides).canonical(2))
+
+
 def places():
     yield from ("s3://bucket/a/../b*", "file:///a%20b", "abfs://c@a/x", "~/a", "s3://i:k@b/?sig=1")
 

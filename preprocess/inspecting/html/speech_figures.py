@@ -39,7 +39,8 @@ def speech_figures(folder: str, memory: int = DEFAULT_MEMORY) -> SpeechFigures:
             raise DamagedError(f"{path} does not have the checksum that its manifest records")
     cuts, bounds = (Array.of_integers(plan.output.path(n)) for n in schedule_files(planned.stem))
     steps, sources = planned.schedule.steps, len(planned.sources)
-    edges = even_edges(0, steps, min(MAX_INTERVALS, steps, cuts.rows // MIN_DRAWS))
+    start = planned.schedule.after_step
+    edges = even_edges(start, steps, min(MAX_INTERVALS, steps - start, cuts.rows // MIN_DRAWS))
     part_ends = np.cumsum([part.cuts for part in planned.parts])
     owners = np.array([part.source for part in planned.parts])
     by_source = np.zeros((sources, len(edges) - 1), np.int64)
@@ -49,7 +50,8 @@ def speech_figures(folder: str, memory: int = DEFAULT_MEMORY) -> SpeechFigures:
         starts = offsets_of(sizes)[:-1]
         longest = np.maximum.reduceat(durations, starts)
         seconds = np.stack([np.add.reduceat(durations, starts), longest * sizes])
-        intervals = np.searchsorted(edges, (first + np.arange(len(sizes))) // ranks, "right") - 1
+        at = start + (first + np.arange(len(sizes))) // ranks
+        intervals = np.searchsorted(edges, at, "right") - 1
         by_interval.add(intervals, seconds)
         by_second.add(np.maximum(0, np.ceil(longest).astype(np.int64) - 1), seconds)
         of_cuts = owners[np.searchsorted(part_ends, numbers, "right")]

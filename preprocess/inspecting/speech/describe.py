@@ -12,7 +12,7 @@ from dprep.formats import storage
 from dprep.formats.errors import InputError, NotBuiltError, UsageError
 from dprep.formats.findings import Finding, Rule, Verdict, Violations
 from dprep.formats.speech import built
-from dprep.formats.speech.batches import Batches, Located, durations_of
+from dprep.formats.speech.batches import Batches, Located, durations_of, tokens_of
 from dprep.formats.speech.built import StoredPlan
 from dprep.formats.speech.catalog import TRAIN, PlannedSet, schedule_files
 from dprep.formats.storage.inputs import sample_checksum
@@ -21,7 +21,7 @@ from dprep.formats.tokens.store import Counts, offsets_of, runs_of
 from dprep.preprocess.inspecting.blend import orders
 from dprep.preprocess.inspecting.checksums import check_files
 from dprep.preprocess.inspecting.inspection import Inspection
-from dprep.preprocess.speech.batching import costs
+from dprep.preprocess.speech.lengths import costs, given_buckets, lengths_of
 from dprep.preprocess.speech.report import SpeechReport, describe
 
 if TYPE_CHECKING:  # a plan's folder can be verified without soundfile
@@ -140,14 +140,18 @@ class _ScheduleCheck:
         empty, over = (Violations(rule, self._bounds.path) for rule in (_EMPTY, _OVER))
         for first, sizes, _, cuts in self._blocks(0, self._batches):
             empty.check(sizes == 0, first)
-            durations = np.append(durations_of(self._output, self._set.parts, cuts), 0)
-            longest = np.maximum.reduceat(durations, offsets_of(sizes)[:-1])
+            where = self._output, self._set.parts, cuts
+            tokens = tokens_of(*where) if settings.counts_tokens else None
             wrong = sizes > (settings.batch_size or np.inf)
+            starts = offsets_of(sizes)[:-1]
             with np.errstate(all="ignore"):  # the checksums report damaged durations
-                wrong |= sizes * costs(longest, settings) > (settings.batch_duration or np.inf)
+                lengths = lengths_of(durations_of(*where), tokens, settings)
+                longest = np.maximum.reduceat(np.append(lengths, 0), starts)
+                wrong |= sizes * costs(longest, settings) > (settings.batch_length or np.inf)
             if settings.bucket_batch_size:
-                buckets = np.searchsorted(settings.bucket_duration_bins or [], longest)
-                wrong |= sizes > np.array([*settings.bucket_batch_size, 0])[buckets]
+                buckets = np.append(given_buckets(lengths, tokens, settings), 0)
+                most = np.array([*settings.bucket_batch_size, 0])
+                wrong |= sizes > most[np.maximum.reduceat(buckets, starts)]
             over.check(wrong, first, sizes)
         return iter([*empty, *over])
 
@@ -156,7 +160,8 @@ class _ScheduleCheck:
         schedule = self._set.schedule
         once = self._set.settings.force_finite or len(self._set.sources) == 1
         wrong, repeats = Violations(_TWICE if once else _SHARED, self._cuts.path), 0
-        ends = (min(max(0, end) * self._ranks, self._batches) for end in schedule.epoch_ends[:-1])
+        steps = (max(0, end - schedule.after_step) for end in schedule.epoch_ends[:-1])
+        ends = (min(end * self._ranks, self._batches) for end in steps)
         step = max(1, self._memory // _BYTES_PER_CUT)
         for first, last in pairwise([0, *ends, self._batches]):
             for low in range(0, self._records, step):

@@ -3,8 +3,8 @@
 import numpy as np
 from msgspec import Struct
 
+from dprep.formats.errors import InputError
 from dprep.formats.speech.batches import Batches, Located, durations_of
-from dprep.formats.speech.manifests import data_cuts
 from dprep.preprocess.inspecting.inspection import require_steps
 from dprep.preprocess.inspecting.speech.describe import find_plan
 
@@ -39,6 +39,11 @@ def inspect_speech_steps(
     plan = find_plan(place, world_size)
     batches = Batches(plan, plan.catalog.sets[0].name)
     require_steps(first, last, batches.steps)
+    if (continues := plan.catalog.continues) and first <= batches.first_step:
+        raise InputError(
+            f"this plan begins after step {batches.first_step:,}",
+            f"Inspect the plan that it continues, {continues.key}.",
+        )
     ranks = range(batches.world_size) if rank is None else [rank]
     drawn = [
         (step, rank, number)
@@ -57,11 +62,8 @@ def inspect_speech_steps(
 
 
 def _describe_cut(step: int, rank: int, located: Located, duration: float) -> StepCut:
-    record, source, shard, _ = located
-    text = record.entry.get(source.text_field)
-    if not record.span:
-        supervisions = (s for cut in data_cuts(record.entry) for s in cut.get("supervisions", ()))
-        text = " ".join(filter(None, (each.get("text") for each in supervisions))) or None
+    record, source, shard = located[:3]
+    text = " ".join(text for text, _ in located.transcripts() if text) or None
     members = [f"{shard.companions[m.companion].path}/{m.name}" for m in record.members]
     return StepCut(
         step=step,

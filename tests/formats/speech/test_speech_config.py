@@ -1,5 +1,6 @@
 import copy
 import json
+from fractions import Fraction
 
 import pytest
 from omegaconf import OmegaConf
@@ -11,6 +12,7 @@ from tests.support import write
 
 TRAIN = {"manifest_filepath": "a.json", "batch_size": 2, "shuffle": True}
 ENTRY = {"type": "nemo", "manifest_filepath": "a.json"}
+CONVERSATION = ENTRY | {"type": "lhotse_as_conversation", "audio_locator_tag": "<a>"}
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +56,9 @@ def test_whatever_changes_the_data_changes_the_key(tmp_path):
     changes = [
         *({key: 3} for key in ("batch_size", "batch_duration", "seed", "sample_rate")),
         *({key: 3} for key in ("min_duration", "max_duration", "channel_selector")),
-        *({key: True} for key in ("use_bucketing", "force_finite")),
+        *({key: True} for key in ("use_bucketing", "force_finite", "drop_last")),
+        {"seed": "trng"},
+        *(entries(each) | {"prompt_format": "plain"} for each in (ENTRY, CONVERSATION)),
         *({key: "b.json"} for key in ("manifest_filepath", "text_field", "lang_field")),
         {"manifest_filepath": None, "input_cfg": [ENTRY | {"tags": {"task": "asr"}}]},
         {"batch_duration": 3, "quadratic_duration": 9},
@@ -125,17 +129,24 @@ def entries(*items):
     [
         ({"perturb_speed": True}, "train_ds.perturb_speed: this setting would change the data"),
         ({"noise_path": "n.json"}, "noise_path: this setting"),
-        ({"max_tps": 20}, "max_tps: this setting"),
-        ({"drop_last": True}, "drop_last: this setting.*\n.*equal steps without"),
+        ({"noise_path": "???"}, "noise_path: .* dprep does no augmentation"),
+        ({"max_tps": 20}, "max_tps: it counts tokens, and the config names no tokenizer"),
+        ({"max_tps": 20, "pretokenize": False}, "pretokenize is false"),
+        ({"use_multimodal_sampling": True}, "needs token_equivalent_duration"),
         ({"perturb_speed": "true"}, "perturb_speed: this setting"),
-        ({"max_tps": [9, 8]}, "max_tps: this setting"),
+        (entries(ENTRY | {"drop_last": True}), "drop_last: .* is for a whole section"),
+        (entries(CONVERSATION), "conversations need a prompt_format"),
+        (entries(CONVERSATION | {"audio_locator_tag": None}), "needs audio_locator_tag"),
+        (entries(CONVERSATION) | {"channel_selector": 0}, "selects no channel"),
+        (entries(ENTRY) | {"reweight_temperature": [1, 2]}, "each of the 1 levels"),
         (entries(ENTRY | {"force_finite": True}), "cannot be finite on its own"),
         ({"batch_durration": 9}, "did you mean 'batch_duration'"),
         ({"batch_size": None}, "no batch is limited"),
         ({"batch_size": 2.5}, "batch_size: expected a whole number"),
         ({"batch_size": "${nowhere}"}, "batch_size: .*nowhere"),
-        ({"seed": "trng"}, "seed: expected a number"),
-        ({"bucket_duration_bins": [[1, 5]]}, "by duration and tokens"),
+        ({"seed": "random"}, "seed: expected a number"),
+        ({"bucket_duration_bins": [[1, 5]]}, "one size for each"),
+        ({"bucket_duration_bins": [[1, 5], 2]}, "only pairs"),
         ({"bucket_duration_bins": [2, 1]}, "rising order"),
         ({"bucket_batch_size": [2]}, "one size for each"),
         ({"manifest_filepath": "???"}, r"manifest_filepath: a value is still \?\?\?"),
@@ -168,6 +179,61 @@ def test_only_unknown_keys_can_be_declared_the_users_own():
         load_config({"train_ds": TRAIN | {"perturb_speed": True}} | own)
     with pytest.raises(ConfigError, match="epochs is given too"):
         load_config({"train_ds": TRAIN, "dprep": {"epochs": 1, "steps": 1}})
+
+
+def test_one_error_names_every_problem(tmp_path):
+    wrong = {"perturb_speed": True, "truncate_duration": 4, "mine": 1, "batch_size": 0}
+    train = TRAIN | wrong | entries(ENTRY | {"manifest_filepath": "???", "max_cer": 1}, ENTRY, {})
+    named = {name: {"cuts_path": f"{name}.gz"} for name in "xy"}
+    test = {"datasets": named, "batch_size": 1, "rir_enabled": True}
+    with pytest.raises(ConfigError) as raised:
+        load_config({"train_ds": train, "test_ds": test, "dprep": {"epoch": 2}}, ["gone=1"])
+    first, *lines = str(raised.value).splitlines()
+    assert first == "the config has 12 problems:"
+    assert [line.partition(":")[0] for line in lines if not line.startswith(" ")] == [
+        "the override 'gone=1'",
+        "dprep.epoch",
+        *(f"train_ds.{key}" for key in wrong),
+        "train_ds.input_cfg[0].max_cer",
+        "train_ds.input_cfg[0].manifest_filepath",
+        "train_ds.input_cfg[2]",
+        "test_ds.rir_enabled",
+        "test_ds.datasets.x.cuts_path",
+        "test_ds.datasets.y.cuts_path",
+    ]
+    assert "  Fill it in, or pass train_ds.input_cfg.0.manifest_filepath=VALUE." in lines
+    with pytest.raises(ConfigError, match="at least 100 problems"):
+        load_config({"train_ds": TRAIN | {f"key{n}": 1 for n in range(500)}})
+
+
+@pytest.mark.parametrize(
+    ("temperature", "shares"),
+    [(1, [0.8 * 0.9, 0.8 * 0.1, 0.2]), (0.5, [1 / 2, 1 / 6, 1 / 3]), ([0, 1], [0.45, 0.05, 0.5])],
+)
+def test_a_temperature_reweights_each_level(temperature, shares):
+    group = {"type": "group", "weight": 4, "input_cfg": [ENTRY | {"weight": w} for w in (9, 1)]}
+    train = TRAIN | entries(group, ENTRY | {"weight": 1}) | {"reweight_temperature": temperature}
+    sources = load_config({"train_ds": train}).sets[0].sources
+    assert [Fraction(source.weight) for source in sources] == pytest.approx(shares)
+
+
+def test_commas_separate_manifests_unless_a_name_has_them(tmp_path):
+    def of(manifests):
+        return folder({"train_ds": TRAIN | {"manifest_filepath": manifests}})
+
+    assert of("{a,b}.json, b.json,") == of(["{a,b}.json", "b.json"])
+    assert of("a.json,b.json") == of(["a.json", "b.json"])
+    stated(tmp_path, [1], "a.json,b.json")
+    assert of("a.json,b.json") == of(["a.json,b.json"]) != of(["a.json", "b.json"])
+
+
+@pytest.mark.parametrize(
+    "idle", [{"max_tokens": 9}, {"batch_tokens": 9}, {"max_tps": [9]}, {"reweight_temperature": 2}]
+)
+def test_what_has_no_effect_in_nemo_either_is_a_warning(idle):
+    config = load_config({"train_ds": TRAIN | idle})
+    assert config.folder(2) == folder({"train_ds": TRAIN})
+    assert config.warnings[0].startswith(f"train_ds.{next(iter(idle))}: it has no effect")
 
 
 TYPED = """\

@@ -1,6 +1,8 @@
 import json
 import multiprocessing
 import os
+import re
+import warnings
 from types import SimpleNamespace
 
 import lightning
@@ -169,6 +171,53 @@ def test_a_checkpoint_goes_on_into_a_longer_plan_but_not_into_another(build):
     assert fit(config, 4).trained == of_rank(steps)[4:]
     with pytest.raises(DprepError, match=r"training order .* is another"):
         fit(build(seed=1)[0], 4)
+
+
+def test_a_checkpoint_goes_on_at_another_world_size(build, tmp_path):
+    config, steps = build(2)
+    model = Recorder()
+    model._device_mesh = SimpleNamespace(shape=(2,), get_coordinate=lambda: [0])
+    trainer(tmp_path, max_steps=2).fit(model, module(config))
+    with pytest.raises(NotBuiltError, match="for world size 2") as raised:
+        fit(config, 2)
+    key, after = re.search(r"from=(\w+) \S+after_step=(\d+)", raised.value.cure).groups()
+    config, rest = build(1, {"continue": {"from": key, "after_step": int(after)}})
+    assert sorted(flat(steps[:2] + rest)) == sorted(flat(steps))
+    with pytest.raises(DprepError, match=r"after step 1, and .* continues after step 2"):
+        fit(config, 1)
+    assert fit(config, 2, max_steps=4).trained + fit(config, 4).trained == of_rank(rest)
+    # With only its weights, and past its end.
+    assert fit(config, max_epochs=2).trained == of_rank(rest) * 2
+    assert fit(config, "1-v1").trained == of_rank(rest)[1:]
+
+
+def test_a_plan_shorter_than_the_interval_of_validation_starts_again(build):
+    config, steps = build()
+    options = {"limit_train_batches": 12, "val_check_interval": 12, "limit_val_batches": 1}
+    with pytest.warns(UserWarning, match="9 steps are used up"):
+        model = fit(config, max_epochs=2, **options)
+    assert (model.trained, len(model.validated)) == ((of_rank(steps) * 3)[:24], 2)
+    assert fit(config, 14, max_epochs=2, **options).trained == model.trained[14:]
+
+
+def test_a_list_of_manifests_may_give_a_loader_each(manifests, tmp_path):
+    listed = {"manifest_filepath": [manifests[name]["manifest_filepath"] for name in "ab"]}
+    config = speech_config(tmp_path, validation_ds=listed | {"batch_size": 9})
+    (warning,) = build_speech(config, 1).warnings
+    report = build_speech(config, 1, [override := warning.split()[-1]])
+    assert override == "+data.dprep.separate_manifests=true"
+    assert (list(report.sets), report.warnings) == (["validation_ds.m", "validation_ds.m_1"], [])
+    resolved = OmegaConf.merge(OmegaConf.load(config), OmegaConf.from_dotlist([override[1:]]))
+    loaders = SpeechDataModule(resolved.data, encode, Audio()).val_dataloader()
+    assert [[len(batch["texts"]) for batch in loader] for loader in loaders] == [[5], [2]]
+
+
+def test_another_tokenizer_than_the_one_that_counted_is_told(build):
+    config, _ = build(dprep={"tokenizer": "bytes"}, max_tps=1000)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        list(SpeechDataModule(config, encode, Unchanged()).train_dataloader())
+    with pytest.warns(UserWarning, match="gives 1 tokens, and the speech plan counted [67]"):
+        list(SpeechDataModule(config, lambda text: [0], Unchanged()).train_dataloader())
 
 
 def test_only_a_resumed_fit_takes_its_position_from_a_checkpoint(build, tmp_path):

@@ -56,7 +56,7 @@ def places(plan, rule, **options):
 
 
 def test_the_rules_hold_in_any_memory_whatever_the_checksums(plan, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "_DURATIONS_AT_ONCE", 3)
+    monkeypatch.setattr(batches, "_ROWS_AT_ONCE", 3)
     np.save(plan / "train_ds-batches.npy", np.array([0, 2, 2, 5, 8]))
     np.save(plan / "train_ds-cuts.npy", np.array([0, 0, 2, 3, 4, 7, 0, 7], np.uint32))
     (tmp_path / "any.wav").unlink()

@@ -129,6 +129,16 @@ def speech_plan(folder, out):
     return run, lambda: speech.open_folder(only_entry(out))
 
 
+@job
+def speech_plan_continued_with_tokens_and_rejects(folder, out):
+    train = {"manifest_filepath": stated(folder, [1, 2, 0, 3, 4]), "batch_size": 2, "max_tps": 99}
+    config = speech_config(folder, dprep={"tokenizer": "bytes"}, train_ds=train)
+    build = partial(jobs.build_speech, config, on_error="skip", workers=1)
+    continuing = f"+data.dprep.continue={{from:{build(1).path},after_step:1}}"
+    run = partial(build, 2, [continuing, f"data.dprep.cache_dir={out}"])
+    return run, lambda: speech.open_folder(only_entry(out))
+
+
 class Disk:
     """Calls `before` with the number of each write, fsync and rename."""
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from dprep.formats.speech.catalog import SetSettings
 from dprep.preprocess.speech.batching import Batcher, bucket_edges, shared_cuts
-from dprep.preprocess.speech.blend import filter_cuts
+from dprep.preprocess.speech.lengths import filter_cuts
 
 NOTHING = np.empty(0, np.int64)
 

@@ -10,7 +10,7 @@ import pytest
 
 from dprep.formats.errors import DprepError
 from dprep.formats.speech import manifests
-from dprep.formats.speech.built import find_plan
+from dprep.formats.speech.built import find_plan, open_folder
 from dprep.formats.speech.config import load_config
 from dprep.preprocess import build_speech, inspect, inspect_steps
 from tests.speech_support import flat, planned_texts, speech_config, stated
@@ -150,6 +150,62 @@ def test_a_deferred_cut_comes_in_the_next_epoch_and_evaluation_defers_none(tmp_p
     assert [len(step) for step in planned_texts(report.path, "test_ds")] == [2, 2, 1]
     with pytest.raises(DprepError, match="keeps 5 cuts, too few for 6 ranks"):
         build_speech(config, 6)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_drop_last_leaves_only_full_batches(tmp_path, repeats):
+    sources = [nemo(stated(tmp_path, DURATIONS[:n], f"{n}")) for n in (101, 20)[: 1 + repeats]]
+    train = {"input_cfg": sources, "batch_size": 4, "bucket_duration_bins": [4], "shuffle": True}
+    config = speech_config(tmp_path, dprep={"epochs": 3}, train_ds=train | {"drop_last": True})
+    steps = planned_texts((report := build_speech(config, 3)).path)
+    assert {(len(step), len(batch)) for step in steps for batch in step} == {(3, 4)}
+    left_out = 3 * (101 + 20 * repeats) - len(flat(steps))
+    assert 0 < left_out < 3 * 36
+    assert f"train_ds: drop_last leaves out {left_out} cuts in all" in report.warnings
+    assert inspect(report.path, verify=True).verify.ok
+    with pytest.raises(DprepError, match="drop_last leaves no full batch"):
+        build_speech(config, 40)
+
+
+def test_a_seed_is_drawn_once_and_recorded(tmp_path, dprep):
+    first = build_speech(config := bucketed(tmp_path, seed="trng"), 2)
+    seed, steps = first.sets["train_ds"].drawn_seed, planned_texts(first.path)
+    assert f"seed: {seed}" in dprep("inspect", first.path).out
+    assert not build_speech(config, 2, ["data.train_ds.seed=randomized"]).built
+    assert planned_texts(build_speech(config, 2, [f"data.train_ds.seed={seed}"]).path) == steps
+    longer = build_speech(config, 2, ["+data.dprep.epochs=2"])
+    assert planned_texts(longer.path)[: len(steps)] == steps
+    order = open_folder(first.path).catalog.order()
+    assert order == open_folder(longer.path).catalog.order()
+    assert planned_texts(build_speech(config, 2, overwrite=True).path) != steps
+    assert order != open_folder(first.path).catalog.order()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "own", "overrides"),
+    [
+        ({"max_steps": 5, "max_epochs": 9}, {}, None),
+        ({"max_steps": -1, "max_epochs": 1}, {}, None),
+        ({"max_steps": "${hydra:steps}"}, {}, None),
+        ({"max_steps": 6, "accumulate_grad_batches": 2}, {}, "+data.dprep.steps=12"),
+        ({"max_epochs": 4, "limit_train_batches": 3}, {"steps": 7}, "data.dprep.steps=12"),
+        (
+            {"max_epochs": 3, "limit_train_batches": 1.0},
+            {"epochs": 2},
+            "data.dprep.epochs=null +data.dprep.steps=15 trainer.limit_train_batches=5",
+        ),
+    ],
+)
+def test_a_trainer_that_outruns_the_plan_is_told_what_to_pass(tmp_path, trainer, own, overrides):
+    train = {"manifest_filepath": stated(tmp_path, [1] * 10), "batch_size": 2}
+    data = {"train_ds": train, "dprep": own | {"cache_dir": str(tmp_path / "cache")}}
+
+    def advice(*overrides):
+        report = build_speech({"trainer": trainer, "data": data}, 1, overrides)
+        return [each.partition(", pass ")[2] for each in report.warnings if "the trainer" in each]
+
+    assert advice() == [overrides] * bool(overrides)
+    assert not advice(*(overrides or "").split())
 
 
 def test_a_source_that_the_filters_empty_is_refused(tmp_path):
