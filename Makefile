@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEMO_VENV ?= $(VENV)/nemo
 PACKAGES := cli formats loaders preprocess
 # Ray and S3, every example in the docs, and real training runs.
 SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
 
-.PHONY: demo test test-slow lint bench fuzz bytecode clean
+.PHONY: demo test test-slow test-nemo lint bench fuzz bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
@@ -24,6 +25,9 @@ test: $(VENV)/.tested bytecode
 
 test-slow: $(VENV)/.tested bytecode
 	$(BIN)/pytest --numprocesses 2 $(SLOW_TESTS)
+
+test-nemo: $(NEMO_VENV)/.installed
+	$(NEMO_VENV)/bin/python -m pytest tests/loaders/speech/with_nemo.py
 
 lint: $(VENV)/.tested
 	$(BIN)/ruff check .
@@ -56,6 +60,14 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.tested: $(VENV)/.installed tests/requirements.txt tests/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --requirement tests/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --requirement tests/requirements-no-deps.txt
+	touch $@
+
+# It sees the test environment's packages behind its own, which saves a second torch.
+$(NEMO_VENV)/.installed: $(VENV)/.tested tests/requirements-nemo.txt
+	$(BIN)/python -m venv --clear --without-pip $(NEMO_VENV)
+	$(BIN)/pip --python $(NEMO_VENV) install --quiet --no-deps --no-compile --requirement tests/requirements-nemo.txt
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(NEMO_VENV)/lib/*/site-packages)/tests.pth"
 	touch $@
 
 $(VENV)/.benched: $(VENV)/.tested benchmarks/requirements.txt
