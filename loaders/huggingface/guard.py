@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -138,9 +139,10 @@ def _check_documents_stay_apart(trainer: Any) -> None:
         )
         return float((first - second)[:, 4:].abs().mean())
 
+    leaks = {"position_ids", "kwargs"}.isdisjoint(signature(model.forward).parameters)
     with torch.no_grad(), trainer.accelerator.autocast():
         model.eval()
-        leaks = influence([0, 1, 2, 3] * 2) > influence(list(range(8))) / 10
+        leaks = leaks or influence([0, 1, 2, 3] * 2) > influence(list(range(8))) / 10
         model.train(was_training)
     if leaks or getattr(getattr(args, "parallelism_config", None), "cp_size", 1) > 1:
         raise UsageError(

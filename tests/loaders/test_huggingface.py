@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -23,6 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 packing = pytest.mark.skipif(RELEASE < (4, 54), reason="it cannot keep packed documents apart")
 QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+if RELEASE < (4, 47):  # whose checkpoints today's torch would not open
+    rebuild = np.empty(0).__reduce__()[0]
+    torch.serialization.add_safe_globals([rebuild, np.ndarray, np.dtype, np.dtypes.UInt32DType])
 
 
 @pytest.fixture(autouse=True)
