@@ -26,6 +26,7 @@ from dprep.preprocess.tokenizer.chat.messages import (
 
 MAX_MESSAGES = 10_000
 _MESSAGE_KEYS = "messages", "conversations", "conversation"
+_USUAL_ROLES = "user", "assistant", "system"
 _ANSWER_KEYS = "output", "completion", "response"
 _CONTEXT_KEYS = "context", "input"
 _SIDES = "chosen", "rejected"
@@ -75,6 +76,10 @@ class Conversation:
         if len(messages) + len(listed) > MAX_MESSAGES:
             raise InputError(f"the conversation has over {MAX_MESSAGES:,} messages", "Split it.")
         for given in listed:
+            is_plain = type(given) is dict and len(given) == 2 and given.get("role") in _USUAL_ROLES
+            if is_plain and type(content := given.get("content")) is str:  # as most are
+                messages.append({"role": given["role"], "content": content})
+                continue
             try:
                 if isinstance(given, dict) and not KEYS_OF_MESSAGES.issuperset(given):
                     given = with_usual_keys(given, KEYS_OF_MESSAGES)
@@ -111,6 +116,13 @@ def record_keys(*named: str | None) -> tuple[str, ...]:
 def normalise(record: Any, key: str | None = None, prompt_key: str | None = None) -> Conversation:
     """`key` says where the answer or all the messages are, if not in a usual place."""
     record = _as_object({"messages": record} if isinstance(record, list) and not key else record)
+    if (
+        len(record) == 1
+        and type(listed := record.get("messages")) is list
+        and not (key or prompt_key)
+    ):
+        (conversation := Conversation([])).add(listed)
+        return conversation
     return _read(record, key or _answer_key(record, prompt_key), prompt_key)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 
 from msgspec import Struct
 
@@ -54,7 +55,7 @@ class RecordRenderer:
                 batch.rejects[number] = "the record is nested too deeply", ""
             else:
                 said += [message["content"] for side in sides for message in side.messages]
-        batch.special_tokens = Counter(self._special.findall("\0".join(said)))
+        batch.special_tokens = Counter(chain.from_iterable(map(self._special.findall, said)))
         return batch
 
     def _conversations(self, record: object) -> list[Conversation]:
@@ -65,7 +66,7 @@ class RecordRenderer:
     def _add(self, sides: list[Conversation], batch: RenderedBatch, number: int) -> None:
         """All sides, or none."""
         prompt, plain, key = None, self._settings.plain, sides[0].prompt_key
-        is_text = all(side.is_text for side in sides)
+        is_text = sides[0].is_text and sides[-1].is_text
         if plain and is_text and (key in ("prompt", "") or not self._renderer):
             prompt = sides[0].messages[0]["content"]
             rendered = [self._as_text(side, plain.eos_token) for side in sides]

@@ -144,10 +144,11 @@ class _TemplateRenderer:
             text, spans = self.template.render_marked(conversation)
             if spans is None:
                 raise cannot_locate("some generation blocks are inside a macro or another block")
-        turns = self._turn_texts(text, spans, owners)
-        if has_calls:
+        if has_calls or not (layout and _are_verbatim(conversation, text, spans, owners)):
+            turns = self._turn_texts(text, spans, owners)
             _require_calls(conversation, text, turns)
-        left_out += (*conversation.left_out, *_flaws(conversation, text, turns, left_out))
+            left_out += tuple(_flaws(conversation, text, turns, left_out))
+        left_out += conversation.left_out
         weights = conversation.weights
         if weights or self._skips_empty_reasoning:
             if len(spans) != len(owners):
@@ -160,7 +161,11 @@ class _TemplateRenderer:
                 spans = list(_without_empty_reasoning(conversation, text, trained))
             if any(weights.values()):
                 left_out += (OTHER_WEIGHTS,)
-        if layout and any(weights.get(number) != 0 for number in layout.unstopped):
+        if (
+            layout
+            and layout.unstopped
+            and any(weights.get(number) != 0 for number in layout.unstopped)
+        ):
             left_out += (NO_STOP_TOKEN,)
         return Rendered(text, spans, tuple(dict.fromkeys(left_out)) if left_out else ())
 
@@ -257,6 +262,17 @@ def _left_out(skeleton: Skeleton) -> Iterable[str]:
             yield "system messages"
         elif field == "content":
             raise _dropped(f"the {role}'s text in", number)
+
+
+def _are_verbatim(
+    conversation: Conversation, text: str, spans: list[Span], owners: list[int]
+) -> bool:
+    """Whether each turn starts with all of a plain answer. It saves most the search for flaws."""
+    for (start, end), number in zip(spans, owners, strict=True):
+        content = (message := conversation.messages[number])["content"]
+        if len(message) > 2 or not content.strip() or not text.startswith(content, start, end):
+            return False
+    return True
 
 
 def _flaws(
