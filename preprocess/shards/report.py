@@ -37,7 +37,7 @@ class TokenizeReport(ShardsReport, frozen=True, kw_only=True):
     """For chat, how many of the tokens the loss mask covers."""
     left_out: dict[str, int] = field(default_factory=dict)
     cautions: dict[str, int] = field(default_factory=dict)
-    """How many conversations have `empty_answers`, `no_stop_token` or `no_template`."""
+    """How many conversations have each of the `CAUTIONS`, such as `empty_answers`."""
     dtype: str
     tokenizer: str
     bos_id: int | None

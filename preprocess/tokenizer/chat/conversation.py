@@ -23,6 +23,7 @@ from dprep.preprocess.tokenizer.chat.messages import (
     text_at,
     with_usual_keys,
 )
+from dprep.preprocess.tokenizer.chat.settings import NO_PROMPT
 
 MAX_MESSAGES = 10_000
 _MESSAGE_KEYS = "messages", "conversations", "conversation"
@@ -116,11 +117,8 @@ def record_keys(*named: str | None) -> tuple[str, ...]:
 def normalise(record: Any, key: str | None = None, prompt_key: str | None = None) -> Conversation:
     """`key` says where the answer or all the messages are, if not in a usual place."""
     record = _as_object({"messages": record} if isinstance(record, list) and not key else record)
-    if (
-        len(record) == 1
-        and type(listed := record.get("messages")) is list
-        and not (key or prompt_key)
-    ):
+    listed = record.get("messages")
+    if len(record) == 1 and type(listed) is list and not (key or prompt_key):  # as most are
         (conversation := Conversation([])).add(listed)
         return conversation
     return _read(record, key or _answer_key(record, prompt_key), prompt_key)
@@ -193,7 +191,7 @@ def _answer_key(record: dict[str, Any], prompt_key: str | None) -> str:
     if listed and not ((answer or is_pair) and _awaits_answer(record[listed])):
         return listed
     if answer := answer or next((key for key in _ANSWER_KEYS if key in record), None):
-        if _prompt_key(record, answer, prompt_key) or "instruction" in record:
+        if _prompt_key(record, answer, prompt_key) or {"instruction", "prompt"} & record.keys():
             return answer
     elif is_pair:
         raise InputError(
@@ -216,14 +214,18 @@ def _awaits_answer(listed: Any) -> bool:
 def _prompt_key(record: dict[str, Any], answer_key: str, named: str | None) -> str | None:
     # Beside Alpaca's `output`, a `prompt` is often all of the record, already formatted.
     usual = ("instruction", "prompt") if answer_key == "output" else ("prompt", "instruction")
-    others = (key for key in (*usual, *_MESSAGE_KEYS, "input") if key != answer_key)
-    found = named or _first_filled(record, tuple(others))
-    return "instruction" if found == "input" and not named and "instruction" in record else found
+    if found := named or _first_filled(record, tuple(key for key in usual if key != answer_key)):
+        return found
+    listed = _first_filled(record, _MESSAGE_KEYS)
+    if listed and listed != answer_key and _awaits_answer(record[listed]):
+        return listed
+    if answer_key == "input" or is_blank(record.get("input")):
+        return None
+    return "instruction" if "instruction" in record else "input"
 
 
 def _read(record: dict[str, Any], answer_key: str, prompt_key: str | None) -> Conversation:
-    conversation = Conversation([])
-    answer = record[answer_key] if answer_key in record else follow(record, answer_key)
+    conversation, answer = Conversation([]), _at(record, answer_key, "--answer-key")
     others = {k: v for k, v in record.items() if k != answer_key and k in _KNOWN_KEYS}
     if others or prompt_key:
         conversation.prompt_key = prompt_key = _prompt_key(record, answer_key, prompt_key)
@@ -231,14 +233,28 @@ def _read(record: dict[str, Any], answer_key: str, prompt_key: str | None) -> Co
         _add_prompt_and_answer(conversation, record, prompt_key, answer, answer_key)
     elif answer_key in _ANSWER_KEYS and "instruction" in record:
         raise InputError("both 'instruction' and 'input' are empty")
-    elif isinstance(answer, str) and not answer.lstrip().startswith("["):
-        cure = "If it is an answer, name its prompt with --prompt-key."
-        raise InputError(f"expected messages at {answer_key!r}, found {kind_of(answer)}", cure)
+    elif isinstance(answer, str) and answer_key not in _MESSAGE_KEYS and answer.lstrip()[:1] != "[":
+        raise InputError(
+            f"the answer at {answer_key!r} has no prompt",
+            "If the prompt is under another key, name it with --prompt-key.",
+        )
     else:
         conversation.add(parsed(answer, "the messages"))
+        roles = (message["role"] for message in conversation.messages)
+        if answer_key not in _MESSAGE_KEYS and "user" not in roles:
+            conversation.left_out += (NO_PROMPT,)
     if others:
         _read_other_keys(conversation, {k: v for k, v in others.items() if k != prompt_key})
     return conversation
+
+
+def _at(record: dict[str, Any], key: str, flag: str) -> Any:
+    if key in record:
+        return record[key]
+    try:
+        return follow(record, key)
+    except InputError as error:
+        raise InputError(error.message, f"Name the right one with {flag}.") from None
 
 
 def _add_prompt_and_answer(
@@ -253,7 +269,7 @@ def _add_prompt_and_answer(
         return conversation.add(answer)
 
     is_alpaca = prompt_key == "instruction"
-    prompt = _instruction(record, key) if is_alpaca else follow(record, prompt_key)
+    prompt = _instruction(record, key) if is_alpaca else _at(record, prompt_key, "--prompt-key")
     if not isinstance(prompt := _parsed_if_messages(prompt), str):
         conversation.add(_as_messages(prompt, "user", prompt_key))
         asked = conversation.messages

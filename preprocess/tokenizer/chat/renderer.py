@@ -1,17 +1,22 @@
 """From a conversation to its text and the spans to train on. Most take a single rendering."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.preprocess.tokenizer.chat.conversation import Conversation
+from dprep.preprocess.tokenizer.chat.losses import (
+    are_verbatim,
+    left_out_of_shape,
+    lost_from_answers,
+    require_calls,
+)
 from dprep.preprocess.tokenizer.chat.messages import dump_json, parse_json
 from dprep.preprocess.tokenizer.chat.sandbox import Span, Template
 from dprep.preprocess.tokenizer.chat.settings import (
-    EMPTY_ANSWER,
     NO_STOP_TOKEN,
     RESERVED_ARGUMENTS,
     ChatSettings,
@@ -32,11 +37,8 @@ _EMPTY_REASONING = re.compile(
     r"(</(?:\w+:)?think>|\[/THINK\]|<\|END_THINKING\|>|<channel\|>)\n*"
 )
 """Its opening tag may have been in the generation prompt."""
-_PARTS = re.compile(rf"({TAG.pattern})")
 _LONGEST_PREFILL, _LONGEST_HEADER = 24, 80
 OTHER_WEIGHTS = "weights other than 0 and 1"
-_BESIDE_CALL = "text beside a tool call"
-_CUT_ANSWER = "part of an answer, such as reasoning before </think>"
 
 
 class Rendered(NamedTuple):
@@ -144,10 +146,10 @@ class _TemplateRenderer:
             text, spans = self.template.render_marked(conversation)
             if spans is None:
                 raise cannot_locate("some generation blocks are inside a macro or another block")
-        if has_calls or not (layout and _are_verbatim(conversation, text, spans, owners)):
+        if has_calls or not (layout and are_verbatim(conversation, text, spans, owners)):
             turns = self._turn_texts(text, spans, owners)
-            _require_calls(conversation, text, turns)
-            left_out += tuple(_flaws(conversation, text, turns, left_out))
+            require_calls(conversation, text, turns)
+            left_out += tuple(lost_from_answers(conversation, text, turns, left_out))
         left_out += conversation.left_out
         weights = conversation.weights
         if weights or self._skips_empty_reasoning:
@@ -182,7 +184,7 @@ class _TemplateRenderer:
     def _make_plan(self, shape: Shape) -> _ShapePlan:
         skeleton = Skeleton(self.template, shape)
         keys = (f"the key {key!r} of a message" for key in skeleton.missing_keys)
-        left_out = tuple(sorted({*_left_out(skeleton), *keys}))
+        left_out = tuple(sorted({*left_out_of_shape(skeleton), *keys}))
         has_calls = any("tool_calls" in message for message in skeleton.messages)
         if not self.format:
             return _ShapePlan(None, block_owners(skeleton), left_out, has_calls)
@@ -245,62 +247,6 @@ class _TemplateRenderer:
         return True, as_string.text == as_object.text or printed in as_object.text
 
 
-def _left_out(skeleton: Skeleton) -> Iterable[str]:
-    """Raises if the rest would make no sense without what the template dropped."""
-    for number, field in skeleton.missing:
-        message = skeleton.messages[number]
-        role = message["role"]
-        if field == "call":
-            raise _dropped("the tool call in", number)
-        if field == "tools":
-            yield "tool definitions"
-        elif field == "reasoning":
-            yield "reasoning"
-        elif field == "content" and "tool_calls" in message:
-            yield _BESIDE_CALL
-        elif field == "content" and role in ("system", "developer"):
-            yield "system messages"
-        elif field == "content":
-            raise _dropped(f"the {role}'s text in", number)
-
-
-def _are_verbatim(
-    conversation: Conversation, text: str, spans: list[Span], owners: list[int]
-) -> bool:
-    """Whether each turn starts with all of a plain answer. It saves most the search for flaws."""
-    for (start, end), number in zip(spans, owners, strict=True):
-        content = (message := conversation.messages[number])["content"]
-        if len(message) > 2 or not content.strip() or not text.startswith(content, start, end):
-            return False
-    return True
-
-
-def _flaws(
-    conversation: Conversation, text: str, turns: dict[int, str], known: tuple[str, ...]
-) -> Iterator[str]:
-    """What only the real texts show, since a template may cut them at a tag such as </think>."""
-    for number, message in enumerate(conversation.messages):
-        if message["role"] != "assistant":
-            continue
-        content, turn = message["content"].strip(), turns.get(number, text)
-        if not content and "tool_calls" not in message and conversation.weights.get(number) != 0:
-            yield EMPTY_ANSWER
-        if content not in turn and not _holds(turn, content):
-            yield _BESIDE_CALL if _BESIDE_CALL in known and "tool_calls" in message else _CUT_ANSWER
-        if len(message) > 2 and not _holds(turn, message.get("reasoning_content", "")):
-            yield "reasoning"
-
-
-def _holds(turn: str, content: str) -> bool:
-    """Whether all of it is there in order, though perhaps spaced otherwise or quoted as JSON."""
-    at = 0
-    for part in filter(None, map(str.strip, _PARTS.split(content))):
-        if (found := turn.find(part, at)) < 0:
-            return dump_json(content.strip())[1:-1] in turn
-        at = found + len(part)
-    return True
-
-
 def _without_empty_reasoning(
     conversation: Conversation, text: str, turns: list[tuple[Span, int]]
 ) -> Iterator[Span]:
@@ -313,20 +259,6 @@ def _without_empty_reasoning(
             is_own = tag[1] in message["content"] or message.get("reasoning_content", "").strip()
             empty = None if is_own else tag  # a generation block may start with the header
         yield from [(start, empty.start()), (empty.end(), end)] if empty else [(start, end)]
-
-
-def _require_calls(conversation: Conversation, text: str, turns: dict[int, str]) -> None:
-    """A template that renders the skeleton's calls may still drop some real ones."""
-    for number, message in enumerate(conversation.messages):
-        for call in message.get("tool_calls", ()):
-            name, turn = call["function"]["name"], turns.get(number, text)
-            if name not in turn and dump_json(name) not in turn:
-                raise _dropped(f"the tool call {excerpt(name)} in", number)
-
-
-def _dropped(what: str, message: int) -> InputError:
-    problem = f"the chat template drops {what} message {message + 1}"
-    return InputError(problem, "Give a --chat-template that renders it.")
 
 
 def _altered(marker: str) -> str:

@@ -5,9 +5,11 @@ from msgspec import Struct
 RESERVED_ARGUMENTS = frozenset(
     ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 )
-EMPTY_ANSWER, NO_STOP_TOKEN, NO_TEMPLATE = "empty_answers", "no_stop_token", "no_template"
+EMPTY_ANSWER, NO_PROMPT = "empty_answers", "no_prompt"
+NO_STOP_TOKEN, NO_TEMPLATE = "no_stop_token", "no_template"
 CAUTIONS = {
     EMPTY_ANSWER: "an answer is empty in {}, which teaches a model to say nothing",
+    NO_PROMPT: "the user says nothing in {}. If a key holds the prompt, pass --prompt-key",
     NO_STOP_TOKEN: "a turn ends with no stop token in {}, so it cannot teach a model to stop. "
     "Where the next turn's tag is the stop token, name it with --stop-token; a last turn has none",
     NO_TEMPLATE: "the chat template was not applied in {}, as in TRL, since all three parts of "

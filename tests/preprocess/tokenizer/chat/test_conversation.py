@@ -84,6 +84,10 @@ HISTORY = [user("a"), assistant("b"), user("c")]
             "chosen": [*HISTORY, assistant("d")],
             "rejected": [*HISTORY, assistant("e")],
         },
+        {
+            key: [*HISTORY, assistant(s)]
+            for key, s in [("messages", "d"), ("chosen", "d"), ("rejected", "e")]
+        },
         {"conversations": HISTORY, "chosen": said("gpt", "d"), "rejected": said("gpt", "e")},
         {"instruction": "c", "history": [["a", "b"]], "Chosen": "d", "rejected": "e"},
     ],
@@ -120,6 +124,7 @@ def test_reasoning_history_and_another_key():
     thought = assistant([typed("reasoning", "r"), typed("text", "b")])
     found = normalise({"pair": {"chosen": [thought]}}, "pair.chosen")
     assert found.messages == [assistant("b", reasoning_content="r", thinking="r")]
+    assert found.left_out == ("no_prompt",)
     found = normalise({"instruction": "c", "output": "d", "history": [["a", "b"]]})
     assert found.messages == [user("a"), assistant("b"), user("c"), assistant("d")]
 
@@ -143,6 +148,7 @@ def test_reasoning_history_and_another_key():
         ({"messages": [SYSTEM], "system": "t"}, "'system' and the system message differ"),
         ({"instruction": None, "output": "a"}, "'instruction' and 'input' are empty"),
         ({"instruction": "a", "output": None}, "a string at 'output'"),
+        ({"prompt": "", "completion": "b"}, "the answer at 'completion' has no prompt"),
         ({"question": "a", "answer": "b"}, "--prompt-key and --answer-key"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "Pass --pairs"),
         ({"conversations": [user("a"), assistant("b"), user("c")], "chosen": "d"}, "Pass --pairs"),
