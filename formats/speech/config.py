@@ -179,10 +179,10 @@ class _ConfigReader:
             return self.own_place.override(key, value)
         return self.data.override(f"dprep.{key}", value)
 
-    def _tokenizers(self, needed_by: Setting) -> dict[str, Tokenizer]:
+    def _tokenizers(self, needed_by: Setting, prompted: bool) -> dict[str, Tokenizer]:
         # An ASR recipe keeps its tokenizer beside its sections.
         model = self.data if "tokenizer" in self.data.entries() else self._beside("model")
-        return read_tokenizers(self.own.get("tokenizer"), model, needed_by)
+        return read_tokenizers(self.own.get("tokenizer"), model, needed_by, prompted)
 
 
 def _earlier_plan(node: Setting, cache_dirs: list[str]) -> EarlierPlan:

@@ -5,6 +5,8 @@ from msgspec import Struct
 from dprep.formats.speech.catalog import ManifestIndex, SetSettings, SpeechSource
 
 ANY_LANGUAGE = ""
+CANARY_SPECIAL = "spl_tokens"
+"""Where Canary keeps the tokens of its prompts, as if they were a language."""
 
 
 class CountRequest(Struct, frozen=True, kw_only=True):

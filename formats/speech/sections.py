@@ -62,8 +62,8 @@ class SectionReader:
     separate: bool | None
     """`dprep.separate_manifests`, and below what turns it on."""
     separate_override: str
-    find_tokenizers: Callable[[Setting], dict[str, Tokenizer]]
-    """Given the key that needs them."""
+    find_tokenizers: Callable[[Setting, bool], dict[str, Tokenizer]]
+    """Given the key that needs them, and whether they are for prompts."""
 
     def read(self, section: str, node: Setting) -> Iterator[SetConfig]:
         shared = node.entries()
@@ -168,4 +168,4 @@ class SectionReader:
             raise counting.error(
                 "it needs token_equivalent_duration", "Set that to the seconds in one audio frame."
             )
-        return self.find_tokenizers(counting)
+        return self.find_tokenizers(counting, bool(settings.prompt_format))

@@ -161,6 +161,9 @@ class Setting(Value):
             raise self._misread("Put it in quotes.")
         return super().text()
 
+    def switch(self) -> bool:
+        return bool(self.value) if self.value in (0, 1) else super().switch()
+
     def real(self) -> float:
         """Negative or infinite too. Text counts, since that is what `${oc.env:...}` gives."""
         with suppress(ValueError):

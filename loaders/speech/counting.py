@@ -14,7 +14,7 @@ import msgspec
 from dprep.formats.errors import DprepError, TokenizerError
 from dprep.formats.manifest import Output
 from dprep.formats.speech.batches import Located, read_records
-from dprep.formats.speech.counts import ANY_LANGUAGE, CountReply, CountRequest
+from dprep.formats.speech.counts import ANY_LANGUAGE, CANARY_SPECIAL, CountReply, CountRequest
 from dprep.loaders.speech.cuts import CutMaker, count_tokens
 from dprep.loaders.speech.prompts import import_nemo
 
@@ -25,9 +25,8 @@ def _load_tokenizer(names: tuple[tuple[str, str], ...], locator: str | None) -> 
     kinds, by_language = import_nemo("common.tokenizers"), dict(names)
     try:
         if (name := by_language.get(ANY_LANGUAGE)) is None:
-            kind = (
-                kinds.CanaryTokenizer if "spl_tokens" in by_language else kinds.AggregateTokenizer
-            )
+            is_canary = CANARY_SPECIAL in by_language
+            kind = kinds.CanaryTokenizer if is_canary else kinds.AggregateTokenizer
             return kind({language: kinds.SentencePieceTokenizer(path) for language, path in names})
         if os.path.isfile(name):
             return kinds.SentencePieceTokenizer(name)

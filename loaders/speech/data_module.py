@@ -52,7 +52,8 @@ class SpeechDataModule(LightningDataModule):
             self._require_resumable(self._resumed)
         steps = self._steps(sets[0])
         if not self._resumed:
-            self._uncounted = self._handed_out = steps.batches.first_step
+            self._uncounted = steps.batches.first_step
+            self._handed_out = max(self._handed_out, self._uncounted)
         self._set_length(steps)
         return _TrainingLoader(steps, self._first_step, self._count, **_options(sets[0]))
 

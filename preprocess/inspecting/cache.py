@@ -100,7 +100,7 @@ def remove_cached(
     warnings = [*links.values()]
     warnings += [
         f"{other.key} continues {other.continues}. It still works, but cannot be built again "
-        "until that blend is"
+        "until that one is"
         for folder in dict.fromkeys(map(os.path.dirname, doomed))
         for other in _entries(folder)
         if other.path not in doomed and os.path.join(folder, other.continues or "") in doomed
@@ -186,7 +186,12 @@ def _described(entry: CacheEntry) -> CacheEntry:
         )
     if plan := StoredPlan.read(entry.path):
         first = plan.catalog.sets[0]
-        return replace(entry, sources=[s.name for s in first.sources], steps=first.schedule.steps)
+        return replace(
+            entry,
+            sources=[source.name for source in first.sources],
+            steps=first.schedule.steps,
+            continues=plan.catalog.continues.key if plan.catalog.continues else None,
+        )
     return replace(entry, state="unfinished")
 
 

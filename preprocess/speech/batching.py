@@ -59,13 +59,19 @@ class Batcher:
     buckets: Ints | None = None
     """Each cut's, if its length alone does not decide it."""
 
-    def epoch(self, cuts: Ints, sat_out: Ints, random: np.random.RandomState) -> Epoch:
-        """`sat_out` were deferred by the epoch before, and so are the last to be deferred again."""
+    def epoch(
+        self, cuts: Ints, sat_out: Ints, random: np.random.RandomState, *, whole: bool = False
+    ) -> Epoch:
+        """`sat_out` were deferred by the epoch before, and so are the last to be deferred again.
+
+        With `whole`, the ranks share a repeated cut rather than defer one.
+        """
         if self.training and len(cuts) < self.world_size:
             return Epoch(cuts[:0], cuts[:0], 0, cuts)
         if self.world_size > 1 and np.bincount(cuts).max() > 1:
             ranks = _assign_ranks(cuts, self.lengths, self.world_size, random)
-            if epoch := self._rank_by_rank(cuts, ranks, sat_out, random):
+            epoch = self._rank_by_rank(cuts, ranks, sat_out, random)
+            if epoch and not (whole and len(epoch.deferred)):
                 return epoch
         return self._all_together(cuts, sat_out, random)
 

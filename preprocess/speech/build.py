@@ -146,8 +146,8 @@ def _overrun(config: SpeechConfig, report: SpeechReport) -> Iterator[str]:
     if trainer.max_epochs and isinstance(trainer.limit, float):
         overrides += f" {trainer.limit_override}{trainer.epoch(epoch)}"
     yield (
-        f"by its max_steps and max_epochs the trainer takes {batches:,} steps, so it would repeat "
-        f"the plan's {schedule.steps:,} in the same order. "
+        f"the trainer's max_steps or max_epochs runs for {batches:,} steps, and the plan has "
+        f"{schedule.steps:,}, so its batches would repeat in the same order. "
         f"For fresh orders as in NeMo, pass {overrides}"
     )
 

@@ -1,4 +1,4 @@
-"""The second stage, if a setting counts tokens: how many each record has."""
+"""The stage that counts each record's tokens, if a setting needs them."""
 
 import subprocess
 import sys
@@ -102,9 +102,9 @@ class _NemoProcess:
         self._log = counters.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = [sys.executable, "-P", "-m", "dprep.loaders.speech.counting"]
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
-        self._process = counters.enter_context(process)
-        counters.callback(process.kill)
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        counters.callback(self._process.communicate)
+        counters.callback(self._process.kill)
 
     def count(self, request: CountRequest) -> list[tuple[int, int]]:
         requests, replies = self._process.stdin, self._process.stdout

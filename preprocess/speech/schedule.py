@@ -123,7 +123,8 @@ class BatchingTask(Task[BatchSchedule], frozen=True):
             draws, is_rest = blend.next_epoch(), number == first and after_step > 0
             if number < first:
                 continue
-            epoch = batcher.epoch(not_given(draws, given) if is_rest else draws, sat_out, random)
+            draws = not_given(draws, given) if is_rest else draws
+            epoch = batcher.epoch(draws, sat_out, random, whole=is_rest)
             if not (len(epoch.sizes) or is_rest):
                 raise ConfigError(
                     f"{self.set_name}: drop_last leaves no full batch for each of the "
