@@ -11,7 +11,12 @@ with extra_needed("lightning"):
     from torch.utils.data import DataLoader
 
 from dprep.loaders.blend import BlendDataset, Item
-from dprep.loaders.resuming import ResumableDataModule, ResumingSampler, check_continues
+from dprep.loaders.resuming import (
+    ResumableDataModule,
+    ResumingSampler,
+    check_continues,
+    last_batch_ends_epoch,
+)
 from dprep.loaders.sampler import RankSampler
 
 
@@ -73,7 +78,8 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
         if state_dict["key"] != self.train_data.key:
             check_continues(self.train_data, state_dict["key"], state_dict["consumed_samples"])
             epochs = state_dict["epoch"] + 2
-            if state_dict.get("used_up") and self.trainer and self.trainer.max_epochs == epochs - 1:
+            over = state_dict.get("used_up") and last_batch_ends_epoch(self.trainer)
+            if over and self.trainer and self.trainer.max_epochs == epochs - 1:
                 raise UsageError(
                     "the checkpoint is from the end of its blend, which Lightning counts as the "
                     "end of the last epoch, so it would train no further",
@@ -88,8 +94,8 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
 
     def _position(self) -> tuple[int, int]:
         """The samples consumed, and the batches that Lightning counts in the present epoch."""
+        same_epoch = self.trainer is None or self.trainer.current_epoch == self._epoch
         if len(self._sampler(self.train_data, self.consumed_samples)):
-            same_epoch = self.trainer is None or self.trainer.current_epoch == self._epoch
             return self.consumed_samples, self._batches_in_epoch if same_epoch else 0
         if (
             len(self._round_sizes) > 1
@@ -101,6 +107,8 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
                 "Lightning would cut a further epoch short",
                 "Set max_epochs=1, and build a longer blend to train for longer.",
             )
+        if self.trainer and same_epoch and not last_batch_ends_epoch(self.trainer):
+            return self.consumed_samples, self._batches_in_epoch
         return 0, 0
 
     def _rest_of_training(self) -> RankSampler:

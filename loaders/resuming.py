@@ -30,6 +30,11 @@ def check_continues(data: Blend[Any], key: str, consumed: int) -> None:
         )
 
 
+def last_batch_ends_epoch(trainer: Any) -> bool:
+    """Before 2.5, Lightning resumes a checkpoint of an epoch's last batch within that epoch."""
+    return bool(trainer) and hasattr(trainer.fit_loop, "restarted_mid_epoch")
+
+
 class ResumingSampler(DistributedSampler[Index]):
     """Its base class tells Lightning that the data is already sharded among the ranks.
 

@@ -11,7 +11,7 @@ from dprep.formats.speech.built import StoredPlan, find_plan
 from dprep.formats.speech.catalog import TRAIN
 from dprep.formats.speech.config import ConfigLike, load_config
 from dprep.formats.speech.sections import SetConfig
-from dprep.loaders.resuming import ResumingSampler
+from dprep.loaders.resuming import ResumingSampler, last_batch_ends_epoch
 from dprep.loaders.speech.cuts import CutSets
 
 with extra_needed("lightning"):
@@ -124,7 +124,8 @@ class SpeechDataModule(LightningDataModule):
                 f"Resume with that config, or load only the model's weights. {continuing}",
             )
         extended = self._resumed_by_trainer and state["steps"] == state["length"] < steps
-        if extended and self.trainer and self.trainer.max_epochs == 1:
+        over = extended and last_batch_ends_epoch(self.trainer)
+        if over and self.trainer and self.trainer.max_epochs == 1:
             raise UsageError(
                 "the checkpoint is from the end of a shorter plan, which Lightning counts as the "
                 "end of an epoch, so it would train no further",

@@ -7,12 +7,13 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from packaging.version import Version
 
 from dprep.formats.errors import DprepError
 from dprep.loaders import BlendDataset
 from dprep.loaders.lightning import BlendDataModule
 from dprep.preprocess import build_blend
-from tests.support import ROOT, blend_config, numbered_source
+from tests.support import blend_config, numbered_source
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -88,9 +89,10 @@ def test_a_checkpoint_resumes_on_a_blend_that_continues_its_own(tmp_path):
         return build(tmp_path, global_batch_size=2, samples=samples, sources=sources, **origin)
 
     _, longer = continued(20, 50)
-    with pytest.raises(DprepError, match="Set max_epochs=2"):
-        fit(config, tmp_path, resume=20)
-    assert old + fit(config, tmp_path, resume=20, max_epochs=2).trained == longer
+    if (epochs := 1 if Version(lightning.__version__) < Version("2.5") else 2) == 2:
+        with pytest.raises(DprepError, match="Set max_epochs=2"):
+            fit(config, tmp_path, resume=20)
+    assert old + fit(config, tmp_path, resume=20, max_epochs=epochs).trained == longer
     assert old[:38] + fit(config, tmp_path, resume=19).trained == longer
     _, chained = continued(6, 30)
     assert old[:12] + fit(config, tmp_path, resume=6).trained == chained != old[:30]
@@ -129,7 +131,11 @@ def test_short_epochs_carry_on_through_the_blend(tmp_path):
 def test_resuming_on_two_ranks(tmp_path):
     config, expected = build(tmp_path)
     fit(config, tmp_path, max_steps=4)
-    local = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": "1", "PYTHONPATH": str(ROOT)}
+    local = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_PORT": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     ranks = [
         subprocess.Popen(
             [sys.executable, __file__, config, tmp_path],

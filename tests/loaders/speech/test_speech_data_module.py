@@ -11,6 +11,7 @@ import torch
 from lhotse.dataset import AudioSamples
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
+from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -165,9 +166,10 @@ def test_a_further_epoch_starts_again_and_says_so(build):
 def test_a_checkpoint_goes_on_into_a_longer_plan_but_not_into_another(build):
     fit(build()[0])
     config, steps = build(dprep={"steps": 12}, validation="a")
-    with pytest.raises(DprepError, match="Set max_epochs=2"):
-        fit(config, 9)
-    assert fit(config, 9, max_epochs=2).trained == of_rank(steps)[9:]
+    if (epochs := 1 if Version(lightning.__version__) < Version("2.5") else 2) == 2:
+        with pytest.raises(DprepError, match="Set max_epochs=2"):
+            fit(config, 9)
+    assert fit(config, 9, max_epochs=epochs).trained == of_rank(steps)[9:]
     assert fit(config, 4).trained == of_rank(steps)[4:]
     with pytest.raises(DprepError, match=r"training order .* is another"):
         fit(build(seed=1)[0], 4)
