@@ -10,7 +10,7 @@ from dprep import preprocess
 from dprep.cli import export, options, summaries
 from dprep.cli.drawing import Row, columns, table, tree
 from dprep.cli.output import Printer
-from dprep.cli.parsing import App
+from dprep.cli.parsing import RUNNING, App, flag
 from dprep.formats.base.units import format_size
 
 if TYPE_CHECKING:
@@ -26,38 +26,60 @@ def build(
     config: Config,
     workers: options.Workers = None,
     memory: options.Memory = None,
-    overwrite: options.Rebuild = False,
+    overwrite: Annotated[
+        bool,
+        flag(
+            RUNNING,
+            "Build it again, and replace tokens that the config would change.",
+            "--overwrite",
+        ),
+    ] = False,
+    ignore_mtime: options.IgnoreMtime = False,
     dry_run: options.DryRun = False,
     json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Write the indices under cache_dir/<md5>/, unless they are there.
+    """Make any sources, and write the indices under cache_dir/<md5>/.
 
     \b
     Example:
       dprep blend build blend.yaml
     """
     printer = Printer(json, quiet)
-    if dry_run:
-        report = preprocess.plan_blend(config)
-    else:
-        report = preprocess.build_blend(
-            config, workers=workers, memory=memory, overwrite=overwrite, progress=printer.progress()
-        )
+    report = preprocess.build_blend(
+        config,
+        ignore_mtime=ignore_mtime,
+        progress=printer.progress(),
+        workers=workers,
+        memory=memory,
+        overwrite=overwrite,
+        dry_run=dry_run,
+    )
+    _show(printer, report, overwrite=overwrite)
+
+
+def _show(printer: Printer, report: "BlendReport", *, overwrite: bool = False) -> None:
     kept = report.complete and not overwrite
     title = summaries.cache_title(report.path, built=report.built, kept=kept)
+    if report.estimated:
+        title = "Estimated from samples of the files that are still to be tokenized"
     printer.result(report, partial(describe, title), report.warnings)
 
 
 @app.command()
-def plan(config: Config, json: options.Json = False, quiet: options.Quiet = False) -> None:
+def plan(
+    config: Config,
+    ignore_mtime: options.IgnoreMtime = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
     """Show what it would draw from each source, and build nothing.
 
     \b
     Example:
       dprep blend plan blend.yaml
     """
-    build(config, dry_run=True, json=json, quiet=quiet)
+    _show(Printer(json, quiet), preprocess.plan_blend(config, ignore_mtime=ignore_mtime))
 
 
 app.command("export")(export.command)
@@ -124,6 +146,7 @@ def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
         title,
         table(facts),
         "",
+        *_tokenized(report),
         _sources(report, guides),
         *_left_out(report),
         *_packing(report),
@@ -141,6 +164,17 @@ def _batch_sizes(report: "BlendReport") -> str:
     )
 
 
+def _tokenized(report: "BlendReport") -> list[str]:
+    rows: list[Row] = [
+        [
+            *(each.source, each.documents, each.tokens),
+            "to do" if each.estimated else "just now" if each.built else "earlier",
+        ]
+        for each in report.tokenized
+    ]
+    return [columns([["source", "documents", "tokens", "tokenized"], *rows]), ""] if rows else []
+
+
 def _sources(report: "BlendReport", guides: bool) -> str:
     rows: list[Row] = [
         ["source", "shards", "tokens available", "tokens drawn", "samples", "share", "epochs"]
@@ -154,7 +188,7 @@ def _sources(report: "BlendReport", guides: bool) -> str:
                 *(use.tokens_drawn, use.samples, f"{use.share:.2%}", f"{use.epochs:,.2f}"),
             ]
             for use in split.sources
-            if use.shards
+            if use.shards or use.tokens_available
         ]
         rows += tree(total, [[use] for use in uses]) if guides else [total, *uses]
     return columns(rows)

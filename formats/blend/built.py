@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +13,7 @@ from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
 from dprep.formats.blend.config import BlendConfig, load_config
 from dprep.formats.blend.exclusions import Excluded, find_excluded
 from dprep.formats.blend.ranges import format_ranges
+from dprep.formats.blend.recipe import recipe_checksum
 from dprep.formats.blend.source_config import SourceConfig
 from dprep.formats.blend.sources import BlendSource, find_source, listing_order
 from dprep.formats.blend.splits import hashed_checksum
@@ -42,8 +43,15 @@ class BlendRequest:
     @classmethod
     def read(cls, path: str | os.PathLike[str], chain: tuple[str, ...] = ()) -> "BlendRequest":
         """`chain` is the configs that continue this one."""
-        config, finder = load_config(path), ShardFinder()
-        sources = [_find_stated(source, finder) for source in config.sources]
+        return cls.of(load_config(path), chain)
+
+    @classmethod
+    def of(
+        cls, config: BlendConfig, chain: tuple[str, ...] = (), absent: Set[str] = frozenset()
+    ) -> "BlendRequest":
+        """The `absent` paths are taken to hold nothing."""
+        finder = ShardFinder()
+        sources = [_find_stated(source, finder, absent) for source in config.sources]
         origin = key = None
         if config.steering.origin:
             origin, key = _origin(config, config.steering.origin, (*chain, config.path))
@@ -123,9 +131,18 @@ class StoredBlend:
         return source
 
 
-def _find_stated(stated: SourceConfig, finder: ShardFinder) -> BlendSource:
-    valid = find_source(stated.name, stated.valid_paths, finder) if stated.valid_paths else None
-    return replace(find_source(stated.name, stated.paths, finder), valid=valid)
+def _find_stated(stated: SourceConfig, finder: ShardFinder, absent: Set[str]) -> BlendSource:
+    for each in stated.tokenize:
+        if each.output not in absent and not Output(each.output).read_manifest():
+            raise NotBuiltError(
+                f"source {stated.name} is not tokenized yet: {each.output} has no manifest",
+                f"Run: dprep blend build {shlex.quote(each.place.file)}",
+            )
+    training, valid = (
+        find_source(stated.name, [path for path in paths if path not in absent], finder)
+        for paths in (stated.paths, stated.valid_paths)
+    )
+    return replace(training, valid=valid if stated.valid_paths else None)
 
 
 def _past_steps(config: BlendConfig, origin: str, key: str) -> Steps | None:
@@ -183,6 +200,11 @@ def find_blend(path: str | os.PathLike[str]) -> tuple[StoredBlend, list[BlendSou
     request = BlendRequest.read(place)
     if not (blend := StoredBlend.read(request.folder)):
         raise _not_built(request)
+    if recipe_checksum(request.config.tokenize) not in (None, *blend.catalog.recipes):
+        raise NotBuiltError(
+            f"the `tokenize` settings of {place} have changed since its tokens were checked",
+            f"Run: dprep blend build {shlex.quote(place)}",
+        )
     return blend, blend.current_sources(request.sources)
 
 

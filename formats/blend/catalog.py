@@ -156,6 +156,8 @@ class BlendCatalog(Struct, frozen=True, kw_only=True):
     """What `exclude` names of each input file, unless that is all of it. None if not recorded."""
     built_in: str = ""
     """The folder that it was built in, to follow the paths in `parts` if the tree has moved."""
+    recipes: list[str] = []
+    """Checksums of the `tokenize` settings that were found to give its sources."""
     derived_samples: Count = 0
     """The run's length, if budgets or `epochs` gave it."""
     batch_sizes: list[tuple[Positive, Positive]] = []

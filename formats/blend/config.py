@@ -12,6 +12,7 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.blend import steering
 from dprep.formats.blend.ranges import format_ranges
+from dprep.formats.blend.recipe import TokenizeConfig
 from dprep.formats.blend.source_config import Shares, SourceConfig, read_sources, resolve
 from dprep.formats.blend.steering import Steering, read_steering
 from dprep.formats.blend.steps import Steps
@@ -37,7 +38,7 @@ LongDocuments = Literal["split", "drop", "error", "truncate"]
 _KEYS = (
     *("sequence_length", "global_batch_size", *LENGTHS, "seed", "split", "eval_samples"),
     *("cache_dir", "sources", "packing", "long_documents", "order", "megatron", *steering.KEYS),
-    *("holdout", "temperature"),
+    *("holdout", "temperature", "tokenize"),
 )
 _LONGEST_PACKED = 2**24
 _TEMPERATURES = Fraction(1, 100), 1000
@@ -80,6 +81,10 @@ class BlendConfig:
     def samples(self) -> int:
         assert self.timeline
         return self.timeline.samples
+
+    @property
+    def tokenize(self) -> list[TokenizeConfig]:
+        return [each for source in self.sources for each in source.tokenize]
 
     @property
     def steps(self) -> Steps:

@@ -1,10 +1,12 @@
 """A config's `sources`."""
 
 import os
+import re
 from dataclasses import dataclass
 from fractions import Fraction
 
 from dprep.formats import storage
+from dprep.formats.blend.recipe import TokenizeConfig, tokenize_settings
 from dprep.formats.blend.timeline import Length, one_of, read_length, refuse_mixed_percent
 from dprep.formats.config.values import Section, Value
 
@@ -15,7 +17,7 @@ Shares = tuple[Fraction, ...]
 
 _BUDGETS = "epochs", "tokens"
 _FOR_TRAINING = "weight", *_BUDGETS, "max_epochs", "holdout"
-_KEYS = "path", *_FOR_TRAINING, "valid", "eod_id", "tokenizer"
+_KEYS = "path", *_FOR_TRAINING, "valid", "tokenize", "eod_id", "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class SourceConfig:
     hashed: bool
     eod_id: int | None
     tokenizer: str | None
+    tokenize: list[TokenizeConfig]
 
     @property
     def typed_weight(self) -> Fraction | None:
@@ -59,10 +62,8 @@ def read_sources(top: Section, split: Shares) -> list[SourceConfig]:
         raise value.error("every weight is 0")
     refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
     shares = {name: weight / total for name, weight in weights.items()}
-    holdout = top.get("holdout", _holdout)
     return [
-        _source(name, section, shares.get(name), split, holdout)
-        for name, section in sections.items()
+        _source(top, name, section, shares.get(name), split) for name, section in sections.items()
     ]
 
 
@@ -77,21 +78,22 @@ def _is_trained_on(section: Section) -> bool:
 
 
 def _source(
-    name: str, section: Section, weight: Fraction | None, split: Shares, holdout: Shares | None
+    top: Section, name: str, section: Section, weight: Fraction | None, split: Shares
 ) -> SourceConfig:
     one_of(section, ("holdout", "valid"))
-    holdout = section.get("holdout", _holdout) or holdout
+    holdout = section.get("holdout", _holdout) or top.get("holdout", _holdout)
     train, valid, test = holdout or split
     if "valid" in section.entries:
         train, valid = train + valid, Fraction(0)
     budget, most = read_length(section, _BUDGETS), section.get("max_epochs", Value.number)
     if budget and budget.unit == "epochs" and most is not None and budget.amount > most:
         raise section["epochs"].error("it is more than max_epochs", "Remove one of the two.")
+    training, evaluation = _data_sections(section)
     return SourceConfig(
         name,
         section,
-        _paths(section["path"]) if _is_trained_on(section) else [],
-        section.get("valid", _paths) or [],
+        _paths(training["path"]) if training else [],
+        _paths(evaluation["path"]) if evaluation else [],
         weight,
         budget,
         most,
@@ -99,7 +101,35 @@ def _source(
         holdout is not None and train < 1,
         section.get("eod_id", lambda value: value.count(0)),
         section.get("tokenizer", Value.text),
+        [
+            _tokenize(top, name, data, is_valid=data is evaluation)
+            for data in (training, evaluation)
+            if data and "tokenize" in data.entries
+        ],
     )
+
+
+def _data_sections(section: Section) -> tuple[Section | None, Section | None]:
+    """What it trains on and what it is evaluated on, each with its `path` and any `tokenize`."""
+    if not (valid := section.entries.get("valid")):
+        return section, None
+    own = (
+        valid.mapping(("path", "tokenize")) if valid.is_mapping else Section(valid, {"path": valid})
+    )
+    if "path" in section.entries:
+        return section, own
+    tokenize = section.entries.get("tokenize")
+    if tokenize and own.entries.setdefault("tokenize", tokenize) is not tokenize:
+        raise tokenize.error("`valid` has its own, and there is no `path`", "Remove this one.")
+    return None, own
+
+
+def _tokenize(top: Section, name: str, data: Section, *, is_valid: bool) -> TokenizeConfig:
+    output, *others = _paths(data["path"])
+    if others or re.search(r"[*?]", data["path"].items()[0].text()):
+        raise data["path"].error("with `tokenize`, expected the one folder that the tokens go to")
+    own = data["tokenize"]
+    return TokenizeConfig(name, is_valid, own, output, tokenize_settings(top, own))
 
 
 def _holdout(value: Value) -> Shares:

@@ -38,6 +38,10 @@ class Value:
         return isinstance(self._node, yaml.MappingNode)
 
     @property
+    def is_null(self) -> bool:
+        return _is_null(self._node)
+
+    @property
     def place(self) -> str:
         mark = self._node.start_mark
         return f"{self.file}, line {mark.line + 1}" if mark else self.file
@@ -55,6 +59,14 @@ class Value:
         if "\0" in (text := self._scalar()):
             raise self.error(r"\0 in double quotes is a NUL", "Write the backslash twice.")
         return text
+
+    def typed(self) -> object:
+        """All of it, with each scalar as its text."""
+        if self.is_mapping:
+            return {key: value.typed() for key, value in self.mapping().entries.items()}
+        if isinstance(self._node, yaml.SequenceNode):
+            return [item.typed() for item in self.items()]
+        return self._node.value
 
     def switch(self) -> bool:
         if (value := _SWITCHES.get(self._scalar().lower())) is None:
@@ -98,9 +110,7 @@ class Value:
             if name in entries and not merged:
                 raise key.error(f"the key {name!r} is given twice", "Remove one of them.")
             entries.setdefault(name, Value(self.file, f"{self._name}.{name}".lstrip("."), node))
-        return Section(
-            self, {k: v for k, v in entries.items() if not keys or not _is_null(v._node)}
-        )
+        return Section(self, {k: v for k, v in entries.items() if not keys or not v.is_null})
 
     def among(self, names: Collection[str], noun: str) -> str:
         typed = self.text()

@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import JOB, BlendCatalog, SourceEntry
-from dprep.formats.blend.config import KEY_VERSION, Split, whole_shares
+from dprep.formats.blend.config import KEY_VERSION, BlendConfig, Split, load_config, whole_shares
 from dprep.formats.blend.parts import shard_ranges
+from dprep.formats.blend.recipe import recipe_checksum
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.splits import SplitRule
-from dprep.formats.errors import DprepError
+from dprep.formats.errors import DprepError, rewording
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.tokens.collection import left_out_warnings
 from dprep.formats.tokens.store import TokenStore
@@ -30,6 +33,9 @@ from dprep.preprocess.runner.job import Job, RunOptions
 from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.runner.run import run_job
 from dprep.preprocess.runner.task import Task, TaskContext
+
+if TYPE_CHECKING:
+    from dprep.preprocess.blending.recipe import SourceJob
 
 
 class _BlendCatalogTask(Task[BlendCatalog], frozen=True):
@@ -53,14 +59,57 @@ def build_blend(
     workers: int | None = None,
     memory: int | str | None = None,
     overwrite: bool = False,
+    ignore_mtime: bool = False,
+    dry_run: bool = False,
     progress: Progress | None = None,
 ) -> BlendReport:
-    """Write a config's indices under `cache_dir/<md5>/`, unless they are there."""
-    run = RunOptions(workers, memory, overwrite, progress=progress or Progress())
-    request = BlendRequest.read(config)
-    if not overwrite and (report := _report_without_origin(request)):
+    """Tokenize what a config says to, and write its indices under `cache_dir/<md5>/`."""
+    run = RunOptions(workers, memory, overwrite, ignore_mtime, progress or Progress())
+    stated = load_config(config)
+    jobs = _source_jobs(stated, run)
+    for job in () if dry_run else jobs:
+        job.run()
+    if any(job.pending for job in jobs):
+        report = _estimated(stated, jobs)
+    else:
+        request = BlendRequest.of(stated)
+        report = _planned(request) if dry_run else _built(request, run)
+    warnings = [warning for job in jobs for warning in job.warnings] + report.warnings
+    return replace(report, tokenized=[job.summary for job in jobs], warnings=warnings)
+
+
+def plan_blend(config: str | os.PathLike[str], *, ignore_mtime: bool = False) -> BlendReport:
+    """What `build_blend` would build. It refuses what that would refuse, and writes nothing."""
+    with rewording({"--overwrite": "`dprep blend build --overwrite`"}):
+        return build_blend(config, ignore_mtime=ignore_mtime, dry_run=True)
+
+
+def _source_jobs(config: BlendConfig, run: RunOptions) -> list["SourceJob"]:
+    if not config.tokenize:
+        return []
+    from dprep.preprocess.blending.recipe import source_jobs  # tokenizing is slow to import
+
+    return source_jobs(config, run)
+
+
+def _estimated(config: BlendConfig, jobs: list["SourceJob"]) -> BlendReport:
+    from dprep.preprocess.blending.estimate import EstimatedSources
+
+    opened = EstimatedSources.before(config, jobs)
+    _, catalog = _plan(opened)
+    report = describe(catalog, config.cache_dir, complete=False)
+    return replace(report, key="", estimated=True)
+
+
+def _built(request: BlendRequest, run: RunOptions) -> BlendReport:
+    if not run.overwrite and (report := _report_without_origin(request)):
         return report
-    plan, catalog, warnings = _plan(request)
+    plan, catalog, warnings = _plan_and_compare(request)
+    recipes = set(filter(None, [recipe_checksum(request.config.tokenize)]))
+    with suppress(DprepError):  # settings that are typed otherwise may give the same tokens
+        if recipes and (earlier := StoredBlend.read(request.folder)):
+            recipes.update(earlier.catalog.recipes)
+    catalog = replace(catalog, recipes=sorted(recipes))
     output = Output(request.folder)
     stage = index_stage(plan.tasks, output, run)
     # Megatron hashes paths, so its files are built again when the tree has moved.
@@ -74,7 +123,9 @@ def build_blend(
         nonlocal reused
         reused += result is True
 
-    def paths_still_work(stored: BlendCatalog) -> bool:
+    def is_current(stored: BlendCatalog) -> bool:
+        if not recipes.issubset(stored.recipes):
+            return False
         try:
             return stored.sources == catalog.sources or bool(
                 StoredBlend(output, stored, []).current_sources()
@@ -83,18 +134,16 @@ def build_blend(
             return False
 
     stages = [dataclasses.replace(stage, watch=watch)]
-    job = Job(recipe, output, stages, summary, in_cache=True, is_current=paths_still_work)
+    job = Job(recipe, output, stages, summary, in_cache=True, is_current=is_current)
     outcome = run_job(job, run)
     report = _describe(request, outcome.contents, warnings, complete=True)
     return replace(report, built=outcome.tasks_run > 0, reused=reused)
 
 
-def plan_blend(config: str | os.PathLike[str]) -> BlendReport:
-    """What `build_blend` would build. It refuses what that would refuse, and writes nothing."""
-    request = BlendRequest.read(config)
+def _planned(request: BlendRequest) -> BlendReport:
     if report := _report_without_origin(request):
         return report
-    _, catalog, warnings = _plan(request)
+    _, catalog, warnings = _plan_and_compare(request)
     return _describe(request, catalog, warnings, complete=bool(StoredBlend.read(request.folder)))
 
 
@@ -121,9 +170,15 @@ def _report_without_origin(request: BlendRequest) -> BlendReport | None:
     return _describe(request, blend.catalog, [*drift, note], complete=True)
 
 
-def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
+def _plan_and_compare(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
     """The third result is the warnings that depend on other blends, and so are not stored."""
-    opened = OpenedSources.of(request)
+    plan, catalog = _plan(opened := OpenedSources.of(request))
+    others = [opened.continued.blend, *opened.cached] if opened.continued else opened.cached
+    return plan, catalog, drift_warnings(request, catalog, opened.sources, others)
+
+
+def _plan(opened: OpenedSources) -> tuple[BlendPlan, BlendCatalog]:
+    request = opened.request
     pairs, eod_ids = opened.pairs, checks.check_tokenizers(opened)
     checks.check_overlap(request)
     checks.check_new_sources(opened)
@@ -160,9 +215,9 @@ def _plan(request: BlendRequest) -> tuple[BlendPlan, BlendCatalog, list[str]]:
         batch_sizes=config.steps.sizes if config.has_own_batch_sizes else [],
     )
     checks.check_epochs(opened, catalog)
-    catalog = replace(catalog, warnings=[*checks.blend_warnings(opened, catalog), *plan.warnings])
-    others = [continued.blend, *opened.cached] if continued else opened.cached
-    return plan, catalog, drift_warnings(request, catalog, opened.sources, others)
+    return plan, replace(
+        catalog, warnings=[*checks.blend_warnings(opened, catalog), *plan.warnings]
+    )
 
 
 def _entries(

@@ -8,6 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
+from typing import Self
 
 from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import SourceEntry
@@ -38,9 +39,11 @@ class OpenedSources:
     budget_weights: Weights | None = None
     """In place of the sources' own, once their budgets are worked out."""
     _epochs: dict[tuple[int, Split, bool], Epochs] = field(default_factory=dict)
+    cached: list[StoredBlend] = field(default_factory=list)
+    """The cache's other blends, and this one if it is built."""
 
     @classmethod
-    def of(cls, request: BlendRequest) -> "OpenedSources":
+    def of(cls, request: BlendRequest) -> Self:
         sources = request.sources
         if continued := ContinuedBlend.of(request):
             if (sources := continued.old_shards_first(sources)) != request.sources:
@@ -52,7 +55,8 @@ class OpenedSources:
         if len(sources) > MAX_SOURCES:
             raise ConfigError(f"with the continued blend's, there are over {MAX_SOURCES:,} sources")
         valid = [_open(source.valid) if source.valid else [] for source in sources]
-        return cls(request, continued, sources, list(map(_open, sources)), valid)
+        cached = list(cached_blends(request.config.cache_dir))
+        return cls(request, continued, sources, list(map(_open, sources)), valid, cached=cached)
 
     @property
     def earlier_entries(self) -> list[SourceEntry]:
@@ -68,16 +72,15 @@ class OpenedSources:
         by_name = {source.name: source for source in self.request.config.sources}
         return [by_name.get(source.name) for source in self.sources]
 
-    @cached_property
-    def cached(self) -> list[StoredBlend]:
-        return list(cached_blends(self.request.config.cache_dir))
+    def tokens(self, number: int) -> int:
+        return sum(store.tokens for store in self.stores[number])
 
     @cached_property
     def own_weights(self) -> Weights:
         """Of the sources without a budget: as stated, or by size."""
         stated = {
-            source.name: (source.weight, sum(store.tokens for store in stores))
-            for source, stores in zip(self.stated, self.stores, strict=True)
+            source.name: (source.weight, self.tokens(number))
+            for number, source in enumerate(self.stated)
             if source and source.paths and not source.budget
         }
         largest = max((size for _, size in stated.values()), default=0)

@@ -28,6 +28,17 @@ class SourceUse(Struct, frozen=True, kw_only=True):
     """Its share of a packed epoch."""
 
 
+class TokenizedSource(Struct, frozen=True, kw_only=True):
+    source: str
+    path: str
+    built: bool
+    """Whether this run made it, finished it or added to it."""
+    documents: int
+    tokens: int
+    estimated: bool
+    """If so, the two counts are estimates of what is still to be tokenized."""
+
+
 class PhaseUse(Struct, frozen=True):
     until_step: int | None
     until_sample: int
@@ -60,6 +71,9 @@ class BlendReport(Struct, frozen=True, kw_only=True):
     """Whether this run built it."""
     reused: int = 0
     """How many of its sources' indices came from other blends in the cache."""
+    estimated: bool = False
+    """Whether some sources are not tokenized yet. There is then no key, and `path` is the cache."""
+    tokenized: list[TokenizedSource] = []
     sequence_length: int
     splits: dict[Split, SplitUse]
     steps: int | None = None

@@ -41,7 +41,7 @@ class Matched(NamedTuple):
 
 
 def match_inputs(old: Sequence[InputFile], now: Sequence[InputFile]) -> Matched:
-    """By path, or else by content, or else by the end of the path, as the tree may have moved."""
+    """By path, or else by content, or else by name in the folder that its neighbours moved to."""
     left = [file for file in old if file.size]
     new = {number: file for number, file in enumerate(now) if file.size}
     pairs: list[tuple[InputFile, InputFile]] = []
@@ -49,7 +49,7 @@ def match_inputs(old: Sequence[InputFile], now: Sequence[InputFile]) -> Matched:
 
     def in_its_folder(file: InputFile) -> object:
         folder = os.path.dirname(file.path)
-        return os.path.basename(moved.get(folder, folder)), plain_name(file.path)
+        return moved.get(folder, folder), plain_name(file.path)
 
     keys: list[Callable[[InputFile], object]]
     keys = [lambda f: f.path, lambda f: (f.size, f.sample_checksum), in_its_folder]
@@ -109,6 +109,8 @@ def _add_new_files(
     changes = [*claim.option_changes(old.recipe, planned.job)]
     changes += filter(None, (claim.input_change(*pair, run.ignore_mtime) for pair in matched.pairs))
     changes += [f"{f.name} is missing or cut short" for f in JobFolder(output, "").lost(old.files)]
+    if matched.new and old.recipe.options.get("limit"):
+        changes.append("it has a --limit")
     if changes:
         raise claim.ConflictError.of(
             f"only new files can be added to {output.folder}, with the options that it has:",

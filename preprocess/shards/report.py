@@ -25,6 +25,7 @@ class TokenizePreview(JobPreview, frozen=True, kw_only=True):
     """How many files are read in each way."""
     shard_input_bytes: list[int]
     estimated_tokens: int
+    estimated_documents: int
 
 
 class TokenizeReport(ShardsReport, frozen=True, kw_only=True):

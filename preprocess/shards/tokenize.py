@@ -83,9 +83,9 @@ def tokenize(
     if limit is not None and limit < 1:
         raise UsageError(f"--limit {limit}: expected 1 or more")
     run = RunOptions.of(run_flags)
-    if append and (run.overwrite or limit):
-        flag = "--overwrite" if run.overwrite else "--limit"
-        raise UsageError(f"--append contradicts {flag}", "Leave out one of them.")
+    paths = as_paths(inputs)
+    if append and run.overwrite:
+        raise UsageError("--append contradicts --overwrite", "Leave out one of them.")
     policy = rejects.RejectPolicy(on_error, max_errors)
     shard_bytes = parse_size(shard_size, "--shard-size")
     record_bytes = parse_size(max_record_size, "--max-record-size")
@@ -115,7 +115,6 @@ def tokenize(
         loading_encoder(encoding)  # while the inputs are looked over
 
     feed = RecordFeed(reading, (), encoding, policy)
-    paths = list(as_paths(inputs))
     only_checks = append and not paths and folder.read_manifest()
     work = Tokenization(
         "tokenize", None if only_checks else paths, folder, feed, target, shard_bytes, limit

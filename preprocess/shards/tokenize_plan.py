@@ -158,7 +158,7 @@ class Tokenization:
         )
 
     @cached_property
-    def _estimate(self) -> tuple[int, int]:
+    def _estimate(self) -> tuple[int, int, int]:
         return estimate_output(list(self.feeds.values()), self.target.layout)
 
     def report(self, result: JobResult[TokenCatalog]) -> TokenizeReport:
@@ -179,13 +179,14 @@ class Tokenization:
             formats=dict(Counter(map(str, self.sources))),
             shard_input_bytes=[feed.size for feed in self.feeds.values()],
             estimated_tokens=self._estimate[0],
+            estimated_documents=self._estimate[2],
         )
         engine = encoder_for(self.encoding).engine
         return replace(report, engine=engine.name, engine_note=engine.note, plan=preview)
 
 
-def estimate_output(feeds: list[RecordFeed], layout: ShardLayout) -> tuple[int, int]:
-    """Tokens and bytes. A piece's chance of being sampled follows its size."""
+def estimate_output(feeds: list[RecordFeed], layout: ShardLayout) -> tuple[int, int, int]:
+    """Tokens, bytes and sequences. A piece's chance of being sampled follows its size."""
     pieces = [piece for feed in feeds for piece in feed.pieces]
     ends = np.cumsum([piece.size for piece in pieces])
     marks = (np.arange(_SAMPLES) + 0.5) * ends[-1] / _SAMPLES
@@ -193,7 +194,7 @@ def estimate_output(feeds: list[RecordFeed], layout: ShardLayout) -> tuple[int, 
     rates = [_per_stored_byte(pieces[number], feeds[0]) for number in numbers]
     tokens, sequences = np.average(rates, axis=0, weights=hits) * ends[-1]
     token_bytes = tokens * (np.dtype(layout.dtype).itemsize + layout.masked)
-    return int(tokens), int(token_bytes + sequences * INDEX_BYTES)
+    return int(tokens), int(token_bytes + sequences * INDEX_BYTES), round(sequences)
 
 
 def _per_stored_byte(piece: Piece, feed: RecordFeed) -> tuple[float, float]:
