@@ -18,6 +18,7 @@ from benchmarks.harness import (
     print_tenfold,
 )
 from benchmarks.measure import DPREP, Case, Run, print_cases, print_table, python, run_in_turns
+from benchmarks.tokenizing import GPT2
 
 CUTS, FILES, RATE = 200_000, 2_000, 16_000
 TEXT = "the quick brown fox jumps over the lazy dog and then runs on into the woods"
@@ -66,6 +67,22 @@ def build(bench: Bench, kind: str, cuts: int, folder: Path) -> Case:
     return Case(f"build, {cuts:,} {kind} cuts{note}", command, cache)
 
 
+def variants(built: Case) -> list[Case]:
+    """Builds of the same config with overrides, each in a cache of its own."""
+    report = json.loads(built.best.stdout)
+    earlier = f"+dprep.continue={{from:{report['path']},after_step:{report['steps'] // 2}}}"
+    changes = {
+        "counted": [8, "+train_ds.max_tps=99", f"+dprep.tokenizer={GPT2}"],
+        "continued": [16, earlier],
+    }
+    command = built.command[: built.command.index("--world-size") + 1]
+    return [
+        Case(f"{built.name}, {name}", [*command, *words, f"dprep.cache_dir={cache}"], cache)
+        for name, words in changes.items()
+        for cache in [Path(f"{built.output}-{name}")]
+    ]
+
+
 def side(name: str, built: Case, cuts: Path | None = None, rounds: int | None = 1) -> Case:
     """Lhotse's if it is given the cuts."""
     report = json.loads(built.best.stdout)
@@ -93,13 +110,14 @@ def main() -> None:
             large := build(bench, "lhotse", 10 * cuts, bench.ram),
         ]
         run_in_turns(builds, 1)
+        run_in_turns(others := variants(usual), 1)
         sides = [
             ours := side("dprep", usual, rounds=None),
             theirs := side("Lhotse", usual, manifest(bench, "lhotse", cuts)),
             tenfold := side("dprep, tenfold", large),
         ]
         run_in_turns(sides, bench.rounds)
-    print_cases([*builds, *sides])
+    print_cases([*builds, *others, *sides])
     shown = [
         ("Resume, s", "resume", "seconds", ".3f"),
         ("Epoch, s", "epoch", "seconds", ".2f"),
