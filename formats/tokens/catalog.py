@@ -84,6 +84,8 @@ class TokenCatalog(Struct, frozen=True, kw_only=True):
     engine: str = ""
     engine_note: str = ""
     """Why the fastest engine was not used."""
+    versions: dict[str, str] = {}
+    """Of the packages that decided the ids. Those of tasks that differ are joined by ` and `."""
     special_tokens: dict[str, Count] = {}
     """How often the text of each special token was met inside documents."""
     special_tokens_parsed: bool = False

@@ -106,6 +106,7 @@ class ShardResult(Struct, kw_only=True):
     pieces: list[PieceResult]
     engine: str = ""
     engine_note: str = ""
+    versions: dict[str, str] = {}
     read: int = 0
     empty: int = 0
     rejected: int = 0

@@ -19,6 +19,7 @@ from dprep.preprocess.shards.rows import ShardResult, total
 from dprep.preprocess.shards.shard_feed import JoinFeed, ShardFeed
 from dprep.preprocess.shards.shuffle import ShuffledFeed, SortedFeed
 from dprep.preprocess.shards.targets import ShardTarget, TextTarget
+from dprep.preprocess.shards.versions import join_versions, versions_used
 
 Feed = RecordFeed | ShardFeed | SortedFeed | ShuffledFeed | JoinFeed
 Target = ShardTarget | TextTarget
@@ -54,6 +55,8 @@ class ShardTask(Task[ShardResult], frozen=True):
         if context.threads.count > 1 and not (self.feed.uses_threads or self.target.uses_threads):
             rows = context.threads.ahead(rows)
         self.target.write(self.stem, self.origins, filter(len, rows), context, result)
+        if records := records_of(self.feed):
+            result.versions = versions_used(records)
         return result
 
 
@@ -116,6 +119,7 @@ class ShardSummary(Task[TokenCatalog], frozen=True):
             shards=shards,
             engine="+".join(sorted({result.engine for result in read})),
             engine_note=max((result.engine_note for result in read), default=""),
+            versions=join_versions([result.versions for result in read]),
             special_tokens=dict(Counter(total(r.special_tokens for r in read)).most_common()),
             doubled=total(result.doubled for result in read),
             chat=ChatInfo(sum(r.trained_tokens for r in read), left_out) if is_chat else None,
