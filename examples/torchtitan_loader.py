@@ -29,6 +29,7 @@ class BlendLoader(BaseDataLoader):
         self.consumed = 0
 
     def __iter__(self):
+        self.data.refuse_ramp("torchtitan", self.consumed)
         start = self.batch_size, self.rank, self.ranks, self.consumed
         for batch in build_dataloader(self.data, *start, self.num_workers):
             self.consumed += self.batch_size * self.ranks

@@ -69,6 +69,17 @@ class Blend(Generic[Value]):
         """Each step's global batch size, unless the config has none."""
         return self.index.catalog.steps
 
+    def refuse_ramp(self, trainer: str, consumed_samples: int = 0) -> None:
+        """For a trainer whose steps have one size from there on."""
+        steps = self.steps
+        for step, size in steps.sizes[1:] if steps else ():
+            if steps and steps.consumed_by(step - 1) > consumed_samples:
+                raise UsageError(
+                    f"the blend's global_batch_size becomes {size:,} at step {step:,}, "
+                    f"and {trainer} keeps one size",
+                    "Give the blend one size, or train in a loop of your own that follows `steps`.",
+                )
+
     def by_source(self) -> dict[str, Self]:
         """Each source's samples in this split, by name."""
         names = self.index.catalog.sources_in(self.split)

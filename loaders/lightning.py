@@ -19,6 +19,8 @@ from dprep.loaders.resuming import (
 )
 from dprep.loaders.sampler import RankSampler
 
+Evaluation = DataLoader[Item] | list[DataLoader[Item]] | dict[str, DataLoader[Item]]
+
 
 class BlendDataModule(ResumableDataModule, LightningDataModule):
     """One epoch is the whole blend. `dataset_options` go to `BlendDataset`."""
@@ -30,11 +32,13 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
         *,
         num_workers: int = 0,
         pin_memory: bool = False,
+        evaluate_by_source: bool = False,
         **dataset_options: Any,
     ) -> None:
         super().__init__()
         self.train_data = BlendDataset(path, "train", **dataset_options)
         self.micro_batch_size = micro_batch_size
+        self.evaluate_by_source = evaluate_by_source
         self.consumed_samples = 0
         self._epoch = self._batches_in_epoch = 0
         self._round_sizes: set[int] = set()
@@ -49,10 +53,10 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
             self.train_data, ResumingSampler(self._rest_of_training, self._epoch_length)
         )
 
-    def val_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
+    def val_dataloader(self) -> Evaluation:
         return self._evaluation("valid")
 
-    def test_dataloader(self) -> DataLoader[Item] | list[DataLoader[Item]]:
+    def test_dataloader(self) -> Evaluation:
         return self._evaluation("test")
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,6 +117,7 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
 
     def _rest_of_training(self) -> RankSampler:
         self.consumed_samples, self._batches_in_epoch = self._position()
+        self.train_data.refuse_ramp("Lightning", self.consumed_samples)
         return self._sampler(self.train_data, self.consumed_samples)
 
     def _epoch_length(self) -> int:
@@ -120,10 +125,15 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
         consumed, batches = self._position()
         return batches + len(self._sampler(self.train_data, consumed))
 
-    def _evaluation(self, split: Split) -> DataLoader[Item] | list[DataLoader[Item]]:
+    def _evaluation(self, split: Split) -> Evaluation:
         if split not in self.train_data.index.catalog.splits:
             return []
         data = self.train_data.with_split(split)
+        if self.evaluate_by_source:
+            return {name: self._whole(own) for name, own in data.by_source().items()}
+        return self._whole(data)
+
+    def _whole(self, data: BlendDataset) -> DataLoader[Item]:
         sampler = self._sampler(data)
         return self._loader(data, ResumingSampler(lambda: sampler, sampler.__len__))
 

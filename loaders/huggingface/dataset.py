@@ -27,6 +27,7 @@ class HFBlendDataset(BlendDataset):
         path: str | os.PathLike[str],
         split: Split = "train",
         *,
+        source: str | None = None,
         eod_mask_loss: bool = False,
         reset_position_ids: bool = False,
         eod_id: int | None = None,
@@ -35,6 +36,7 @@ class HFBlendDataset(BlendDataset):
         super().__init__(
             path,
             split,
+            source=source,
             eod_mask_loss=eod_mask_loss,
             reset_position_ids=reset_position_ids,
             eod_id=eod_id,

@@ -43,12 +43,13 @@ class TrainerGuard(TrainerCallback):
         if not self._round:  # the dataset was given to it after it was made
             self._train_loader(lambda: given["train_dataloader"])
         size = self._round * args.gradient_accumulation_steps
+        data.refuse_ramp("Trainer")
         if state.global_step:
             _check_resume(data, args, state.global_step, size, state.stateful_callbacks)
         state.stateful_callbacks[_SAVED_AS] = {"version": 1, "key": data.key, "batch_size": size}
         if _has_boundaries(data):
             _check_documents_stay_apart(self._trainer)
-        if (planned := data.index.catalog.config["global_batch_size"]) not in (None, size):
+        if data.steps and (planned := data.steps.size_of(1)) != size:
             _warn(f"a step has {size:,} samples, not the blend's {planned:,}, so steps differ")
         if state.max_steps > (steps := -(-len(data) // size)):
             _warn(

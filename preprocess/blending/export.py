@@ -117,6 +117,9 @@ def export_blend(
         | ({} if source is None else {"source": source}),
         inputs=[identify(file) for shard in shards.values() for file in shard.stats],
     )
+    if split == "train" and catalog.steps and catalog.steps.ramps:
+        sizes = ", ".join(f"{size:,} from step {step:,}" for step, size in catalog.steps.sizes)
+        warnings.append(f"the files hold no steps, so give the trainer these batch sizes: {sizes}")
     plan = JobPlan(
         job=Job(recipe, Output(folder), stages, summary),
         path=folder,

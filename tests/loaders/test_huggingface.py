@@ -187,6 +187,21 @@ def test_a_setting_that_changes_the_order_is_refused(tmp_path, arguments):
         trainer_of(HFBlendDataset(masked_blend(tmp_path, "plain")), tmp_path, **arguments).train()
 
 
+def test_a_ramp_is_refused(tmp_path):
+    phases = [{"until_step": 2, "global_batch_size": 4}, {"global_batch_size": 8}]
+    with pytest.raises(UsageError, match="becomes 8 at step 3"):
+        trainer_of(HFBlendDataset(masked_blend(tmp_path, "plain", phases=phases)), tmp_path).train()
+
+
+def test_each_source_gets_a_loss_of_its_own(tmp_path):
+    config = masked_blend(tmp_path, "plain", holdout="20%")
+    given = {"eval_dataset": HFBlendDataset(config, "valid").by_source()}
+    trainer = trainer_of(HFBlendDataset(config), tmp_path, given=given)
+    losses = trainer.evaluate()
+    alone = trainer.evaluate(HFBlendDataset(config, "valid", source="b"))
+    assert alone["eval_loss"] == losses["eval_b_loss"] != losses["eval_a_loss"]
+
+
 def test_a_collator_that_drops_the_mask_is_refused(tmp_path):
     given = {"data_collator": transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)}
     with pytest.raises(UsageError, match="changes the blend's labels"):

@@ -153,3 +153,27 @@ if __name__ == "__main__":
     rank, meeting_point = int(os.environ["LOCAL_RANK"]), f"file://{sys.argv[2]}/meet"
     torch.distributed.init_process_group("gloo", meeting_point, rank=rank, world_size=2)
     print(json.dumps(fit(*sys.argv[1:], resume=4, size=1, devices=2, strategy="ddp").trained))
+
+
+def test_a_new_batch_size_is_taken_only_where_the_run_resumes(tmp_path):
+    config, expected = build(tmp_path, global_batch_size=2)
+    first = fit(config, tmp_path, max_steps=3)
+    settings = {"global_batch_size": 4, "continue": {"from": "blend.yaml", "after_step": 3}}
+    longer, _ = build(tmp_path, name="longer.yaml", samples=38, **settings)
+    assert first.trained + fit(longer, tmp_path, resume=3, size=4).trained == expected[:38]
+    with pytest.raises(DprepError, match="becomes 4 at step 4"):
+        fit(longer, tmp_path / "anew")
+
+
+def test_each_source_may_have_its_own_validation(tmp_path):
+    numbered_source(tmp_path / "b", [9] * 8, first=200)
+    config, _ = build(tmp_path, holdout="20%", sources={"a": "a", "b": {"valid": "b"}})
+
+    class BySource(Recorder):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("highest", batch["tokens"].max().float(), reduce_fx="max")
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    data = BlendDataModule(config, 2, evaluate_by_source=True)
+    logged = trainer.validate(BySource(), data, verbose=False)
+    assert [highest // 100_000 for each in logged for highest in each.values()] == [0, 2]
