@@ -10,17 +10,19 @@ import numpy.typing as npt
 from msgspec import Struct
 
 from dprep.formats import storage
+from dprep.formats.base.jit import kernel
 from dprep.formats.blend.config import SPLITS, Split
 from dprep.formats.blend.ranges import Ranges, merged, ranges_where
 from dprep.formats.manifest import Count, Output
 from dprep.formats.storage.inputs import plain_name
 from dprep.formats.tokens.collection import Provenance, StoredShard
 from dprep.formats.tokens.origins import LINE_BITS
-from dprep.formats.tokens.store import ENTRIES, Mask
+from dprep.formats.tokens.store import ENTRIES, Counts, Mask
 
 Hashes = npt.NDArray[np.uint64]
 
 _HASH_BITS = 53
+_NO_SALTS, _UNKNOWN = np.zeros(0, np.uint64), np.zeros(ENTRIES, np.int64)
 
 
 class SplitRule(Struct, frozen=True):
@@ -78,19 +80,15 @@ class DocumentHasher:
 
     def within(self, shard: StoredShard, hashes: tuple[int, int]) -> Iterator[Mask]:
         """For each of a shard's documents, whether its hash is in that range."""
-        own, job, first = np.uint64(_salt(shard.prefix)), shard.provenance, 0
+        job, first = shard.provenance, 0
         total = job.shards[shard.prefix].documents if job else shard.store.documents
-        unknown = (np.zeros(min(ENTRIES, total - at), np.int64) for at in range(0, total, ENTRIES))
+        own, salts = _salt(shard.prefix), self._salts_of(job) if job else _NO_SALTS
+        unknown = (_UNKNOWN[: total - at] for at in range(0, total, ENTRIES))
         for places in job.places(shard.prefix) if job else unknown:
-            keys = (places & ((1 << LINE_BITS) - 1)).view(np.uint64)
-            known = keys > 0
-            if job and known.any():
-                keys += self._salts_of(job).take(places >> LINE_BITS, mode="clip")
-            if not known.all():
-                keys = np.where(known, keys, np.arange(first, first + len(keys), dtype="u8") + own)
-            mixed = _mixed(keys)
-            yield (mixed >= hashes[0]) & (mixed < hashes[1])
-            first += len(keys)
+            chosen = np.empty(len(places), np.bool_)
+            _choose(places, salts, np.array([(own + first) % 2**64, *hashes], np.uint64), chosen)
+            yield chosen
+            first += len(places)
 
     def _salts_of(self, job: Provenance) -> Hashes:
         if job.output not in self._salts:
@@ -115,11 +113,14 @@ def _salt(path: str) -> int:
     return int(storage.checksum_of(plain_name(path).encode())[:16], 16)
 
 
-def _mixed(keys: Hashes) -> Hashes:
-    """SplitMix64, in place."""
-    keys *= np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    keys >>= np.uint64(64 - _HASH_BITS)
-    return keys
+@kernel
+def _choose(places: Counts, salts: Hashes, given: Hashes, chosen: Mask) -> None:
+    """`given` is the key of the first document if its place is unknown, and the range."""
+    for at in range(len(places)):
+        file, line = places[at] >> LINE_BITS, places[at] & ((1 << LINE_BITS) - 1)
+        known = line > 0 and 0 <= file < len(salts)
+        key = salts[file] + np.uint64(line) if known else given[0] + np.uint64(at)
+        key *= np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
+        key = (key ^ key >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        key = (key ^ key >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        chosen[at] = given[1] <= key >> np.uint64(64 - _HASH_BITS) < given[2]

@@ -64,14 +64,21 @@ class StreamDocuments(Struct, frozen=True):
                 continue
             shard, first = finder.shard(part.prefix), 0
             for chosen in hasher.within(shard, self.hashes):
-                offsets = shard.store.offsets(first, first := first + len(chosen))
-                yield part.prefix, np.diff(offsets), chosen
+                lengths = shard.store.document_lengths(first, first := first + len(chosen))
+                yield part.prefix, np.concatenate([*lengths]), chosen
 
     def totals(self) -> tuple[int, int]:
         """How many they are, and their tokens."""
         if not (self.excluded or self.hashes):
             return self.end - self.first, sum(part.tokens for part in self.slices)
-        sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
+        if self.excluded:
+            sums = [(len(lengths), int(lengths.sum())) for _, lengths in self.blocks()]
+        else:
+            chosen = ((lengths, np.asarray(mask)) for _, lengths, mask in self._chosen())
+            sums = [
+                (int(np.count_nonzero(mask)), int(lengths.sum(where=mask, dtype="i8")))
+                for lengths, mask in chosen
+            ]
         return sum(count for count, _ in sums), sum(tokens for _, tokens in sums)
 
     def trained(self, numbers: Counts, length: int) -> tuple[Counts, Counts]:
