@@ -111,7 +111,8 @@ class _ConfigReader:
     problems: Problems
     own: dict[str, Setting] = field(default_factory=dict)
     """The keys under `dprep`."""
-    own_place: Setting | None = None
+    own_places: list[Setting] = field(default_factory=list)
+    """`dprep` beside the sections and a level above, so that an override may add either."""
 
     def read(self, overrides: list[str]) -> SpeechConfig:
         problems = self.problems
@@ -162,22 +163,20 @@ class _ConfigReader:
         top, data = self.top, self.data
         inside = given(data.entries(), ["dprep"]).get("dprep")
         outside = data.neighbour("dprep") if data is top else self._beside("dprep")
-        if inside and outside:
-            raise inside.error("dprep is also given a level above", "Keep one of them.")
-        self.own_place = inside or outside
-        for key, entry in (self.own_place.entries() if self.own_place else {}).items():
+        self.own_places = [place for place in (inside, outside) if place]
+        for key, entry in (each for place in self.own_places for each in place.entries().items()):
             with self.problems.noting():
                 if key not in _OWN_KEYS:
-                    raise entry.error(
-                        "unknown key", f"The keys are: {list_choices(key, _OWN_KEYS)}"
-                    )
-                if entry.value is not None:
-                    self.own[key] = entry
+                    choices = list_choices(key, _OWN_KEYS)
+                    raise entry.error("unknown key", f"The keys are: {choices}")
+                if entry.value is not None and self.own.setdefault(key, entry) is not entry:
+                    raise self.own[key].error("it is also given a level above", "Keep one of them.")
 
     def _override(self, key: str, value: str) -> str:
-        if self.own_place:
-            return self.own_place.override(key, value)
-        return self.data.override(f"dprep.{key}", value)
+        places = [place for place in self.own_places if key in place.entries()] or self.own_places
+        return (
+            places[0].override(key, value) if places else self.data.override(f"dprep.{key}", value)
+        )
 
     def _tokenizers(self, needed_by: Setting, prompted: bool) -> dict[str, Tokenizer]:
         # An ASR recipe keeps its tokenizer beside its sections.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from dprep.formats.errors import ConfigError
 from dprep.formats.speech.values import Setting
 
-_KEYS = "max_steps", "max_epochs", "limit_train_batches", "accumulate_grad_batches"
+_LIMIT = "limit_train_batches"
+_KEYS = "max_steps", "max_epochs", _LIMIT, "accumulate_grad_batches"
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,14 @@ class TrainerLength:
             if trainer := find():
                 entries = {k: n for k, n in trainer.entries().items() if k in _KEYS and n.is_set}
                 found = {key: node.real() for key, node in entries.items() if node.real() > 0}
-                limit = found.get("limit_train_batches", 1.0)
-                typed = (
-                    entries["limit_train_batches"].value if "limit_train_batches" in found else 1.0
-                )
-                is_count = limit > 1 or isinstance(typed, int)
+                limit = found.get(_LIMIT, 1.0)
+                is_count = limit > 1 or (_LIMIT in found and isinstance(entries[_LIMIT].value, int))
                 batches = found.get("max_steps", 0) * found.get("accumulate_grad_batches", 1)
                 return cls(
                     max_batches=int(batches) or None,
                     max_epochs=int(found.get("max_epochs", 0)) or None,
                     limit=int(limit) if is_count else limit,
-                    limit_override=trainer.override("limit_train_batches", ""),
+                    limit_override=trainer.override(_LIMIT, ""),
                 )
         return None
 

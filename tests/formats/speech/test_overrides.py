@@ -25,6 +25,15 @@ def test_a_wrong_override_is_refused(override, message):
         Setting.of(OVERRIDDEN).with_override(override)
 
 
+def test_dpreps_keys_may_stand_in_both_places_but_each_only_once(tmp_path):
+    config = {"data": {"train_ds": {"manifest_filepath": stated(tmp_path, [1]), "batch_size": 1}}}
+    loaded = load_config(config, ["+dprep.epochs=2", f"+data.dprep.cache_dir={tmp_path}"])
+    assert (loaded.epochs, loaded.cache_dir) == (2, str(tmp_path))
+    assert loaded.steps_override == "dprep.epochs=null +data.dprep.steps="
+    with pytest.raises(ConfigError, match=r"data\.dprep\.epochs: it is also given a level above"):
+        load_config(config, ["+dprep.epochs=2", "+data.dprep.epochs=3"])
+
+
 def test_the_command_builds_the_plan_that_the_trainers_config_finds(tmp_path, dprep, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stated(tmp_path, [1, 2, 3])
