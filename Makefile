@@ -38,7 +38,7 @@ lint: $(VENV)/.tested
 	$(BIN)/mypy --strict -p dprep
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
-bench: $(addprefix bench-,tokenizing tokenizer_families chat converting blending nanoset packing tracing criteo speech clusters verifying starting)
+bench: $(addprefix bench-,tokenizing tokenizer_families chat converting exporting blending nanoset packing tracing criteo speech clusters verifying starting)
 
 bench-%: $(VENV)/.benched bytecode
 	$(BIN)/python -m benchmarks.$* $(BENCH)

@@ -150,10 +150,16 @@ def epoch(config):
 def loading(folder, prefix, samples):
     """Samples a second, for each way to read: the best of three passes, in turns."""
     from torch.utils.data import DataLoader
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
-    from dprep.loaders import BlendDataset, build_dataloader
+    from dprep.loaders import BlendDataset, RankSampler, build_dataloader, open_blend
+    from dprep.loaders.huggingface import HFBlendDataset
 
-    ours = BlendDataset(our_blend(f"{folder}/ours", prefix, samples))
+    ours = BlendDataset(config := our_blend(f"{folder}/ours", prefix, samples))
+    settings = {"per_device_train_batch_size": BATCH, "use_cpu": True, "report_to": []}
+    model = LlamaForCausalLM(LlamaConfig(hidden_size=32, intermediate_size=2, num_hidden_layers=0))
+    trainer = Trainer(model, TrainingArguments(folder, **settings), None, HFBlendDataset(config))
+    batches = RankSampler(len(ours), BATCH)
     theirs = megatrons_dataset(f"{folder}/theirs", prefix, samples)
     numbers = range(int(samples))
     ways = [
@@ -162,6 +168,8 @@ def loading(folder, prefix, samples):
         lambda: DataLoader(ours, BATCH),
         lambda: map(theirs.__getitem__, numbers),
         lambda: map(ours.__getitem__, numbers),
+        lambda: map(open_blend(config).__getitem__, batches),
+        trainer.get_train_dataloader,
     ]
     passes = [[timed(lambda way=way: sum(1 for _ in way())) for way in ways] for _ in range(3)]
     return " ".join(str(int(samples) / seconds) for seconds in np.min(passes, axis=0))

@@ -4,7 +4,7 @@ Loaders and inspect both come through here, so what inspect shows is what was tr
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
 from typing import Any, NamedTuple, Self
 
@@ -64,6 +64,7 @@ class SampleIndex:
         *,
         source: str | None = None,
         use_mmap: bool = True,
+        unmapped: Container[str] = (),
     ) -> None:
         catalog = blend.catalog
         if split not in catalog.splits:
@@ -88,7 +89,7 @@ class SampleIndex:
         self._output = blend.output
         self._sources = [each.data_for(split) for each in sources]
         self._entries = [entry.data_for(split) for entry in catalog.sources]
-        self._files = RandomAccess(use_mmap=use_mmap)
+        self._files = RandomAccess(use_mmap=use_mmap, unmapped=unmapped)
         self._readers: dict[int, StreamReader] = {}
         self._shards: dict[int, ShardLookups] = {}
         self._order: list[Values] = [_Arange(0, "<i2"), _Arange(1, "<i8")]
@@ -182,8 +183,8 @@ class SampleIndex:
         if padded:
             lengths = [[*own, rest] if (rest := length - sum(own)) else own for own in lengths]
         else:
-            filled = np.arange(length) < np.array(list(map(sum, lengths)))[:, None]
-            tokens, mask = tokens[filled], mask[filled]
+            filled = [(row, slice(sum(own))) for row, own in enumerate(lengths)]
+            tokens, mask = (np.concatenate([both[at] for at in filled]) for both in (tokens, mask))
         sequences, mask = np.concatenate(lengths), mask.ravel()
         mask[sequences.cumsum() - sequences] = False
         return Documents(tokens.ravel(), sequences, np.array(list(map(len, lengths))), mask)

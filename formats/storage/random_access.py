@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 import weakref
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any, BinaryIO, Protocol, overload
 
@@ -35,13 +36,13 @@ class Values(Protocol):
 class RandomAccess:
     """Maps up to `MAX_MAPPED` local files, and reads the rest with pread or range requests."""
 
-    def __init__(self, *, use_mmap: bool = True) -> None:
-        self._use_mmap = use_mmap
+    def __init__(self, *, use_mmap: bool = True, unmapped: Container[str] = ()) -> None:
+        self._use_mmap, self._unmapped = use_mmap, unmapped
         self._mapped: dict[str, memoryview] = {}
         self._open: dict[str, BinaryIO] = {}
 
     def values(self, path: str, start: int, count: int, dtype: np.dtype[Any]) -> Values:
-        mappable = self._use_mmap and not storage.is_url(path)
+        mappable = self._use_mmap and path not in self._unmapped and not storage.is_url(path)
         if mappable and path not in self._mapped and len(self._mapped) < MAX_MAPPED:
             with storage.open_read(path) as file, suppress(OSError):
                 self._mapped[path] = _map(file)
@@ -52,19 +53,24 @@ class RandomAccess:
         return values
 
     def read(self, path: str, start: int, size: int) -> bytes:
-        data = (storage.read if storage.is_url(path) else self._pread)(path, start, size)
+        file = self._open.get(path) or self._open_local(path)
+        try:
+            data = os.pread(file.fileno(), size, start) if file else storage.read(path, start, size)
+        except OSError:
+            with storage.explained("read", path):  # around each read, it would double the time
+                raise
         if len(data) < size:
             raise DamagedError(f"{path} ends before byte {start + size:,}: it changed while in use")
         return data
 
-    def _pread(self, path: str, start: int, size: int) -> bytes:
-        if (file := self._open.get(path)) is None:
-            # A file closes with its last reference, so another thread's read of it is safe.
-            if len(self._open) >= MAX_OPEN:
-                self._open.pop(next(iter(self._open)), None)
-            file = self._open[path] = storage.open_read(path)
-        with storage.explained("read", path):
-            return os.pread(file.fileno(), size, start)
+    def _open_local(self, path: str) -> BinaryIO | None:
+        if storage.is_url(path):
+            return None
+        # A file closes with its last reference, so another thread's read of it is safe.
+        if len(self._open) >= MAX_OPEN:
+            self._open.pop(next(iter(self._open)), None)
+        file = self._open[path] = storage.open_read(path)
+        return file
 
 
 def _map(file: BinaryIO) -> memoryview:

@@ -12,9 +12,10 @@ from dprep.formats.blend.samples import SampleIndex
 from dprep.formats.errors import DamagedError, InputError
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import TaskContext
+from dprep.preprocess.runner.threads import reuse_freed_memory
 from dprep.preprocess.shards.rows import IdRange, Rows, ShardResult
 
-BLOCK_TOKENS = 1 << 20
+BLOCK_TOKENS = 1 << 19
 """A block is a row group in Parquet, so this decides bytes."""
 
 
@@ -34,9 +35,12 @@ class BlendFeed(Struct, frozen=True, tag=True):
         blend, sources = find_blend(self.path)
         if blend.catalog.key != self.key:
             raise DamagedError(f"{self.path} or its data changed while it was in use")
-        index = SampleIndex(
-            blend, sources or blend.current_sources(), self.split, source=self.source
-        )
+        sources = sources or blend.current_sources()
+        # Mapped, all the tokens and masks that were read would count as this process's memory.
+        files = (list(shard.stats) for source in sources for shard in source.all_shards)
+        bulk = {path for data, _, *mask in files for path in (data, *mask)}
+        index = SampleIndex(blend, sources, self.split, source=self.source, unmapped=bulk)
+        reuse_freed_memory()
         share = Share(context.advance, self.size)
         step = max(1, BLOCK_TOKENS // blend.catalog.sequence_length)
         for first in range(self.first, self.last, step):

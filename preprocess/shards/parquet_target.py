@@ -38,7 +38,10 @@ class ParquetTarget(Struct, frozen=True, tag=True):
     ) -> None:
         with ExitStack() as cleanup:
             for rows in batches:
-                table = pa.table(self.columns(batch := rows.tensors[0]))
+                columns = self.columns(batch := rows.tensors[0])
+                # Columns that may be null take nearly twice as long to write.
+                fields = [pa.field(name, columns[name].type, nullable=False) for name in columns]
+                table = pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
                 if not result.written:
                     sink = _Sink(context.create(self.prefix(stem)).write)
                     writer = cleanup.enter_context(pq.ParquetWriter(sink, table.schema, **_PLAIN))
