@@ -17,6 +17,8 @@ WAYS_TO_READ = [
     ("BlendDataset in a plain DataLoader", 0),
     ("GPTDataset, item by item", 3),
     ("BlendDataset, item by item", 3),
+    ("`open_blend`, by batch", 1),
+    ("HFBlendDataset in Trainer's loader", 1),
 ]
 """Each with the number of its peer."""
 
@@ -95,10 +97,10 @@ def reading(bench: Bench, small: Path) -> Figure:
     loading = measure(side("", "loading", bench.ram / "reading", small, samples).command)
     rates = [float(word) for word in loading.stdout.split()[-len(WAYS_TO_READ) :]]
     rows = [
-        [name, f"{rate:,.0f}", f"{rate / rates[peer]:.1f}"]
+        [name, f"{rate:,.0f}", f"{rate / rates[peer]:.2f}"]
         for (name, peer), rate in zip(WAYS_TO_READ, rates, strict=True)
     ]
-    print_table(["Reading", "Samples/s", "Times GPTDataset's"], rows)
+    print_table(["Reading", "Samples/s", "Times the peer's"], rows)
     return "`build_dataloader` against GPTDataset", "at least 3", rates[1] / rates[0]
 
 

@@ -7,7 +7,7 @@ from benchmarks.harness import Bench, open_bench, options, print_figures, print_
 from benchmarks.measure import DPREP, Case, measure, print_cases, run_in_turns
 from benchmarks.tokenizing import GPT2
 
-OUTPUT_BYTES = 4 * 10**9
+OUTPUT_BYTES = 2 * 10**9
 LENGTH = 2048
 TOKEN_BYTES = {("npy", "concat"): 2, ("npy", "best-fit"): 3}
 
@@ -23,7 +23,7 @@ def benchmark(bench: Bench) -> None:
             f"{{{settings}, sources: {{a: web}}}}"
         )
         measure([*DPREP, "blend", "build", config])
-        size = f"--shard-size={round(share * 500)}MB"
+        size = f"--shard-size={bench.sized(share * OUTPUT_BYTES * 0.26)}"
         command = [*DPREP, "blend", "export", config, "--format", format, size, "-o", out]
         return Case(f"{format}, {packing}", command, out)
 

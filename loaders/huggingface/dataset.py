@@ -60,11 +60,19 @@ class HFBlendDataset(BlendDataset):
     def __getitems__(self, samples: Sequence[int]) -> Samples:  # type: ignore[override]
         return Samples(self[samples])
 
+    def _arrays(self, samples: Sequence[int], rows: int | slice) -> dict[str, Array]:
+        if self.eod_mask_loss or self.reset_position_ids or not self.index.all_trained:
+            return super()._arrays(samples, rows)
+        tokens = self.index.read(samples)[0][rows, :-1].astype(np.int64)
+        positions = np.empty_like(tokens)
+        positions[:] = np.arange(tokens.shape[-1])
+        return {"tokens": tokens, "position_ids": positions}
+
     def _convert(self, arrays: dict[str, Array]) -> Item:
         tokens = arrays["tokens"]
         labels = tokens.copy()
         labels[..., 0] = NO_LOSS
-        if self.eod_mask_loss or not self.index.all_trained:
+        if "loss_mask" in arrays:
             np.copyto(labels[..., 1:], NO_LOSS, where=arrays["loss_mask"][..., :-1] == 0)
         item = {"input_ids": tokens, "labels": labels, "position_ids": arrays["position_ids"]}
         return {key: torch.from_numpy(array) for key, array in item.items()}

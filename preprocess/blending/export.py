@@ -105,7 +105,8 @@ def export_blend(
         size, name = (last - first) * sample_bytes, shard_name(number, count)
         feed = BlendFeed(path, catalog.key, split, first, last, size, ids, format == "npy", source)
         tasks.append(ExportTask.of(name, feed, target, name, None))  # type: ignore[arg-type]
-    stages: list[Stage[Any]] = [Stage("export", tasks)]
+    # Reading holds Python's lock, so a task takes a second core only if no other task would.
+    stages: list[Stage[Any]] = [Stage("export", tasks, 2 if 2 * count <= run.cores() else 1)]
     summary: Task[Any] = TextSummary(tasks, name="summary", outputs=())
     if isinstance(target, ShardTarget):
         summary = summary_of(stages, target, tokenizer, [])
