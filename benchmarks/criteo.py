@@ -26,6 +26,7 @@ from benchmarks.measure import DPREP, Case, measure, print_cases, python, run_in
 DAYS = 4
 ROWS, TORCHREC_ROWS, TENTH = 10_000_000, 400_000, 3_000_000
 RAW, EVERYTHING = ["--ids", "raw"], ["--shuffle"]
+ORIGINAL = ["--format", "dlrm-bin", "--shuffle"]
 IMPORT = "import torchrec.datasets.criteo"
 COPY = 'cp --recursive --reflink=never "$0" "$1" && sync "$1"/*'
 
@@ -115,10 +116,11 @@ def speed(bench: Bench) -> list[Figure]:
         copy_disk := sides.copy("cp and sync, to disk", text, to_disk=True),
     ]
     run_in_turns(others, 2)
+    run_in_turns([original := sides.ours("dprep, dlrm-bin, shuffled", text, *ORIGINAL)], 2)
     Case.clear(full)
-    print_cases([raw, copy, polars, parquet, pyarrow, *others])
+    print_cases([raw, copy, polars, parquet, pyarrow, *others, original])
     return [
-        *compared("Raw, time against a copy", "at most 3", raw, copy),
+        *compared("Raw, time against a copy", "at most 2.5", raw, copy),
         *compared("To disk, time against a copy", "", raw_disk, copy_disk),
         *compared("Raw, speed against polars", "at least 2", polars, raw),
         *compared("Parquet, speed against pyarrow", "at least 2", pyarrow, parquet),
@@ -130,7 +132,7 @@ def speed(bench: Bench) -> list[Figure]:
         ("The same, to disk", "", torchrec_raw / raw_disk.median_seconds),
         (
             "All stages, speed against torchrec, by the median",
-            "at least 30",
+            "at least 60",
             torchrec_all / full.median_seconds,
         ),
         ("The same, to disk", "", torchrec_all / full_disk.median_seconds),

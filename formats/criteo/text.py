@@ -1,7 +1,7 @@
 """Click logs as text: cut into whole lines on one thread, and parsed on any."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -18,11 +18,16 @@ from dprep.formats.errors import InputError, excerpt
 BLOCK_BYTES = 4 * MIB
 """Also the longest line. Each block costs a write for every column, so they are large."""
 
+_FEW_LINES = 128
 _PART_OF_ID = re.compile(r"[0-9a-fA-F]{1,7}")
 _COPY_AGAIN = "If the file was cut short, download or copy it again."
 
 
-def read_text(table: ClickFile, stream: PieceStream) -> Iterator[ClickChunk]:
+def read_text(
+    table: ClickFile,
+    stream: PieceStream,
+    parse: Callable[[ClickFile, bytes], ClickRows] | None = None,
+) -> Iterator[ClickChunk]:
     above = 0 if stream.piece.start else table.lines_above
     unterminated = False
 
@@ -44,7 +49,7 @@ def read_text(table: ClickFile, stream: PieceStream) -> Iterator[ClickChunk]:
             *blanked, rest = block.split(b"\n", above)
             block, above = b"\n" * len(blanked) + rest, above - len(blanked)
         yield ClickChunk(
-            len(block), partial(_parse_last if unterminated else parse_lines, table, block)
+            len(block), partial(_parse_last if unterminated else parse or parse_lines, table, block)
         )
 
 
@@ -62,6 +67,19 @@ def parse_lines(table: ClickFile, block: bytes) -> ClickRows:
         for row in np.flatnonzero(lines.unknown).tolist()
     )
     rows.parse_in_python(records, partial(checked_fields, table), table.slots)
+    return rows
+
+
+def parse_lowest(table: ClickFile, block: bytes) -> ClickRows:
+    """Perhaps only the rows that may hold an integer below -1. Their `span` is the block's."""
+    places, delimiter = np.empty(_FEW_LINES, np.int64), ord(table.source.dialect.delimiter)
+    lines, signs = scanner.find_below_minus_one(np.frombuffer(block, np.uint8), delimiter, places)
+    if signs > len(places):
+        return parse_lines(table, block)
+    starts = {block.rfind(b"\n", 0, place) + 1 for place in places[:signs].tolist()}
+    chosen = b"".join(block[start : block.index(b"\n", start) + 1] for start in starts)
+    rows = parse_lines(table, chosen) if chosen else ClickRows.allocate(0)
+    rows.span = lines
     return rows
 
 

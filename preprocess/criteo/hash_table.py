@@ -3,8 +3,9 @@
 import numpy as np
 import numpy.typing as npt
 
-from dprep.formats.base.jit import inlined, kernel
+from dprep.formats.base.jit import helper, kernel
 from dprep.formats.criteo.rows import Hashes
+from dprep.formats.criteo.vectors import prefetch
 
 ABSENT = 0xFFFFFFFF
 BYTES_PER_HASH = 36
@@ -12,6 +13,10 @@ BYTES_PER_HASH = 36
 
 _FIBONACCI_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
+
+_FIRST_ROOM, _CACHED_SLOTS = 1 << 13, 1 << 16
+_AHEAD = 24
+"""How many hashes in advance a slot is fetched from memory."""
 
 Slots = npt.NDArray[np.uint64]
 
@@ -21,7 +26,7 @@ class HashTable:
 
     def __init__(self, capacity: int) -> None:
         self._hashes = np.empty(capacity, np.uint32)
-        self._slots: Slots = np.zeros(2, np.uint64)
+        self._slots: Slots = np.zeros(1, np.uint64)
         self._size = 0
 
     @property
@@ -31,20 +36,21 @@ class HashTable:
 
     def add(self, hashes: Hashes) -> Hashes:
         """The number of each, or ABSENT for a new one that found no room."""
-        capacity = len(self._hashes)
-        if len(self._slots) < 2 * min(capacity, self._size + len(hashes)):
-            del self._slots  # free the old slots before allocating the new
-            self._slots = np.zeros(2 * min(capacity, 3 * (self._size + len(hashes))), np.uint64)
+        numbers, capacity, done = np.empty(len(hashes), np.uint32), len(self._hashes), 0
+        while True:
+            room = min(capacity, len(self._slots) // 2)
+            table = self._slots, self._hashes[:room], self._size, room < capacity
+            self._size, count = _look_up(*table, hashes[done:], numbers[done:])
+            if (done := done + count) == len(hashes):
+                return numbers
+            del table, self._slots  # free the old slots before allocating the new
+            self._slots = np.zeros(2 * min(capacity, max(_FIRST_ROOM, 4 * room)), np.uint64)
             _rehash(self._slots, self.hashes)
-        return self._look_up(hashes, capacity)
 
     def find(self, hashes: Hashes) -> Hashes:
         """The number of each, or ABSENT."""
-        return self._look_up(hashes, self._size)
-
-    def _look_up(self, hashes: Hashes, limit: int) -> Hashes:
         numbers = np.empty(len(hashes), np.uint32)
-        self._size = _look_up(self._slots, self._hashes, self._size, limit, hashes, numbers)
+        _look_up(self._slots, self.hashes, self._size, False, hashes, numbers)
         return numbers
 
 
@@ -58,36 +64,48 @@ def count_into(counts: Hashes, numbers: Hashes, enough: int) -> None:
 
 @kernel
 def _look_up(
-    slots: Slots, known: Hashes, size: int, limit: int, hashes: Hashes, numbers: Hashes
-) -> int:
+    slots: Slots, known: Hashes, size: int, grows: bool, hashes: Hashes, numbers: Hashes
+) -> tuple[int, int]:
+    """Returns the new size, and where it ended or stopped for the table to grow."""
     for at in range(len(hashes)):
+        _fetch_ahead(slots, hashes, at)
         key = np.uint64(hashes[at])
         place = _place(slots, key)
-        if slots[place]:
-            numbers[at] = slots[place] - np.uint64(1)
-        elif size < limit:
-            known[size], numbers[at] = key, size
+        if not slots[place] and size < len(known):
+            known[size] = key
             size += 1
             slots[place] = key << _HALF | np.uint64(size)
-        else:
-            numbers[at] = ABSENT
-    return size
+        elif not slots[place] and grows:
+            return size, at
+        numbers[at] = slots[place] - np.uint64(1)  # an empty slot gives ABSENT
+    return size, len(hashes)
 
 
 @kernel
 def _rehash(slots: Slots, hashes: Hashes) -> None:
     for number in range(len(hashes)):
+        _fetch_ahead(slots, hashes, number)
         key = np.uint64(hashes[number])
         slots[_place(slots, key)] = key << _HALF | np.uint64(number + 1)
 
 
-@inlined
+@helper
+def _fetch_ahead(slots: Slots, hashes: Hashes, at: int) -> None:
+    if len(slots) > _CACHED_SLOTS and at + _AHEAD < len(hashes):
+        prefetch(slots, _home(slots, np.uint64(hashes[at + _AHEAD])))
+
+
+@helper
+def _home(slots: Slots, key: np.uint64) -> np.uint64:
+    return (key * _FIBONACCI_MULTIPLIER >> _HALF) * np.uint64(len(slots)) >> _HALF
+
+
+@helper
 def _place(slots: Slots, key: np.uint64) -> np.uint64:
     """The slot that holds `key`, or the empty one where it belongs."""
-    count = np.uint64(len(slots))
-    place = (key * _FIBONACCI_MULTIPLIER >> _HALF) * count >> _HALF
-    while slots[place] and slots[place] >> _HALF != key:
+    place = _home(slots, key)
+    while slots[place] >> _HALF != key and slots[place]:
         place += np.uint64(1)
-        if place == count:
+        if place == np.uint64(len(slots)):
             place = np.uint64(0)
     return place

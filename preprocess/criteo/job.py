@@ -17,7 +17,7 @@ from dprep.formats.criteo.catalog import (
 from dprep.formats.criteo.columns import FIRST_ID, SPARSE
 from dprep.formats.criteo.dlrm import DlrmNames
 from dprep.formats.manifest import Output, Recipe
-from dprep.preprocess.criteo import multi_hot, shuffle, vocabulary, write
+from dprep.preprocess.criteo import multi_hot, shuffle, survey, vocabulary, write
 from dprep.preprocess.criteo.days import cut_days
 from dprep.preprocess.criteo.dlrm_files import dlrm_tasks
 from dprep.preprocess.criteo.parse import ParseCounts, ParseTask
@@ -58,7 +58,8 @@ class CriteoConversion:
 
     @cached_property
     def parts(self) -> list[DayPart]:
-        return plan_parts(self.inputs, whole=self.direct_days)
+        # Their receipts say other things after a survey, so they have other names.
+        return plan_parts(self.inputs, self.direct_days, "day" if self.surveyed else "part")
 
     @cached_property
     def sources(self) -> list[CorpusFile]:
@@ -82,6 +83,16 @@ class CriteoConversion:
             return []
         return [number for number, day in enumerate(self.days) if not day.shuffled]
 
+    @cached_property
+    def plain(self) -> bool:
+        """Decompressing a file or decoding Parquet takes one thread, and most of the time."""
+        return all(source.format == "text" and not source.compression for source in self.sources)
+
+    @property
+    def surveyed(self) -> bool:
+        """Whether parsing writes the whole output, for which the input is read twice."""
+        return self.plain and len(self.direct_days) == len(self.days)
+
     @property
     def id_bytes(self) -> int:
         """The size of one row's ids in the output."""
@@ -100,15 +111,19 @@ class CriteoConversion:
         if self.settings.shuffle and shuffled != (labelled[:-1] or labelled):
             options["shuffle"], hints["shuffle"] = shuffled, " (the days that it mixes)"
         recipe = Recipe(job=JOB, algorithm=ALGORITHM, options=options, inputs=inputs)
-        summary = SummaryTask(name="summary", outputs=(), settings=self.settings)
-        return Job(recipe, output, list(self._stages()), summary, hints=hints)
+        stages = list(self._stages())
+        written = [t.name for s in stages for t in s.tasks if isinstance(t, write.WriteTask)]
+        summary = SummaryTask(self.settings, written, name="summary", outputs=())
+        return Job(recipe, output, stages, summary, hints=hints)
 
     def _stages(self) -> Iterator[Stage[Any]]:
+        if self.surveyed:
+            yield self._survey_stage()
         yield self._parse_stage()
         yield Stage("tally", [self._tally_task()])
         fit = []
         if self.settings.contiguous:
-            fit.append(self._stage("vocabulary", self._vocabulary_tasks, 1, VOCABULARY_MEMORY))
+            fit.append(self._vocabulary_stage())
         if self.shuffled_rows is None:
             yield from fit
         else:
@@ -117,14 +132,20 @@ class CriteoConversion:
             yield from [permute, *fit] if self.settings.split else [*fit, permute]
             yield self._stage("scatter", self._scatter_tasks, _THREADS_PER_TASK, SHUFFLE_MEMORY)
         memory = STREAMING_MEMORY if self.shuffled_rows is None else SHUFFLE_MEMORY
-        yield self._stage("write", self._write_tasks, _THREADS_PER_TASK, memory)
+        if not self.surveyed:
+            yield self._stage("write", self._write_tasks, _THREADS_PER_TASK, memory)
         yield from self._multi_hot_stages()
 
     def _stage(
-        self, name: str, tasks: Callable[[int], Sequence[Task[Any]]], threads: int, memory: int
+        self,
+        name: str,
+        tasks: Callable[[int], Sequence[Task[Any]]],
+        threads: int,
+        memory: int,
+        at_once: int = 1,
     ) -> Stage[Any]:
         """`tasks` is given each task's share of `--memory`, which depends on how many there are."""
-        draft = Stage(name, tasks(0), self._threads(threads), memory)
+        draft = Stage(name, tasks(0), self._threads(threads), memory, tasks_at_once=at_once)
         return replace(draft, tasks=tasks(self._task_memory(draft)))
 
     def _task_memory(self, stage: Stage[Any]) -> int:
@@ -133,18 +154,27 @@ class CriteoConversion:
         if self.run.engine != "ray":  # under Ray, `--memory` is each task's
             workers = len(share_cores(stage, len(stage.tasks), self.run))
         processes = workers + (workers > 1)
-        return max(memory - processes * PROCESS_BYTES, memory // 4) // workers
+        return max(memory - processes * PROCESS_BYTES, memory // 4) // (
+            workers * stage.tasks_at_once
+        )
 
     def _threads(self, usable: int) -> int:
         return self.run.cores() if self.estimated_rows < MIN_ROWS_FOR_PROCESSES else usable
 
-    def _parse_stage(self) -> Stage[ParseCounts]:
-        # Decompressing a file or decoding Parquet takes one thread, and most of the time.
-        plain = all(source.format == "text" and not source.compression for source in self.sources)
-        threads = self._threads(_THREADS_PER_TASK if plain else 1)
-        sparse = {day: DayFiles(self.days[day].name).sparse for day in self.direct_days}
+    def _survey_stage(self) -> Stage[survey.Survey]:
         tasks = [
-            ParseTask.of(part, self.policy, sparse.get(part.day), self.settings.max_ind_range)
+            survey.SurveyTask(part, name=survey.task_name(part.name), outputs=(), size=part.size)
+            for part in self.parts
+        ]
+        threads = self._threads(_THREADS_PER_TASK)
+        return Stage("survey", tasks, threads, STREAMING_MEMORY, only_checks=True)
+
+    def _parse_stage(self) -> Stage[ParseCounts]:
+        threads = self._threads(_THREADS_PER_TASK if self.plain else 1)
+        direct = {day: DayFiles(self.days[day].name) for day in self.direct_days}
+        surveyed = [part.name for part in self.parts if self.surveyed]
+        tasks = [
+            ParseTask.of(part, self.policy, self.settings, direct.get(part.day), surveyed)
             for part in self.parts
         ]
         watch: Callable[[ParseCounts], None] = self.policy.watch(lambda parsed: parsed.rejected)
@@ -159,6 +189,17 @@ class CriteoConversion:
             days=[day.estimate for day in self.inputs],
             parts={part.name: part.day for part in self.parts},
             inputs=[(source.file.path, source.numbering) for source in self.sources],
+        )
+
+    def _vocabulary_stage(self) -> Stage[Any]:
+        """A column takes one thread. On a few cores, one process runs several columns at once."""
+        cores, at_once = self.run.cores(), 1
+        worthwhile = self.estimated_rows >= MIN_ROWS_FOR_PROCESSES and self.run.engine != "ray"
+        if worthwhile and cores <= _THREADS_PER_TASK:
+            at_once = max(1, min(cores, self.run.memory_allowed() // VOCABULARY_MEMORY))
+        threads = cores if at_once > 1 else 1
+        return self._stage(
+            "vocabulary", self._vocabulary_tasks, threads, VOCABULARY_MEMORY, at_once
         )
 
     def _vocabulary_tasks(self, memory: int) -> list[vocabulary.VocabularyTask]:
@@ -244,6 +285,7 @@ class CriteoConversion:
 
 class SummaryTask(Task[CriteoCatalog], frozen=True):
     settings: CriteoSettings
+    write_tasks: list[str]
 
     def run(self, context: TaskContext) -> CriteoCatalog:
         settings, tally = self.settings, context.result(TALLY, Tally)
@@ -252,13 +294,12 @@ class SummaryTask(Task[CriteoCatalog], frozen=True):
         needed = [size - FIRST_KEPT_ID * settings.for_dlrm for size in sizes]
         if not settings.contiguous and settings.max_ind_range:
             needed = [settings.max_ind_range] * SPARSE
-        written = map(write.task_name, range(0 if settings.for_dlrm else len(tally.days)))
         earlier = settings.saved.vocabularies if settings.saved else []
         return CriteoCatalog(
             days=tally.days,
             ids=settings.ids,
             dense=settings.dense,
-            dense_minimum=write.dense_minimum(settings, tally),
+            dense_minimum=settings.dense_minimum(tally.minimum),
             vocabulary_sizes=sizes or None,
             table_sizes=settings.table_sizes or needed or None,
             multi_hot=settings.multi_hot,
@@ -266,7 +307,7 @@ class SummaryTask(Task[CriteoCatalog], frozen=True):
             rejects_file=rejects.FILE_NAME if tally.rejected else None,
             cut_short=tally.cut_short,
             padded=tally.padded,
-            clamped=sum(context.result(name, int) for name in written),
+            clamped=tally.clamped + sum(context.result(name, int) for name in self.write_tasks),
             unseen=sum(each.unseen for each in vocabularies),
             format=settings.format,
             split=bool(settings.split),

@@ -76,6 +76,8 @@ def estimate(work: CriteoConversion, job: Job[CriteoCatalog]) -> CriteoPreview:
 def _bytes_written(work: CriteoConversion, stage: Stage[Any]) -> int:
     settings = work.settings
     sizes, wanted = settings.table_sizes, settings.multi_hot
+    if stage.name == "survey":
+        return 0
     if stage.name == "parse":
         direct = sum(work.days[day].rows for day in work.direct_days)
         return (NUMBER_BYTES + HASH_BYTES) * work.estimated_rows + HASH_BYTES * direct

@@ -99,7 +99,7 @@ def find_days(
     return days, warnings
 
 
-def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
+def plan_parts(days: list[InputDay], whole: Container[int], stem: str) -> list[DayPart]:
     """Split each day into parts of about `PART_BYTES`, except the days numbered in `whole`."""
     groups: list[tuple[int, list[tuple[ClickFile, Piece]]]] = []
     number = 0
@@ -113,7 +113,7 @@ def plan_parts(days: list[InputDay], whole: Container[int]) -> list[DayPart]:
                 groups[-1][1].append((table, piece))
                 room -= piece.size
             number += 1
-    return [DayPart(f"part-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
+    return [DayPart(f"{stem}-{at:05d}", day, pieces) for at, (day, pieces) in enumerate(groups)]
 
 
 def _day_folder(path: str) -> str | None:

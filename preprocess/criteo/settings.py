@@ -87,6 +87,10 @@ class CriteoSettings(Struct, frozen=True, kw_only=True):
     def first_day(self) -> int:
         return self.extended.next_day if self.extended else 0
 
+    def dense_minimum(self, lowest: int) -> int:
+        """The m of the dense scale, for a job whose own rows give `lowest`."""
+        return self.saved.catalog.dense_minimum if self.saved else lowest
+
     def as_flags(self) -> dict[str, Any]:
         # Those that came after the first release count only when used, so its jobs stay finished.
         later = {

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dprep.formats.criteo.catalog import Day
-from dprep.formats.errors import InputError
+from dprep.formats.errors import DamagedError, InputError
 from dprep.preprocess.criteo.days import cut_days
 from dprep.preprocess.criteo.parse import ParseCounts
 from dprep.preprocess.criteo.scratch import rejects_file
@@ -38,6 +38,7 @@ class Tally(Struct, frozen=True, kw_only=True):
     padded: int
     rejected: int
     cut_short: list[str]
+    clamped: int = 0
     draws: int = 0
     """How many rows there were before `--sub-sample`, if it was used."""
 
@@ -97,9 +98,16 @@ class TallyTask(Task[Tally], frozen=True):
             parts=parts,
             minimum=min(result.minimum for result in results.values()),
             padded=sum(result.padded for result in results.values()),
+            clamped=sum(result.clamped for result in results.values()),
             rejected=sum(result.rejected for result in results.values()),
             cut_short=[self.inputs[n][0] for result in results.values() for n in result.cut_short],
         )
+        scales = {result.scaled_by for result in results.values()}
+        if scales - {None, self.settings.dense_minimum(tally.minimum)}:
+            raise DamagedError(
+                "the lowest integer is not the one that the survey found",
+                "Check that the inputs are not changing, and pass --overwrite.",
+            )
         if self.settings.sub_sample:
             tally = self._sub_sample(context, tally, days)
         if empty := [day.name for day in tally.days if not day.rows]:

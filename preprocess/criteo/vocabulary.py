@@ -76,7 +76,7 @@ class VocabularyTask(Task[VocabularyCounts], frozen=True):
         assigner = _IdAssigner(context, hashes, write)
         if self.settings.fit_on == "train":
             trained = ArraySpill(context.spill()).finish(self._trained(context, tally, hashes))
-            self._fit(fitted := _IdAssigner(context, trained, lambda block: None))
+            self._fit(fitted := _IdAssigner(context, trained))
             assigner.number_known(fitted.kept(self._capacity))
         else:
             self._fit(assigner)
@@ -128,13 +128,13 @@ class _IdAssigner:
         self,
         context: TaskContext,
         hashes: JoinedFiles | SpilledArray,
-        write: Callable[[Hashes], None],
+        write: Callable[[Hashes], None] = lambda ids: None,
     ) -> None:
         self.pending = hashes
         """The values that have no id yet."""
         self.next_id = FIRST_KEPT_ID
         self._rounds: list[_Round] = []
-        self._write = write
+        self._write, self._advance = write, context.advance
         self._spill, self._overflow = ArraySpill(context.spill()), ArraySpill(context.spill())
 
     def number_new(self, capacity: int, min_count: int) -> None:
@@ -184,6 +184,7 @@ class _IdAssigner:
                 self._write(np.add(numbers, FIRST_KEPT_ID, out=numbers))
             else:
                 self._spill.append(numbers)
+                self._advance(0)  # where an interruption can stop it
         self.pending = self._overflow.finish()
         return self._spill.finish()
 

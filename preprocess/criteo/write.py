@@ -29,10 +29,6 @@ def task_name(day: int) -> str:
     return f"write-{day}"
 
 
-def dense_minimum(settings: CriteoSettings, tally: Tally) -> int:
-    return settings.saved.catalog.dense_minimum if settings.saved else tally.minimum
-
-
 class WriteTask(Task[int], frozen=True):
     """Its result is how many values were clamped."""
 
@@ -42,7 +38,7 @@ class WriteTask(Task[int], frozen=True):
 
     def run(self, context: TaskContext) -> int:
         tally = context.result(TALLY, Tally)
-        day, minimum = tally.days[self.day], dense_minimum(self.settings, tally)
+        day, minimum = tally.days[self.day], self.settings.dense_minimum(tally.minimum)
         id_type = np.int32 if self.settings.contiguous else np.int64
         files = [context.create(name) for name in self.outputs]  # dense, labels and perhaps sparse
         layouts = (np.float32, DENSE), (np.int32, 1), (id_type, SPARSE)

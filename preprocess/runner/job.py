@@ -106,6 +106,8 @@ class Stage(Generic[Result]):
     watch: Callable[[Result], None] = lambda result: None
     """Sees every result, old or new, and may stop the job by raising."""
     only_checks: bool = False
+    tasks_at_once: int = 1
+    """On a thread each, if one process runs them. They must release the GIL and report often."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Pipe, wait
+from queue import SimpleQueue
+from threading import Event
 from typing import Any
 
 import msgspec
@@ -50,7 +53,10 @@ class LocalEngine:
         folder: JobFolder,
         advance: Callable[[int], None],
     ) -> Generator[Task[Any], None, None]:
-        return run_tasks(tasks, folder, share_cores(stage, len(tasks), self._options), advance)
+        shares = share_cores(stage, len(tasks), self._options)
+        if len(shares) == 1 and stage.tasks_at_once > 1:
+            return _run_in_threads(tasks, folder, stage.tasks_at_once, advance)
+        return run_tasks(tasks, folder, shares, advance)
 
     def close(self) -> None:
         """Its workers end with their stage."""
@@ -77,6 +83,35 @@ def run_tasks(
                 if worker.connection in ready and (done := worker.hear(advance)):
                     worker.take(next(waiting, None), folder)
                     yield done
+
+
+def _run_in_threads(
+    tasks: Sequence[Task[Any]], folder: JobFolder, at_once: int, advance: Callable[[int], None]
+) -> Generator[Task[Any], None, None]:
+    """Like `run_tasks`, without the second that it takes to start a worker."""
+    events, stopped = SimpleQueue[int | Future[Task[Any]]](), Event()
+
+    def report(amount: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        events.put(amount)
+
+    def run(task: Task[Any]) -> Task[Any]:
+        with closing(Threads(1)) as threads:
+            execute(task, folder, threads, report)
+        return task
+
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        for task in tasks:
+            pool.submit(run, task).add_done_callback(events.put)
+        for _ in tasks:
+            while isinstance(event := events.get(), int):
+                advance(event)
+            yield event.result()
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
 
 
 class _Worker:

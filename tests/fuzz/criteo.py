@@ -2,16 +2,18 @@
 
 import csv
 import gzip
+import io
 import re
 from decimal import Decimal
 
 import numpy as np
 
 from dprep.formats.corpus.source import CorpusFile, Dialect
+from dprep.formats.criteo import dlrm
 from dprep.formats.criteo.columns import ClickFile
 from dprep.formats.criteo.reader import read_piece
 from dprep.formats.criteo.sniff import sniff
-from dprep.formats.criteo.text import parse_lines
+from dprep.formats.criteo.text import parse_lines, parse_lowest
 from dprep.formats.storage.inputs import InputFile, identify
 from tests.criteo_support import HEADER, click_rows, text_of
 from tests.fuzz.target import saved, target
@@ -48,7 +50,12 @@ def plainly(line):
 
 def compare(lines):
     """What is accepted has the right values, and what is plainly right is accepted."""
-    rows = parse_lines(TABLE, b"".join(line + b"\n" for line in lines))
+    rows = parse_lines(TABLE, block := b"".join(line + b"\n" for line in lines))
+    lowest = parse_lowest(TABLE, block)
+    assert (lowest.span, lowest.numbers.min(initial=-1)) == (
+        rows.span,
+        rows.numbers.min(initial=-1),
+    )
     rejected = {reject.line for reject in rows.rejects}
     found = iter(np.hstack([rows.numbers, rows.ids.T.astype(np.int64)]).tolist())
     for number, line in enumerate(lines, 1):
@@ -73,10 +80,24 @@ def lines(data):
 
 @target(lambda: [b"\x01-12", b"\x0fab", b"\x001.0"], words=WORDS, compiled=True, max_size=16)
 def fields(data):
-    """The first byte says which field the others are. Their row ends a tile, and the block."""
+    """The first byte says which field the others are. The block's last row takes a slower path."""
     row = [field.encode() for field in ROW]
     row[data[0] % 40 if data else 0] = data[1:].replace(b"\n", b"")
-    compare(["\t".join(ROW).encode()] * (63 if len(data) == 9 else 1) + [b"\t".join(row)])
+    compare(["\t".join(ROW).encode()] * (31 if len(data) == 9 else 1) + [b"\t".join(row)] * 2)
+
+
+def archives():
+    ids = np.asfortranarray(np.ones((2, 26)))
+    arrays = {"y": np.ones(2, "i4"), "X_int": np.ones((2, 13), "i4"), "X_cat": ids}
+    for save, changes in ((np.savez, {"X_cat": ids.copy("C")}), (np.savez_compressed, {})):
+        save(file := io.BytesIO(), **arrays | changes)
+        yield file.getvalue()
+
+
+@target(archives, max_size=2000)
+def dlrm_archive(data):
+    for array in dlrm.read_rows(saved(data)):
+        assert array.read(0, 5).shape == (min(5, array.rows), array.width)
 
 
 @target(logs, words=[*WORDS, "label", "I1", "C1", "int_0", ",", ";"], compiled=True, max_size=1200)

@@ -66,7 +66,7 @@ class CriteoScan:
         every: int,
     ) -> None:
         self.of_dlrm = counts is not None
-        self.sizes = counts if self.of_dlrm else catalog and catalog.vocabulary_sizes
+        self.sizes = catalog.vocabulary_sizes if catalog and counts is None else counts
         self.findings: list[Finding] = []
         self.checksums: dict[str, str] = {}
         self.dense, self.sparse = ColumnRanges(DENSE), ColumnRanges(SPARSE)

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import random
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dprep.formats.criteo import text
+from dprep.formats.criteo.columns import IGNORED
 from dprep.formats.criteo.reader import read_piece
-from dprep.formats.criteo.rows import ClickRows
+from dprep.formats.criteo.rows import ClickRows, parse_field
+from dprep.formats.criteo.scanner import scan_lines
 from dprep.formats.criteo.sniff import sniff
 from dprep.formats.errors import InputError
 from dprep.formats.storage.inputs import identify
@@ -344,3 +347,28 @@ def test_parquet_that_unpacks_without_bound_is_refused(tmp_path):
     content = gzip.compress(b"PAR1") + gzip.compress(bytes(1 << 20)) * 2000
     with pytest.raises(InputError, match=r"day\.parquet\.gz: .* limit of 500.0 MB"):
         read(write(tmp_path / "day.parquet.gz", content))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_scanner_agrees_with_the_plain_parser_in_any_layout(seed):
+    rng = random.Random(seed)
+    slots = [*range(seed % 2, 40), *[IGNORED] * rng.choice([0, 1, 9])]
+    if seed % 4 > 1:
+        rng.shuffle(slots)
+    odd = ["", "-3", '"7"', "260.0", "123456789", "Ab", "fffffffff", "g", "1/", "1:", "@", "`", "é"]
+
+    def line(row):
+        fields = [rng.choice(odd) if rng.random() < 0.02 else row[slot] for slot in slots]
+        return [] if rng.random() < 0.05 else fields
+
+    lines = list(map(line, click_rows(150, seed)))
+    block = text_of(lines, ",", rng.choice(["\n", "\r\n"])).encode()
+    rows, scanned = scan_lines(block, ",", tuple(slots), len(slots))
+    for number, fields in enumerate(lines):
+        found = [*rows.numbers[number], *rows.ids[:, number]]
+        pairs = [(f.strip('"'), slot) for f, slot in zip(fields, slots, strict=False) if slot >= 0]
+        try:
+            same = fields and all([found[slot] == parse_field(f, slot) for f, slot in pairs])  # noqa: C419
+        except ValueError:
+            same = []
+        assert (scanned.unknown[number], same) in ((False, True), (True, []))

@@ -335,6 +335,12 @@ def test_the_hash_table_numbers_the_first_hashes_as_a_dict_would(blocks, capacit
     assert table.hashes.tolist() == list(numbers)
 
 
+def test_the_hash_table_grows_in_the_middle_of_a_block():
+    hashes = np.random.default_rng(0).permutation(1 << 18).astype(np.uint32) * 16_001
+    table, expected = HashTable(200_000), [*range(200_000), *[ABSENT] * (len(hashes) - 200_000)]
+    assert table.add(np.tile(hashes, 2)).tolist() == 2 * expected == 2 * table.find(hashes).tolist()
+
+
 @given(st.integers(1, 2**32), st.integers(1, 2**40), st.integers(1, 64))
 def test_buckets_cover_any_number_of_rows_and_windows_are_whole_buckets(rows, memory, threads):
     buckets = Buckets(rows)

@@ -6,13 +6,14 @@ import re
 import shlex
 import shutil
 import subprocess
+import threading
 
 import pytest
 
 from dprep.formats import storage
 from dprep.formats.errors import InputError, OutputError, StorageError
 from dprep.preprocess import Progress, convert_criteo, inspect
-from dprep.preprocess.criteo import convert, job, needs, plan, shuffle
+from dprep.preprocess.criteo import convert, job, needs, plan, shuffle, survey
 from tests.criteo_support import (
     HEADER,
     MULTI_HOT_SIZES,
@@ -90,6 +91,54 @@ def test_worker_processes_and_small_parts_give_the_same_bytes(
     assert [stage.processes for stage in stages] == [2, 1, 2, 1, 2, 2, 1, 2]
     convert_criteo(days, tmp_path, **options)
     assert data_files(tmp_path) == data_files(finished)
+
+
+def test_columns_on_threads_stop_and_resume_to_the_same_bytes(
+    days, finished, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(job, "MIN_ROWS_FOR_PROCESSES", 0)
+    creators, create = set(), storage.StagedFile
+    monkeypatch.setattr(
+        storage, "StagedFile", lambda *a: creators.add(threading.get_ident()) or create(*a)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        convert_criteo(days, tmp_path, workers=3, progress=Interrupter("vocabulary"), **EVERYTHING)
+    assert len(creators) > 2
+    assert not list(tmp_path.glob(".dprep/staging/*"))
+    convert_criteo(days, tmp_path, workers=2, **EVERYTHING)
+    assert data_files(tmp_path) == data_files(finished)
+
+
+@pytest.mark.parametrize(
+    ("fields", "lowest", "read_back"),
+    [
+        ({}, -1, False),
+        ({3: "-10"}, -10, False),
+        ({13: '"-2.0"'}, -2, False),
+        ({3: " -1e1 "}, -10, False),
+        ({3: "-7", 20: "nothex"}, -1, True),
+        (dict.fromkeys(range(40), ""), -1, True),
+    ],
+)
+@pytest.mark.parametrize("minus_one", ["-1", "-1.0"])
+def test_raw_text_is_written_in_one_pass_as_an_archive_is_in_two(
+    tmp_path, monkeypatch, fields, lowest, read_back, minus_one
+):
+    monkeypatch.setattr(survey, "_THREAD_BYTES", 50_000)
+    rows = [[row[0], minus_one, *row[2:]] for row in click_rows(300)]
+    rows[250] = [fields.get(column, field) for column, field in enumerate(rows[250])]
+    texts = text_of([HEADER, *rows[:99]]), text_of(rows)[:-1]
+    packed = [
+        write(tmp_path / f"day_{n}.gz", gzip.compress(t.encode())) for n, t in enumerate(texts)
+    ]
+    convert_criteo(packed, tmp_path / "two", ids="raw", on_error="skip")
+    if not read_back:
+        monkeypatch.delattr(storage.StagedFile, "rewrite_start")
+    plain, progress = [write(tmp_path / f"day_{n}", t) for n, t in enumerate(texts)], Interrupter()
+    report = convert_criteo(plain, tmp_path / "one", ids="raw", on_error="skip", progress=progress)
+    assert (progress.started, report.dense_minimum) == (["survey", "parse", "tally"], lowest)
+    assert data_files(tmp_path / "one") == data_files(tmp_path / "two")
+    assert inspect(tmp_path / "one", verify=True).verify.ok
 
 
 def test_a_deleted_file_is_made_again_and_other_options_are_refused(days, finished, tmp_path):

@@ -122,6 +122,19 @@ def criteo_days(folder, out):
 
 
 @job
+def criteo_raw(folder, out):
+    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, ids="raw", workers=1)
+    return run, partial(criteo.open_folder, out)
+
+
+@job
+def criteo_dlrm(folder, out):
+    options = {"format": "dlrm", "shuffle": True, "sub_sample": 0.1, "workers": 1}
+    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, **options)
+    return run, partial(criteo.open_any_format, out)
+
+
+@job
 def speech_plan(folder, out):
     train = {"manifest_filepath": stated(folder, [1, 2, 3, 4]), "batch_size": 2}
     config = speech_config(folder, dprep={"cache_dir": str(out)}, train_ds=train)
