@@ -1,5 +1,6 @@
 """The `dprep` command: its subcommands, and how a failure ends."""
 
+import logging
 import os
 import signal
 import sys
@@ -90,6 +91,9 @@ def main() -> NoReturn:
         os.environ.setdefault("PYTHONIOENCODING", "ascii")
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     process.tune()
+    if {"--quiet", "-q"}.isdisjoint(sys.argv):
+        (notes := logging.getLogger("dprep")).addHandler(logging.StreamHandler())
+        notes.setLevel(logging.INFO)
     code = run(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from llvmlite import ir
-from numba import types
 
-from dprep.formats.base.jit import inlined, instruction
+from dprep.formats.base.instructions import WINDOW as WINDOW
+from dprep.formats.base.instructions import count_bits as count_bits
+from dprep.formats.base.instructions import load_word, within
+from dprep.formats.base.instructions import trailing_zeros as trailing_zeros
+from dprep.formats.base.jit import inlined
 
 Text = npt.NDArray[np.uint8]
 Word = np.uint64
 
-WINDOW = 64
 NOT_PLAIN = -1
 
 _ZERO, _NINE, _A, _F = b"09af"
@@ -25,7 +26,7 @@ _EVEN_BYTES, _EVEN_PAIRS, _LOW_HALF = map(Word, (0x00FF00FF00FF00FF, 0xFFFF0000F
 def places_of(byte: int, text: Text, at: int) -> Word:
     """A bit for each of the next 64 bytes that equals `byte`."""
     if at + WINDOW <= len(text):
-        return Word(_compare(text, at, byte))
+        return Word(within(text, at, byte, byte))
     places = Word(0)
     for place in range(len(text) - at):
         places |= Word(text[at + place] == byte) << Word(place)
@@ -36,7 +37,7 @@ def places_of(byte: int, text: Text, at: int) -> Word:
 def word_at(text: Text, at: int) -> Word:
     """Eight bytes, the first lowest. Those past the end are 0."""
     if at + 8 <= len(text):
-        return Word(_load(text, at))
+        return Word(load_word(text, at))
     word = Word(0)
     for place in range(len(text) - at):
         word |= Word(text[at + place]) << Word(8 * place)
@@ -77,48 +78,3 @@ def _number(digits: Word, are_digits: Word, width: int, base: int) -> int:
     digits = (digits * Word(base * base * base * base) + (digits >> Word(32))) & _LOW_HALF
     value: Any = np.int64(digits)
     return NOT_PLAIN if (not_digits != Word(0)) | (width > 8) else int(value)
-
-
-def _load_as(kind: Any, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """From an array and an index, aligned or not."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    address = builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
-    return builder.load(address, align=1, typ=kind)
-
-
-@instruction
-def _load(typing: Any, text: Any, at: Any) -> Any:
-    def generate(*call: Any) -> Any:
-        return _load_as(ir.IntType(64), *call)
-
-    return types.uint64(text, types.int64), generate
-
-
-@instruction
-def _compare(typing: Any, text: Any, at: Any, byte: Any) -> Any:
-    """LLVM turns this into whichever vector instructions the CPU has."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), WINDOW)
-        first = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
-        wanted = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WINDOW)(None))
-        window = _load_as(vector, context, builder, signature, arguments)
-        return builder.bitcast(builder.icmp_unsigned("==", window, wanted), ir.IntType(WINDOW))
-
-    return types.uint64(text, types.int64, types.uint8), generate
-
-
-@instruction
-def trailing_zeros(typing: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
-
-    return types.int64(types.uint64), generate
-
-
-@instruction
-def count_bits(typing: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
-
-    return types.int64(types.uint64), generate

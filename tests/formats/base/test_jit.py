@@ -8,7 +8,7 @@ import pytest
 from tests.support import write
 
 LOOPS = """
-from dprep.formats.base.jit import compiled, inlined
+from dprep.formats.base.jit import compiled, inlined, kernel
 
 @inlined
 def twice(number):
@@ -18,21 +18,30 @@ def twice(number):
 def loop(number):
     return twice(number) + 1
 
-print(loop(20))
+@kernel
+def bare_loop(number):
+    return twice(number) + 2
+
+print(loop(20), bare_loop(20))
 """
 
 
+def compiled_files(folder):
+    return {(p, p.stat().st_mtime_ns) for p in folder.rglob("*") if p.suffix in (".nbc", ".o")}
+
+
 def run(*arguments, cwd=None, **variables):
-    """The last line that a program prints, and how many functions it took from numba's cache."""
-    environment = os.environ | {"NUMBA_DEBUG_CACHE": "1", "NUMBA_CACHE_DIR": ""} | variables
+    """The last line that a program prints, and how many functions it compiled."""
+    before = compiled_files(folder := cwd or arguments[0].parent.parent)
+    environment = os.environ | {"NUMBA_CACHE_DIR": ""} | variables
     # Without -B, Python would miss an edit of the same size in the same second.
     command = [sys.executable, "-B", *arguments]
     printed = subprocess.check_output(command, cwd=cwd, env=environment, text=True)
-    return printed.splitlines()[-1], printed.count("data loaded from")
+    return printed.splitlines()[-1], len(compiled_files(folder) - before)
 
 
-@pytest.mark.parametrize(("mode", "hits"), [(None, [0, 1]), (0o777, [0])])
-def test_a_read_only_install_keeps_a_cache_unless_others_could_write_to_it(tmp_path, mode, hits):
+@pytest.mark.parametrize(("mode", "saved"), [(None, [2, 0]), (0o777, [0])])
+def test_a_read_only_install_keeps_a_cache_unless_others_could_write_to_it(tmp_path, mode, saved):
     # Files in the folders' places, since permissions do not stop root.
     blocked = write(tmp_path / "install/__pycache__", "")
     places = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "TMPDIR": tmp_path}
@@ -41,8 +50,8 @@ def test_a_read_only_install_keeps_a_cache_unless_others_could_write_to_it(tmp_p
         folder.mkdir()
         folder.chmod(mode)
     program = write(tmp_path / "install/loops.py", LOOPS)
-    for expected in hits:
-        assert run(program, **places) == ("41", expected)
+    for expected in saved:
+        assert run(program, **places) == ("41 42", expected)
     assert any(folder.iterdir()) == (mode is None)
 
 
@@ -106,10 +115,38 @@ def test_an_edit_in_another_file_renews_the_loops_that_use_it(tmp_path):
 
     for module, source in (PACKAGE | {"main": "import package.loops"}).items():
         write(tmp_path / f"package/{module}.py", source)
-    assert run_after("loops") == ("10 20 30 40 50 60 0", 0)
-    assert run_after("inner", 20) == ("10 21 30 40 50 60 0", 6)
-    assert run_after("numbers", 30, 40, 50) == ("10 21 31 41 51 60 0", 4)
-    assert run_after("emit", 60) == ("10 21 31 41 51 61 0", 6)
-    assert run_after("helpers", 10) == ("11 21 31 41 51 61 0", 2)
-    # An index and one compiled form for each loop: the outdated ones are gone.
-    assert len(list((tmp_path / "package/__pycache__").iterdir())) == 2 * 7
+    assert run_after("loops") == ("10 20 30 40 50 60 0", 7)
+    assert run_after("inner", 20) == ("10 21 30 40 50 60 0", 1)
+    assert run_after("numbers", 30, 40, 50) == ("10 21 31 41 51 60 0", 3)
+    assert run_after("emit", 60) == ("10 21 31 41 51 61 0", 1)
+    assert run_after("helpers", 10) == ("11 21 31 41 51 61 0", 5)
+    # One compiled form for each loop, and numba's index: the outdated ones are gone.
+    assert len(list((tmp_path / "package/__pycache__").iterdir())) == 7 + 1
+
+
+KERNEL = """
+import sys, numpy
+from dprep.formats.base.instructions import load_word
+from dprep.formats.base.jit import kernel
+
+@kernel
+def pick(arrays, at, scale, wanted):
+    return arrays[0][at, 1] * scale, load_word(arrays[1], at) > 0, wanted
+
+rows = numpy.arange(12, dtype="i4").reshape(3, 4)
+try:
+    arrays = rows[:, 1::2], numpy.ones(9, "u1")
+    print(pick(arrays, int(sys.argv[1]), 0.5, True), "numba" in sys.modules)
+except IndexError:
+    print("out of bounds")
+"""
+
+
+def test_a_kernel_runs_without_numba_once_it_is_compiled(tmp_path):
+    program = write(tmp_path / "install/kernel.py", KERNEL)
+    assert run(program, "1") == ("(3.5, True, True) True", 1)
+    assert run(program, "0") == ("(1.5, True, True) False", 0)
+    [saved] = tmp_path.rglob("*.o")
+    saved.write_bytes(bytes(100) + saved.read_bytes()[100:])
+    assert run(program, "1") == ("(3.5, True, True) True", 1)
+    assert run(program, "2", NUMBA_BOUNDSCHECK="1") == ("out of bounds", 1)
