@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
+from dprep.preprocess.tokenizer.ranks import PATTERNS
 
 # As SentencePiece trained Llama 2: no piece holds a line end, two digits, or letters and symbols.
 _LLAMA_2_PIECES = r"▁?\p{L}+|▁?[^\p{L}\p{N}\s▁]+|▁+(?=▁)|▁|\p{N}"
@@ -61,6 +61,6 @@ def _byte_level(texts: list[str]) -> Tokenizer:
 
 
 def _split_by(pattern: str) -> pre_tokenizers.PreTokenizer:
-    split = pre_tokenizers.Split(Regex(SPLIT_PATTERNS[pattern]), "isolated")
+    split = pre_tokenizers.Split(Regex(PATTERNS[pattern]), "isolated")
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return pre_tokenizers.Sequence([split, byte_level])

@@ -10,7 +10,7 @@ from dprep.cli.drawing import Fact, table
 from dprep.cli.parsing import INPUT, OUTPUT, count, flag
 from dprep.formats.base.units import count_of, format_size
 from dprep.formats.corpus.records import InputFormat, TextUnit
-from dprep.preprocess.runner.choices import ChatTokenizer, FormatName, SpecialTokens
+from dprep.preprocess.runner.choices import ChatTokenizer, FormatName, RankKind, SpecialTokens
 
 if TYPE_CHECKING:
     from dprep.preprocess.shards.report import TokenizePreview, TokenizeReport
@@ -27,11 +27,15 @@ def command(
         flag(
             TOKENS,
             "A hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
-            "a SentencePiece model, or `bytes`.",
+            "a SentencePiece model, tiktoken's ranks, a tekken.json, or `bytes`.",
             takes="NAME",
         ),
     ],
     output: options.Output,
+    tokenizer_kind: Annotated[
+        RankKind | None,
+        flag(TOKENS, "The family of a file of tiktoken's ranks.", default="by its checksum"),
+    ] = None,
     text_key: Annotated[
         str, flag(INPUT, "The key or column of the text, such as meta.body.", takes="KEY")
     ] = "text",
@@ -56,10 +60,12 @@ def command(
         flag(
             TOKENS,
             "Whether a special token's text inside a document becomes that token.",
-            default="parse, but text for a SentencePiece model",
+            default="parse, but text for SentencePiece and Tekken",
         ),
     ] = None,
-    fast: Annotated[bool, flag(TOKENS, "Use a fast engine where it is known to be exact.")] = True,
+    fast: Annotated[
+        bool, flag(TOKENS, "Use the fast engine where it is known to be exact.")
+    ] = True,
     chat: Annotated[
         bool,
         flag(CHAT, "Read conversations, and store a mask of the assistant's tokens.", "--chat"),

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,9 @@ from dprep.formats.corpus.keys import (
     not_utf8,
     record_columns,
 )
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
+from dprep.formats.corpus.scanners import pack_strings
 from dprep.formats.errors import InputError
 
 _LEAST_ROW_BYTES = 64  # a null takes none until it is parsed
@@ -136,15 +139,24 @@ def _without_nulls(value: object) -> object:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
+def _packed(column: pa.Array) -> PackedTexts:
+    column.validate(full=True)
+    _, offsets, data = column.buffers()
+    width = np.int32 if column.type == pa.string() else np.int64
+    own = np.frombuffer(offsets, width, column.offset + len(column) + 1)[column.offset :]
+    return pack_strings(np.frombuffer(data or b"", np.uint8), own.astype(np.int64))
+
+
 def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:
     records = Records(span=len(column))
-    if column.type in (pa.string(), pa.large_string()) and not column.null_count and not rest:
-        try:
-            records.texts = column.to_pylist()
-            records.lines = list(range(1, len(column) + 1))
-            return records
-        except UnicodeDecodeError:
-            pass
+    if (
+        column.type in (pa.string(), pa.large_string())
+        and len(column) > column.null_count == 0
+        and not rest
+    ):
+        with suppress(UnicodeDecodeError, pa.ArrowInvalid):
+            texts = _packed(column) if options.packed else column.to_pylist()
+            return Records(len(column), texts, list(range(1, len(column) + 1)))
     walked = options.text_key.removesuffix(rest)
     for row, cell in enumerate(column, 1):
         try:

@@ -28,8 +28,7 @@ class JsonRecordParser:
     def parse_into(self, records: Records, line: int, record: memoryview, note: str = "") -> None:
         """Add the record or its reject. A blank line is neither."""
         try:
-            records.texts.append(self._text_of(self._decode(record)))
-            records.lines.append(line)
+            records.add(line, self._text_of(self._decode(record)))
         except (ValueError, RecursionError):
             if data := bytes(record).removeprefix(b"\xef\xbb\xbf").strip():
                 try:

@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from dprep.formats.base.text import LongLine, whole_lines
+from dprep.formats.corpus import scanners
 from dprep.formats.corpus.delimited import read_delimited
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.keys import not_utf8
@@ -92,18 +93,28 @@ def cut(whole: Piece, options: ReadOptions, first_size: int, size: int) -> list[
 
 
 def read_json_lines(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    return _chunks(stream, options, partial(_parse_json_lines, JsonRecordParser(options)))
+    parse = partial(_parse_json_lines, JsonRecordParser(options))
+    if options.packed and "." not in options.text_key:
+        scan = partial(scanners.scan_json_lines, options.text_key)
+        return _chunks(stream, options, lambda block: scan(block) or parse(block))
+    return _chunks(stream, options, parse)
 
 
 def read_text(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    if options.text_unit == "line":
-        return _chunks(stream, options, _parse_text_lines)
-    return _whole_file(stream, options)
+    if options.text_unit == "file":
+        return _whole_file(stream, options)
+    if options.packed:
+        return _chunks(
+            stream, options, lambda b: scanners.scan_text_lines(b) or _parse_text_lines(b)
+        )
+    return _chunks(stream, options, _parse_text_lines)
 
 
 def _chunks(
     stream: PieceStream, options: ReadOptions, parse: Callable[[bytes], Records]
 ) -> Iterator[Chunk]:
+    for size, read in stream.unread_lines(options.max_record_size):
+        yield Chunk(size, partial(lambda read: parse(read()), read))
     for block in whole_lines(stream.text(), options.max_record_size):
         if isinstance(block, LongLine):
             yield Chunk.rejected(options.too_large(), block.head)
@@ -133,8 +144,7 @@ def _parse_text_lines(block: bytes) -> Records:
             records.reject(number, not_utf8(error), line)
             continue
         if text and not text.isspace():
-            records.texts.append(text)
-            records.lines.append(number)
+            records.add(number, text)
     return records
 
 
@@ -145,10 +155,12 @@ def _whole_file(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         if len(content) > options.max_record_size:
             yield Chunk.rejected(options.too_large())
             return
-    yield Chunk(len(content), partial(_parse_whole_file, content))
+    yield Chunk(len(content), partial(_parse_whole_file, content, options.packed))
 
 
-def _parse_whole_file(content: bytearray) -> Records:
+def _parse_whole_file(content: bytearray, packed: bool) -> Records:
+    if packed and (records := scanners.scan_whole_text(content.replace(b"\r\n", b"\n"))):
+        return records
     records = Records(span=1)
     try:
         records.add(1, content.decode().replace("\r\n", "\n"))

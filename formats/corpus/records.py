@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import Struct
 
 from dprep.formats.base.units import MIB, format_size
 from dprep.formats.errors import InputError
+
+if TYPE_CHECKING:
+    from dprep.formats.corpus.packed import PackedTexts
 
 InputFormat = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-raw", "text"]
 TextUnit = Literal["line", "file"]
@@ -25,6 +28,8 @@ class ReadOptions(Struct, frozen=True):
     """Whether the text may be a list of strings, as in Megatron's sentence-split files."""
     record_keys: tuple[str, ...] = ()
     """If any, a record's text is its own JSON. A table's row holds only these columns."""
+    packed: bool = False
+    """Whether kernels should read the texts into `PackedTexts`, where they can."""
 
     def too_large(self) -> InputError:
         return InputError(
@@ -48,7 +53,7 @@ class Records:
 
     span: int = 0
     """How many lines the chunk covers."""
-    texts: list[str] = field(default_factory=list)
+    texts: "list[str] | PackedTexts" = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     """Where each record starts."""
     lists: dict[int, int] = field(default_factory=dict)
@@ -59,6 +64,7 @@ class Records:
         return len(self.lines) + len(self.rejects)
 
     def add(self, line: int, text: str | list[str]) -> None:
+        assert isinstance(self.texts, list)
         if isinstance(text, str):
             self.texts.append(text)
         else:

@@ -1,7 +1,9 @@
 """An input file: how it is stored, the part of it that a task reads, and that part as text."""
 
+import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -15,6 +17,7 @@ from dprep.formats.corpus.records import CHUNK_BYTES, InputFormat
 from dprep.formats.errors import InputError
 from dprep.formats.storage.inputs import InputFile
 from dprep.formats.storage.signatures import binary_kind
+from dprep.formats.storage.urls import is_url
 
 Numbering = Literal["line", "row", "item"]
 Newline = Literal["\n", "\r\n", "\r"]
@@ -88,17 +91,40 @@ class PieceStream:
     def text(self) -> Iterator[bytes]:
         """UTF-8, in blocks of at most the block size."""
         source, blocks = self.piece.source, self.binary()
-        if self.piece.start == 0:
+        if self.piece.start + self.consumed == 0:
             blocks = to_utf8(blocks, source.encoding, cr_ends_lines=source.newline == "\r")
         for block in blocks:
             for start in range(0, len(block), self._block_size):
                 yield block[start : start + self._block_size]
 
+    def unread_lines(self, limit: int) -> Iterator[tuple[int, Callable[[], bytes]]]:
+        """Blocks of whole lines that any thread can read, and their sizes, each at most `limit`.
+
+        They stop short of the end, or of a long line, and `text()` gives the rest.
+        """
+        source, path = self.piece.source, self.piece.source.file.path
+        while source.has_seekable_lines and not is_url(path):
+            start = self.piece.start + self.consumed
+            last = min(start + limit, self.piece.end)
+            if (least := start + 2 * self._block_size) >= last:
+                return
+            if not least <= (end := next_line_start(path, least, last)) < last:
+                return
+            self.consumed += end - start
+            yield end - start, partial(_read_lines, path, start, end)
+
     def _stored(self, size: int) -> Iterator[bytes]:
-        piece = self.piece
-        for block in storage.read_blocks(piece.source.file.path, size, piece.start, piece.end):
+        path, start = self.piece.source.file.path, self.piece.start + self.consumed
+        for block in storage.read_blocks(path, size, start, self.piece.end):
             self.consumed += len(block)
             yield block
+
+
+def _read_lines(path: str, start: int, end: int) -> bytes:
+    block = storage.read(path, start, end - start)
+    if not block.endswith(b"\n"):
+        raise InputError(f"{path} changed while it was being read", "Run the command again.")
+    return block if start else block.removeprefix(codecs.BOM_UTF8)
 
 
 class FileHead(NamedTuple):
@@ -154,10 +180,10 @@ def _newline(text: str) -> Newline:
     return "\r" if mostly_cr else "\n"
 
 
-def next_line_start(path: str, offset: int) -> int:
+def next_line_start(path: str, offset: int, end: int | None = None) -> int:
     """The first place at or after `offset` (above 0) where a line starts or the file ends."""
     position = offset - 1
-    for block in storage.read_blocks(path, 64 * KIB, position):
+    for block in storage.read_blocks(path, 64 * KIB, position, end):
         if (found := block.find(b"\n")) >= 0:
             return position + found + 1
         position += len(block)

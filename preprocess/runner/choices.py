@@ -17,6 +17,7 @@ Dtype = Literal["uint16", "int32", "int64", "int16", "uint8", "int8", "uint32"]
 EngineName = Literal["local", "ray"]
 ExportFormat = Literal["parquet", "npy"]
 OnError = Literal["fail", "skip"]
+RankKind = Literal["llama3", "llama4", "qwen", "kimi", "cl100k", "o200k"]
 SpecialTokens = Literal["parse", "text"]
 
 

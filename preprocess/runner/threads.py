@@ -19,7 +19,6 @@ Mapped = TypeVar("Mapped")
 Stored = TypeVar("Stored")
 
 _BYTES_UNDER_WAY = 16 * MIB
-_BYTES_IN_A_LIFE = 128 * MIB
 _LARGEST_BLOCK_LEARNT = 31 * MIB
 
 
@@ -41,15 +40,9 @@ def reuse_freed_memory() -> None:
 
 
 class Threads:
-    """Tokenizers keep a cache of words in each thread, which only the thread's end frees.
-
-    So threads outlive their tasks, to stay warm, and are renewed now and then, to stay small.
-    """
-
     def __init__(self, count: int) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count)
-        self._age = 0
 
     def map(
         self,
@@ -61,7 +54,6 @@ class Threads:
         under_way: deque[tuple[Future[Mapped], int]] = deque()
         try:
             for item in items:
-                self._grow_older(size(item))
                 under_way.append((self._pool.submit(function, item), size(item)))
                 while len(under_way) > 2 * self.count or (
                     sum(held for _, held in under_way) > self.count * _BYTES_UNDER_WAY
@@ -126,12 +118,6 @@ class Threads:
         while made := coming.result():
             coming = self.start(lambda: list(islice(items, 1)))
             yield made[0]
-
-    def _grow_older(self, size: int) -> None:
-        self._age += size
-        if self._age > self.count * _BYTES_IN_A_LIFE:
-            self._pool.shutdown()
-            self._pool, self._age = ThreadPoolExecutor(self.count), size
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

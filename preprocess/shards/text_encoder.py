@@ -1,13 +1,14 @@
 """Records to framed documents: the work that one thread does on one block."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, compress, islice
 
 import numpy as np
 from msgspec import Struct
 
+from dprep.formats.corpus.packed import joined
 from dprep.formats.corpus.records import Records
 from dprep.formats.errors import InputError
 from dprep.formats.tokens.store import Counts, Documents, offsets_of
@@ -65,8 +66,8 @@ class TextEncoder:
 
     def _encode(self, chunks: list[Records]) -> EncodedBlock:
         framing = self._options.framing
-        texts = list(chain.from_iterable(records.texts for records in chunks))
-        counts = np.array([n for records in chunks for n in records.text_counts()], np.int64)
+        texts = joined(records.texts for records in chunks)
+        counts = np.fromiter(chain.from_iterable(map(Records.text_counts, chunks)), np.int64)
         encoded = self.engine.encode(texts)
         documents = frame(encoded, counts, framing, self._options.dtype)
         filled = documents.sequence_counts > 0
@@ -93,10 +94,9 @@ class TextEncoder:
         kept.rejects.sort()
         return kept
 
-    def _count_special(self, texts: list[str], encoded: Encoded) -> Counter[str]:
+    def _count_special(self, texts: Sequence[str], encoded: Encoded) -> Counter[str]:
         if not len(self._special_ids):
             return Counter()
-        suspects: Iterable[str] = texts
         if self._options.parse_special:  # looking through ids is far quicker than through text
             low, high = self._special_ids.min(), self._special_ids.max()
             if low > encoded.ids.max(initial=0):
@@ -104,9 +104,9 @@ class TextEncoder:
             places = np.flatnonzero(encoded.ids - low <= high - low)
             places = places[np.isin(encoded.ids[places], self._special_ids)]
             numbers = np.searchsorted(offsets_of(encoded.lengths), places, "right") - 1
-            suspects = (texts[number] for number in set(numbers.tolist()))
-        find = self._options.tokenizer.special_pattern.findall
-        return Counter(token for text in suspects for token in find(text))
+            if len(suspects := set(numbers.tolist())) < len(texts):
+                texts = [texts[number] for number in suspects]
+        return self.engine.count_special(self._options.tokenizer, texts)
 
 
 def _doubled(encoded: Encoded, framing: Framing) -> Counter[str]:

@@ -20,6 +20,7 @@ from dprep.preprocess.runner.choices import (
     FormatName,
     OnError,
     PathLike,
+    RankKind,
     RunFlags,
     SpecialTokens,
     as_paths,
@@ -45,6 +46,7 @@ def tokenize(
     output: PathLike,
     *,
     tokenizer: PathLike,
+    tokenizer_kind: RankKind | None = None,
     text_key: str = "text",
     input_format: InputFormat | None = None,
     text_unit: TextUnit = "line",
@@ -96,7 +98,7 @@ def tokenize(
     folder = Output(storage.absolute(output))
     options: dict[str, object]
 
-    model = load_tokenizer(tokenizer, to_encode=fast and run.engine == "local")
+    model = load_tokenizer(tokenizer, tokenizer_kind)
     if chat:
         from dprep.preprocess.tokenizer.chat import prepare  # Jinja is slow to import
 
@@ -106,8 +108,7 @@ def tokenize(
     else:
         framing = Framing(_bos_ids(model, bos), end=_eos_ids(model, eos is not False, eos_token))
         settings, warnings, hints, options = None, [], {}, {}
-    # sentencepiece itself never parses special tokens, and its ids are the ones promised.
-    special_tokens = special_tokens or ("text" if model.kind == "sentencepiece" else "parse")
+    special_tokens = special_tokens or ("parse" if model.parses_special or chat else "text")
     id_type, name = _dtype(model, format, dtype), loadable_name(model.name)
     encoding = EncodeOptions(model, framing, id_type, special_tokens == "parse", fast, settings)
     target = ShardTarget(ShardLayout(format, id_type, chat, name))

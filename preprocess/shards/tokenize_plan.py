@@ -67,7 +67,11 @@ class Tokenization:
     ) -> None:
         assert isinstance(feed.encoding, EncodeOptions)
         self.command, self.output, self.target = command, output, target
-        self.feed, self.encoding = feed, feed.encoding
+        self.encoding, kind = feed.encoding, feed.encoding.tokenizer.kind
+        packed = (
+            self.encoding.fast and kind in FILE_NAMES and not (self.encoding.chat or feed.steps)
+        )
+        self.feed = replace(feed, reading=replace(feed.reading, packed=packed))
         self._shard_size, self._limit = shard_size, limit
         sources, self.warnings = list[CorpusFile](), list[str]()
         if inputs is not None:

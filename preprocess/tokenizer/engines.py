@@ -1,17 +1,20 @@
 """Text to ids. Every engine encodes on its caller's thread, and adds no BOS or EOS."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.formats.errors import InputError, TokenizerError, excerpt
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
-from dprep.preprocess.tokenizer.fast_loading import disable_thread_pools, load_fastokens
 from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
-from dprep.preprocess.tokenizer.structure import MISREAD, NoFastEngine, Structure, suits_fastokens
+from dprep.preprocess.tokenizer.structure import AddedToken, NoFastEngine, Structure
 
 # `tokenizers` is so slow that checking one character for every 1,600 tokens costs about 3%.
 _TOKENS_PER_CHECKED_CHAR = 1600
@@ -49,9 +52,13 @@ class Engine:
     note = ""
     """Why a faster engine was passed over."""
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         """Raises `InputError` if one of the texts cannot be encoded."""
         raise NotImplementedError
+
+    def count_special(self, model: TokenizerModel, texts: Sequence[str]) -> Counter[str]:
+        """How often the text of each special token occurs."""
+        return Counter(chain.from_iterable(map(model.special_pattern.findall, texts)))
 
 
 def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> Engine:
@@ -60,29 +67,22 @@ def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> 
             return _Bytes()
         case "numbers":
             return _Numbers(model.vocab_size)
-        case "sentencepiece":
-            return _SentencePiece(model, parse_special)
-    disable_thread_pools()
-    reference = _Tokenizers(model, parse_special)
+    reference = (_SentencePiece if model.kind == "sentencepiece" else _Tokenizers)(
+        model, parse_special
+    )
     try:
         if not fast:
             raise NoFastEngine("--no-fast was given")
-        structure = Structure.of(model.content)
-        if suits_fastokens(structure):
-            engine: _FastEngine = _Fastokens(model, reference)
-        else:
-            engine = _Kernels(model, structure, reference)
-        engine.probe(model)
+        return _Kernels(model, parse_special, reference)
     except NoFastEngine as reason:
         reference.note = reason.message
         return reference
-    return engine
 
 
 class _Bytes(Engine):
     name = "bytes"
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         rows = [text.encode() for text in texts]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return Encoded(np.frombuffer(b"".join(rows), np.uint8), lengths)
@@ -96,7 +96,7 @@ class _Numbers(Engine):
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         with suppress(ValueError, OverflowError):
             encoded = Encoded.of([[int(word) for word in text.split(" ")] for text in texts])
             if encoded.ids.max(initial=0) < self._vocab_size:
@@ -112,8 +112,8 @@ class _SentencePiece(Engine):
         self._special = dict(model.special_tokens) if parse_special else {}
         self._pattern = model.special_pattern
 
-    def encode(self, texts: list[str]) -> Encoded:
-        rows = self._pieces.encode(texts, num_threads=1) if texts else []
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        rows = self._pieces.encode(list(texts), num_threads=1) if texts else []
         if self._special:
             for number, text in enumerate(texts):
                 if len(parts := self._pattern.split(text)) > 1:
@@ -128,52 +128,61 @@ class _Tokenizers(Engine):
     name = "tokenizers"
 
     def __init__(self, model: TokenizerModel, parse_special: bool) -> None:
-        self.parse_special = parse_special
-        self._tokenizer = model.huggingface
-        if not parse_special:
-            self._tokenizer = type(self._tokenizer).from_buffer(model.content)
-            self._tokenizer.encode_special_tokens = True
+        # Our threads each take a block. Its own pool would only fight them for cores.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self._tokenizer = model.huggingface if parse_special else replace(model).huggingface
+        self._tokenizer.encode_special_tokens = not parse_special
 
-    def rows(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         with failures_as(cannot_encode):
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
-
-    def encode(self, texts: list[str]) -> Encoded:
-        return Encoded.of(self.rows(texts))
+            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return Encoded.of([encoding.ids for encoding in encodings])
 
 
-class _FastEngine(Engine):
-    """Never trusted alone: probed when loaded, and sampled against `tokenizers` in every batch."""
+class _Kernels(Engine):
+    """Never trusted alone: probed when loaded, and sampled against the reference in every batch."""
 
-    _reference: _Tokenizers
+    name = "numba"
 
-    def _encode(self, texts: list[str]) -> Encoded:
-        raise NotImplementedError
+    def __init__(self, model: TokenizerModel, parse_special: bool, reference: Engine) -> None:
+        from dprep.preprocess.tokenizer import pieces
+        from dprep.preprocess.tokenizer.kernels import added, pipeline
 
-    def probe(self, model: TokenizerModel) -> None:
-        added = model.huggingface.get_added_tokens_decoder()
-        texts = probes([added[token_id].content for token_id in sorted(added)])
-        with failures_as(self._cannot_run):
-            found, expected = self._encode(texts), self._reference.encode(texts)
-        if not all(map(np.array_equal, found, expected)):
-            raise NoFastEngine(f"{self.name} gives other ids on a probe string")
+        if model.kind == "sentencepiece":
+            structure = pieces.structure_of(model, parse_special)
+        else:
+            structure = Structure.of(model.content)
+        self._reference, self._run = reference, pipeline.build(model, structure, parse_special)
+        special = {text: AddedToken(id_, text) for text, id_ in model.special_tokens}
+        self._special = added.AddedTokens(special) if special else None
+        probed = probes([token.content for token in structure.added_tokens])
+        for texts in probed[: len(AWKWARD)], probed[len(AWKWARD) :]:
+            try:
+                found = self._encode(texts)
+            except NoFastEngine:  # the reference would take such a block
+                continue
+            with failures_as(lambda error: NoFastEngine(str(error))):
+                if not all(map(np.array_equal, found, reference.encode(texts))):
+                    raise NoFastEngine(f"{self.name} gives other ids on a probe string")
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: Sequence[str]) -> Encoded:
         if not texts:
             return Encoded.of([])
         try:
-            with failures_as(self._cannot_run):
-                encoded = self._encode(texts)
+            self._check_sample(texts, encoded := self._encode(texts))
         except NoFastEngine:
             return self._reference.encode(texts)
-        self._check_sample(texts, encoded)
         return encoded
 
-    def _cannot_run(self, error: BaseException) -> NoFastEngine:
-        return NoFastEngine(f"{self.name} cannot run it ({error})")
+    def count_special(self, model: TokenizerModel, texts: Sequence[str]) -> Counter[str]:
+        found = self._special.find(PackedTexts.of(texts).text)[1].tolist() if self._special else []
+        return Counter(model.special_tokens[number][0] for number in found)
 
-    def _check_sample(self, texts: list[str], encoded: Encoded) -> None:
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        ids, offsets = self._run(PackedTexts.of(texts))
+        return Encoded(ids, np.diff(offsets))
+
+    def _check_sample(self, texts: Sequence[str], encoded: Encoded) -> None:
         # The token count is as good as a random number, and the same on every run.
         seed = len(encoded.ids)
         chosen, budget = seed % len(texts), max(_MIN_CHECKED, seed // _TOKENS_PER_CHECKED_CHAR)
@@ -187,59 +196,11 @@ class _FastEngine(Engine):
             start = seed % (len(text) - budget + 1)
             text = text[start : start + budget]
             found = self._encode([text]).ids
-        if found.tolist() != self._reference.rows([text])[0]:
+        if not np.array_equal(found, self._reference.encode([text]).ids):
             raise TokenizerError(
-                f"{self.name} and tokenizers give different ids for {excerpt(text)}",
+                f"{self.name} and {self._reference.name} give different ids for {excerpt(text)}",
                 "No shard of this job can be trusted. Run it again with --no-fast --overwrite.",
             )
-
-
-class _Kernels(_FastEngine):
-    name = "numba"
-
-    def __init__(self, model: TokenizerModel, structure: Structure, reference: _Tokenizers) -> None:
-        from dprep.preprocess.tokenizer.kernels import pipeline
-
-        self._reference = reference
-        self._pipeline = pipeline.Pipeline(model, structure, reference.parse_special)
-
-    def _encode(self, texts: list[str]) -> Encoded:
-        return Encoded(*self._pipeline.encode(texts))
-
-
-class _Fastokens(_FastEngine):
-    name = "fastokens"
-
-    def __init__(self, model: TokenizerModel, reference: _Tokenizers) -> None:
-        self._reference = reference
-        with failures_as(self._cannot_run):
-            self._tokenizer, has_dummy_ids = load_fastokens(model)
-        self._first_dummy_id = model.vocab_size if has_dummy_ids else None
-
-    def encode(self, texts: list[str]) -> Encoded:
-        checked = super().encode
-        runs = [
-            (self._reference.encode if misread else checked)(list(run))
-            for misread, run in groupby(texts, _is_misread)
-        ] or [Encoded.of([])]
-        return runs[0] if len(runs) == 1 else Encoded(*map(np.concatenate, zip(*runs, strict=True)))
-
-    def _encode(self, texts: list[str]) -> Encoded:
-        ids, offsets = self._tokenizer.encode_batch_flat(
-            texts, split_special_tokens=not self._reference.parse_special
-        )
-        flat, edges = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
-        if self._first_dummy_id is None or flat.max(initial=0) < self._first_dummy_id:
-            return Encoded(flat, np.diff(edges))
-        rows = np.split(flat, edges[1:-1])
-        places = np.flatnonzero(flat >= self._first_dummy_id)
-        for number in np.unique(np.searchsorted(edges, places, "right") - 1):
-            rows[number] = self._reference.encode([texts[number]]).ids
-        return Encoded(np.concatenate(rows), np.fromiter(map(len, rows), np.int64))
-
-
-def _is_misread(text: str) -> bool:
-    return MISREAD[-1] in text and MISREAD in text  # one character is much faster to find
 
 
 def cannot_encode(error: BaseException) -> InputError:

@@ -9,11 +9,14 @@ from dprep.formats import storage
 from dprep.formats.errors import TokenizerError
 
 CONFIG_FILES = "tokenizer_config.json", "special_tokens_map.json", "config.json"
-SENTENCEPIECE_FILES = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
+MAKERS_FILES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("tekken.json", "tiktoken.model", "qwen.tiktoken"),
+)
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?", re.ASCII)
 _PAIR = ["vocab.json", "merges.txt"]
-_FILE_SUFFIXES = ".json", ".txt", ".model"
+_FILE_SUFFIXES = ".json", ".txt", ".model", ".tiktoken"
 _UNWRITABLE = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST
 
 
@@ -55,7 +58,7 @@ def _download(repository: str, revision: str) -> str:
     # The configs come first, so that an interrupted download never looks complete.
     for name in CONFIG_FILES:
         _fetch(repository, revision, name)
-    forms = [["tokenizer.json"], *([name] for name in SENTENCEPIECE_FILES), _PAIR]
+    forms = [["tokenizer.json"], *([name] for name in MAKERS_FILES), _PAIR]
     for names in forms:
         paths = [_fetch(repository, revision, name) for name in names]
         if all(paths):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -10,12 +11,13 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base import saved
 from dprep.formats.base.text import detect_encoding
 from dprep.formats.base.units import MIB, format_size
-from dprep.formats.errors import TokenizerError
+from dprep.formats.errors import TokenizerError, UsageError
 from dprep.formats.tokens.catalog import TokenizerInfo
-from dprep.preprocess.tokenizer import hub
-from dprep.preprocess.tokenizer.fast_loading import start_preload
+from dprep.preprocess.runner.choices import RankKind
+from dprep.preprocess.tokenizer import hub, ranks
 from dprep.preprocess.tokenizer.model import BYTES_EOS, FILE_NAMES, TokenizerModel, failures_as
 
 if TYPE_CHECKING:
@@ -26,26 +28,37 @@ GPT2_EOS = "<|endoftext|>"
 
 _FORMS = (
     "Give a hub name, a folder, a tokenizer.json, VOCAB.json,MERGES.txt, "
-    "a SentencePiece model, or `bytes`."
+    "a SentencePiece model, tiktoken's ranks, a tekken.json, or `bytes`."
 )
+_STANDARD_FILES = "tokenizer.json", *hub.MAKERS_FILES, "vocab.json"
+_LEAST_SAVED = MIB // 2
 
 
-def load_tokenizer(name: str | os.PathLike[str], *, to_encode: bool = False) -> TokenizerModel:
-    """With `to_encode`, its fast engine starts loading too."""
+def load_tokenizer(name: str | os.PathLike[str], kind: RankKind | None = None) -> TokenizerModel:
+    """`kind` is the family of a file of tiktoken's ranks."""
     name = os.fspath(name)
     if name == "bytes":
+        _refuse_kind(name, kind)
         return TokenizerModel.built_in("bytes", "bytes", BYTES_EOS + 1, BYTES_EOS)
     path = storage.absolute(name)
     if storage.is_folder(path):
-        return _from_file(path, _file_in(path), to_encode)
+        return _from_file(path, _file_in(path), kind)
     if storage.stat(path):
-        return _from_file(path, path, to_encode)
+        return _from_file(path, path, kind)
     if name.count(",") == 1:
+        _refuse_kind(name, kind)
         vocab, merges = map(storage.absolute, name.split(","))
         return _with_config(from_vocab_and_merges(f"{vocab},{merges}", vocab, merges), vocab)
     if hub.is_hub_name(name):
-        return _from_file(name, _file_in(hub.hub_folder(name)), to_encode)
+        return _from_file(name, _file_in(hub.hub_folder(name)), kind)
     raise TokenizerError(f"the tokenizer {name} does not exist", _FORMS)
+
+
+def _refuse_kind(name: str, kind: RankKind | None) -> None:
+    if kind:
+        raise UsageError(
+            f"--tokenizer-kind is for tiktoken's ranks, which {name} is not", "Leave it out."
+        )
 
 
 def from_record(info: TokenizerInfo, content: bytes) -> TokenizerModel:
@@ -59,9 +72,9 @@ def from_record(info: TokenizerInfo, content: bytes) -> TokenizerModel:
 
 def _file_in(folder: str) -> str:
     present = storage.list_folder(folder)
-    standard = "tokenizer.json", *hub.SENTENCEPIECE_FILES, "vocab.json", *FILE_NAMES.values()
+    standard = *_STANDARD_FILES, *FILE_NAMES.values()
     found = [file for file in standard if file in present][:1] or [
-        file for file in present if file.endswith((".model", "vocab.json"))
+        file for file in present if file.endswith((".model", ".tiktoken", "vocab.json"))
     ]
     if len(found) != 1:
         problem = f"several tokenizers: {', '.join(found)}" if found else "no tokenizer"
@@ -69,11 +82,14 @@ def _file_in(folder: str) -> str:
     return os.path.join(folder, found[0])
 
 
-def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
+def _from_file(name: str, path: str, kind: RankKind | None) -> TokenizerModel:
     data = read_tokenizer_file(path)
+    if ranks.is_rank_file(text := _as_text(data)):
+        converted = ranks.convert_ranks(path, text, kind, _names_of_ids(path))
+        return _with_config(from_converted(name, converted), path)
+    _refuse_kind(path, kind)
     if data.startswith(b"\n") and b"\x15" in data[:128]:  # SentencePiece's protobuf
         return _with_config(from_sentencepiece(name, data), path)
-    text = _as_text(data)
     try:
         fields = msgspec.json.decode(text, type=dict[str, Raw])
     except (ValueError, RecursionError) as error:
@@ -81,10 +97,11 @@ def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
             f"{path} is neither a SentencePiece model nor a tokenizer's JSON: {error}", _FORMS
         ) from error
     if bytes(memoryview(fields.get("model", Raw()))[:1]) == b"{":
-        preload = start_preload(text) if to_encode else None
-        model = from_json(name, text)
-        vars(model)["preload"] = preload
-        return _with_config(model, path)
+        return _with_config(from_json(name, text), path)
+    if {"config", "vocab"} <= fields.keys() and bytes(memoryview(fields["vocab"])[:1]) == b"[":
+        # mistral-common never parses special tokens, and its ids are the ones promised.
+        model = from_converted(name, ranks.convert_tekken(path, text))
+        return _with_config(amended(model, parses_special=False), path)
     folder, file = os.path.split(path)
     merges = file.replace("vocab.json", "merges.txt").replace("encoder.json", "vocab.bpe")
     if merges == file or not storage.stat(os.path.join(folder, merges)):
@@ -92,7 +109,37 @@ def _from_file(name: str, path: str, to_encode: bool) -> TokenizerModel:
     return _with_config(from_vocab_and_merges(name, path, os.path.join(folder, merges)), path)
 
 
+def _names_of_ids(path: str) -> dict[int, str]:
+    folder, file = os.path.split(path)
+    config = read_json_config(f"{folder}/{hub.CONFIG_FILES[0]}") if file in _STANDARD_FILES else {}
+    try:
+        listed = msgspec.convert(
+            config.get("added_tokens_decoder", {}), dict[int, _ListedToken], strict=False
+        )
+    except ValueError as error:
+        raise TokenizerError(
+            f"added_tokens_decoder beside {path}: {error}", "Fix or remove it."
+        ) from error
+    return {id_: token.content for id_, token in listed.items()}
+
+
+def from_converted(name: str, converted: ranks.Converted) -> TokenizerModel:
+    return amended(from_json(name, converted.json), eos_id=converted.eos_id)
+
+
 def from_json(name: str, text: str) -> TokenizerModel:
+    """What is learnt of a large one is saved, which halves the time that it takes to start."""
+    if len(text) < _LEAST_SAVED:
+        return _parsed(name, text)
+    from tokenizers import __version__
+
+    sources = (Path(__file__).with_name(file).read_bytes() for file in ("load.py", "model.py"))
+    key = f"{saved.digest(__version__, *sources, text)}.tokenizer"
+    data = saved.load_or_make(key, lambda: msgspec.msgpack.encode(_parsed(name, text)))
+    return replace(msgspec.msgpack.decode(data, type=TokenizerModel), name=name)
+
+
+def _parsed(name: str, text: str) -> TokenizerModel:
     from tokenizers import Tokenizer
 
     with failures_as(lambda why: TokenizerError(f"`tokenizers` cannot load {name}: {why}", _FORMS)):
@@ -151,8 +198,8 @@ def from_wordpiece_vocab(path: str, *, lowercase: bool) -> TokenizerModel:
     vocab = {token.rstrip("\r"): number for number, token in enumerate(lines)}
     if missing := [token for token in ("[CLS]", "[SEP]", "[UNK]") if token not in vocab]:
         raise TokenizerError(f"{path} is not a BERT vocabulary: it lacks {', '.join(missing)}")
-    saved = BertWordPieceTokenizer(vocab, lowercase=lowercase).to_str()
-    return amended(from_json(path, saved), eos_id=vocab["[SEP]"])
+    text = BertWordPieceTokenizer(vocab, lowercase=lowercase).to_str()
+    return amended(from_json(path, text), eos_id=vocab["[SEP]"])
 
 
 class _SavedVocabulary(Struct):
@@ -173,9 +220,9 @@ def from_huggingface(
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     content = tokenizer.to_str().encode()
-    saved = msgspec.json.decode(content, type=_SavedModel).model
+    own = msgspec.json.decode(content, type=_SavedModel).model
     added = tokenizer.get_added_tokens_decoder()
-    ids = saved.vocab
+    ids = own.vocab
     if isinstance(ids, list):
         ids = {piece: id_ for id_, (piece, _) in enumerate(ids)}
     elif len(ids) < tokenizer.get_vocab_size(with_added_tokens=False):
@@ -193,7 +240,7 @@ def from_huggingface(
         vocabulary=_vocabulary_checksum(ids),
         vocab_size=max(0, *ids.values(), *added, *before, *after) + 1,
         special_tokens=tuple((t.content, id_) for id_, t in sorted(added.items()) if t.special),
-        unk_id=tokenizer.token_to_id(saved.unk_token) if saved.unk_token else saved.unk_id,
+        unk_id=tokenizer.token_to_id(own.unk_token) if own.unk_token else own.unk_id,
         bos_id=before[0] if before else None,
         eos_id=eos_id,
         added_before=before,
@@ -228,6 +275,7 @@ def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
         checksum=storage.checksum_of(content),
         vocabulary=_vocabulary_checksum(ids),
         vocab_size=len(pieces),
+        parses_special=False,
         special_tokens=tuple((pieces.id_to_piece(id_), id_) for id_ in special),
         unk_id=pieces.unk_id(),
         bos_id=pieces.bos_id() if pieces.bos_id() >= 0 else None,
@@ -262,7 +310,7 @@ def with_special_tokens(model: TokenizerModel, tokens: Sequence[str]) -> Tokeniz
 def _with_config(model: TokenizerModel, path: str) -> TokenizerModel:
     """Take BOS and EOS from the configs beside a tokenizer, most specific first."""
     folder, file = os.path.split(path)
-    standard = file in ("tokenizer.json", "vocab.json", *hub.SENTENCEPIECE_FILES)
+    standard = file in _STANDARD_FILES
     # Beside a file of another name, the configs may belong to another tokenizer.
     settings, model_config = (
         read_json_config(os.path.join(folder, name)) if standard else {}

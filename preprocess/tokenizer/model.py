@@ -37,6 +37,8 @@ class TokenizerModel(Struct, frozen=True, dict=True, kw_only=True):
     added_before: tuple[int, ...] = ()
     """What the tokenizer itself puts before a text, when asked to add special tokens."""
     added_after: tuple[int, ...] = ()
+    parses_special: bool = True
+    """Whether its maker's library turns a special token's text into that token."""
     folder: str | None = None
     """Where its configs and chat template are, on the machine that loaded it."""
 

@@ -1,7 +1,7 @@
-"""The parts of a tokenizer.json, and which combinations of them fastokens may run.
+"""The parts of a tokenizer, in the terms of a tokenizer.json.
 
-A structure is admitted here, or in kernels/pipeline.py, only with a case in
-tests/preprocess/tokenizer, which sweeps Unicode through its engine.
+kernels/pipeline.py admits a step only with a case in tests/preprocess/tokenizer, which sweeps
+Unicode through it.
 """
 
 from contextlib import suppress
@@ -12,37 +12,16 @@ from msgspec import Raw, Struct
 
 from dprep.formats.errors import TokenizerError
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
-SPLIT_PATTERNS = {
-    "llama-3": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
-    "qwen-2": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
-    "o200k": (
-        rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
-        rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-    ),
-}
-
-MISREAD = "'ſ"
-"""Only `tokenizers` folds the long s into (?i:'s), so texts that hold this are left to it."""
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+_SPARE = iter(range(0x100, 0x200))
+BYTE_ALPHABET = "".join(chr(byte if byte in _PRINTABLE else next(_SPARE)) for byte in range(256))
+"""Byte-level tokens write the unprintable bytes as the characters from U+0100 on."""
 
 SavedStep = dict[str, Any]
 Model = TypeVar("Model")
 
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-_DIGITS = {"type": "Digits", "individual_digits": True}
-_PATTERN_SPLITS: list[list[SavedStep]] = [
-    [
-        {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
-        _BYTE_LEVEL | {"use_regex": False},
-    ]
-    for regex in SPLIT_PATTERNS.values()
-]
-_FASTOKENS_SPLITS = [[_BYTE_LEVEL], [_BYTE_LEVEL | {"add_prefix_space": True}], *_PATTERN_SPLITS]
 _NFC: list[SavedStep] = [{"type": "NFC"}]
 _LLAMA_2_NORMALIZER: list[SavedStep] = [
     {"type": "Prepend", "prepend": "▁"},
@@ -51,7 +30,7 @@ _LLAMA_2_NORMALIZER: list[SavedStep] = [
 
 
 class NoFastEngine(TokenizerError):
-    """What keeps a tokenizer from a fast engine."""
+    """What keeps a tokenizer from the fast engine."""
 
 
 class SavedWordPiece(Struct):
@@ -65,6 +44,10 @@ class SavedUnigram(Struct):
     vocab: list[tuple[str, float]]
     unk_id: int | None
     byte_fallback: bool
+    # Only a SentencePiece model has these.
+    reserved: frozenset[int] = frozenset()
+    """The pieces that no text matches."""
+    single_precision: bool = False
 
 
 class _BpeSettings(Struct):
@@ -79,44 +62,52 @@ class _BpeSettings(Struct):
 class SavedBpe(_BpeSettings):
     vocab: dict[str, int]
     merges: list[tuple[str, str]]
+    ranks: list[int] | None = None
+    """Of each merge, in a SentencePiece model, where several may share one."""
+
+
+class AddedToken(Struct):
+    id: int
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
 
 
 class _Kind(Struct):
     type: str
 
 
-class _AddedToken(Struct):
-    content: str
-    single_word: bool
-    normalized: bool
+class _Saved(Struct):
+    model: Raw
+    normalizer: SavedStep | None
+    pre_tokenizer: SavedStep | None
+    added_tokens: list[AddedToken]
 
 
 class Structure(Struct):
-    """A tokenizer.json as `tokenizers` itself saves it, so that no field is missing."""
-
-    saved_model: Raw = msgspec.field(name="model")
-    normalizer: SavedStep | None
-    pre_tokenizer: SavedStep | None
-    added_tokens: list[_AddedToken]
+    kind: str
+    normalizers: list[SavedStep]
+    pre_tokenizers: list[SavedStep]
+    added_tokens: list[AddedToken]
+    model: Any
+    """From one of the classes above to the model in that form. It is slow."""
 
     @classmethod
     def of(cls, content: bytes) -> "Structure":
-        return msgspec.json.decode(content, type=cls)
+        """A tokenizer.json as `tokenizers` itself saves it, so that no field is missing."""
+        saved = msgspec.json.decode(content, type=_Saved)
 
-    def model(self, kind: type[Model]) -> Model:
-        return msgspec.json.decode(self.saved_model, type=kind)
+        def model(kind: type[Model]) -> Model:
+            return msgspec.json.decode(saved.model, type=kind)
 
-    @property
-    def kind(self) -> str:
-        return self.model(_Kind).type
-
-    @property
-    def normalizers(self) -> list[SavedStep]:
-        return _steps(self.normalizer, "normalizers")
-
-    @property
-    def pre_tokenizers(self) -> list[SavedStep]:
-        return _steps(self.pre_tokenizer, "pretokenizers")
+        steps = (
+            _steps(saved.normalizer, "normalizers"),
+            _steps(saved.pre_tokenizer, "pretokenizers"),
+        )
+        return cls(model(_Kind).type, *steps, saved.added_tokens, model)
 
 
 def require_plain_bpe(saved: _BpeSettings, *, byte_level: bool) -> None:
@@ -124,20 +115,6 @@ def require_plain_bpe(saved: _BpeSettings, *, byte_level: bool) -> None:
         raise NoFastEngine("it marks the parts of words")
     if byte_level and saved.byte_fallback:
         raise NoFastEngine("it mixes byte levels with byte fallback")
-
-
-def suits_fastokens(structure: Structure) -> bool:
-    """Byte-level BPE with a pattern that it has a scanner for. It is slow on the others."""
-    added = structure.added_tokens
-    raw, normalized = ([t.content for t in added if t.normalized is kind] for kind in (False, True))
-    if structure.kind != "BPE" or structure.pre_tokenizers not in _FASTOKENS_SPLITS:
-        return False
-    require_plain_bpe(structure.model(_BpeSettings), byte_level=True)
-    return (
-        structure.normalizers in ([], _NFC)
-        and not any(token.single_word for token in added)
-        and not _overlap(raw, normalized)
-    )
 
 
 def fallback_ids(vocab: dict[str, int]) -> list[int]:
@@ -148,14 +125,20 @@ def fallback_ids(vocab: dict[str, int]) -> list[int]:
 
 
 def token_text_form(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
-    """What a text's tokens add up to: its bytes, its NFC form, or it after Llama 2's prefix."""
+    """What a text's tokens add up to: its bytes, its NFC form, or it after Llama 2's prefix.
+
+    Where a split drops some of a text, they add up to less.
+    """
     structure = Structure.of(content)
     if structure.kind != "BPE":
         return None
     normalizers, splits = structure.normalizers, structure.pre_tokenizers
     with suppress(NoFastEngine):
         require_plain_bpe(structure.model(_BpeSettings), byte_level=bool(splits))
-        if splits in ([_BYTE_LEVEL], [_DIGITS, _BYTE_LEVEL], *_PATTERN_SPLITS):
+        others = [step for step in splits if step["type"] not in ("Split", "Digits", "Punctuation")]
+        if [(step["type"], step.get("add_prefix_space")) for step in others] == [
+            ("ByteLevel", False)
+        ]:
             return "nfc" if normalizers == _NFC else None if normalizers else "bytes"
         if normalizers == _LLAMA_2_NORMALIZER and not splits:
             saved = structure.model(SavedBpe)
@@ -171,17 +154,3 @@ def _steps(step: SavedStep | None, members: str) -> list[SavedStep]:
     if step["type"] == "Sequence":
         return [inner for member in step[members] for inner in _steps(member, members)]
     return [{key: value for key, value in step.items() if key != "trim_offsets"}]
-
-
-def _overlap(some: list[str], others: list[str]) -> bool:
-    """Whether a match of one kind could share a character with a match of the other."""
-
-    def runs_into(lefts: list[str], rights: list[str]) -> bool:
-        whole = set(rights)
-        starts = {right[:end] for right in rights for end in range(1, len(right) + 1)}
-        tails = {left[start:] for left in lefts for start in range(len(left))}
-        return not tails.isdisjoint(starts) or any(
-            tail[:end] in whole for tail in tails for end in range(1, len(tail))
-        )
-
-    return bool(some and others) and (runs_into(some, others) or runs_into(others, some))

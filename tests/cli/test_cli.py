@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, jsonl, write
 
-HEAVY = "torch", "numpy", "numba", "pyarrow", "tokenizers", "fastokens", "huggingface_hub"
+HEAVY = "torch", "numpy", "numba", "pyarrow", "tokenizers", "llvmlite", "huggingface_hub"
 HEAVY += ("rich",)
 
 

@@ -1,1 +1,1 @@
-"""dprep's own engine: each step of a `tokenizers` pipeline as a numba kernel over a whole batch."""
+"""dprep's own engine: each step of a tokenizer as kernels over a whole block of packed texts."""

@@ -1,81 +1,92 @@
 """Added tokens, which are taken out of a text before anything else sees it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
-from tokenizers import AddedToken
 
-from dprep.formats.base.jit import kernel
-from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import (
-    NO_ID,
-    CutArrays,
-    Flags,
-    Ids,
-    Ints,
-    Spans,
-    after_spaces,
-    before_spaces,
-)
+from dprep.formats.base.instructions import WINDOW, trailing_zeros, within
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text, Word
+from dprep.formats.corpus.packed import PADDING, PackedTexts
 from dprep.preprocess.tokenizer.kernels.tables import ROOT, Table, longest, trie_of
-
-Encode = Callable[[Spans], tuple[Ids, Ints]]
-"""Gives the ids, and the offset of each document's first."""
+from dprep.preprocess.tokenizer.kernels.text import (
+    FIRST_MARKER,
+    NO_ID,
+    Flags,
+    Places,
+    Spans,
+    char_at,
+    char_before,
+    new_places,
+    splice,
+    token_marker,
+)
+from dprep.preprocess.tokenizer.structure import AddedToken
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _STAYS_TEXT = range(3)
 
 
 class AddedTokens:
-    def __init__(
-        self, tokens: Mapping[str, tuple[int, AddedToken]], parse_special: bool, rest: Encode
-    ) -> None:
-        """`tokens` is keyed by what to look for, and `rest` encodes what lies between them."""
-        patterns = [pattern.encode() for pattern in tokens]
-        self._rest = rest
-        self._trie = trie_of(patterns, range(len(tokens)))
-        self._ids = np.array([token_id for token_id, _ in tokens.values()], np.uint32)
-        self._flags = np.array(
-            [(t.lstrip, t.rstrip, t.special and not parse_special) for _, t in tokens.values()]
-        )
-        self._first_bytes = np.zeros(256, np.bool_)
-        self._first_bytes[[pattern[0] for pattern in patterns]] = True
+    def __init__(self, tokens: Mapping[str, AddedToken], parse_special: bool = True) -> None:
+        """`tokens` is keyed by what to look for."""
+        self.tokens, patterns = tokens, [pattern.encode() for pattern in tokens]
+        self._markers = PackedTexts.of_bytes([token_marker(t.id) for t in tokens.values()])
+        flags = [(t.lstrip, t.rstrip, t.special and not parse_special) for t in tokens.values()]
+        seconds: dict[int, set[int]] = {}
+        for pattern in patterns:
+            seconds.setdefault(pattern[0], set()).update(pattern[1:2] or (0, 0xFF))
+        openings = np.array([(first, min(s), max(s)) for first, s in seconds.items()], np.uint8)
+        self._settings = trie_of(patterns, range(len(tokens))), openings, np.array(flags)
 
-    def __call__(self, spans: Spans) -> tuple[Ids, Ints]:
-        following = np.empty(len(spans.text) + len(spans.starts), np.int32)
-        between = spans.cut(_cut, following, self._trie, self._first_bytes, self._flags)
-        count = len(between.starts)
-        if count == len(spans.starts):
-            return self._rest(spans)
-        ids, offsets = self._rest(between._replace(edges=np.arange(count + 1)))
-        followed = following[:count] != NO_ID
-        ids = np.insert(ids, offsets[1:][followed], self._ids[following[:count][followed]])
-        return ids, (offsets + offsets_of(followed))[between.edges]
+    def __call__(self, text: Text) -> Text:
+        spans, which = self.find(text)
+        return splice(text, spans, self._markers, which)
+
+    def find(self, text: Text) -> tuple[Spans, Places]:
+        """Where tokens are, and their numbers. The leftmost wins, and then the longest."""
+        starts, ends, which = new_places(text), new_places(text), new_places(text)
+        count = _find(text, starts, ends, which, *self._settings)
+        return Spans(starts[:count], ends[:count]), which[:count]
 
 
 @kernel
-def _cut(arrays: CutArrays, following: Ints, trie: Table, first_bytes: Flags, flags: Flags) -> None:
-    """The leftmost token wins, and then the longest. `following` is the token after each span."""
-    text, starts, ends, new_starts, new_ends, firsts = arrays
-    count = 0
-    for span in range(len(starts)):
-        firsts[span] = count
-        start = at = starts[span]
-        end = ends[span]
-        while True:
-            while at < end and not first_bytes[text[np.uint64(at)]]:
-                at += 1
-            if at == end:
-                break
-            token, stop = longest(trie, ROOT, text, at, end)
-            if token != NO_ID and not flags[token, _STAYS_TEXT]:
-                if flags[token, _STRIPS_LEFT]:
-                    at = before_spaces(text, start, at)
-                if flags[token, _STRIPS_RIGHT]:
-                    stop = after_spaces(text, stop, end)
-                new_starts[count], new_ends[count], following[count] = start, at, token
-                count += 1
-                start = stop
-            at = max(stop, at + 1)
-        new_starts[count], new_ends[count], following[count] = start, end, NO_ID
-        count += 1
-    firsts[len(starts)] = count
+def _find(
+    text: Text,
+    starts: Places,
+    ends: Places,
+    which: Places,
+    trie: Table,
+    openings: Text,
+    flags: Flags,
+) -> int:
+    """An opening is a token's first byte, and the range of the bytes that follow that one."""
+    count = taken = searched = 0
+    for at in range(0, len(text) - PADDING, WINDOW):
+        likely = Word(0)
+        for first, low, high in openings:
+            likely |= within(text, at, first, first) & within(text, at + 1, low, high)
+        while likely:
+            start = at + trailing_zeros(likely)
+            likely &= likely - Word(1)
+            if start < searched:
+                continue
+            token, searched = longest(trie, ROOT, text, start, len(text))
+            if token == NO_ID or flags[token, _STAYS_TEXT]:
+                continue
+            while flags[token, _STRIPS_LEFT] and start > taken:
+                if not _is_space(text, char_before(text, start)):
+                    break
+                start = char_before(text, start)
+            while flags[token, _STRIPS_RIGHT] and _is_space(text, searched):
+                searched = char_at(text, searched)[1]
+            starts[count], ends[count], which[count], taken = start, searched, token, searched
+            count += 1
+    return count
+
+
+@helper
+def _is_space(text: Text, at: int) -> bool:
+    """Unicode's White_Space."""
+    code = char_at(text, at)[0] if text[at] < FIRST_MARKER else 0
+    singles = 0x20, 0x85, 0xA0, 0x1680, 0x2028, 0x2029, 0x202F, 0x205F, 0x3000
+    return 0x09 <= code <= 0x0D or 0x2000 <= code <= 0x200A or code in singles

@@ -1,40 +1,51 @@
-"""Character classes, each worked out when its character first appears.
+"""Which characters an atom of a pattern matches.
 
 Python, Rust and the regex engine in `tokenizers` each know a different release of Unicode, so no
-table is kept here: where a class decides the ids, `tokenizers` itself is asked.
+table is kept here: `tokenizers` itself is asked, and its answer is saved.
 """
 
-from collections.abc import Callable
+import re
+from functools import cache
 from typing import Any
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from dprep.formats.base.jit import kernel
-from dprep.formats.base.simd import Text, Word, word_at
-from dprep.preprocess.tokenizer.kernels.spans import CODE_POINTS, Flags, char_at
+from dprep.formats.base import saved
+from dprep.preprocess.tokenizer.kernels.regex import ANY
+from dprep.preprocess.tokenizer.kernels.tables import saved_arrays
+from dprep.preprocess.tokenizer.kernels.text import CODE_POINTS, Ints
+from dprep.preprocess.tokenizer.structure import NoFastEngine
 
-ClassTable = npt.NDArray[np.uint8]
+DIGIT, PUNCTUATION, WORD = r"\p{Rust digit}", r"\p{Rust punctuation}", r"\p{Rust word}"
+_IN_RUST: dict[str, tuple[dict[str, Any], str]] = {
+    DIGIT: ({"type": "Digits", "individual_digits": False}, "1"),
+    PUNCTUATION: ({"type": "Punctuation", "behavior": "Contiguous"}, "."),
+    WORD: ({"type": "Whitespace"}, "a"),
+}
+"""Classes that are no regex's: a pre-tokenizer that keeps their runs together, and a member."""
+_ASSIGNED = range(0xD800), range(0xE000, 0x40000), range(0xE0000, 0xE1001)
+_NAMES_UNASSIGNED = re.compile(r"[\U00040000-\U0010ffff]|\\x\{0*([4-9a-fA-F]|10)\w{4}\}")
 
-_HIGH_BITS = Word(0x8080808080808080)
+
+@cache
+def sampled_codes() -> Ints:
+    """Each stands for those up to the next: the other planes are unassigned or private."""
+    planes = np.arange(0x40000, CODE_POINTS, 0x10000)
+    ranges = (np.arange(part.start, part.stop) for part in _ASSIGNED)
+    return np.unique(np.concatenate([*ranges, planes, planes + 0xFFFE]))
 
 
-class CharClasses:
-    def __init__(self, classify: Callable[[str], int]) -> None:
-        """No class may be 0. Threads need no lock, since they can only write the same classes."""
-        self._classify = classify
-        self._table = np.zeros(CODE_POINTS, np.uint8)
-        self._table[:0x80] = [classify(chr(code)) for code in range(0x80)]
-
-    def table_for(self, text: Text) -> ClassTable:
-        """The class of each code point, filled in for all those in the text."""
-        unknown = np.zeros(CODE_POINTS, np.bool_)
-        _mark_unknown(text, self._table, unknown)
-        for code in np.flatnonzero(unknown).tolist():
-            self._table[code] = self._classify(chr(code))
-        return self._table
+def members(atom: str) -> Ints:
+    """The code points at which it starts and stops matching, in turn."""
+    if one := re.fullmatch(r"\\x\{(\w+)\}", atom):
+        return int(one[1], 16) + np.arange(2)
+    if _NAMES_UNASSIGNED.search(atom):
+        raise NoFastEngine("its pattern names a character past U+3FFFF")
+    return (
+        np.array([0, CODE_POINTS]) if atom == ANY else saved_arrays(lambda: [_ask(atom)], atom)[0]
+    )
 
 
 def tokenizer_with(**step: dict[str, Any]) -> Tokenizer:
@@ -43,11 +54,16 @@ def tokenizer_with(**step: dict[str, Any]) -> Tokenizer:
     return Tokenizer.from_buffer(msgspec.json.encode({"model": model, **step}))
 
 
-@kernel
-def _mark_unknown(text: Text, table: ClassTable, unknown: Flags) -> None:
-    for start in range(0, len(text), 8):
-        if word_at(text, start) & _HIGH_BITS:
-            for at in range(start, min(start + 8, len(text))):
-                if 0xC0 <= text[at] < 0xF8:
-                    code = char_at(text, at)[0]
-                    unknown[code] = not table[code]
+def _ask(atom: str) -> Ints:
+    saved.announce()
+    runs = {
+        "type": "Split",
+        "pattern": {"Regex": f"{atom}+"},
+        "behavior": "Removed",
+        "invert": True,
+    }
+    step, member = _IN_RUST.get(atom, (runs, ""))
+    split = tokenizer_with(pre_tokenizer=step).pre_tokenizer.pre_tokenize_str
+    pieces = split(sampled_codes().astype("<u4").tobytes().decode("utf-32-le"))
+    spans = [span for piece, span in pieces if len(split(member + piece[0])) == 1]
+    return np.append(sampled_codes(), CODE_POINTS)[np.array(spans, np.int64).ravel()]

@@ -1,86 +1,55 @@
-"""Steps that add, replace or strip fixed text."""
+"""Steps that add or replace fixed text."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import (
-    Flags,
-    Ints,
-    RewriteArrays,
-    Spans,
-    after_spaces,
-    as_text,
-    before_spaces,
-    matches_at,
-)
+from dprep.formats.corpus.packed import END, PADDING, PackedTexts
+from dprep.preprocess.tokenizer.kernels.splits import RegexSplitter
+from dprep.preprocess.tokenizer.kernels.text import CUT, FIRST_MARKER, Places, Spans, splice
+from dprep.preprocess.tokenizer.structure import BYTE_ALPHABET
+
+_ALPHABET = PackedTexts.of(BYTE_ALPHABET)
 
 
-def replace(spans: Spans, old: str, new: str, *, swallow_spaces: bool = False) -> Spans:
-    """`old` must not be empty. With `swallow_spaces`, the spaces after it go too."""
-    pattern, content = as_text(old), as_text(new)
-    matches = int(np.count_nonzero(spans.text == pattern[0]))
-    room = len(spans.text) + matches * len(content)
-    return spans.rewritten(room, _replace, pattern, content, swallow_spaces)
+class Replace:
+    def __init__(self, pattern: str, new: str, old: str | None = None) -> None:
+        """`old` is the one text that the pattern matches, if that is known."""
+        self.old, self.new = old, new
+        self._matches = RegexSplitter(pattern, "Removed", invert=True)
+        self._content = PackedTexts.of([new])
+
+    def __call__(self, text: Text) -> Text:
+        starts, ends = self._matches.words(text)
+        is_match = text[starts] < FIRST_MARKER
+        return splice(text, Spans(starts[is_match], ends[is_match]), self._content)
 
 
-def prepend(spans: Spans, prefix: str, *, repeat: bool, only: Flags | None = None) -> Spans:
-    """An empty span stays empty. Without `repeat`, one that has the prefix gets no other."""
-    chosen = np.ones(len(spans.starts), np.bool_) if only is None else only
-    room = len(spans.text) + len(spans.starts) * len(prefix.encode())
-    return spans.rewritten(room, _prepend, as_text(prefix), repeat, chosen)
+class Prepend:
+    def __init__(self, prefix: str, unless: Sequence[str] = (), first_only: bool = False) -> None:
+        """To each text between markers that starts with none of `unless`, or to each document."""
+        self._prefix, self._unless, self._first_only = PackedTexts.of([prefix]), unless, first_only
+
+    def __call__(self, text: Text) -> Text:
+        markers = _markers(text)
+        markers = markers[text[markers] == END] if self._first_only else markers
+        starts = np.insert(markers + np.where(text[markers] < CUT, 4, 1), 0, 0).astype(np.int32)
+        starts = starts[text[starts] < FIRST_MARKER]
+        for present in map(str.encode, self._unless):
+            differs = [text[starts + offset] != byte for offset, byte in enumerate(present)]
+            starts = starts[np.any(differs, axis=0)]
+        return splice(text, Spans(starts, starts), self._prefix)
 
 
-def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
-    starts, ends = spans.starts.copy(), spans.ends.copy()
-    _strip(spans.text, starts, ends, left, right)
-    return spans._replace(starts=starts, ends=ends)
+def to_byte_alphabet(text: Text) -> Text:
+    """What steps after ByteLevel see: a character for each byte."""
+    changes = ((text <= 0x20) | (text >= 0x7F)) & (text < FIRST_MARKER)
+    markers = _markers(text)
+    changes[markers[text[markers] < CUT, None] + np.arange(4)] = False
+    places = np.flatnonzero(changes).astype(np.int32)
+    return splice(text, Spans(places, places + 1), _ALPHABET, text[places].astype(np.int32))
 
 
-@kernel
-def _replace(arrays: RewriteArrays, old: Text, new: Text, swallow_spaces: bool) -> None:
-    text, starts, ends, new_text, new_starts = arrays
-    size = 0
-    for span in range(len(starts)):
-        new_starts[span] = size
-        at, end = starts[span], ends[span]
-        while at < end:
-            if text[at] == old[0] and matches_at(text, at, end, old):
-                size = _append(new_text, size, new)
-                at += len(old)
-                while swallow_spaces and at < end and text[at] == 0x20:
-                    at += 1
-            else:
-                new_text[size] = text[at]
-                size += 1
-                at += 1
-    new_starts[len(starts)] = size
-
-
-@kernel
-def _prepend(arrays: RewriteArrays, prefix: Text, repeat: bool, chosen: Flags) -> None:
-    text, starts, ends, new_text, new_starts = arrays
-    size = 0
-    for span in range(len(starts)):
-        new_starts[span] = size
-        start, end = starts[span], ends[span]
-        if start < end and chosen[span] and (repeat or not matches_at(text, start, end, prefix)):
-            size = _append(new_text, size, prefix)
-        size = _append(new_text, size, text[start:end])
-    new_starts[len(starts)] = size
-
-
-@kernel
-def _strip(text: Text, starts: Ints, ends: Ints, left: bool, right: bool) -> None:
-    for span in range(len(starts)):
-        if left:
-            starts[span] = after_spaces(text, starts[span], ends[span])
-        if right:
-            ends[span] = before_spaces(text, starts[span], ends[span])
-
-
-@helper
-def _append(text: Text, size: int, more: Text) -> int:
-    for at in range(len(more)):
-        text[np.uint64(size + at)] = more[at]
-    return size + len(more)
+def _markers(text: Text) -> Places:
+    return np.flatnonzero(text[:-PADDING] >= FIRST_MARKER).astype(np.int32)

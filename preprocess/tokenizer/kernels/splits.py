@@ -1,194 +1,151 @@
-"""Steps that cut a text into words."""
+"""Steps that cut a text into words. Each marker is a word of its own."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
-from tokenizers.pre_tokenizers import ByteLevel
 
+from dprep.formats.base.instructions import WINDOW, count_bits, load_word, trailing_zeros, within
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
-from dprep.preprocess.tokenizer.kernels.classes import CharClasses, ClassTable, tokenizer_with
-from dprep.preprocess.tokenizer.kernels.spans import (
-    CutArrays,
-    Flags,
+from dprep.formats.corpus.packed import PADDING, PackedTexts
+from dprep.preprocess.tokenizer.kernels import automata
+from dprep.preprocess.tokenizer.kernels.automata import ENDS, STARTS, STARTS_AND_ENDS, Table
+from dprep.preprocess.tokenizer.kernels.tables import saved_arrays
+from dprep.preprocess.tokenizer.kernels.text import (
+    CODE_POINTS,
+    CUT,
+    FIRST_MARKER,
+    Places,
     Spans,
-    as_text,
     char_at,
-    matches_at,
+    new_places,
+    splice,
 )
 
-_DROPPED, _ISOLATED, _WITH_LETTERS, _WITH_ITS_KIND = range(1, 5)
+_CUT = PackedTexts.of_bytes([bytes([CUT])])
+_LANES, _LANE_BYTES = 6, 2112
+_STATE = Word(0xFFFFFF00)
 
 
-class RunSplitter:
-    """A pre-tokenizer that drops a character, isolates it, or keeps it in a run of its class."""
+class Splitter:
+    def words(self, text: Text) -> Spans:
+        raise NotImplementedError
 
-    def __init__(self, step: dict[str, Any]) -> None:
-        self._split = tokenizer_with(pre_tokenizer=step).pre_tokenizer.pre_tokenize_str
-        self._classes = CharClasses(self._classify)
+    def __call__(self, text: Text) -> Text:
+        """With CUT in the place of what lies between its words."""
+        starts, ends = self.words(text)
+        return splice(text, Spans(np.insert(ends[:-1], 0, 0), starts), _CUT)
 
-    def __call__(self, spans: Spans) -> Spans:
-        return spans.cut(_cut_runs, self._classes.table_for(spans.text))
 
-    def _classify(self, char: str) -> int:
-        widths = tuple(len(word) for word, _ in self._split(f"a{char}{char}"))
-        known = {(1,): _DROPPED, (1, 1, 1): _ISOLATED, (3,): _WITH_LETTERS, (1, 2): _WITH_ITS_KIND}
-        return known[widths]
+class RegexSplitter(Splitter):
+    def __init__(self, pattern: str, behavior: str = "Isolated", invert: bool = False) -> None:
+        split = pattern, behavior, invert
+        starts, classes, *tables = saved_arrays(lambda: automata.build(*split), repr(split))
+        self._tables = np.repeat(classes, np.diff(starts, append=CODE_POINTS)), *tables
+        self._drops = behavior == "Removed"
+
+    def words(self, text: Text) -> Spans:
+        marks, futures = np.empty((2, len(text)), np.uint8)
+        _mark_matches(text, marks, futures, *self._tables)
+        starts = _marked(marks, STARTS, STARTS_AND_ENDS)
+        ends = _marked(marks, STARTS_AND_ENDS, ENDS) if self._drops else starts
+        return Spans(starts[:-1], ends[1:])
+
+
+class PairSplitter(Splitter):
+    def __init__(self, cuts: Any) -> None:
+        """`cuts[after, before]` says whether to cut between two bytes."""
+        self._marks = cuts.astype(np.uint8)
+        self._marks[:, FIRST_MARKER:] = self._marks[FIRST_MARKER:] = STARTS
+        self._marks[0x80:0xC0] = 0
+
+    def words(self, text: Text) -> Spans:
+        _mark_pairs(text, marks := np.empty_like(text), self._marks.ravel())
+        starts = _marked(marks, STARTS, STARTS)
+        return Spans(starts[:-1], starts[1:])
+
+
+def _marked(marks: Text, low: int, high: int) -> Places:
+    """The padding's first byte counts, so that the last word has an end."""
+    marks[1 - PADDING :] = 0
+    places = new_places(marks)
+    return places[: _find_marks(marks, low, high, places)]
 
 
 @kernel
-def _cut_runs(arrays: CutArrays, classes: ClassTable) -> None:
-    text, starts, ends, new_starts, new_ends, firsts = arrays
+def _find_marks(marks: Text, low: int, high: int, places: Places) -> int:
     count = 0
-    for span in range(len(starts)):
-        firsts[span] = count
-        at, end = starts[span], ends[span]
-        start, last = at, _DROPPED
-        while at < end:
-            code, after = char_at(text, at)
-            this = classes[Word(code)]
-            # Always write the word, and count it only if it ends here: a branch would mispredict.
-            cuts = (this != last) | (this == _ISOLATED)
-            new_starts[Word(count)], new_ends[Word(count)] = start, at
-            count += cuts & (last != _DROPPED)
-            start = at if cuts else start
-            at, last = after, this
-        new_starts[count], new_ends[count] = start, end
-        count += last != _DROPPED
-    firsts[len(starts)] = count
-
-
-_EDGE, _LETTER, _NUMBER, _SYMBOL, _APOSTROPHE, _SPACE, _OTHER_SPACE = range(7)
-_CLASS_BITS = 3
-_CONTINUES, _STARTS_WORD, _MAY_BE_CONTRACTION = range(3)
-_S, _T, _M, _D, _R, _V, _L, _E = b"stmdrvle"
-
-
-def _role(before: int, this: int, after: int) -> int:
-    """Whether GPT-2's pattern starts a word at a character, given its neighbours."""
-    spaces, symbols = (_SPACE, _OTHER_SPACE), (_SYMBOL, _APOSTROPHE)
-    if this == _EDGE or before == _EDGE:
-        opens = this != _EDGE
-    elif this in spaces:  # a run of spaces gives up its last to what follows
-        opens = before not in spaces or after not in (*spaces, _EDGE)
-    else:
-        opens = before != _SPACE and before not in (symbols if this in symbols else (this,))
-    return _CONTINUES if not opens else _MAY_BE_CONTRACTION if this == _APOSTROPHE else _STARTS_WORD
-
-
-_ROLES = np.array(
-    [_role(*window) for window in product(range(1 << _CLASS_BITS), repeat=3)], np.uint8
-)
-
-
-class Gpt2Splitter:
-    r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-
-    def __init__(self) -> None:
-        self._split = ByteLevel(add_prefix_space=False).pre_tokenize_str
-        self._classes = CharClasses(self._classify)
-
-    def __call__(self, spans: Spans) -> Spans:
-        return spans.cut(_cut_like_gpt2, self._classes.table_for(spans.text))
-
-    def _classify(self, char: str) -> int:
-        if char in " '":
-            return _SPACE if char == " " else _APOSTROPHE
-        for kind, example in (_LETTER, "a"), (_SYMBOL, "."), (_NUMBER, "1"):
-            if len(self._split(example + char)) == 1:
-                return kind
-        return _OTHER_SPACE
+    for at in range(0, len(marks) - PADDING + 1, WINDOW):
+        bits = within(marks, at, low, high)
+        written, count = count, count + count_bits(bits)
+        while bits:  # many at a time, and the next window overwrites what was too much
+            for step in range(12):
+                places[Word(written + step)] = at + trailing_zeros(bits)
+                bits &= bits - Word(1)
+            written += 12
+    return count
 
 
 @kernel
-def _cut_like_gpt2(arrays: CutArrays, classes: ClassTable) -> None:
-    text, starts, ends, new_starts, new_ends, firsts = arrays
-    count = 0
-    for span in range(len(starts)):
-        first = firsts[span] = count
-        at = ahead = starts[span]
-        end = ends[span]
-        window = Word(_EDGE)
-        while at < end:
-            kind, beyond = Word(_EDGE), end
-            if ahead < end:
-                code, beyond = char_at(text, ahead)
-                kind = Word(classes[Word(code)])
-            window = (window << Word(_CLASS_BITS) | kind) & Word(len(_ROLES) - 1)
-            role = _ROLES[window]
-            new_starts[Word(count)] = at
-            count += role != _CONTINUES
-            at, ahead = ahead, beyond
-            if role == _MAY_BE_CONTRACTION and _contraction(text, at, end):
-                at = ahead = at + _contraction(text, at, end)
-                window = Word(_EDGE)
-        new_starts[count] = end
-        for word in range(Word(first), Word(count)):
-            new_ends[word] = new_starts[word + Word(1)]
-    firsts[len(starts)] = count
+def _mark_pairs(text: Text, marks: Text, table: Text) -> None:
+    marks[0] = STARTS
+    for at in range(len(text) - PADDING):
+        marks[at + 1] = table[load_word(text, at) & Word(0xFFFF)]
+    for at in range(0, len(text) - PADDING, WINDOW):
+        tokens = within(text, at, FIRST_MARKER, CUT - 1)
+        while tokens:  # their last bytes look like any character's
+            marks[at + trailing_zeros(tokens) + 4] = STARTS
+            tokens &= tokens - Word(1)
+
+
+@kernel
+def _mark_matches(
+    text: Text, marks: Text, futures: Text, classes: Text, backward: Table, forward: Table
+) -> None:
+    size = len(text) - PADDING + 1
+    for at in range(size):
+        marks[at] = text[at]
+    for at in range(0, size, WINDOW):
+        leads = within(text, at, 0xC0, FIRST_MARKER - 1)
+        while leads:
+            lead = at + trailing_zeros(leads)
+            marks[Word(lead)] = classes[Word(char_at(text, lead)[0])]
+            leads &= leads - Word(1)
+    _run(backward, marks, futures, size - 1, -1, size)
+    _run(forward, futures, marks, 0, 1, size)
 
 
 @helper
-def _contraction(text: Text, at: int, end: int) -> int:
-    """How many letters the apostrophe before this place takes."""
-    one = text[at] if at < end else 0
-    two = text[at + 1] if at + 1 < end else 0
-    if one in (_S, _T, _M, _D):
-        return 1
-    return 2 if (one in (_R, _V) and two == _E) or one == two == _L else 0
+def _run(table: Table, inputs: Text, outputs: Text, first: int, step: int, count: int) -> None:
+    """Each look-up waits for the one before, so several stretches are run side by side.
+
+    All but the first start from a guess. They are then corrected, until they agree with it.
+    """
+    lane, state = step * _LANE_BYTES, Word(0)
+    for _ in range(count // (_LANES * _LANE_BYTES)):
+        b = c = d = e = f = Word(0)
+        for done in range(_LANE_BYTES):
+            at = first + step * done
+            state = _step(table, state, inputs, outputs, at)
+            b = _step(table, b, inputs, outputs, at + lane)
+            c = _step(table, c, inputs, outputs, at + 2 * lane)
+            d = _step(table, d, inputs, outputs, at + 3 * lane)
+            e = _step(table, e, inputs, outputs, at + 4 * lane)
+            f = _step(table, f, inputs, outputs, at + 5 * lane)
+        for reached in b, c, d, e, f:
+            at = first = first + lane
+            guess = Word(0)
+            while state != guess and at != first + lane:
+                guess = _step(table, guess, inputs, outputs, at)
+                state = _step(table, state, inputs, outputs, at)
+                at += step
+            state = reached if state == guess else state
+        first += lane
+    for done in range(count % (_LANES * _LANE_BYTES)):
+        state = _step(table, state, inputs, outputs, first + step * done)
 
 
-def cut_before(spans: Spans, mark: str) -> Spans:
-    return spans.cut(_cut_before, as_text(mark))
-
-
-@kernel
-def _cut_before(arrays: CutArrays, mark: Text) -> None:
-    text, starts, ends, new_starts, new_ends, firsts = arrays
-    count, lead = 0, mark[0]
-    for span in range(len(starts)):
-        firsts[span] = count
-        start, end = starts[span], ends[span]
-        for at in range(start + 1, end):
-            if text[Word(at)] == lead and matches_at(text, at, end, mark):
-                new_starts[count], new_ends[count] = start, at
-                start = at
-                count += 1
-        new_starts[count], new_ends[count] = start, end
-        count += start < end
-    firsts[len(starts)] = count
-
-
-_PAIR_SLOTS, _PAIR_STRIDE = 1 << 18, 521
-
-
-class UnmergeableSplitter:
-    """Cuts between any two characters but the given pairs, and a few whose hashes collide."""
-
-    def __init__(self, pairs: list[tuple[str, str]]) -> None:
-        self._mergeable = np.zeros(_PAIR_SLOTS, np.bool_)
-        self._mergeable[[(ord(a) * _PAIR_STRIDE + ord(b)) % _PAIR_SLOTS for a, b in pairs]] = True
-
-    def __call__(self, spans: Spans) -> Spans:
-        return spans.cut(_cut_unmergeable, self._mergeable)
-
-
-@kernel
-def _cut_unmergeable(arrays: CutArrays, mergeable: Flags) -> None:
-    text, starts, ends, new_starts, new_ends, firsts = arrays
-    count = 0
-    for span in range(len(starts)):
-        firsts[span] = count
-        start = at = starts[span]
-        end, last = ends[span], 0
-        while at < end:
-            code, after = char_at(text, at)
-            cuts = (at > start) & ~mergeable[Word(last * _PAIR_STRIDE + code) % Word(_PAIR_SLOTS)]
-            new_starts[Word(count)], new_ends[Word(count)] = start, at
-            count += cuts
-            start = at if cuts else start
-            at, last = after, code
-        new_starts[count], new_ends[count] = start, end
-        count += start < end
-    firsts[len(starts)] = count
+@helper
+def _step(table: Table, state: Word, inputs: Text, outputs: Text, at: int) -> Word:
+    outputs[Word(at)] = entry = table[state | inputs[Word(at)]]
+    return Word(entry & _STATE)

@@ -1,14 +1,20 @@
-"""A hash table of numbers, and a trie of byte strings that lives in one."""
+"""Saving tables between runs; a hash table of numbers, and a trie that lives in one."""
 
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
+import tokenizers
 
+from dprep.formats.base import saved
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ints
+from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ints
 
 Table = npt.NDArray[np.int64]
 """A slot holds a key in its high 40 bits, and its value plus 1 in the rest. An empty slot is 0."""
@@ -17,6 +23,24 @@ ID_BITS, VALUE_BITS = 20, 23
 NO_NODE, ROOT = 0, 1
 MIXER = Word(0x9E3779B97F4A7C15)
 _VALUE = (1 << VALUE_BITS) - 1
+
+_MAKERS = saved.digest(
+    tokenizers.__version__,
+    unicodedata.unidata_version,
+    *(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py"))),
+)
+
+Arrays = Sequence[npt.NDArray[Any]]
+
+
+def saved_arrays(make: Callable[[], Arrays], *key: str) -> Arrays:
+    """`key` must tell all that they depend on, besides this package and the versions of Unicode."""
+
+    def as_bytes() -> bytes:
+        return msgspec.msgpack.encode([(a.dtype.str, a.shape, a.tobytes()) for a in make()])
+
+    data = saved.load_or_make(f"{saved.digest(_MAKERS, *key)}.tables", as_bytes)
+    return [np.ndarray(shape, dtype, own) for dtype, shape, own in msgspec.msgpack.decode(data)]
 
 
 def new_table(keys: int) -> Table:

@@ -1,14 +1,17 @@
 """Unigram: the pieces with the highest sum of scores.
 
-Ties are common, so the scores are added and compared in the same order as in `tokenizers`.
+Ties are common, so the scores are added and compared in the same order as in the reference.
+sentencepiece adds them in single precision, and starts again from 0 when the sum grows large.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.base.jit import helper, kernel
-from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Ints, char_at
+from dprep.formats.base.simd import Text, Word
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
     ROOT,
@@ -17,32 +20,44 @@ from dprep.preprocess.tokenizer.kernels.tables import (
     longest,
     trie_of,
 )
+from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints, Places, char_at
 from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedUnigram, fallback_ids
 
-Scores = npt.NDArray[np.float64]
+Scores = npt.NDArray[np.floating[Any]]
 
 _UNKNOWN_PENALTY = 10.0
+_LARGEST_SINGLE_SUM = 100_000.0
 _UNREACHED = -1
 
 
-class Unigram:
-    def __init__(self, saved: SavedUnigram) -> None:
+class Unigram(NamedTuple):
+    trie: Table
+    scores: Scores
+    """Then that of an unknown character, and the largest sum."""
+    unknown_ids: Ints
+    """The unknown token's, and then the bytes' if it falls back to those."""
+
+    @classmethod
+    def of(cls, saved: SavedUnigram) -> "Unigram":
         if saved.unk_id is None:
             raise NoFastEngine("it has no unknown token")
-        pieces = [piece for piece, _ in saved.vocab]
-        trie = trie_of([piece.encode() for piece in pieces], range(len(pieces)))
-        scores = np.array([score for _, score in saved.vocab], np.float64)
-        unknown_score = float(scores.min()) - _UNKNOWN_PENALTY
-        fallback = fallback_ids({p: n for n, p in enumerate(pieces)}) if saved.byte_fallback else []
-        self._settings = trie, scores, saved.unk_id, unknown_score, np.array(fallback, np.int64)
+        ids = {piece: id_ for id_, (piece, _) in enumerate(saved.vocab)}
+        found = {piece.encode(): id_ for piece, id_ in ids.items() if id_ not in saved.reserved}
+        scores = [score for _, score in saved.vocab]
+        largest = _LARGEST_SINGLE_SUM if saved.single_precision else np.inf
+        scores += min(scores) - _UNKNOWN_PENALTY, largest
+        return cls(
+            trie_of(found, found.values()),
+            np.array(scores, np.float32 if saved.single_precision else np.float64),
+            np.array([saved.unk_id, *(fallback_ids(ids) if saved.byte_fallback else [])]),
+        )
 
-    def __call__(self, text: Text, edges: Ints) -> tuple[Ids, Ints]:
-        ids = np.empty(edges[-1] - edges[0], np.uint32)
-        lengths = np.diff(edges)
-        room = lengths.max() + 1
-        totals, (starts, pieces) = np.empty(room, np.float64), np.empty((2, room), np.int64)
-        count = _encode(text, edges, ids, lengths, totals, starts, pieces, *self._settings)
-        return ids[:count], lengths
+    def __call__(self, words: PackedTexts) -> tuple[Ids, Ints]:
+        ids, offsets = np.empty(len(words.text), np.uint32), np.zeros_like(words.edges)
+        room = np.diff(words.edges).max()
+        totals, (starts, pieces) = np.empty(room, self.scores.dtype), np.empty((2, room), np.int32)
+        _encode(words.text, words.edges, ids, offsets, totals, starts, pieces, *self)
+        return ids[: offsets[-1]], offsets
 
 
 @kernel
@@ -50,35 +65,37 @@ def _encode(
     text: Text,
     edges: Ints,
     ids: Ids,
-    lengths: Ints,
+    offsets: Ints,
     totals: Scores,
-    starts: Ints,
-    pieces: Ints,
+    starts: Places,
+    pieces: Places,
     trie: Table,
     scores: Scores,
-    unknown: int,
-    unknown_score: float,
-    byte_ids: Ints,
-) -> int:
+    unknown_ids: Ints,
+) -> None:
     """Viterbi: each offset keeps the best path's total, its last piece and where that starts."""
-    count = 0
-    for number in range(len(lengths)):
-        word = text[edges[number] : edges[number + 1]]
+    count, unknown, byte_ids = 0, unknown_ids[0], unknown_ids[1:]
+    for number in range(len(edges) - 1):
+        word = text[edges[number] : edges[number + 1] - 1]
         for at in range(len(word) + 1):
             totals[at], starts[at] = 0.0, _UNREACHED
-        start = 0
+        start = furthest = 0
         while start < len(word):
-            after_char = char_at(word, start)[1]
+            so_far = totals[Word(start)]
+            if abs(so_far) > scores[-1]:
+                for at in range(start, furthest + 1):
+                    totals[at] -= so_far
+            after_char = char_at(text, edges[number] + start)[1] - edges[number]
             node, end, is_known = ROOT, start, False
             while node != NO_NODE and end < len(word):
-                node, piece = descend(trie, node, word[end])
+                node, piece = descend(trie, node, word[Word(end)])
                 end += 1
                 if piece != NO_ID:
-                    _keep_if_better(totals, starts, pieces, start, end, piece, scores[piece])
+                    _keep_if_better(totals, starts, pieces, start, end, piece, scores[Word(piece)])
                     is_known |= end == after_char
             if not is_known:
-                _keep_if_better(totals, starts, pieces, start, after_char, unknown, unknown_score)
-            start = after_char
+                _keep_if_better(totals, starts, pieces, start, after_char, unknown, scores[-2])
+            start, furthest = after_char, max(furthest, max(end, after_char))
 
         first, end = count, len(word)
         while end:
@@ -98,16 +115,15 @@ def _encode(
                     ids[count] = byte_ids[word[end - 1 - at]]
                     count += 1
             end = start
-        lengths[number] = count - first
+        offsets[number + 1] = count
         for at in range((count - first) // 2):
             ids[first + at], ids[count - 1 - at] = ids[count - 1 - at], ids[first + at]
-    return count
 
 
 @helper
 def _keep_if_better(
-    totals: Scores, starts: Ints, pieces: Ints, start: int, end: int, piece: int, score: float
+    totals: Scores, starts: Places, pieces: Places, start: int, end: int, piece: int, score: float
 ) -> None:
-    total = score + totals[start]
-    if starts[end] == _UNREACHED or total > totals[end]:
-        totals[end], starts[end], pieces[end] = total, start, piece
+    total, at = score + totals[Word(start)], Word(end)
+    if starts[at] == _UNREACHED or total > totals[at]:
+        totals[at], starts[at], pieces[at] = total, start, piece

@@ -1,202 +1,274 @@
-"""A bounded cache of each word's ids, since nearly every word has been seen before."""
+"""A bounded cache of each word's ids, since nearly every word has been seen before.
+
+One pass copies the ids of the words that it knows, and leaves a reference for each of the others.
+Those are encoded together, and a second pass puts their ids in.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from dprep.formats.base.jit import helper, instruction, kernel
-from dprep.formats.base.simd import Text, Word, word_at
-from dprep.formats.tokens.store import offsets_of
-from dprep.preprocess.tokenizer.kernels.spans import Ids, Ints, Spans, shrunk
+from dprep.formats.base.instructions import (
+    WINDOW,
+    copy_window,
+    load_word,
+    prefetch,
+    store_word,
+    trailing_zeros,
+    within,
+)
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text, Word
+from dprep.formats.corpus.packed import END, PADDING, PackedTexts
 from dprep.preprocess.tokenizer.kernels.tables import MIXER
+from dprep.preprocess.tokenizer.kernels.text import CUT, FIRST_MARKER, Ids, Ints, Places, Spans
 
-Slots = npt.NDArray[np.uint64]
-Numbers = npt.NDArray[np.uint32]
-WordEncoder = Callable[[Text, Ints], tuple[Ids, Ints]]
-"""From a text and the offsets of its words, to their ids and how many each has."""
+Entries = npt.NDArray[np.uint64]
+Encode = Callable[[PackedTexts], tuple[Ids, Ints]]
+"""Gives the ids, and the offset of each text's first, and of the end."""
 
-MAX_WORDS = 1 << 19
-_BYTES_PER_WORD = 16
+_BYTES_PER_WORD = 24
+_BATCH = 256
 
-# A slot is two machine words: 13 bytes of text, then its length and the word's number.
-# A longer word leaves its hash there instead, and is compared with its copy.
-_INLINE = 13
-_LENGTH_SHIFT, _NUMBER_SHIFT = Word(40), Word(44)
-_KEY = Word((1 << 44) - 1)
-_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], Word)
-_ALWAYS_COPIED = 8
-_AHEAD = 16  # a word's memory is prefetched this many words early
+# An entry is four machine words. Two hold up to 15 bytes of text, filled up with 0xFF. Two hold up
+# to four ids, and their count in the last byte. A longer word leaves its hash and its length there
+# instead, and is compared with its copy.
+_ENTRY, _INLINE_BYTES, _INLINE_IDS = 4, 15, 4
+_HEAD, _TAIL, _IDS, _LAST_IDS = map(Word, range(_ENTRY))
+_COUNT_SHIFT, _BELOW_COUNT = Word(56), Word((1 << 56) - 1)
+_LONG = Word(1 << 40)
+"""Set in a long word's entry but not in its key, so that the two never seem equal at a glance."""
+_FILLING = np.array([[0] * width + [0xFF] * (16 - width) for width in range(16)], np.uint8).view(
+    Word
+)
+_REFERENCE = 1 << 31
+"""In the place of an id, and with a word's number."""
+_END_OF_TEXT = 0xFFFFFFFF
+_IDS_PER_WINDOW = WINDOW // 4
 
 
 class WordCache:
     """Threads share it. Each borrows a hash table of its own, so none needs a lock."""
 
-    def __init__(self, encode: WordEncoder, max_words: int = MAX_WORDS) -> None:
-        self._encode, self._max_words = encode, min(max_words, MAX_WORDS)
+    def __init__(self, encode: Encode, max_words: int = 1 << 19) -> None:
+        self._encode, self._max_words = encode, max_words
         self._idle_tables: list[_WordTable] = []
 
-    def look_up(self, words: Spans) -> tuple[Ids, Ints]:
-        """The ids of all the words, and the offset of each word's first."""
+    def look_up(self, text: Text, words: Spans) -> tuple[Ids, Ints]:
+        """The ids of all the words, and 0 and then the offset of each END among them."""
         try:
             table = self._idle_tables.pop()
         except IndexError:
             table = _WordTable(self._max_words)
-        ids, offsets = table.look_up(words.text, words.starts, words.ends, self._encode)
-        parts = [(ids, offsets)]
-        done = len(offsets) - 1
-        while done < len(words.starts):  # it is full, so start afresh
-            starts, ends = words.starts[done:], words.ends[done:]
-            table = _WordTable(self._max_words, ends[0] - starts[0])
-            parts.append(table.look_up(words.text, starts, ends, self._encode))
-            done += len(parts[-1][1]) - 1
+        parts, offsets, size = [], [np.zeros(1, np.int64)], 0
+        while True:
+            taken, ids, ends = table.look_up(text, words, self._encode)
+            parts.append(ids)
+            offsets.append(ends + size)
+            words, size = Spans(words.starts[taken:], words.ends[taken:]), size + len(ids)
+            if not len(words.starts):
+                break
+            table.clear(int(words.ends[0] - words.starts[0]))
         self._idle_tables.append(table)
-        if len(parts) > 1:
-            ids = np.concatenate([ids for ids, _ in parts])
-            offsets = offsets_of(np.concatenate([np.diff(offsets) for _, offsets in parts]))
-        return ids, offsets
+        return np.concatenate(parts) if parts[1:] else ids, np.concatenate(offsets)
 
 
 class _WordTable:
     """Words are numbered as they arrive, so that the common ones are close in memory."""
 
-    def __init__(self, max_words: int, first_width: int = 0) -> None:
-        self._slots = np.zeros((2 << (max_words - 1).bit_length(), 2), Word)
-        self._keys = np.empty((_AHEAD, 3), Word)
-        self._count = 0
-        self._words = np.empty(max(max_words * _BYTES_PER_WORD, first_width), np.uint8)
-        self._word_edges = np.zeros(max_words + 1, np.int64)
-        self._ids = np.empty(_ALWAYS_COPIED, np.uint32)
-        self._id_edges = np.zeros(max_words + 1, np.int64)
-        self._ids_per_byte = 1
+    def __init__(self, max_words: int) -> None:
+        size = _ENTRY * (2 << (max_words - 1).bit_length())
+        unaligned = np.empty(size + WINDOW // 8, Word)
+        self._entries = unaligned[-unaligned.ctypes.data % WINDOW // 8 :][:size]
+        self._keys = np.empty(3 * _BATCH, Word)
+        self._slots = np.empty(max_words, np.int32)
+        self._word_edges, self._id_edges = np.zeros((2, max_words + 1), np.int64)
+        self.clear()
 
-    def look_up(
-        self, text: Text, starts: Ints, ends: Ints, encode: WordEncoder
-    ) -> tuple[Ids, Ints]:
-        """Stops before the first word for which there is no room."""
-        numbers = np.empty(len(starts), np.uint32)
-        known = self._slots, self._words, self._word_edges, self._count
-        taken, count = _number_words(text, starts, ends, numbers, self._keys, *known)
+    def clear(self, first_width: int = 0) -> None:
+        self._entries[:], self._count = 0, 0
+        room = max(len(self._slots) * _BYTES_PER_WORD, first_width + 1)
+        self._words = np.empty(room + PADDING, np.uint8)
+        self._ids = np.empty(room // 3 + _IDS_PER_WINDOW, np.uint32)
+
+    def look_up(self, text: Text, words: Spans, encode: Encode) -> tuple[int, Ids, Ints]:
+        """Stops before the first word for which there is no room, and says how many it took."""
+        found = np.empty(_INLINE_IDS * len(words.starts) + _IDS_PER_WINDOW, np.uint32)
+        known = self._entries, self._words, self._word_edges, self._slots, self._count
+        taken, size, count = _look_up(text, words.starts, words.ends, found, self._keys, *known)
         if count > self._count:
             self._encode_new(count, encode)
-        ids = np.empty(len(text) * self._ids_per_byte + _ALWAYS_COPIED, np.uint32)
-        offsets = np.empty(taken + 1, np.int64)
-        _gather(numbers[:taken], self._ids, self._id_edges, ids, offsets)
-        return shrunk(ids, offsets[-1]), offsets
+        ends, room = np.empty(taken, np.int64), len(text)
+        while True:
+            ids = np.empty(room := max(room, size) + _IDS_PER_WINDOW, np.uint32)
+            total, texts = _resolve(found, size, self._ids, self._id_edges, ids, ends)
+            if total >= 0:
+                return taken, ids[:total], ends[:texts]
+            room *= 2
 
-    def _encode_new(self, count: int, encode: WordEncoder) -> None:
+    def _encode_new(self, count: int, encode: Encode) -> None:
         edges = self._word_edges[self._count : count + 1]
-        ids, lengths = encode(self._words, edges)
+        ids, offsets = encode(PackedTexts(self._words[edges[0] :], edges - edges[0]))
         start = self._id_edges[self._count]
-        end = start + len(ids)
-        if end + _ALWAYS_COPIED > len(self._ids):
-            grown = np.empty(2 * end + _ALWAYS_COPIED, np.uint32)
-            grown[:start] = self._ids[:start]
-            self._ids = grown
-        self._ids[start:end] = ids
-        self._id_edges[self._count : count + 1] = start + offsets_of(lengths)
-        growth = np.ceil(lengths / np.maximum(1, np.diff(edges))).max()
-        self._ids_per_byte, self._count = max(self._ids_per_byte, int(growth)), count
-
-
-@instruction
-def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
-    """Start to bring this byte of an array into the CPU's cache, without waiting for it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.gep(builder.bitcast(data, ir.IntType(8).as_pointer()), [arguments[1]])
-        for_reading, keep_near, is_data = map(ir.IntType(32), (0, 3, 1))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *[ir.IntType(32)] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, for_reading, keep_near, is_data])
-
-    return types.void(array, types.int64), generate
+        if (room := start + len(ids) + _IDS_PER_WINDOW) > len(self._ids):
+            self._ids = np.concatenate([self._ids[:start], np.empty(2 * room - start, np.uint32)])
+        self._ids[start : start + len(ids)] = ids
+        self._id_edges[self._count : count + 1] = start + offsets
+        _inline(self._entries, self._slots, self._ids, self._id_edges, self._count, count)
+        self._count = count
 
 
 @kernel
-def _number_words(
+def _look_up(
     text: Text,
-    starts: Ints,
-    ends: Ints,
-    numbers: Numbers,
-    keys: Slots,
-    slots: Slots,
+    starts: Places,
+    ends: Places,
+    found: Ids,
+    keys: Entries,
+    entries: Entries,
     words: Text,
     edges: Ints,
+    slots: Places,
     count: int,
-) -> tuple[int, int]:
-    """Returns how many of the words were given a number, and how many the table holds now."""
-    mask = Word(len(slots) - 1)
-    for word in range(-_AHEAD, len(starts)):
-        ring = Word(word & _AHEAD - 1)
-        head, tail, slot = keys[ring, 0], keys[ring, 1], keys[ring, 2]
-        if word + _AHEAD < len(starts):
-            coming = Word(word + _AHEAD)
-            keys[ring, 0], keys[ring, 1] = _key(text, starts[coming], ends[coming] - starts[coming])
-            keys[ring, 2] = ((keys[ring, 0] ^ keys[ring, 1] * MIXER) * MIXER >> Word(40)) & mask
-            _prefetch(slots, np.int64(keys[ring, 2]) * slots.strides[0])
-        if word < 0:
-            continue
-        start, width = starts[word], ends[word] - starts[word]
-        while slots[slot, 1]:
-            if slots[slot, 0] == head and slots[slot, 1] & _KEY == tail:
-                known = slots[slot, 1] >> _NUMBER_SHIFT
-                if width <= _INLINE or _same(text, start, width, words, edges[known:]):
-                    break
-            slot = (slot + Word(1)) & mask
-        else:
-            if count + 1 == len(edges) or edges[count] + width > len(words):
-                return word, count
-            for at in range(width):
-                words[edges[count] + at] = text[start + at]
-            edges[count + 1] = edges[count] + width
-            slots[slot, 0], slots[slot, 1] = head, tail | Word(count) << _NUMBER_SHIFT
-            count += 1
-        numbers[word] = slots[slot, 1] >> _NUMBER_SHIFT
-    return len(starts), count
-
-
-@helper
-def _key(text: Text, start: int, width: int) -> tuple[Word, Word]:
-    if width <= _INLINE:
-        head = word_at(text, start) & _FIRST_BYTES[min(width, 8)]
-        tail = word_at(text, start + 8) & _FIRST_BYTES[max(width - 8, 0)]
-        return head, tail | Word(width + 1) << _LENGTH_SHIFT
-    head = word_at(text, start + width - 8)
-    for at in range(start, start + width - 8, 8):
-        head *= MIXER
-        head = (head ^ head >> Word(32)) + word_at(text, at)
-    return head, Word(_INLINE + 2) << _LENGTH_SHIFT | Word(width & 0xFFFFFFFF)
-
-
-@helper
-def _same(text: Text, start: int, width: int, words: Text, edges: Ints) -> bool:
-    if edges[1] - edges[0] != width:
-        return False
-    difference = word_at(text, start + width - 8) ^ word_at(words, edges[1] - 8)
-    for at in range(0, width - 8, 8):
-        difference |= word_at(text, start + at) ^ word_at(words, edges[0] + at)
-    return not difference
+) -> tuple[int, int, int]:
+    """Returns how many words it took, how much it found, and how many words the table holds."""
+    size = 0
+    for first in range(0, len(starts), _BATCH):
+        batch, n = min(_BATCH, len(starts) - first), 0
+        _make_keys(text, starts[first : first + batch], ends[first:], keys, entries)
+        while True:
+            n, size = _copy_known(keys, n, batch, entries, found, size)
+            if n == batch:
+                break
+            head, tail, slot = keys[n], keys[_BATCH + n], keys[2 * _BATCH + n]
+            word, width = text[starts[first + n] :], ends[first + n] - starts[first + n]
+            tail |= _LONG * Word(width > _INLINE_BYTES)
+            slot = _probe(entries, slot, head, tail, word[:width], words, edges)
+            if not entries[slot + _TAIL]:
+                if count == len(slots) or edges[count] + width >= len(words) - PADDING:
+                    return first + n, size, count
+                entries[slot + _HEAD], entries[slot + _TAIL], slots[count] = head, tail, slot
+                _add(entries, slot, word, width, words, edges, count)
+                count += 1
+            n, size = n + 1, _copy_ids(entries, slot, found, size)
+    return len(starts), size, count
 
 
 @kernel
-def _gather(numbers: Numbers, ids: Ids, edges: Ints, gathered: Ids, offsets: Ints) -> None:
-    place = 0
-    for word in range(len(numbers)):
-        if word + _AHEAD < len(numbers):
-            _prefetch(edges, numbers[word + _AHEAD] * edges.itemsize)
-            _prefetch(ids, edges[numbers[word + _AHEAD // 2]] * ids.itemsize)
-        start, end = edges[numbers[word]], edges[numbers[word] + 1]
-        offsets[word] = place
-        # A fixed count needs no branch, and the next word overwrites what was too much.
-        for step in range(_ALWAYS_COPIED):
-            gathered[Word(place + step)] = ids[Word(start + step)]
-        for step in range(_ALWAYS_COPIED, end - start):
-            gathered[place + step] = ids[start + step]
-        place += end - start
-    offsets[len(numbers)] = place
+def _make_keys(text: Text, starts: Places, ends: Places, keys: Entries, entries: Entries) -> None:
+    for n in range(len(starts)):
+        start, width = np.int64(starts[n]), Word(ends[n] - starts[n])
+        if width <= _INLINE_BYTES:
+            head = load_word(text, start) | _FILLING[width, 0]
+            tail = load_word(text, start + 8) | _FILLING[width, 1]
+        else:
+            head, tail = load_word(text, ends[n] - 8), width
+            for at in range(start, ends[n] - 8, 8):
+                head *= MIXER
+                head = (head ^ head >> Word(32)) + load_word(text, at)
+        slot = (head ^ tail * MIXER) * MIXER >> Word(40) & Word(len(entries) - _ENTRY)
+        keys[n], keys[_BATCH + n], keys[2 * _BATCH + n] = head, tail, slot
+        prefetch(entries, np.int64(slot))
+
+
+@helper
+def _copy_known(
+    keys: Entries, first: int, last: int, entries: Entries, found: Ids, size: int
+) -> tuple[int, int]:
+    """Up to the first word that is not in the first place where it might be."""
+    for n in range(first, last):
+        slot = keys[Word(2 * _BATCH + n)]
+        if (
+            entries[slot + _HEAD] != keys[Word(n)]
+            or entries[slot + _TAIL] != keys[Word(_BATCH + n)]
+        ):
+            return n, size
+        size = _copy_ids(entries, slot, found, size)
+    return last, size
+
+
+@helper
+def _copy_ids(entries: Entries, slot: Word, found: Ids, size: int) -> int:
+    """Always four, since a branch would cost more. The next word overwrites what was too much."""
+    some, others = entries[slot + _IDS], entries[slot + _LAST_IDS]
+    store_word(found, size, some)
+    store_word(found, size + 2, others & _BELOW_COUNT)
+    return size + int(np.int64(others >> _COUNT_SHIFT))
+
+
+@helper
+def _probe(
+    entries: Entries, slot: Word, head: Word, tail: Word, word: Text, words: Text, edges: Ints
+) -> Word:
+    """Where the word is, or where it would go."""
+    while entries[slot + _TAIL]:
+        if entries[slot + _HEAD] == head and entries[slot + _TAIL] == tail:
+            if len(word) <= _INLINE_BYTES:
+                break
+            copy = edges[np.int64(entries[slot + _IDS]) - _REFERENCE]
+            difference = load_word(word, len(word) - 8) ^ load_word(words, copy + len(word) - 8)
+            for at in range(0, len(word) - 8, 8):
+                difference |= load_word(word, at) ^ load_word(words, copy + at)
+            if not difference:
+                break
+        slot = (slot + Word(_ENTRY)) & Word(len(entries) - 1)
+    return slot
+
+
+@helper
+def _add(
+    entries: Entries, slot: Word, word: Text, width: int, words: Text, edges: Ints, number: int
+) -> None:
+    """A marker needs no encoding, so its copy is empty."""
+    value, lead = _REFERENCE | number, int(np.int64(word[0]))
+    if lead >= FIRST_MARKER:
+        value = _END_OF_TEXT if lead == END else lead & 3
+        for byte in word[1:width]:
+            value = value << 6 | byte & 63
+        width = 0
+    entries[slot + _IDS], entries[slot + _LAST_IDS] = value, Word(lead != CUT) << _COUNT_SHIFT
+    start = edges[number]
+    for done in range(0, width, WINDOW):
+        copy_window(word, done, words, start + done)
+    words[start + width], edges[number + 1] = END, start + width + 1
+
+
+@kernel
+def _inline(entries: Entries, slots: Places, ids: Ids, edges: Ints, first: int, last: int) -> None:
+    for number in range(first, last):
+        prefetch(entries, slots[min(number + 16, last - 1)])
+        slot, start, count = Word(slots[number]), edges[number], edges[number + 1] - edges[number]
+        is_short = entries[slot + _TAIL] > _BELOW_COUNT
+        if is_short & (entries[slot + _IDS] == _REFERENCE | number) & (count <= _INLINE_IDS):
+            entries[slot + _IDS] = load_word(ids, start)
+            entries[slot + _LAST_IDS] = (
+                load_word(ids, start + 2) & _BELOW_COUNT | Word(count) << _COUNT_SHIFT
+            )
+
+
+@kernel
+def _resolve(
+    found: Ids, count: int, known: Ids, edges: Ints, ids: Ids, ends: Ints
+) -> tuple[int, int]:
+    """Returns how many ids there are, or -1 if they do not fit; and how many texts."""
+    at = size = texts = 0
+    while at < count:
+        copy_window(found, at, ids, size)
+        high_bits = within(found, at, 0x80, 0xFF) & Word(0x8888888888888888)
+        plain = min(trailing_zeros(high_bits) >> 2, count - at)
+        at, size = at + plain, size + plain
+        if plain == _IDS_PER_WINDOW or at == count:
+            continue
+        value, at = found[Word(at)], at + 1
+        if value == _END_OF_TEXT:
+            ends[texts] = size
+            texts += 1
+            continue
+        start, end = edges[Word(value - _REFERENCE)], edges[Word(value - _REFERENCE + 1)]
+        if size + end - start + count - at + _IDS_PER_WINDOW > len(ids):
+            return -1, 0
+        for done in range(0, end - start, _IDS_PER_WINDOW):
+            copy_window(known, start + done, ids, size + done)
+        size += end - start
+    return size, texts

@@ -1,10 +1,12 @@
 """WordPiece: greedy longest match, or one unknown token for the whole word."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dprep.formats.base.jit import kernel
 from dprep.formats.base.simd import Text
-from dprep.preprocess.tokenizer.kernels.spans import NO_ID, Ids, Ints, as_text
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.preprocess.tokenizer.kernels.tables import (
     NO_NODE,
     ROOT,
@@ -13,43 +15,43 @@ from dprep.preprocess.tokenizer.kernels.tables import (
     longest,
     trie_of,
 )
+from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints
 from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedWordPiece
 
 
-class WordPiece:
-    def __init__(self, saved: SavedWordPiece) -> None:
+class WordPiece(NamedTuple):
+    trie: Table
+    prefix: Text
+    limits: Ints
+    """The unknown token's id, and the most characters in a word that is not unknown."""
+
+    @classmethod
+    def of(cls, saved: SavedWordPiece) -> "WordPiece":
         if saved.unk_token not in saved.vocab:
             raise NoFastEngine("its vocabulary lacks its unknown token")
-        self._trie = trie_of([token.encode() for token in saved.vocab], saved.vocab.values())
-        self._prefix = as_text(saved.continuing_subword_prefix)
-        self._unknown = saved.vocab[saved.unk_token]
-        self._max_chars = min(saved.max_input_chars_per_word, 1 << 62)
+        trie = trie_of([token.encode() for token in saved.vocab], saved.vocab.values())
+        prefix = np.frombuffer(saved.continuing_subword_prefix.encode(), np.uint8)
+        max_chars = min(saved.max_input_chars_per_word, 1 << 62)
+        return cls(trie, prefix, np.array([saved.vocab[saved.unk_token], max_chars]))
 
-    def __call__(self, text: Text, edges: Ints) -> tuple[Ids, Ints]:
-        ids = np.empty(edges[-1] - edges[0], np.uint32)
-        lengths = np.empty(len(edges) - 1, np.int64)
-        settings = self._trie, self._prefix, self._unknown, self._max_chars
-        return ids[: _encode(text, edges, ids, lengths, *settings)], lengths
+    def __call__(self, words: PackedTexts) -> tuple[Ids, Ints]:
+        ids, offsets = np.empty(len(words.text), np.uint32), np.zeros_like(words.edges)
+        _encode(words.text, words.edges, ids, offsets, *self)
+        return ids[: offsets[-1]], offsets
 
 
 @kernel
 def _encode(
-    text: Text,
-    edges: Ints,
-    ids: Ids,
-    lengths: Ints,
-    trie: Table,
-    prefix: Text,
-    unknown: int,
-    max_chars: int,
-) -> int:
+    text: Text, edges: Ints, ids: Ids, offsets: Ints, trie: Table, prefix: Text, limits: Ints
+) -> None:
+    unknown, max_chars = limits
     within_word = ROOT
     for byte in prefix:
         if within_word != NO_NODE:
             within_word = descend(trie, within_word, byte)[0]
     count = 0
-    for word in range(len(lengths)):
-        first, start, end = count, edges[word], edges[word + 1]
+    for word in range(len(edges) - 1):
+        first, start, end = count, edges[word], edges[word + 1] - 1
         chars = 0
         for at in range(start, end):
             chars += text[at] & 0xC0 != 0x80
@@ -60,5 +62,4 @@ def _encode(
                 count, token, start = first, unknown, end
             ids[count] = token
             count += 1
-        lengths[word] = count - first
-    return count
+        offsets[word + 1] = count

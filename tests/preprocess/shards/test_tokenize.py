@@ -26,7 +26,7 @@ def test_the_golden_pair_is_reproduced(tmp_path):
     for suffix in ("bin", "idx"):
         golden = shared(f"binidx/bigscience_t0/ag_news_prompt_text_document.{suffix}")
         assert (tmp_path / f"shard-00000.{suffix}").read_bytes() == golden.read_bytes()
-    assert (report.engine, report.special_tokens) == ("fastokens", {"<|endoftext|>": 100})
+    assert (report.engine, report.special_tokens) == ("numba", {"<|endoftext|>": 100})
 
 
 def read_independently(path):

@@ -3,44 +3,40 @@
 import functools
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from benchmarks.tokenizer_structures import STRUCTURES, byte_level, split
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.formats.errors import TokenizerError
 from dprep.preprocess import tokenize
 from dprep.preprocess.tokenizer import engines
 from dprep.preprocess.tokenizer.engines import AWKWARD
-from dprep.preprocess.tokenizer.fast_loading import load_fastokens, start_preload
-from dprep.preprocess.tokenizer.kernels.pipeline import Pipeline
+from dprep.preprocess.tokenizer.kernels import pipeline
 from dprep.preprocess.tokenizer.load import from_json, load_tokenizer
-from dprep.preprocess.tokenizer.structure import SPLIT_PATTERNS
-from tests.support import GPT2, jsonl, prose, read_ids, write
-from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
+from dprep.preprocess.tokenizer.ranks import PATTERNS
+from dprep.preprocess.tokenizer.structure import Structure
+from tests.support import GPT2, jsonl, prose, read_ids, shared, write
+from tests.tokenizer_support import (
+    SWEEP_SEED,
+    assert_same_ids,
+    awkward_texts,
+    rows_of,
+    unicode_sweep,
+)
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 # Name, engine, dtype, BOS, EOS.
 PUBLISHED = [
-    (GPT2, "fastokens", "uint16", [], 50256),
-    (PYTHIA, "fastokens", "uint16", [], 0),
+    (GPT2, "numba", "uint16", [], 50256),
+    (PYTHIA, "numba", "uint16", [], 0),
     (SMOL, "numba", "uint16", [], 0),
-    ("FacebookAI/roberta-base", "fastokens", "uint16", [0], 2),
+    ("FacebookAI/roberta-base", "numba", "uint16", [0], 2),
     ("google-bert/bert-base-uncased", "numba", "uint16", [101], 102),
     ("google-t5/t5-small", "numba", "uint16", [], 1),
     ("FacebookAI/xlm-roberta-base", "numba", "int32", [0], 2),
 ]
-PIECES = [
-    *(word for text in AWKWARD[:-1] for word in text.split(" ") if len(word) < 40),
-    *" \t\n\r\0'.0aZé\u0301\u200d",
-    *("  ", "'s", "<s>", "</s>", "<mask>", "[SEP]", "[UNK]", "<|endoftext|>", "<extra_id_0>"),
-]
-
-
-def awkward_texts(count=600):
-    rng = random.Random(0)
-    mixes = ["".join(rng.choices(PIECES, k=rng.randint(1, 12))) for _ in range(count)]
-    return [*AWKWARD, *mixes, "", "x" * 20_000, " " * 20_000, " ".join(prose(600))]
 
 
 @pytest.mark.parametrize("special_tokens", ["parse", "text"])
@@ -77,8 +73,7 @@ def revealing(name=GPT2, **changes):
 
 
 def split_by(regex):
-    split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-    return {"type": "Sequence", "pretokenizers": [split, byte_level(use_regex=False)]}
+    return {"type": "Sequence", "pretokenizers": [split(regex), byte_level(use_regex=False)]}
 
 
 @functools.cache
@@ -100,40 +95,25 @@ def whole_words_first():
     return model | {"ignore_merges": True, "merges": model["merges"][:20_000]}
 
 
-LLAMA_3 = split_by(SPLIT_PATTERNS["llama-3"])
-METASPACE = {
-    "normalizer": None,
-    "pre_tokenizer": {
-        "type": "Metaspace",
-        "replacement": "▁",
-        "prepend_scheme": "first",
-        "split": False,
-    },
-}
+def with_structure(name):
+    steps = dict(STRUCTURES[name])
+    settings = steps.pop("model")
+    fields = json.loads(llama_2_like() if settings.get("byte_fallback") else revealing())
+    return json.dumps(fields | steps | {"model": fields["model"] | settings})
+
+
+LLAMA_3 = split_by(PATTERNS["llama3"])
+# Of structures that are the same, one.
+DISTINCT = {json.dumps(structure): name for name, structure in STRUCTURES.items()}.values()
 ADMITTED = {
+    **{name: functools.partial(with_structure, name) for name in DISTINCT},
     "byte level": revealing,
     "prefix space": lambda: revealing(pre_tokenizer=byte_level(add_prefix_space=True)),
-    "nfc": lambda: revealing(PYTHIA),
-    "digits": lambda: revealing(SMOL),
-    "llama-2": llama_2_like,
-    "metaspace": lambda: json.dumps(json.loads(llama_2_like()) | METASPACE),
     "wordpiece": lambda: saved("google-bert/bert-base-uncased"),
     "unigram": lambda: saved("google-t5/t5-small"),
     "missing bytes": lambda: edited(SMOL, pre_tokenizer=LLAMA_3),
-    "llama-3": lambda: revealing(pre_tokenizer=LLAMA_3),
     "whole words": lambda: edited(GPT2, pre_tokenizer=LLAMA_3, model=whole_words_first()),
-    "qwen-2": lambda: revealing(PYTHIA, pre_tokenizer=split_by(SPLIT_PATTERNS["qwen-2"])),
-    "o200k": lambda: revealing(pre_tokenizer=split_by(SPLIT_PATTERNS["o200k"])),
 }
-
-
-BY_KERNELS = "digits", "llama-2", "metaspace", "wordpiece", "unigram"
-
-
-@functools.cache
-def unicode_sweep():
-    context = "a{0}'s 1{0}2  {0}e{0}\u0301\u0323 '{0}t{0}The'{0}e'l{0}x\n\n{0}"
-    return list(map(context.format, swept_characters()))
 
 
 @pytest.mark.parametrize("structure", ADMITTED)
@@ -141,18 +121,25 @@ def test_admitted_structures_are_exact_across_unicode(structure):
     model = from_json(structure, ADMITTED[structure]())
     fast = engines.choose_engine(model, parse_special=True, fast=True)
     reference = engines.choose_engine(model, parse_special=True, fast=False)
-    engine = "numba" if structure in BY_KERNELS else "fastokens"
-    assert (fast.name, reference.name) == (engine, "tokenizers"), fast.note
+    assert (fast.name, reference.name) == ("numba", "tokenizers"), fast.note
     texts = [*awkward_texts(2000), "İſ'ſDON'T", *unicode_sweep()]
-    for start in range(0, len(texts), 20_000):
-        batch = texts[start : start + 20_000]
-        found, expected = fast.encode(batch), reference.encode(batch)
-        assert found.lengths.tolist() == expected.lengths.tolist()
-        assert (found.ids == expected.ids).all()
+    assert_same_ids(fast, texts, lambda batch: rows_of(reference.encode(batch)))
 
 
-def test_every_split_pattern_is_swept():
-    assert SPLIT_PATTERNS.keys() <= ADMITTED.keys()
+def test_the_structures_are_those_that_were_published():
+    def steps(fields):
+        own = {name: fields[name] for name in ("normalizer", "pre_tokenizer")}
+        found = Structure.of(json.dumps(own | {"model": {"type": "BPE"}, "added_tokens": []}))
+        return found.normalizers, found.pre_tokenizers
+
+    published = json.loads(shared("tokenizer-families.json").read_text())
+    assert published.keys() == STRUCTURES.keys()
+    for name, fields in published.items():
+        assert steps(fields) == steps(STRUCTURES[name]), name
+        for flag in "ignore_merges", "byte_fallback":
+            assert fields["model_flags"].get(flag, False) == STRUCTURES[name]["model"].get(
+                flag, False
+            )
 
 
 def added(*tokens):
@@ -181,7 +168,8 @@ def added(*tokens):
         ),
         (lambda: edited(GPT2, pre_tokenizer=None), "numba"),
         (lambda: edited(GPT2, normalizer={"type": "NFKC"}), "numba"),
-        (lambda: edited(GPT2, pre_tokenizer=split_by(r"\w+")), "tokenizers"),
+        (lambda: edited(GPT2, pre_tokenizer=split_by(r"\w+")), "numba"),
+        (lambda: edited(GPT2, pre_tokenizer=split_by(r"(\w)\1")), "tokenizers"),
         (lambda: llama_2_like(byte_fallback=False), "numba"),
         # Saving again through `tokenizers` cures ids that are out of sequence or already taken.
         (
@@ -191,7 +179,7 @@ def added(*tokens):
                     {"content": "<x>", "normalized": False}, {"content": "the", "normalized": False}
                 ),
             ),
-            "fastokens",
+            "numba",
         ),
     ],
 )
@@ -232,41 +220,29 @@ def in_an_old_layout(merges):
     return edited(GPT2, model=model, pre_tokenizer=splits, added_tokens=[])
 
 
-@pytest.mark.parametrize(
-    ("merges", "kept"),
-    [(["b c", "a b", "ab c"], True), (["a b", "b c", "ab c", "a b"], False)],
-    ids=["completed", "corrected"],
-)
-def test_a_preload_is_kept_unless_tokenizers_corrects_the_file(tmp_path, merges, kept):
+@pytest.mark.parametrize("merges", [["b c", "a b", "ab c"], ["a b", "b c", "ab c", "a b"]])
+def test_a_file_that_tokenizers_completes_or_corrects_keeps_its_ids(tmp_path, merges):
     path = write(tmp_path / "old.json", in_an_old_layout(merges))
-    model = load_tokenizer(path, to_encode=True)
-    tokenizer, _ = load_fastokens(model)
-    assert (tokenizer is start_preload(path.read_text()).tokenizer.result()) is kept
+    engine = engines.choose_engine(load_tokenizer(path), parse_special=True, fast=True)
     expected = Tokenizer.from_file(str(path)).encode("abc").ids
-    assert tokenizer.encode("abc").ids == expected
+    assert (engine.name, engine.encode(["abc"]).ids.tolist()) == ("numba", expected)
     assert len(expected) == 2  # the whole word is in the vocabulary, and must not be taken
 
 
-BOTH_ENGINES = pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
+BPE_AND_WORDPIECE = pytest.mark.parametrize("name", [GPT2, "google-bert/bert-base-uncased"])
 
 
 def sabotage(monkeypatch, trigger):
-    """Make the fast engines wrong on texts that hold `trigger`."""
+    """Make the fast engine wrong on texts that hold `trigger`."""
 
-    def wrong(texts):
-        return [text.replace(trigger, "?") for text in texts]
+    def build(*arguments, honest=pipeline.build):
+        encode = honest(*arguments)
+        return lambda texts: encode(PackedTexts.of([text.replace(trigger, "?") for text in texts]))
 
-    def load(model):
-        real, has_dummy_ids = load_fastokens(model)
-        encode = lambda texts, **flags: real.encode_batch_flat(wrong(texts), **flags)  # noqa: E731
-        return SimpleNamespace(encode_batch_flat=encode), has_dummy_ids
-
-    honest = Pipeline.encode
-    monkeypatch.setattr(Pipeline, "encode", lambda self, texts: honest(self, wrong(texts)))
-    monkeypatch.setattr(engines, "load_fastokens", load)
+    monkeypatch.setattr(pipeline, "build", build)
 
 
-@BOTH_ENGINES
+@BPE_AND_WORDPIECE
 def test_a_failed_probe_hands_the_work_to_tokenizers(monkeypatch, name):
     sabotage(monkeypatch, "日本語")
     engine = engines.choose_engine(load_tokenizer(name), parse_special=True, fast=True)
@@ -274,7 +250,7 @@ def test_a_failed_probe_hands_the_work_to_tokenizers(monkeypatch, name):
     assert "probe" in engine.note
 
 
-@BOTH_ENGINES
+@BPE_AND_WORDPIECE
 @pytest.mark.parametrize("repeats", [1, 5000])
 def test_a_failed_sample_stops_the_job(tmp_path, monkeypatch, name, repeats):
     sabotage(monkeypatch, "zebra")

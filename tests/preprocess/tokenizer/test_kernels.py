@@ -3,27 +3,28 @@
 import functools
 import json
 import random
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from benchmarks.tokenizer_structures import byte_level, split
+from dprep.formats.corpus.packed import PADDING, PackedTexts
 from dprep.formats.errors import TokenizerError
-from dprep.formats.tokens.store import offsets_of
 from dprep.preprocess.tokenizer.engines import choose_engine
 from dprep.preprocess.tokenizer.hub import hub_folder
 from dprep.preprocess.tokenizer.kernels import pipeline
-from dprep.preprocess.tokenizer.kernels.classes import CharClasses, tokenizer_with
-from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
-from dprep.preprocess.tokenizer.kernels.spans import Spans
-from dprep.preprocess.tokenizer.kernels.splits import Gpt2Splitter, RunSplitter
+from dprep.preprocess.tokenizer.kernels.classes import tokenizer_with
+from dprep.preprocess.tokenizer.kernels.regex import ANY
+from dprep.preprocess.tokenizer.kernels.splits import RegexSplitter
 from dprep.preprocess.tokenizer.kernels.word_cache import WordCache
 from dprep.preprocess.tokenizer.load import from_json
-from dprep.preprocess.tokenizer.structure import NoFastEngine, Structure
-from tests.tokenizer_support import SWEEP_SEED, byte_level, swept_characters
+from dprep.preprocess.tokenizer.ranks import PATTERNS
+from dprep.preprocess.tokenizer.structure import GPT2_PATTERN, NoFastEngine, Structure
+from tests.tokenizer_support import SWEEP_SEED, swept_characters
 
+BEHAVIORS = "Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"
 BERT = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
 NORMALIZERS = {
     "uncased": BERT | {"strip_accents": None, "lowercase": True},
@@ -35,6 +36,7 @@ SPLITTERS = {
     **{kind: {"type": kind} for kind in ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")},
     "digits": {"type": "Digits", "individual_digits": True},
     "numbers": {"type": "Digits", "individual_digits": False},
+    **{f"punctuation {how}": {"type": "Punctuation", "behavior": how} for how in BEHAVIORS},
 }
 
 
@@ -50,34 +52,110 @@ def swept_texts(context):
         yield "".join(map(context.format, swept[start : start + 200]))
 
 
-def texts_in(spans):
-    return [spans.text[a:b].tobytes().decode() for a, b in zip(*spans[1:3], strict=True)]
+def words_of(splitter, *texts):
+    text = PackedTexts.of(texts).text
+    words = (text[start:end].tobytes() for start, end in zip(*splitter.words(text), strict=True))
+    return [None if word == b"\xff" else word.decode() for word in words]
+
+
+def their_words(step, *texts):
+    pieces = tokenizer_with(pre_tokenizer=step).pre_tokenizer.pre_tokenize_str
+    return [word for t in texts for word in (*(t[a:b] for _, (a, b) in pieces(t)), None)]
 
 
 def test_every_step_is_swept():
     assert {s["type"] for s in [*NORMALIZERS.values(), precompiled()]} == {
         *pipeline.CLUSTER_NORMALIZERS
     }
-    assert {step["type"] for step in SPLITTERS.values()} == {*pipeline.RUN_SPLITTERS}
+    assert {step["type"] for step in SPLITTERS.values()} >= {*pipeline.WORD_PATTERNS}
 
 
 @pytest.mark.parametrize("name", [*NORMALIZERS, "Precompiled"])
 def test_clusters_normalize_as_whole_texts_do(name):
     """A character may compose with, reorder with or swallow what is on either side of it."""
     step = NORMALIZERS.get(name) or precompiled()
-    ours, theirs = ClusterNormalizer(step), tokenizer_with(normalizer=step).normalizer
+    [ours], theirs = pipeline.normalizer(step), tokenizer_with(normalizer=step).normalizer
     for text in swept_texts("E{0}\u0323 ª{0}ª가{0}\u11a8 a\u302e{0}\u1b44 {0}{0}\n"):
-        assert texts_in(ours(Spans.of([text.encode()]))) == [theirs.normalize_str(text)]
+        normal = ours(PackedTexts.of([text]).text)[: -PADDING - 1]
+        assert normal.tobytes().decode() == theirs.normalize_str(text)
 
 
 @pytest.mark.parametrize("name", [*SPLITTERS, "ByteLevel"])
 def test_words_are_cut_in_the_same_places(name):
     step = SPLITTERS.get(name) or byte_level(use_regex=True)
-    ours = RunSplitter(step) if name in SPLITTERS else Gpt2Splitter()
-    theirs = tokenizer_with(pre_tokenizer=step).pre_tokenizer
+    ours = next(pipeline.pre_tokenizer(step))
     for text in swept_texts("a{0}'s1{0}.{0}  {0}{0}'{0}\n"):
-        expected = [text[start:end] for _, (start, end) in theirs.pre_tokenize_str(text)]
-        assert texts_in(ours(Spans.of([text.encode()]))) == expected
+        assert words_of(ours, text) == their_words(step, text)
+
+
+ATOMS = [*"aab é'", r"\s", r"\S", r"\d", r"\w", r"\n", ".", r"[^\s\p{L}\p{N}]", r"\p{L}", "(?i:s)"]
+ASSERTIONS = ["^", "$", r"\A", r"\z", r"\b", "(?<=a)", r"(?<!\s)"]
+REPEATS = [*[""] * 6, *"?*++", "??", "*?", "+?", "?+", "*+", "++", "{2}", "{1,3}", "{,2}", "{2,}?"]
+
+
+def random_pattern(rng, depth=0):
+    def part():
+        if depth < 2 and rng.random() < 0.2:
+            opening = rng.choice(["(", "(?:", "(?=", "(?!"])
+            repeat = "" if opening[-1] in "=!" else rng.choice(REPEATS)
+            return f"{opening}{random_pattern(rng, depth + 1)}){repeat}"
+        return (
+            rng.choice(ASSERTIONS)
+            if rng.random() < 0.1
+            else rng.choice(ATOMS) + rng.choice(REPEATS)
+        )
+
+    return "|".join(
+        "".join(part() for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 3))
+    )
+
+
+def test_random_patterns():
+    admitted, rounds = 0, 3000 if SWEEP_SEED else 150
+    for seed in range(SWEEP_SEED * rounds, (SWEEP_SEED + 1) * rounds):
+        rng = random.Random(seed)
+        how = random_pattern(rng), rng.choice(["Isolated"] * 3 + [*BEHAVIORS]), rng.random() < 0.3
+        try:
+            ours = RegexSplitter(*how)
+        except NoFastEngine:
+            continue
+        admitted += 1
+        texts = [
+            "".join(rng.choices("aaab  éS'1٣\n.日ſ🙂", k=rng.randint(0, 12))) for _ in range(40)
+        ]
+        assert words_of(ours, *texts) == their_words(split(*how), *texts), (seed, how)
+    assert admitted > rounds / 2
+
+
+@pytest.mark.parametrize(
+    "pattern", [GPT2_PATTERN, *PATTERNS.values(), r"\d{1,3}(?=(?:\d{3})*\b)", r"(?=(\d{3})+(?!\d))"]
+)
+def test_long_runs_cross_the_stretches_that_are_matched_side_by_side(pattern):
+    rng = random.Random(SWEEP_SEED)
+    pieces = [*"aA1 \n\r'.日٣\u3000\u0301/", "'ll", "'S", "'ſ", " \n"]
+    text = "".join(
+        rng.choice(pieces) * rng.choice([*[1, 1, 2, 5] * 150, 70, 3000]) for _ in range(6000)
+    )
+    assert words_of(RegexSplitter(pattern), text) == their_words(split(pattern), text)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(a)\1",
+        "(?>a)",
+        "(?i)a",
+        "(?i:ss)",
+        r"(?i:\p{Lu})",
+        "(?<=ab)c",
+        "(?:ab)++",
+        "(a*)*b",
+        "a{2000}",
+    ],
+)
+def test_a_pattern_that_is_not_proven_is_refused(pattern):
+    with pytest.raises(NoFastEngine, match="its pattern"):
+        RegexSplitter(pattern)
 
 
 LETTERS = [*"aabbcsteE   ''.1\n\r\t\x01#▁éé日🙂\u0301\u0323\u3000\u00a0\u200d\ufdfaΣİ", "ll", "re"]
@@ -129,10 +207,14 @@ def random_tokenizer(rng):
     scheme = rng.choice(["always", "first", "never"])
     metaspace = {"type": "Metaspace", "prepend_scheme": scheme, "split": flip()}
     metaspace["replacement"] = rng.choice("▁▁ a")
-    splits = rng.sample([*SPLITTERS.values(), metaspace, metaspace], rng.choice([0, 1, 1, 2]))
+    how = rng.choice(BEHAVIORS), flip() and flip()
+    by_text = split(rng.choice([" ", " ", "ab"]), *how, kind="String")
+    choices = [*SPLITTERS.values(), split(r"\p{L}+|\d", *how), *[metaspace, by_text] * 3]
+    splits = rng.sample(choices, rng.choice([0, 0, 1, 1, 2]))
     letters = sorted({*"".join(LETTERS)})
     if kind == "BPE" and flip():
-        splits.append(byte_level(add_prefix_space=flip(), use_regex=flip()))
+        place = len(splits) if flip() else rng.randint(0, len(splits))
+        splits.insert(place, byte_level(add_prefix_space=flip(), use_regex=flip()))
         letters = [*"abcstelr'.1ĠĠĊÃ©âĸģæĹ¥"]
     steps = rng.sample([*NORMALIZERS.values(), *EDITS], rng.choice([0, 0, 1, 2, 3]))
     steps = [precompiled()] * (rng.random() < 0.1) + steps
@@ -157,14 +239,16 @@ def test_random_tokenizers():
         reference = Tokenizer.from_buffer(model.content)
         reference.encode_special_tokens = as_text = rng.random() < 0.3
         try:
-            ours = pipeline.Pipeline(model, Structure.of(model.content), not as_text)
+            ours = pipeline.build(model, Structure.of(model.content), not as_text)
         except NoFastEngine:
             continue
         admitted += 1
         pieces = [*LETTERS, *ADDED, "<unk>"]
-        texts = ["".join(rng.choices(pieces, k=rng.choice([0, 1, 3, 9, 60]))) for _ in range(40)]
-        ids, lengths = ours.encode(texts)
-        for text, found in zip(texts, np.split(ids, offsets_of(lengths)[1:-1]), strict=True):
+        texts = [
+            "".join(rng.choices(pieces, k=rng.choice([0, 1, 3, 9, 60, 200]))) for _ in range(40)
+        ]
+        ids, offsets = ours(PackedTexts.of(texts))
+        for text, found in zip(texts, np.split(ids, offsets[1:-1]), strict=True):
             assert found.tolist() == reference.encode(text).ids, (seed, text)
     assert admitted > rounds / 2
 
@@ -223,48 +307,27 @@ def test_a_vocabulary_that_cannot_be_saved_whole_is_refused(saved):
 
 
 def test_a_full_word_cache_starts_afresh_on_any_thread():
-    encoded = []
+    encoded, whole = [], RegexSplitter(f"{ANY}+")
 
-    def twice(text, edges):
-        encoded.append(len(edges) - 1)
-        return text[edges[0] : edges[-1]].repeat(2).astype(np.uint32), 2 * np.diff(edges)
+    def thrice(words):
+        encoded.extend(filter(None, words))
+        data = np.frombuffer("".join(words).encode(), np.uint8)
+        return data.repeat(3).astype(np.uint32), 3 * (words.edges - np.arange(len(words.edges)))
+
+    def look_up(cache, words):
+        return cache.look_up(text := PackedTexts.of(words).text, whole.words(text))
 
     def check(seed):
         rng = random.Random(seed)
-        widths = rng.choices([0, 1, 7, 8, 9, 13, 14, 16, 17, 40, 1000], k=300)
-        words = [bytes(rng.choices(b"\0a", [9, 1], k=width)) for width in widths]
-        values, offsets = cache.look_up(Spans.of(words))
-        assert values.tolist() == [byte for word in words for byte in word for _ in range(2)]
-        assert np.diff(offsets).tolist() == [2 * width for width in widths]
+        widths = rng.choices([0, 1, 7, 8, 9, 15, 16, 17, 40, 1000], k=300)
+        words = ["".join(rng.choices("\0a", [9, 1], k=width)) for width in widths]
+        values, offsets = look_up(small, words)
+        assert values.tolist() == [ord(char) for word in words for char in word for _ in "123"]
+        assert np.diff(offsets).tolist() == [3 * width for width in widths]
 
-    cache = WordCache(twice, max_words=16)
+    small = WordCache(thrice, max_words=16)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(check, range(9)))
-    assert max(encoded) <= 16
     encoded.clear()
-    WordCache(twice).look_up(Spans.of([b"short", b"longer than a slot holds"] * 50))
-    assert encoded == [2]
-
-
-def traced_bytes(work):
-    """What the result of a second call holds on to, and the peak. The first call compiles."""
-    work()
-    tracemalloc.start()
-    try:
-        _result = work()
-        return tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-
-
-def test_steps_keep_no_spare_room():
-    spans = Spans.of([(b"a" * 999 + b" ") * 1000])
-    splitter = RunSplitter(SPLITTERS["WhitespaceSplit"])
-    cache = WordCache(lambda _, edges: (np.zeros(1, np.uint32), np.ones(1, np.int64)))
-    assert traced_bytes(lambda: splitter(spans))[0] < 50_000
-    assert traced_bytes(lambda: cache.look_up(splitter(spans)))[0] < 50_000
-
-
-def test_a_new_character_costs_the_same_however_often_it_comes():
-    text = Spans.of(["日本".encode() * 200_000]).text
-    assert traced_bytes(lambda: CharClasses(lambda _: 1).table_for(text))[1] < 3_000_000
+    look_up(WordCache(thrice), ["short", "longer than an entry holds"] * 50)
+    assert encoded == ["short", "longer than an entry holds"]

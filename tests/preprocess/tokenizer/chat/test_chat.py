@@ -49,7 +49,7 @@ def test_a_published_tokenizer_gives_what_auto_tokenizer_does(run, tmp_path):
     theirs = AutoTokenizer.from_pretrained(SMOL)
     expected = [theirs.apply_chat_template(record["messages"])["input_ids"] for record in records]
     assert read_ids(tmp_path / "out") == expected
-    assert report.engine == "fastokens"
+    assert report.engine == "numba"
     assert "splits text differently from the saved tokenizer" in report.warnings[0]
     last = inspect_document(report.path, 40)
     assert [last.text[start:end] for start, end in last.trained_spans] == ["a\n\n5<|im_end|>"]

@@ -1,0 +1,240 @@
+"""BPE's merges on a run of symbols: the pair of the lowest rank, the leftmost first, until none.
+
+The run is cut into short stretches, at places that no merge can cross. Several of those take one
+merge each in turn, so that no merge waits for the one before, and none needs a branch.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from dprep.formats.base.instructions import leading_zeros, lowest_of_64
+from dprep.formats.base.jit import helper, kernel
+from dprep.formats.base.simd import Text, Word
+from dprep.preprocess.tokenizer.kernels.tables import ID_BITS, MIXER
+from dprep.preprocess.tokenizer.kernels.text import Ids, Ints
+
+Pairs = npt.NDArray[np.uint64]
+
+BOUNDARY, ABSORBED = (1 << ID_BITS) - 1, (1 << ID_BITS) - 2
+"""Symbols that merge with nothing. A run starts and ends with two boundaries."""
+
+_VALUE_BITS, NO_RANK = Word(24), (1 << 24) - 1
+_LANE_BITS, _LANES, _SIDE_BY_SIDE = 6, 64, 16
+_SHORT = _LANES - 2  # its neighbours take a lane each
+_ALL_LANES = _SIDE_BY_SIDE * _LANES
+_SYMBOLS, _LEFTS, _RIGHTS, _RANKS, _SLOTS, _BUSY, _SCRATCH = (
+    n * (_ALL_LANES + 16) for n in range(7)
+)
+_PLACE_BITS = 36
+_NO_MERGE = NO_RANK << _PLACE_BITS
+_MAX_EVICTIONS = 500
+
+
+class Merges(NamedTuple):
+    pairs: Pairs
+    """A cuckoo hash table, in which a slot holds a pair above its rank."""
+    results: Ids
+    """Of each slot."""
+    joints: Text
+    """A bit for the hash of each merge's middle: up to two symbols from either side."""
+
+    @classmethod
+    def of(cls, merges: Ints, joints: Ints | None) -> "Merges":
+        """Rows of left, right, rank and result; and of four symbols, or None if any may join."""
+        size = 2 << len(merges).bit_length()
+        while not _fill(pairs := np.full(size, ~Word(0)), results := np.zeros(size, "u4"), merges):
+            size *= 2
+        bits = np.full(2 * size, 0xFF if joints is None else 0, np.uint8)
+        if joints is not None:
+            _fill_joints(bits, joints)
+        return cls(pairs, results, bits)
+
+    def apply(self, symbols: Ids) -> None:
+        """A pair's left symbol becomes the result, and its right one ABSORBED."""
+        edges = np.empty(len(symbols), np.int64)
+        edges = edges[: _find_stretches(symbols, self.joints, edges)]
+        _merge_short(symbols, edges, self.pairs, self.results, np.empty(_SCRATCH, np.uint32))
+        if (room := int(np.diff(edges).max(initial=0)) + 1) > _SHORT + 1:
+            links, tree = np.empty((2, room), np.int64), np.empty(4 * room, np.int64)
+            _merge_long(symbols, edges, self.pairs, self.results, links[0], links[1], tree)
+
+
+@helper
+def _slots(pairs: Pairs, key: Word) -> tuple[Word, Word]:
+    mixed, mask = key * MIXER, Word(len(pairs) - 1)
+    return mixed >> Word(41) & mask, mixed >> Word(22) & mask
+
+
+@helper
+def _key(left: int, right: int) -> Word:
+    return Word(left) << Word(ID_BITS) | Word(right)
+
+
+@helper
+def _find(pairs: Pairs, left: int, right: int) -> tuple[int, Word]:
+    """Its rank or NO_RANK, and its slot. Only the pair's own slot gives a small number here."""
+    one, other = _slots(pairs, _key(left, right))
+    key = _key(left, right) << _VALUE_BITS
+    first, second = pairs[one] ^ key, pairs[other] ^ key
+    rank = min(first, second)
+    rank |= -(rank >> _VALUE_BITS) >> Word(40)  # LLVM would make a branch of another `min`
+    return int(np.int64(rank)) & NO_RANK, one if first < second else other
+
+
+@kernel
+def _fill(pairs: Pairs, results: Ids, merges: Ints) -> bool:
+    for left, right, rank, result in merges:
+        entry, slot = _key(left, right) << _VALUE_BITS | Word(rank), Word(0)
+        for _ in range(_MAX_EVICTIONS):
+            one, other = _slots(pairs, entry >> _VALUE_BITS)
+            slot = other if slot == one else one
+            entry, pairs[slot] = pairs[slot], entry
+            result, results[slot] = results[slot], result
+            if not ~entry:
+                break
+        else:
+            return False
+    return True
+
+
+@helper
+def _joint(joints: Text, far_left: int, left: int, right: int, far_right: int) -> tuple[Word, int]:
+    mixed = (_key(far_left, left) * MIXER >> Word(8) ^ _key(right, far_right)) * MIXER
+    return mixed >> Word(40) & Word(len(joints) - 1), 1 << int(np.int64(mixed >> Word(37)) & 7)
+
+
+@kernel
+def _fill_joints(joints: Text, symbols: Ints) -> None:
+    for far_left, left, right, far_right in symbols:
+        byte, bit = _joint(joints, far_left, left, right, far_right)
+        joints[byte] |= bit
+
+
+@helper
+def _may_join(joints: Text, symbols: Ids, at: int) -> bool:
+    """Whether a merge might cross the place before this symbol."""
+    found = 0
+    for far_left in int(np.int64(symbols[at - 2])), BOUNDARY:
+        for far_right in int(np.int64(symbols[at + 1])), BOUNDARY:
+            byte, bit = _joint(joints, far_left, symbols[at - 1], symbols[at], far_right)
+            found |= joints[byte] & bit
+    return found != 0
+
+
+@kernel
+def _find_stretches(symbols: Ids, joints: Text, edges: Ints) -> int:
+    start = edges[0] = 2
+    count, last = 1, len(symbols) - 2
+    while start < last:
+        end = min(start + _SHORT, last)
+        while start < end < last and _may_join(joints, symbols, end):
+            end -= 1
+        if end == start:
+            end += _SHORT + 1
+            while end < last and symbols[end] != BOUNDARY and _may_join(joints, symbols, end):
+                end += 1
+        start = edges[count] = end
+        count += 1
+    return count
+
+
+@kernel
+def _merge_short(all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, scratch: Ids) -> None:
+    """A stretch has a lane for each symbol. One array holds them all, which spares registers."""
+    for first in range(0, len(edges) - 1, _SIDE_BY_SIDE):
+        count, last = 0, min(first + _SIDE_BY_SIDE, len(edges) - 1)
+        scratch[_RANKS : _RANKS + _ALL_LANES] = NO_RANK << _LANE_BITS
+        for stretch in range(first, last):
+            symbols, lane = (
+                all_symbols[edges[stretch] : edges[stretch + 1]],
+                (stretch - first) * _LANES,
+            )
+            if len(symbols) <= _SHORT:
+                scratch[_BUSY + count] = lane
+                count += 1
+                for at in range(len(symbols)):
+                    scratch[Word(_SYMBOLS + lane + 1 + at)] = symbols[at]
+                scratch[_SYMBOLS + lane] = scratch[_SYMBOLS + lane + 1 + len(symbols)] = BOUNDARY
+                for at in range(lane, lane + _LANES):
+                    scratch[Word(_LEFTS + at)], scratch[Word(_RIGHTS + at)] = at - 1, at + 1
+                for at in range(lane + 1, lane + len(symbols)):
+                    _rank(pairs, scratch, at, at + 1)
+        while count:
+            waiting, count = count, 0
+            for turn in range(waiting):
+                lane = scratch[_BUSY + turn] & -_LANES
+                best = lowest_of_64(scratch, _RANKS + lane)
+                scratch[Word(_BUSY + count)] = lane | best & _LANES - 1
+                count += best < NO_RANK << _LANE_BITS
+            for turn in range(count):
+                at = scratch[_BUSY + turn]
+                absorbed = scratch[_RIGHTS + at]
+                right = scratch[_RIGHTS + at] = scratch[_RIGHTS + absorbed]
+                scratch[_SYMBOLS + at], scratch[_LEFTS + right] = results[scratch[_SLOTS + at]], at
+                scratch[_SYMBOLS + absorbed] = ABSORBED
+                scratch[_RANKS + absorbed] = NO_RANK << _LANE_BITS
+            for turn in range(count):
+                at = scratch[_BUSY + turn]
+                _rank(pairs, scratch, at, scratch[_RIGHTS + at])
+                _rank(pairs, scratch, scratch[_LEFTS + at], at)
+        for stretch in range(first, last):
+            symbols, lane = (
+                all_symbols[edges[stretch] : edges[stretch + 1]],
+                (stretch - first) * _LANES,
+            )
+            for at in range(len(symbols) if len(symbols) <= _SHORT else 0):
+                symbols[at] = scratch[Word(_SYMBOLS + lane + 1 + at)]
+
+
+@helper
+def _rank(pairs: Pairs, scratch: Ids, left: int, right: int) -> None:
+    rank, slot = _find(pairs, scratch[Word(_SYMBOLS + left)], scratch[Word(_SYMBOLS + right)])
+    scratch[Word(_RANKS + left)] = rank << _LANE_BITS | left & _LANES - 1
+    scratch[Word(_SLOTS + left)] = slot
+
+
+@kernel
+def _merge_long(
+    all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, lefts: Ints, rights: Ints, tree: Ints
+) -> None:
+    """Symbols form a linked list. A tournament tree holds the lowest (rank, place) of any pair."""
+    for stretch in range(len(edges) - 1):
+        symbols = all_symbols[edges[stretch] : edges[stretch + 1]]
+        if len(symbols) <= _SHORT:
+            continue
+        leaves = 1 << 64 - leading_zeros(Word(len(symbols) - 1))
+        tree[leaves : 2 * leaves] = _NO_MERGE
+        for at in range(len(symbols)):
+            lefts[at], rights[at] = at - 1, at + 1
+            tree[leaves + at] = _priority(pairs, symbols, at, at + 1)
+        for node in range(leaves - 1, 0, -1):
+            tree[node] = min(tree[2 * node], tree[2 * node + 1])
+        while tree[1] < _NO_MERGE:
+            at = tree[1] & (1 << _PLACE_BITS) - 1
+            left, absorbed = lefts[at], rights[at]
+            right = rights[at] = rights[absorbed]
+            symbols[at] = results[_find(pairs, symbols[at], symbols[absorbed])[1]]
+            symbols[absorbed], lefts[right] = ABSORBED, at
+            _update(tree, leaves + absorbed, _NO_MERGE)
+            _update(tree, leaves + at, _priority(pairs, symbols, at, right))
+            if left >= 0:
+                _update(tree, leaves + left, _priority(pairs, symbols, left, at))
+
+
+@helper
+def _priority(pairs: Pairs, symbols: Ids, left: int, right: int) -> int:
+    if right == len(symbols):
+        return _NO_MERGE
+    return _find(pairs, symbols[left], symbols[right])[0] << _PLACE_BITS | left
+
+
+@helper
+def _update(tree: Ints, leaf: int, priority: int) -> None:
+    node, one = Word(leaf), Word(1)
+    while node > one:
+        tree[node] = priority
+        priority = min(priority, tree[node ^ one])
+        node >>= one
+    tree[1] = priority
