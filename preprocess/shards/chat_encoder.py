@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from dprep.formats.corpus.packed import PackedTexts
 from dprep.formats.corpus.records import Records
 from dprep.formats.errors import InputError
 from dprep.formats.tokens.store import Documents, Mask, Tokens, mask_of, offsets_of, shared_start
@@ -18,10 +19,11 @@ from dprep.preprocess.tokenizer.offsets import SpanEncoder
 class ChatEncoder(TextEncoder):
     def __init__(self, options: EncodeOptions) -> None:
         assert options.chat
-        self._renderer = ParallelRenderer(options.chat, options.tokenizer.special_pattern.pattern)
-        self._sides, self._plain = 1 + options.chat.pairs, options.chat.plain or PlainText()
         super().__init__(options)
+        self._sides, self._plain = 1 + options.chat.pairs, options.chat.plain or PlainText()
         self._spans = SpanEncoder(options.tokenizer, self.engine)
+        special = options.tokenizer.special_pattern.pattern
+        self._renderer = ParallelRenderer(options.chat, special, self._spans.normalises)
 
     def encode(self, chunks: list[Records]) -> EncodedBlock:
         kept = [Records(each.span, rejects=list(each.rejects)) for each in chunks]
@@ -57,17 +59,18 @@ class ChatEncoder(TextEncoder):
         return EncodedBlock([documents], encoded, empty, batch.special_tokens, left_out)
 
     def _documents(self, batch: RenderedBatch) -> Documents:
-        (ids, lengths), mask = self._spans.encode(batch.texts, batch.spans)
+        texts = PackedTexts.of_bytes(batch.texts)
+        (ids, lengths), mask = self._spans.encode(texts, batch.spans, batch.sizes)
         if batch.prompts:
             self._start_after_prompts(batch, ids, offsets_of(lengths).tolist(), mask)
         if batch.plain and (self._plain.before or self._plain.after):
             before, after = self._plain.before, self._plain.after
-            texts = (np.array(batch.plain)[:, None] * self._sides + range(self._sides)).ravel()
-            places = offsets_of(lengths)[texts[:, None] + ([0] * len(before) + [1] * len(after))]
-            ids = np.insert(ids.astype(np.uint32), places.ravel(), (before + after) * len(texts))
+            own = (np.array(batch.plain)[:, None] * self._sides + range(self._sides)).ravel()
+            places = offsets_of(lengths)[own[:, None] + ([0] * len(before) + [1] * len(after))]
+            ids = np.insert(ids.astype(np.uint32), places.ravel(), (before + after) * len(own))
             trained = [False] * len(before) + [True] * len(after)
-            mask = np.insert(mask, places.ravel(), trained * len(texts))
-            lengths = lengths + np.isin(np.arange(len(lengths)), texts) * len(trained)
+            mask = np.insert(mask, places.ravel(), trained * len(own))
+            lengths = lengths + np.isin(np.arange(len(lengths)), own) * len(trained)
         return Documents.whole(ids.astype(self._options.dtype), lengths, mask)
 
     def _start_after_prompts(
@@ -86,7 +89,7 @@ class ChatEncoder(TextEncoder):
 
     def _cannot_encode(self, batch: RenderedBatch) -> dict[int, InputError]:
         problems = {}
-        texts = ((number // self._sides, text) for number, text in enumerate(batch.texts))
+        texts = ((number // self._sides, text.decode()) for number, text in enumerate(batch.texts))
         for number, text in (*texts, *batch.prompts.items()):
             try:
                 self.engine.encode([text])

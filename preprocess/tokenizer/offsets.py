@@ -1,10 +1,9 @@
 """Which tokens overlap given spans of a text.
 
-Only `tokenizers` reports offsets, and it is slow. Where a text is exactly its tokens' bytes, one
+Only `tokenizers` reports offsets, and it is slow. Where a text is exactly its tokens, one
 after another, their widths tell the same.
 """
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
@@ -12,47 +11,50 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats.tokens.store import Counts, Tokens, offsets_of
+from dprep.preprocess.tokenizer.chat.records import size_of
 from dprep.preprocess.tokenizer.engines import Encoded, Engine, cannot_encode
+from dprep.preprocess.tokenizer.kernels.tables import Arrays, saved_arrays
 from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
-from dprep.preprocess.tokenizer.structure import token_text_form
+from dprep.preprocess.tokenizer.structure import BYTE_ALPHABET, fallback_ids, token_text_form
 
 CharSpans = Sequence[tuple[int, int]]
 Mask = npt.NDArray[np.bool_]
-
-_CONTINUATIONS = [*range(0xA1, 0xC0), *range(0x122, 0x144)]
-"""The letters that stand for the bytes 0x80 to 0xBF in a byte-level vocabulary."""
 
 
 class SpanEncoder:
     def __init__(self, model: TokenizerModel, engine: Engine) -> None:
         self._model, self._engine = model, engine
         self._form = "bytes" if model.kind == "bytes" else token_text_form(model.content)
-        self._widths = np.ones(model.vocab_size, np.int32)
-        """How many characters begin in each token."""
-        self._continues = np.zeros(model.vocab_size, np.bool_)
-        """Whether a token begins inside a character."""
-        self._is_added = np.zeros(model.vocab_size, np.bool_)
+        self.normalises = self._form == "nfc"
         if model.kind == "bytes":
-            self._widths[0x80:0xC0], self._continues[0x80:0xC0] = 0, True
+            self._continues = np.isin(np.arange(model.vocab_size), range(0x80, 0xC0))
+            self._widths = (~self._continues).astype(np.int32)
         elif self._form:
-            self._measure_tokens()
+            tables = saved_arrays(self._measure_tokens, "widths", model.checksum)
+            self._widths, self._continues, self._is_added = tables
 
-    def encode(self, texts: list[str], spans: Sequence[CharSpans]) -> tuple[Encoded, Mask]:
-        """The ids, and which of them overlap a span. Spans are of characters, and in order."""
+    def encode(
+        self, texts: Sequence[str], spans: Sequence[CharSpans], sizes: list[int] | None = None
+    ) -> tuple[Encoded, Mask]:
+        """The ids, and which of them overlap a span. Spans are of characters, and in order.
+
+        `sizes` are those of `size_of`, if they are known.
+        """
+        if not any(spans):
+            encoded = self._engine.encode(texts)
+            return encoded, np.zeros(len(encoded.ids), np.bool_)
         if not self._form:
             found = [self._with_offsets(*each) for each in zip(texts, spans, strict=True)]
-            masks = [np.zeros(0, np.bool_), *(mask for _, mask in found)]
-            return Encoded.of([ids for ids, _ in found]), np.concatenate(masks)
+            return Encoded.of([ids for ids, _ in found]), np.concatenate([m for _, m in found])
         encoded = self._engine.encode(texts)
         firsts, ids = offsets_of(encoded.lengths), encoded.ids
+        sizes = sizes or [size_of(text, self.normalises) for text in texts]
         widths = self._widths.take(ids)
         if self._form == "prefixed":
             self._discount_prefixes(encoded, firsts, widths)
         edges = offsets_of(widths)
         # A character may have been normalised or dropped, or a token may have swallowed spaces.
-        adds_up = np.diff(edges[firsts]) == np.fromiter(map(len, texts), np.int64, len(texts))
-        if self._form == "nfc":
-            adds_up &= [text.isascii() or unicodedata.is_normalized("NFC", text) for text in texts]
+        adds_up = np.diff(edges[firsts]) == sizes
         counts = np.fromiter(map(len, spans), np.int64, len(spans))
         bounds = _as_array(chain.from_iterable(spans)) + edges[firsts[:-1]].repeat(counts)[:, None]
         begins, ends = bounds[adds_up.repeat(counts)].T
@@ -83,23 +85,25 @@ class SpanEncoder:
         stops = np.searchsorted(offsets[:, 0], bounds[:, 1])
         return encoding.ids, _covered(starts, stops, len(offsets))
 
-    def _measure_tokens(self) -> None:
-        tokenizer = self._model.huggingface
+    def _measure_tokens(self) -> Arrays:
+        """By id: how many characters begin in it, whether it begins inside one, and whether it is
+        an added token."""
+        tokenizer, size = self._model.huggingface, self._model.vocab_size
+        widths, continues, is_added = np.ones(size, np.int32), *np.zeros((2, size), np.bool_)
         vocab = tokenizer.get_vocab(with_added_tokens=False)
         ids, lengths = np.array([*vocab.values()]), np.array([*map(len, vocab)])
-        if self._form == "prefixed":
-            self._widths[ids] = lengths
-            for byte in range(256):
-                piece, continues = vocab[f"<0x{byte:02X}>"], 0x80 <= byte < 0xC0
-                self._widths[piece], self._continues[piece] = not continues, continues
+        if self._form in ("prefixed", "pieces"):
+            widths[ids] = lengths
+            continuing = (bytes_ := fallback_ids(vocab))[0x80:0xC0]
+            widths[bytes_], widths[continuing], continues[continuing] = 1, 0, True
         else:
             letters = np.frombuffer(f"{''.join(vocab)} ".encode("utf-32-le"), "<u4")
-            continuing, edges = np.isin(letters, _CONTINUATIONS), offsets_of(lengths)
-            self._widths[ids] = np.diff(offsets_of(~continuing)[edges])
-            self._continues[ids] = continuing[edges[:-1]]
-        for token_id, token in tokenizer.get_added_tokens_decoder().items():
-            self._widths[token_id], self._continues[token_id] = len(token.content), False
-            self._is_added[token_id] = True
+            inner = np.isin(letters, [*map(ord, BYTE_ALPHABET[0x80:0xC0])])
+            edges = offsets_of(lengths)
+            widths[ids], continues[ids] = np.diff(offsets_of(~inner)[edges]), inner[edges[:-1]]
+        for id_, token in tokenizer.get_added_tokens_decoder().items():
+            widths[id_], continues[id_], is_added[id_] = len(token.content), False, True
+        return widths, continues, is_added
 
     def _discount_prefixes(self, encoded: Encoded, firsts: Counts, widths: Tokens) -> None:
         """Each run of text between added tokens starts with a space that the text does not have."""

@@ -124,28 +124,45 @@ def fallback_ids(vocab: dict[str, int]) -> list[int]:
         raise NoFastEngine("its byte fallback lacks some bytes") from None
 
 
-def token_text_form(content: bytes) -> Literal["bytes", "nfc", "prefixed"] | None:
-    """What a text's tokens add up to: its bytes, its NFC form, or it after Llama 2's prefix.
+def token_text_form(content: bytes) -> Literal["bytes", "nfc", "prefixed", "pieces"] | None:
+    """What a text's tokens add up to: its bytes, its NFC form, it after Llama 2's prefix, or it.
 
-    Where a split drops some of a text, they add up to less.
+    Where a split drops some of a text, they add up to less. Pieces add up to more where Metaspace
+    puts a space first.
     """
     structure = Structure.of(content)
     if structure.kind != "BPE":
         return None
     normalizers, splits = structure.normalizers, structure.pre_tokenizers
     with suppress(NoFastEngine):
-        require_plain_bpe(structure.model(_BpeSettings), byte_level=bool(splits))
+        require_plain_bpe(
+            structure.model(_BpeSettings), byte_level=any(s["type"] == "ByteLevel" for s in splits)
+        )
         others = [step for step in splits if step["type"] not in ("Split", "Digits", "Punctuation")]
         if [(step["type"], step.get("add_prefix_space")) for step in others] == [
             ("ByteLevel", False)
         ]:
             return "nfc" if normalizers == _NFC else None if normalizers else "bytes"
+        added = structure.added_tokens
         if normalizers == _LLAMA_2_NORMALIZER and not splits:
-            saved = structure.model(SavedBpe)
-            fallback_ids(saved.vocab)
-            if saved.byte_fallback and not any(t.normalized for t in structure.added_tokens):
-                return "prefixed"
+            form: Literal["prefixed", "pieces"] = "prefixed"
+        elif normalizers in ([], _LLAMA_2_NORMALIZER[1:]) and all(map(_keeps_text, splits)):
+            form = "pieces"
+        else:
+            return None
+        saved = structure.model(SavedBpe)
+        fallback_ids(saved.vocab)
+        # Spaces that a token swallows could make up for one that is added.
+        swallows = form == "pieces" and any(token.lstrip or token.rstrip for token in added)
+        if saved.byte_fallback and not (swallows or any(token.normalized for token in added)):
+            return form
     return None
+
+
+def _keeps_text(step: SavedStep) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "always")
+    return bool(step["type"] == "Split" and step["behavior"] != "Removed")
 
 
 def _steps(step: SavedStep | None, members: str) -> list[SavedStep]:

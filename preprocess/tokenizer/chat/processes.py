@@ -26,9 +26,10 @@ serve(int(sys.argv[1]))
 class ParallelRenderer:
     """One thread alone renders in this process. A thread's process ends with the thread."""
 
-    def __init__(self, settings: ChatSettings, special_pattern: str) -> None:
-        self._own, self._busy = RecordRenderer(settings, special_pattern), threading.Lock()
-        self._setup = msgpack.encode((settings, special_pattern))
+    def __init__(self, settings: ChatSettings, special_pattern: str, normalises: bool) -> None:
+        setup = settings, special_pattern, normalises
+        self._own, self._setup = RecordRenderer(*setup), msgpack.encode(setup)
+        self._busy = threading.Lock()
         self._local, self._running = threading.local(), weakref.WeakSet[_Process]()
 
     def render(self, records: list[str]) -> RenderedBatch:
@@ -81,7 +82,7 @@ def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
 def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError), Connection(descriptor) as parent:
         renderer = RecordRenderer(
-            *msgpack.decode(parent.recv_bytes(), type=tuple[ChatSettings, str])
+            *msgpack.decode(parent.recv_bytes(), type=tuple[ChatSettings, str, bool])
         )
         while True:
             records, reply = msgpack.decode(parent.recv_bytes()), b""

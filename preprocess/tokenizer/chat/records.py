@@ -1,6 +1,7 @@
 """From records to the texts to tokenize: all of chat's work that is done in Python."""
 
 import re
+import unicodedata
 from collections import Counter
 from itertools import chain
 
@@ -21,10 +22,19 @@ def nothing_trained() -> InputError:
     )
 
 
+def size_of(text: str, normalises: bool) -> int:
+    """Its characters, or -1 if a tokenizer that `normalises` to NFC would change it."""
+    changes = normalises and not (text.isascii() or unicodedata.is_normalized("NFC", text))
+    return -1 if changes else len(text)
+
+
 class RenderedBatch(Struct):
     """Each good record gives a text, or two for a pair."""
 
-    texts: list[str] = []
+    texts: list[bytes] = []
+    """As UTF-8."""
+    sizes: list[int] = []
+    """By text, as `size_of` gives them."""
     spans: list[list[Span]] = []
     prompts: dict[int, str] = {}
     """By good record, where training starts no earlier than the prompt's own ids end."""
@@ -39,7 +49,8 @@ class RenderedBatch(Struct):
 
 
 class RecordRenderer:
-    def __init__(self, settings: ChatSettings, special_pattern: str) -> None:
+    def __init__(self, settings: ChatSettings, special_pattern: str, normalises: bool) -> None:
+        self._normalises = normalises
         self._settings, self._special = settings, re.compile(special_pattern)
         self._renderer = Renderer(settings) if settings.template else None
 
@@ -89,7 +100,8 @@ class RecordRenderer:
         if prompt is not None:
             batch.prompts[number] = prompt
         for text, spans, left_out in rendered:
-            batch.texts.append(text)
+            batch.texts.append(text.encode())
+            batch.sizes.append(size_of(text, self._normalises))
             batch.spans.append(spans)
             if left_out:
                 batch.left_out[number] = sorted({*batch.left_out.get(number, ()), *left_out})

@@ -72,6 +72,10 @@ TOKENIZERS = {
         normalizer=normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]),
         pre_tokenizer=None,
     ),
+    "Gemma": lambda: pieces(
+        normalizer=normalizers.Replace(" ", "▁"),
+        pre_tokenizer=pre_tokenizers.Split(" ", "merged_with_previous"),
+    ),
     "Metaspace": lambda: pieces(pre_tokenizer=pre_tokenizers.Metaspace("▁", "first", False)),
 }
 
