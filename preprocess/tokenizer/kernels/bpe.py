@@ -8,7 +8,14 @@ import numpy as np
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import PackedTexts
-from dprep.preprocess.tokenizer.kernels.merging import ABSORBED, BOUNDARY, NO_RANK, Merges, Pairs
+from dprep.preprocess.tokenizer.kernels.merging import (
+    ABSORBED,
+    BOUNDARY,
+    NO_RANK,
+    Merges,
+    Pairs,
+    Seeds,
+)
 from dprep.preprocess.tokenizer.kernels.tables import ROOT, Table, longest, trie_of
 from dprep.preprocess.tokenizer.kernels.text import NO_ID, Flags, Ids, Ints, Places, char_at
 from dprep.preprocess.tokenizer.structure import (
@@ -29,6 +36,7 @@ class Bpe(NamedTuple):
     whole_words: Table
     """Tokens that count as a whole word, though the merges would not make them."""
     pairs: Pairs
+    seeds: Seeds
     results: Ids
     joints: Text
     cuts: Flags
@@ -86,7 +94,7 @@ class Bpe(NamedTuple):
         symbols = np.empty(len(words.text), np.uint32)
         alphabets = self.char_ids, self.byte_ids, self.unknown, self.whole_words
         symbols = symbols[: _spell(words.text, words.edges, symbols, *alphabets)]
-        Merges(self.pairs, self.results, self.joints).apply(symbols)
+        Merges(self.pairs, self.seeds, self.results, self.joints).apply(symbols)
         offsets = np.zeros(len(words.edges), np.int64)
         _close_up(symbols, offsets)
         return symbols[: offsets[-1]], offsets

@@ -16,6 +16,7 @@ from dprep.preprocess.tokenizer.kernels.tables import ID_BITS, MIXER
 from dprep.preprocess.tokenizer.kernels.text import Ids, Ints
 
 Pairs = npt.NDArray[np.uint64]
+Seeds = npt.NDArray[np.uint16]
 
 BOUNDARY, ABSORBED = (1 << ID_BITS) - 1, (1 << ID_BITS) - 2
 """Symbols that merge with nothing. A run starts and ends with two boundaries."""
@@ -29,12 +30,14 @@ _SYMBOLS, _LEFTS, _RIGHTS, _RANKS, _SLOTS, _BUSY, _SCRATCH = (
 )
 _PLACE_BITS = 36
 _NO_MERGE = NO_RANK << _PLACE_BITS
-_MAX_EVICTIONS = 500
+_HASH_SHIFT = Word(40)
 
 
 class Merges(NamedTuple):
     pairs: Pairs
-    """A cuckoo hash table, in which a slot holds a pair above its rank."""
+    """A perfect hash table, in which a slot holds a pair above its rank."""
+    seeds: Seeds
+    """Pairs fall into groups, and each group's seed sends all of its pairs to free slots."""
     results: Ids
     """Of each slot."""
     joints: Text
@@ -43,28 +46,32 @@ class Merges(NamedTuple):
     @classmethod
     def of(cls, merges: Ints, joints: Ints | None) -> "Merges":
         """Rows of left, right, rank and result; and of four symbols, or None if any may join."""
-        size = 2 << len(merges).bit_length()
-        while not _fill(pairs := np.full(size, ~Word(0)), results := np.zeros(size, "u4"), merges):
+        size, keys = 4 << (len(merges) * 51 // 200).bit_length(), merges[:, :2].astype(Word)
+        mixed = (keys[:, 0] << Word(ID_BITS) | keys[:, 1]) * MIXER
+        while True:
+            table = np.full(size, ~Word(0)), np.zeros(size // 4, np.uint16), np.zeros(size, "u4")
+            groups = (mixed >> _HASH_SHIFT).astype(np.int64) % (size // 4)
+            largest_first = np.lexsort([groups, -np.bincount(groups)[groups]])
+            if _fill(*table, merges[largest_first], groups[largest_first]):
+                break
             size *= 2
         bits = np.full(2 * size, 0xFF if joints is None else 0, np.uint8)
         if joints is not None:
             _fill_joints(bits, joints)
-        return cls(pairs, results, bits)
+        return cls(*table, bits)
 
     def apply(self, symbols: Ids) -> None:
         """A pair's left symbol becomes the result, and its right one ABSORBED."""
         edges = np.empty(len(symbols), np.int64)
         edges = edges[: _find_stretches(symbols, self.joints, edges)]
-        _merge_short(symbols, edges, self.pairs, self.results, np.empty(_SCRATCH, np.uint32))
+        _merge_short(
+            symbols, edges, self.pairs, self.seeds, self.results, np.empty(_SCRATCH, np.uint32)
+        )
         if (room := int(np.diff(edges).max(initial=0)) + 1) > _SHORT + 1:
             links, tree = np.empty((2, room), np.int64), np.empty(4 * room, np.int64)
-            _merge_long(symbols, edges, self.pairs, self.results, links[0], links[1], tree)
-
-
-@helper
-def _slots(pairs: Pairs, key: Word) -> tuple[Word, Word]:
-    mixed, mask = key * MIXER, Word(len(pairs) - 1)
-    return mixed >> Word(41) & mask, mixed >> Word(22) & mask
+            _merge_long(
+                symbols, edges, self.pairs, self.seeds, self.results, links[0], links[1], tree
+            )
 
 
 @helper
@@ -73,28 +80,37 @@ def _key(left: int, right: int) -> Word:
 
 
 @helper
-def _find(pairs: Pairs, left: int, right: int) -> tuple[int, Word]:
-    """Its rank or NO_RANK, and its slot. Only the pair's own slot gives a small number here."""
-    one, other = _slots(pairs, _key(left, right))
-    key = _key(left, right) << _VALUE_BITS
-    first, second = pairs[one] ^ key, pairs[other] ^ key
-    rank = min(first, second)
-    rank |= -(rank >> _VALUE_BITS) >> Word(40)  # LLVM would make a branch of another `min`
-    return int(np.int64(rank)) & NO_RANK, one if first < second else other
+def _slot(seeds: Seeds, key: Word) -> Word:
+    mixed, mask = key * MIXER, Word(len(seeds) - 1)
+    seeded = (mixed ^ Word(seeds[mixed >> _HASH_SHIFT & mask])) * MIXER
+    return Word(seeded >> _HASH_SHIFT & (mask << Word(2) | Word(3)))
+
+
+@helper
+def _find(pairs: Pairs, seeds: Seeds, left: int, right: int) -> tuple[int, Word]:
+    """Its rank or NO_RANK, and its slot."""
+    slot = _slot(seeds, _key(left, right))
+    rank = pairs[slot] ^ _key(left, right) << _VALUE_BITS
+    rank |= -(rank >> _VALUE_BITS) >> Word(40)  # LLVM would make a branch of `min`
+    return int(np.int64(rank)) & NO_RANK, slot
 
 
 @kernel
-def _fill(pairs: Pairs, results: Ids, merges: Ints) -> bool:
-    for left, right, rank, result in merges:
-        entry, slot = _key(left, right) << _VALUE_BITS | Word(rank), Word(0)
-        for _ in range(_MAX_EVICTIONS):
-            one, other = _slots(pairs, entry >> _VALUE_BITS)
-            slot = other if slot == one else one
-            entry, pairs[slot] = pairs[slot], entry
-            result, results[slot] = results[slot], result
-            if not ~entry:
-                break
-        else:
+def _fill(pairs: Pairs, seeds: Seeds, results: Ids, merges: Ints, groups: Ints) -> bool:
+    first = row = 0
+    while row < len(merges):
+        first = first if groups[row] == groups[first] else row
+        key = _key(merges[row, 0], merges[row, 1])
+        slot = _slot(seeds, key)
+        if not ~pairs[slot]:
+            pairs[slot], results[slot] = key << _VALUE_BITS | Word(merges[row, 2]), merges[row, 3]
+            row += 1
+            continue
+        while row > first:  # take the group out again, and try its next seed
+            row -= 1
+            pairs[_slot(seeds, _key(merges[row, 0], merges[row, 1]))] = ~Word(0)
+        seeds[groups[row]] += 1
+        if not seeds[groups[row]]:
             return False
     return True
 
@@ -141,7 +157,9 @@ def _find_stretches(symbols: Ids, joints: Text, edges: Ints) -> int:
 
 
 @kernel
-def _merge_short(all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, scratch: Ids) -> None:
+def _merge_short(
+    all_symbols: Ids, edges: Ints, pairs: Pairs, seeds: Seeds, results: Ids, scratch: Ids
+) -> None:
     """A stretch has a lane for each symbol. One array holds them all, which spares registers."""
     for first in range(0, len(edges) - 1, _SIDE_BY_SIDE):
         count, last = 0, min(first + _SIDE_BY_SIDE, len(edges) - 1)
@@ -160,7 +178,7 @@ def _merge_short(all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, scra
                 for at in range(lane, lane + _LANES):
                     scratch[Word(_LEFTS + at)], scratch[Word(_RIGHTS + at)] = at - 1, at + 1
                 for at in range(lane + 1, lane + len(symbols)):
-                    _rank(pairs, scratch, at, at + 1)
+                    _rank(pairs, seeds, scratch, at, at + 1)
         while count:
             waiting, count = count, 0
             for turn in range(waiting):
@@ -177,8 +195,8 @@ def _merge_short(all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, scra
                 scratch[_RANKS + absorbed] = NO_RANK << _LANE_BITS
             for turn in range(count):
                 at = scratch[_BUSY + turn]
-                _rank(pairs, scratch, at, scratch[_RIGHTS + at])
-                _rank(pairs, scratch, scratch[_LEFTS + at], at)
+                _rank(pairs, seeds, scratch, at, scratch[_RIGHTS + at])
+                _rank(pairs, seeds, scratch, scratch[_LEFTS + at], at)
         for stretch in range(first, last):
             symbols, lane = (
                 all_symbols[edges[stretch] : edges[stretch + 1]],
@@ -189,15 +207,24 @@ def _merge_short(all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, scra
 
 
 @helper
-def _rank(pairs: Pairs, scratch: Ids, left: int, right: int) -> None:
-    rank, slot = _find(pairs, scratch[Word(_SYMBOLS + left)], scratch[Word(_SYMBOLS + right)])
+def _rank(pairs: Pairs, seeds: Seeds, scratch: Ids, left: int, right: int) -> None:
+    rank, slot = _find(
+        pairs, seeds, scratch[Word(_SYMBOLS + left)], scratch[Word(_SYMBOLS + right)]
+    )
     scratch[Word(_RANKS + left)] = rank << _LANE_BITS | left & _LANES - 1
     scratch[Word(_SLOTS + left)] = slot
 
 
 @kernel
 def _merge_long(
-    all_symbols: Ids, edges: Ints, pairs: Pairs, results: Ids, lefts: Ints, rights: Ints, tree: Ints
+    all_symbols: Ids,
+    edges: Ints,
+    pairs: Pairs,
+    seeds: Seeds,
+    results: Ids,
+    lefts: Ints,
+    rights: Ints,
+    tree: Ints,
 ) -> None:
     """Symbols form a linked list. A tournament tree holds the lowest (rank, place) of any pair."""
     for stretch in range(len(edges) - 1):
@@ -208,26 +235,26 @@ def _merge_long(
         tree[leaves : 2 * leaves] = _NO_MERGE
         for at in range(len(symbols)):
             lefts[at], rights[at] = at - 1, at + 1
-            tree[leaves + at] = _priority(pairs, symbols, at, at + 1)
+            tree[leaves + at] = _priority(pairs, seeds, symbols, at, at + 1)
         for node in range(leaves - 1, 0, -1):
             tree[node] = min(tree[2 * node], tree[2 * node + 1])
         while tree[1] < _NO_MERGE:
             at = tree[1] & (1 << _PLACE_BITS) - 1
             left, absorbed = lefts[at], rights[at]
             right = rights[at] = rights[absorbed]
-            symbols[at] = results[_find(pairs, symbols[at], symbols[absorbed])[1]]
+            symbols[at] = results[_find(pairs, seeds, symbols[at], symbols[absorbed])[1]]
             symbols[absorbed], lefts[right] = ABSORBED, at
             _update(tree, leaves + absorbed, _NO_MERGE)
-            _update(tree, leaves + at, _priority(pairs, symbols, at, right))
+            _update(tree, leaves + at, _priority(pairs, seeds, symbols, at, right))
             if left >= 0:
-                _update(tree, leaves + left, _priority(pairs, symbols, left, at))
+                _update(tree, leaves + left, _priority(pairs, seeds, symbols, left, at))
 
 
 @helper
-def _priority(pairs: Pairs, symbols: Ids, left: int, right: int) -> int:
+def _priority(pairs: Pairs, seeds: Seeds, symbols: Ids, left: int, right: int) -> int:
     if right == len(symbols):
         return _NO_MERGE
-    return _find(pairs, symbols[left], symbols[right])[0] << _PLACE_BITS | left
+    return _find(pairs, seeds, symbols[left], symbols[right])[0] << _PLACE_BITS | left
 
 
 @helper

@@ -14,6 +14,7 @@ from dprep.preprocess.tokenizer.kernels.added import AddedTokens
 from dprep.preprocess.tokenizer.kernels.bpe import Bpe
 from dprep.preprocess.tokenizer.kernels.classes import DIGIT, PUNCTUATION, WORD, tokenizer_with
 from dprep.preprocess.tokenizer.kernels.clusters import ClusterNormalizer
+from dprep.preprocess.tokenizer.kernels.common_splits import DIGITS_IN_A_WORD, CommonSplitter
 from dprep.preprocess.tokenizer.kernels.edits import Prepend, Replace, to_byte_alphabet
 from dprep.preprocess.tokenizer.kernels.merging import ABSORBED
 from dprep.preprocess.tokenizer.kernels.regex import ANY, literal
@@ -75,8 +76,8 @@ def _chain(steps: list[Step], encode: Encode, **room: int) -> Encode:
     """Steps, a splitter, and a cache in front of all the rest."""
     splitters = [step for step in steps if isinstance(step, Splitter)] or [RegexSplitter(f"{ANY}+")]
     sample = PackedTexts.of(["one two"]).text
-    splitter = next((s for s in splitters if len(s.words(sample).starts) > 2), splitters[-1])
-    place = steps.index(splitter) if splitter in steps else len(steps)
+    chosen = next((s for s in splitters if len(s.words(sample).starts) > 2), splitters[-1])
+    place = steps.index(chosen) if chosen in steps else len(steps)
     if later := steps[place + 1 :]:
         encode = _chain(later, encode, max_words=_LATER_WORDS)
     cache = WordCache(encode, **room)
@@ -85,7 +86,7 @@ def _chain(steps: list[Step], encode: Encode, **room: int) -> Encode:
         text = texts.text
         for step in steps[:place]:
             text = step(text)
-        return cache.look_up(text, splitter.words(text))
+        return cache.look_up(text, chosen.words(text))
 
     return run
 
@@ -156,7 +157,7 @@ def pre_tokenizer(
     match step:
         case {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert}:
             if invert or not _is_gone(pattern.get("String"), earlier):
-                yield RegexSplitter(_regex(pattern), behavior, invert)
+                yield splitter(_regex(pattern), behavior, invert)
         case {"type": kind} if kind in WORD_PATTERNS:
             yield RegexSplitter(WORD_PATTERNS[kind], "Removed", invert=True)
         case {"type": "Digits", "individual_digits": alone}:
@@ -175,10 +176,17 @@ def pre_tokenizer(
             if step["add_prefix_space"]:
                 yield Prepend(" ", unless=" ")
             if step["use_regex"]:
-                yield RegexSplitter(GPT2_PATTERN)
+                yield splitter(GPT2_PATTERN)
             yield to_byte_alphabet
         case _:
             raise NoFastEngine(f"its {step['type']} pre-tokenizer is not among those proven exact")
+
+
+def splitter(pattern: str, behavior: str = "Isolated", invert: bool = False) -> Splitter:
+    keeps_matches = behavior == "Isolated" or (behavior == "Removed" and invert)
+    if keeps_matches and pattern in DIGITS_IN_A_WORD:
+        return CommonSplitter(pattern)
+    return RegexSplitter(pattern, behavior, invert)
 
 
 def _regex(pattern: dict[str, str]) -> str:

@@ -24,6 +24,7 @@ from dprep.preprocess.tokenizer.kernels.text import (
 
 _CUT = PackedTexts.of_bytes([bytes([CUT])])
 _LANES, _LANE_BYTES = 6, 2112
+_PLACES_AT_ONCE = 20
 _STATE = Word(0xFFFFFF00)
 
 
@@ -76,14 +77,21 @@ def _marked(marks: Text, low: int, high: int) -> Places:
 def _find_marks(marks: Text, low: int, high: int, places: Places) -> int:
     count = 0
     for at in range(0, len(marks) - PADDING + 1, WINDOW):
-        bits = within(marks, at, low, high)
-        written, count = count, count + count_bits(bits)
-        while bits:  # many at a time, and the next window overwrites what was too much
-            for step in range(12):
-                places[Word(written + step)] = at + trailing_zeros(bits)
-                bits &= bits - Word(1)
-            written += 12
+        count = append_places(places, count, at, within(marks, at, low, high))
     return count
+
+
+@helper
+def append_places(places: Places, count: int, at: int, bits: Word) -> int:
+    """Many at a time, since a branch would cost more. The next overwrite what was too much."""
+    total: int = count + count_bits(bits)
+    while True:
+        for step in range(_PLACES_AT_ONCE):
+            places[Word(count + step)] = at + trailing_zeros(bits)
+            bits &= bits - Word(1)
+        count += _PLACES_AT_ONCE
+        if not bits:
+            return total
 
 
 @kernel

@@ -28,7 +28,7 @@ Entries = npt.NDArray[np.uint64]
 Encode = Callable[[PackedTexts], tuple[Ids, Ints]]
 """Gives the ids, and the offset of each text's first, and of the end."""
 
-_BYTES_PER_WORD = 24
+_BYTES_PER_WORD = 16
 _BATCH = 256
 
 # An entry is four machine words. Two hold up to 15 bytes of text, filled up with 0xFF. Two hold up
@@ -51,7 +51,7 @@ _IDS_PER_WINDOW = WINDOW // 4
 class WordCache:
     """Threads share it. Each borrows a hash table of its own, so none needs a lock."""
 
-    def __init__(self, encode: Encode, max_words: int = 1 << 19) -> None:
+    def __init__(self, encode: Encode, max_words: int = 1 << 20) -> None:
         self._encode, self._max_words = encode, max_words
         self._idle_tables: list[_WordTable] = []
 
@@ -79,18 +79,19 @@ class _WordTable:
 
     def __init__(self, max_words: int) -> None:
         size = _ENTRY * (2 << (max_words - 1).bit_length())
-        unaligned = np.empty(size + WINDOW // 8, Word)
+        unaligned = np.zeros(size + WINDOW // 8, Word)
         self._entries = unaligned[-unaligned.ctypes.data % WINDOW // 8 :][:size]
         self._keys = np.empty(3 * _BATCH, Word)
         self._slots = np.empty(max_words, np.int32)
         self._word_edges, self._id_edges = np.zeros((2, max_words + 1), np.int64)
-        self.clear()
+        self._words = np.empty(max_words * _BYTES_PER_WORD + PADDING, np.uint8)
+        self._ids = np.empty(len(self._words), np.uint32)
+        self._count = 0
 
-    def clear(self, first_width: int = 0) -> None:
+    def clear(self, first_width: int) -> None:
         self._entries[:], self._count = 0, 0
-        room = max(len(self._slots) * _BYTES_PER_WORD, first_width + 1)
-        self._words = np.empty(room + PADDING, np.uint8)
-        self._ids = np.empty(room // 3 + _IDS_PER_WINDOW, np.uint32)
+        if first_width + PADDING >= len(self._words):
+            self._words = np.empty(first_width + 1 + PADDING, np.uint8)
 
     def look_up(self, text: Text, words: Spans, encode: Encode) -> tuple[int, Ids, Ints]:
         """Stops before the first word for which there is no room, and says how many it took."""

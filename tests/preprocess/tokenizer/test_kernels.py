@@ -15,13 +15,15 @@ from dprep.formats.errors import TokenizerError
 from dprep.preprocess.tokenizer.engines import choose_engine
 from dprep.preprocess.tokenizer.hub import hub_folder
 from dprep.preprocess.tokenizer.kernels import pipeline
+from dprep.preprocess.tokenizer.kernels.added import AddedTokens
 from dprep.preprocess.tokenizer.kernels.classes import tokenizer_with
+from dprep.preprocess.tokenizer.kernels.common_splits import DIGITS_IN_A_WORD, CommonSplitter
 from dprep.preprocess.tokenizer.kernels.regex import ANY
 from dprep.preprocess.tokenizer.kernels.splits import RegexSplitter
 from dprep.preprocess.tokenizer.kernels.word_cache import WordCache
 from dprep.preprocess.tokenizer.load import from_json
 from dprep.preprocess.tokenizer.ranks import PATTERNS
-from dprep.preprocess.tokenizer.structure import GPT2_PATTERN, NoFastEngine, Structure
+from dprep.preprocess.tokenizer.structure import GPT2_PATTERN, AddedToken, NoFastEngine, Structure
 from tests.tokenizer_support import SWEEP_SEED, swept_characters
 
 BEHAVIORS = "Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"
@@ -137,6 +139,20 @@ def test_long_runs_cross_the_stretches_that_are_matched_side_by_side(pattern):
         rng.choice(pieces) * rng.choice([*[1, 1, 2, 5] * 150, 70, 3000]) for _ in range(6000)
     )
     assert words_of(RegexSplitter(pattern), text) == their_words(split(pattern), text)
+
+
+@pytest.mark.parametrize("pattern", DIGITS_IN_A_WORD)
+def test_the_patterns_that_are_written_by_hand_agree_with_their_tables(pattern):
+    rng = random.Random(SWEEP_SEED)
+    pieces = [*"aAé日𝒜1٣𝟙    \n\n\r\t\xa0\u3000''.，🙂\u0301\0sSſ", "ll", "RE", "'v", " \n"]
+    counts = [*[1] * 40, 2, 2, 3, 4, 19, 20, 29, 57, 58, 60, 64, 130]
+    texts = [
+        "".join(rng.choice(pieces) * rng.choice(counts) for _ in range(rng.randint(0, 40)))
+        for _ in range(200_000 if SWEEP_SEED else 5000)
+    ]
+    text = AddedTokens({"sS": AddedToken(70_000, "sS")})(PackedTexts.of(texts).text)
+    by_hand, by_table = CommonSplitter(pattern).words(text), RegexSplitter(pattern).words(text)
+    assert np.array_equal(by_hand, by_table)
 
 
 @pytest.mark.parametrize(
