@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEMO_VENV ?= $(VENV)/nemo
+NEWEST_PYTHON ?= python3.15
 PACKAGES := cli formats loaders preprocess
 # Ray and S3, every example in the docs, and real training runs.
 SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py \
 SLOW_TESTS += tests/preprocess/tokenizer/test_makers.py
 	tests/environments
 
-.PHONY: demo test test-slow test-nemo lint bench fuzz bytecode clean
+.PHONY: demo test test-slow test-nemo test-lowest test-newest lint bench fuzz bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
@@ -30,6 +31,30 @@ test-slow: $(VENV)/.tested bytecode
 
 test-nemo: $(NEMO_VENV)/.installed
 	$(NEMO_VENV)/bin/python -m pytest tests/loaders/speech/with_nemo.py
+
+# Each has compiled loops of its own, so that it leaves the test environment's alone.
+test-lowest test-newest: OWN = $(abspath $(VENV))/$(@:test-%=%)
+test-lowest test-newest: export NUMBA_CACHE_DIR = $(OWN)/compiled
+test-lowest test-newest: export PYTHONDONTWRITEBYTECODE =
+test-lowest test-newest: INSTALL = $(OWN)/bin/pip install --quiet --no-compile --editable . \
+	--requirement tests/environments/requirements.txt
+
+# The lowest release of each dependency, beside old trainers. Then NeMo 2's transformers.
+test-lowest: $(VENV)/.tested
+	$(PYTHON) -m venv $(OWN)
+	$(BIN)/python -m tests.environments.lowest > $(OWN)/pins.txt
+	$(INSTALL) --requirement $(OWN)/pins.txt --requirement tests/environments/requirements-lowest.txt
+	$(OWN)/bin/pytest tests/environments/test_essentials.py tests/formats/tokens/test_megatron.py \
+		tests/loaders/test_huggingface.py tests/loaders/test_lightning.py -k "not two_ranks"
+	$(BIN)/python -m tests.isolation tests.environments.run_jobs $(OWN)/bin/python
+	$(INSTALL) 'transformers==4.57.*'
+	$(OWN)/bin/pytest tests/environments/test_essentials.py tests/loaders/test_huggingface.py \
+		-k "exact or packed or resume_reads"
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv $(OWN)
+	$(INSTALL) --upgrade --upgrade-strategy eager
+	$(OWN)/bin/pytest tests/environments/test_essentials.py
 
 lint: $(VENV)/.tested
 	$(BIN)/ruff check .

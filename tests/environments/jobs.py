@@ -103,7 +103,7 @@ def nltk():
     Path("vocab.txt").write_text("[CLS]\n[SEP]\n[UNK]\n[PAD]\n[MASK]\n")
     words = preprocess.MegatronTokenizer(tokenizer_type="BertWordPieceCase", vocab_file="vocab.txt")
     options = {"tokenizer": words, "split_sentences": True, "workers": 1}
-    preprocess.preprocess_data("numbers.jsonl", "split", **options)
+    preprocess.preprocess_data("numbers.jsonl", "split", megatron_version="0.16", **options)
     assert preprocess.inspect("split_text_sentence").sequences == 2
 
 
