@@ -1,6 +1,7 @@
 """Where each file lies in a tar, and what an audio file's header says."""
 
 import io
+import struct
 import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
@@ -16,6 +17,8 @@ with extra_needed("speech-build"):
 MAX_TAR_HEADER = MIB
 _MALFORMED = ValueError, IndexError, OverflowError, RecursionError
 """What tarfile lets through from a damaged header."""
+_HEAD = 256
+_WAV = struct.Struct("<4s4x8sIHHI4xHH")
 
 
 class TarMember(NamedTuple):
@@ -59,6 +62,9 @@ def tar_members(path: str) -> Iterator[TarMember]:
 
 
 def audio_header(path: str, member: TarMember | None = None) -> AudioHeader:
+    start, size = (member.offset, member.size) if member else (0, storage.file_size(path))
+    if size and (header := _usual_header(storage.read(path, start, min(size, _HEAD)), size)):
+        return header
     with storage.open_read(path) as file:
         audio: Any = _MemberFile(file, member) if member else file.fileno()
         try:
@@ -70,6 +76,24 @@ def audio_header(path: str, member: TarMember | None = None) -> AudioHeader:
             if not member:
                 cure += " If Lhotse reads it by other means, give the line a sampling_rate."
             raise InputError(f"cannot read the audio {name}: {error.error_string}", cure) from error
+
+
+def _usual_header(head: bytes, size: int) -> AudioHeader | None:
+    """Of FLAC or a whole PCM WAV. libsndfile takes longer than all a line's other checks."""
+    if len(head) < 44:
+        return None
+    if head.startswith(b"fLaC\0\0\0\x22"):
+        info = int.from_bytes(head[18:26])
+        rate, channels, bits = info >> 44, (info >> 41 & 7) + 1, (info >> 36 & 31) + 1
+        samples = info % 2**36
+    else:
+        *form, channels, rate, frame, bits = _WAV.unpack_from(head)
+        start = head.find(b"data", 36) + 8
+        stated = int.from_bytes(head[start - 4 : start], "little")
+        is_pcm = form == [b"RIFF", b"WAVEfmt ", 16, 1] and 0 < 8 * frame == channels * bits
+        samples = stated // frame if is_pcm and start + stated == size else 0
+    usual = samples and bits in (16, 24) and 0 < rate < 2**20 and channels <= 8
+    return AudioHeader(rate, samples, channels) if usual else None
 
 
 class _MemberFile:

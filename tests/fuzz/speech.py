@@ -5,7 +5,10 @@ import io
 import json
 import tarfile
 
-from dprep.formats.speech.archives import tar_members
+import numpy as np
+import soundfile
+
+from dprep.formats.speech.archives import audio_header, tar_members
 from dprep.formats.speech.catalog import SpeechShard
 from dprep.formats.speech.manifests import SpeechManifest
 from dprep.formats.storage.inputs import identify
@@ -52,6 +55,17 @@ def json_items(data):
     if isinstance(items, list) and all(isinstance(item, dict) for item in items):
         entries = SpeechManifest(identify(saved(data))).entries()
         assert repr([entry for _, entry in entries]) == repr(items)
+
+
+def audio_files():
+    for format in ("WAV", "FLAC"):
+        soundfile.write(file := io.BytesIO(), np.zeros((9, 2)), 8000, format=format)
+        yield file.getvalue()
+
+
+@target(audio_files, words=["data", "LIST", "\0\0"], max_size=512)
+def audio(data):
+    assert audio_header(saved(data)).duration >= 0
 
 
 def tars():

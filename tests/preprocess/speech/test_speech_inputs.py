@@ -6,11 +6,14 @@ import re
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 from typer.main import get_command
 
 from dprep.cli import speech
 from dprep.formats.errors import InputError
+from dprep.formats.speech.archives import audio_header, tar_members
 from dprep.formats.speech.manifests import SpeechManifest
 from dprep.formats.storage.inputs import identify
 from dprep.preprocess import build_speech
@@ -216,3 +219,21 @@ def test_bad_lhotse_cuts_and_shards_are_named(tmp_path):
     refused(tmp_path, "line 1: the cut is .* in its place", shar_path=shar)
     write_lines(shard, [first])
     refused(tmp_path, "after the last cut", shar_path=shar)
+
+
+@pytest.mark.parametrize("format", ["WAV", "WAVEX", "RF64", "FLAC"])
+def test_a_header_is_what_libsndfile_reads(tmp_path, format):
+    random, path = np.random.RandomState(0), str(tmp_path / "audio")
+    for subtype in {"PCM_16", "PCM_24", "FLOAT", "ULAW"} & {*soundfile.available_subtypes(format)}:
+        for channels, rate, title in ((1, 16000, ""), (2, 44100, "a dataset"), (7, 96000, "x")):
+            with soundfile.SoundFile(path, "w", rate, channels, subtype, format=format) as sound:
+                if title:
+                    sound.title = title
+                sound.write(random.rand(random.randint(300, 999), channels) - 0.5)
+            whole = (tmp_path / "audio").read_bytes()
+            for data in (whole, whole[:-100], whole + bytes(100)):
+                (tmp_path / "audio").write_bytes(data)
+                info = soundfile.info(path)
+                (member,) = tar_members(tar := write_tar(tmp_path / "tar", [tmp_path / "audio"]))
+                expected = info.samplerate, info.frames, info.channels
+                assert audio_header(path) == audio_header(tar, member) == expected
