@@ -172,6 +172,8 @@ class BatchSchedule(Struct, frozen=True, kw_only=True):
     after_step: Count = 0
     """The steps that are an earlier plan's. `steps` and `epoch_ends` count them too."""
     drawn_seed: Count | None = None
+    carried: dict[Count, list[Count]] = {}
+    """By epoch, from 0: the cuts that it takes over from a continued epoch that deferred them."""
 
 
 class PlannedSet(Struct, frozen=True, kw_only=True):

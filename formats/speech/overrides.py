@@ -25,6 +25,8 @@ class _Unresolved(GrammarVisitor):
 
 def apply_override(config: Any, override: str) -> str:
     """Change the config, and return the dotted key below which it no longer is as typed."""
+    if override.lstrip("+~").startswith(("hydra.", "hydra/")):  # Hydra's own settings
+        return "hydra"
     match = _OVERRIDE.fullmatch(override)
     if not match or (match[3] is None and match[1] != "~"):
         raise UsageError(

@@ -92,7 +92,8 @@ class SectionReader:
         self, section: str, node: Setting, entries: dict[str, Setting]
     ) -> Iterator[SetConfig]:
         """A list of manifests is one set to speechlm2, and one for each to NeMo's ASR models."""
-        listed = given(entries, ["manifest_filepath"]).get("manifest_filepath")
+        paths = given(entries, [key for key in PATH_KEYS if key != "input_cfg"])
+        listed = next(iter(paths.values()), None)
         several = listed and listed.is_list and len(listed.value) > 1
         if listed and several and self.separate is None:
             self.problems.warn(
@@ -103,7 +104,7 @@ class SectionReader:
         if not (listed and several and self.separate):
             yield self._set(section, node, entries)
             return
-        keys = "manifest_filepath", "tarred_audio_filepaths", "name"
+        keys = *paths, "tarred_audio_filepaths", "name"
         lists = {key: each.items() for key, each in given(entries, keys).items()}
         if any(len(items) != len(listed.value) for items in lists.values()):
             raise node.error(f"expected equally long lists: {', '.join(lists)}")

@@ -70,6 +70,12 @@ class EarlierSteps(Struct, frozen=True):
         ends = self.train.schedule.epoch_ends
         return ends[: bisect_left(ends, self.after_step)]
 
+    @property
+    def carried(self) -> dict[int, list[int]]:
+        """Only what this epoch took over: the rest of it is planned anew."""
+        epoch, carried = len(self.epoch_ends), self.train.schedule.carried
+        return {epoch: carried[epoch]} if epoch in carried else {}
+
     def given(self) -> Ints:
         """The cuts that this epoch has given so far, under any plan."""
         for file in self.files:

@@ -74,7 +74,8 @@ class BatchingTask(Task[BatchSchedule], frozen=True):
         draws = np.zeros(len(pool.durations), np.int64)
         cuts = batches = splits = deferred = shared = 0
         padded = 0.0
-        for epoch in self._epochs(blend, batcher, len(epoch_ends), after_step, given):
+        carried = earlier.carried if earlier else {}
+        for epoch in self._epochs(blend, batcher, len(epoch_ends), given, carried):
             ends = np.cumsum(epoch.sizes)
             cuts_file.write(epoch.cuts.astype(dtype))
             bounds_file.write(cuts + ends)
@@ -105,26 +106,34 @@ class BatchingTask(Task[BatchSchedule], frozen=True):
             sources=list(pool.uses(draws)),
             after_step=after_step,
             drawn_seed=drawn,
+            carried=carried,
         )
 
     def _epochs(
-        self, blend: Blend, batcher: Batcher, first: int, after_step: int, given: Ints
+        self, blend: Blend, batcher: Batcher, first: int, given: Ints, carried: dict[int, list[int]]
     ) -> Iterator[Epoch]:
-        """From the `first`, less what it has `given`. A longer plan begins like a shorter one."""
+        """From the `first`, less what it has `given`. A longer plan begins like a shorter one.
+
+        What the rest of a continued epoch defers is added to `carried`, for the next.
+        """
         if batcher.training and (cuts := sum(blend.quotas)) < self.world_size:
             raise ConfigError(
                 f"{TRAIN} keeps {count_of(cuts, 'cut')}, too few for {self.world_size:,} ranks",
                 "Add data, or lower --world-size.",
             )
-        seed = batcher.settings.seed
+        seed, after_step = batcher.settings.seed, self.earlier.after_step if self.earlier else 0
         random = np.random.RandomState([seed, 2, after_step] if after_step else [seed, 0])
         sat_out, batches_left = given[:0], max(0, (self.steps or 0) - after_step) * self.world_size
         for number in count() if self.steps else range(self.epochs or 1):
             draws, is_rest = blend.next_epoch(), number == first and after_step > 0
             if number < first:
                 continue
+            if number in carried:
+                draws = np.concatenate([carried[number], draws])
             draws = not_given(draws, given) if is_rest else draws
-            epoch = batcher.epoch(draws, sat_out, random, whole=is_rest)
+            epoch = batcher.epoch(draws, sat_out, random, whole=is_rest or number in carried)
+            if is_rest and len(epoch.deferred) and not batcher.settings.drop_last:
+                carried[number + 1] = epoch.deferred.tolist()
             if not (len(epoch.sizes) or is_rest):
                 raise ConfigError(
                     f"{self.set_name}: drop_last leaves no full batch for each of the "

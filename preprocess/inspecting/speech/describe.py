@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dprep.formats import storage
-from dprep.formats.errors import InputError, NotBuiltError, UsageError
+from dprep.formats.errors import ConfigError, InputError, NotBuiltError, UsageError
 from dprep.formats.findings import Finding, Rule, Verdict, Violations
 from dprep.formats.speech import built
 from dprep.formats.speech.batches import Batches, Located, durations_of, tokens_of
@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # a plan's folder can be verified without soundfile
     from dprep.formats.speech.audio import AudioCheck
 
 _CHECKS = "checksums", "batch limits", "ranks", "manifests", "tars", "audio files"
+_OVERRIDDEN = "To inspect a plan that was built with overrides, give its folder instead."
 _BATCHES = 1 << 16
 _BYTES_PER_ENTRY, _BYTES_PER_CUT = 256, 32
 """The share of `--memory` for each entry of a block, and each cut whose first use is kept."""
@@ -60,13 +61,18 @@ def find_plan(place: str, world_size: int | None = None) -> StoredPlan:
         return plan
     from dprep.formats.speech.config import load_config  # only a config needs OmegaConf
 
-    config = load_config(place)
+    try:
+        config = load_config(place)
+    except ConfigError as error:
+        raise ConfigError(error.message, f"{error.cure}\n{_OVERRIDDEN}".strip()) from error
     if world_size is not None:
         return built.find_plan(config, world_size)
     sizes = sorted({plan.catalog.world_size for plan in built.cached_plans(config)})
     sizes = [size for size in sizes if StoredPlan.read(config.folder(size))]
     if not sizes:
-        raise NotBuiltError(f"{place} has no built plan", built.build_advice(config, "N"))
+        raise NotBuiltError(
+            f"{place} has no built plan", f"{built.build_advice(config, 'N')}\n{_OVERRIDDEN}"
+        )
     if len(sizes) > 1:
         folders = (f"  {config.folder(size)} (world size {size})" for size in sizes)
         raise UsageError(f"{place} has several plans", "\n".join(["Give one of:", *folders]))
@@ -167,7 +173,8 @@ class _ScheduleCheck:
             for low in range(0, self._records, step):
                 among = range(low, min(low + step, self._records))
                 repeats += self._repeats(self._blocks(first, last), among, wrong, by_rank=not once)
-        return iter(wrong if repeats > (0 if once else schedule.shared) else ())
+        allowed = sum(map(len, schedule.carried.values())) if once else schedule.shared
+        return iter(wrong if repeats > allowed else ())
 
     def _repeats(
         self, blocks: Iterator[BatchBlock], among: range, wrong: Violations, by_rank: bool

@@ -25,6 +25,13 @@ def test_a_wrong_override_is_refused(override, message):
         Setting.of(OVERRIDDEN).with_override(override)
 
 
+@pytest.mark.parametrize(
+    "override", ["hydra.run.dir=.", "hydra/job_logging=none", "+hydra.job.a=1"]
+)
+def test_hydras_own_settings_are_passed_over(override):
+    assert Setting.of(OVERRIDDEN).with_override(override).value == OmegaConf.create(OVERRIDDEN)
+
+
 def test_dpreps_keys_may_stand_in_both_places_but_each_only_once(tmp_path):
     config = {"data": {"train_ds": {"manifest_filepath": stated(tmp_path, [1]), "batch_size": 1}}}
     loaded = load_config(config, ["+dprep.epochs=2", f"+data.dprep.cache_dir={tmp_path}"])
@@ -51,6 +58,7 @@ def test_the_command_builds_the_plan_that_the_trainers_config_finds(tmp_path, dp
     assert (
         "line 7: data.train_ds.input_cfg[0].manifest_filepath: a value is still ???" in failed.err
     )
+    assert "built with overrides, give its folder" in dprep("inspect", path).err
     filling = "data.train_ds.input_cfg.0.manifest_filepath=a.json"
     report = dprep(*command, "--world-size", 1, filling, "+dprep.epochs=2", "--json").json
     resolved = yaml.safe_load(text.replace("010", "2").replace("???", "a.json"))

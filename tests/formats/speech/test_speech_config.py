@@ -217,6 +217,14 @@ def test_a_temperature_reweights_each_level(temperature, shares):
     assert [Fraction(source.weight) for source in sources] == pytest.approx(shares)
 
 
+@pytest.mark.parametrize("key", ["manifest_filepath", "cuts_path"])
+def test_a_list_for_evaluation_is_one_set_unless_it_is_separated(key):
+    config = {"test_ds": {key: ["a.json", "b.json"], "batch_size": 1}}
+    (warning,) = load_config(config).warnings
+    separated = load_config(config, [warning.split()[-1]])
+    assert [each.name for each in separated.sets] == ["test_ds.a", "test_ds.b"]
+
+
 def test_commas_separate_manifests_unless_a_name_has_them(tmp_path):
     def of(manifests):
         return folder({"train_ds": TRAIN | {"manifest_filepath": manifests}})

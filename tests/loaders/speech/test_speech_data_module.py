@@ -175,6 +175,19 @@ def test_a_checkpoint_goes_on_into_a_longer_plan_but_not_into_another(build):
         fit(build(seed=1)[0], 4)
 
 
+@pytest.mark.parametrize("done", [2, 3])
+def test_short_epochs_go_on_at_another_world_size(build, tmp_path, done):
+    """As in speechlm2's recipes, from the middle and from the end of one of Lightning's epochs."""
+    options = {"limit_train_batches": 3, "val_check_interval": 3, "limit_val_batches": 1}
+    config, steps = build(2, {"steps": 14})
+    key, model = build_speech(config, 2).key, Recorder()
+    model._device_mesh = SimpleNamespace(shape=(2,), get_coordinate=lambda: [0])
+    trainer(tmp_path, max_steps=4, max_epochs=None, **options).fit(model, module(config))
+    config, rest = build(1, {"steps": 14, "continue": {"from": key, "after_step": done}})
+    assert fit(config, done, max_steps=14, max_epochs=None, **options).trained == of_rank(rest)
+    assert len(set(flat(steps[:done] + rest)[:18])) == 18
+
+
 def test_a_checkpoint_goes_on_at_another_world_size(build, tmp_path):
     config, steps = build(2)
     model = Recorder()

@@ -74,11 +74,17 @@ def test_the_rest_of_an_epoch_that_steps_cut_short_comes_too(tmp_path, dprep):
         build_speech(config, 4, overrides)
 
 
-def test_fewer_cuts_than_ranks_are_deferred_and_told(tmp_path):
-    first = build_speech(config := plain(tmp_path, {"epochs": 2}), 1)
-    report = build_speech(config, 11, after(first, 19))
-    assert report.sets["train_ds"].epoch_ends == [19, 21]
-    assert "deferred 10 cuts" in report.warnings[0]
+@pytest.mark.parametrize("later", [[], [(19, 12)], [(20, 3)], [(20, 3), (21, 2)], [(20, 150)]])
+def test_a_rest_too_small_for_the_ranks_comes_with_the_next_epoch(tmp_path, later):
+    report = build_speech(config := plain(tmp_path, {"epochs": 3}), 1)
+    steps = planned_texts(report.path)
+    expected = Counter(flat(steps))
+    for done, ranks in [(19, 11), *later]:
+        report = build_speech(config, ranks, after(report, done))
+        steps = steps[:done] + planned_texts(report.path)
+        assert Counter(flat(steps)) == expected
+        assert inspect(report.path, verify=True).verify.ok
+        assert done > 19 or "deferred 10 cuts" in report.warnings[0]
 
 
 @pytest.mark.parametrize(
