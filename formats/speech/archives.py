@@ -1,6 +1,7 @@
 """Where each file lies in a tar, and what an audio file's header says."""
 
 import io
+import os
 import struct
 import tarfile
 from collections.abc import Iterator
@@ -62,10 +63,11 @@ def tar_members(path: str) -> Iterator[TarMember]:
 
 
 def audio_header(path: str, member: TarMember | None = None) -> AudioHeader:
-    start, size = (member.offset, member.size) if member else (0, storage.file_size(path))
-    if size and (header := _usual_header(storage.read(path, start, min(size, _HEAD)), size)):
-        return header
     with storage.open_read(path) as file:
+        start, size = member[1:] if member else (0, os.fstat(file.fileno()).st_size)
+        # libsndfile would begin wherever a plain read had left the file.
+        if header := _usual_header(os.pread(file.fileno(), min(size, _HEAD), start), size):
+            return header
         audio: Any = _MemberFile(file, member) if member else file.fileno()
         try:
             with soundfile.SoundFile(audio, closefd=False) as sound:
