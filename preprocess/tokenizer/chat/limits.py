@@ -51,7 +51,7 @@ def _counted(value: nodes.Node, steps: int) -> nodes.Filter:
 
 @pass_context
 def count_steps(context: Context, value: Any, steps: int) -> Any:
-    if isinstance(value, _SIZED):
+    if value is not None and isinstance(value, _SIZED):
         _check_length(len(value))
         steps += len(value) // _CHARACTERS_A_STEP
     counter = context.parent[COUNTER]

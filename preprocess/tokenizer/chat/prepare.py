@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dprep.formats import storage
+from dprep.formats.base import saved
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.preprocess.runner.choices import ChatTokenizer
 from dprep.preprocess.tokenizer import hub, rebuilt
@@ -48,8 +49,8 @@ def prepare_chat(model: TokenizerModel, flags: ChatFlags) -> PreparedChat:
     )
     if renderer := Renderer(settings) if settings.template else None:
         if renderer.closing is not None:
-            saved = flags.stop_token or saved_stop_tokens(model, fetch=not renderer.closing)
-            settings = replace(settings, stop_tokens=saved)
+            named = flags.stop_token or saved_stop_tokens(model, fetch=not renderer.closing)
+            settings = replace(settings, stop_tokens=named)
         elif flags.stop_token:
             raise UsageError(
                 "--stop-token cannot change the mask, which the template's generation blocks set",
@@ -144,16 +145,26 @@ def _as_in_transformers(
             raise TokenizerError(problem, "Pass --chat-tokenizer saved.") from error
         return model, [f"{problem}, so it is used as it was saved"]
     theirs = amended(theirs, bos_id=model.bos_id, eos_id=model.eos_id, folder=model.folder)
-    texts = probes([token for token, _ in theirs.special_tokens])
-    if model.kind != "huggingface" or _ids(model, texts) == _ids(theirs, texts):
+    if ids_of or model.kind != "huggingface" or _agree(model, theirs):
         return theirs, []
     warning = (
         f"the installed transformers splits text differently from the saved tokenizer of "
         f"{model.name}, and the ids are those of transformers. For the saved one's, "
         "pass --chat-tokenizer saved"
     )
-    return theirs, [] if ids_of else [warning]
+    return theirs, [warning]
 
 
-def _ids(model: TokenizerModel, texts: list[str]) -> list[list[int]]:
-    return [model.huggingface.encode(text, add_special_tokens=False).ids for text in texts]
+def _agree(one: TokenizerModel, other: TokenizerModel) -> bool:
+    """On the probe strings. The answer is saved, so that only one of the two need be loaded."""
+    texts = probes([token for token, _ in other.special_tokens])
+
+    def compare() -> bytes:
+        encoders = (model.huggingface.encode for model in (one, other))
+        ours, theirs = (
+            [encode(t, add_special_tokens=False).ids for t in texts] for encode in encoders
+        )
+        return bytes([ours == theirs])
+
+    key = saved.digest(one.checksum, other.checksum, *texts)
+    return bool(saved.load_or_make(f"{key}.agree", compare)[0])

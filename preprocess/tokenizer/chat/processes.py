@@ -18,6 +18,8 @@ from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 _PROGRAM = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+from dprep.preprocess.runner.process import tune
+tune()
 from {__name__} import serve
 serve(int(sys.argv[1]))
 """

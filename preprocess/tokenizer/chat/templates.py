@@ -38,9 +38,9 @@ def load_template(
         raise TokenizerError(f"the tokenizer {model.name} has no token {eos_token!r}")
     if not (default := templates.get("default")):
         return ChatSettings(name=name, template="")
-    tokens = _tokens(model) | ({"eos_token": eos_token} if eos_token else {})
     tool_template = templates.get("tool_use")
     sources = default + (tool_template or "")
+    tokens = _tokens(model, sources) | ({"eos_token": eos_token} if eos_token else {})
     name = name if template_file else f"of {name}"
     _check_size(f"the chat template {name}", len(sources))
     return ChatSettings(
@@ -67,9 +67,13 @@ def _own_templates(model: TokenizerModel) -> dict[str, str]:
     """As in transformers, template files win over the config."""
     if not model.folder:
         return {}
-    paths = {role: hub.file_beside(model.name, model.folder, file) for role, file in _FILES.items()}
-    found = {role: _read_template(path) for role, path in paths.items() if path}
-    return found or _templates_in(os.path.join(model.folder, "tokenizer_config.json"))
+    found = {}
+    for role, file in _FILES.items():
+        if path := hub.file_beside(model.name, model.folder, file):
+            found[role] = _read_template(path)
+        elif not found:  # the others come only with the default, and asking a hub is slow
+            return _templates_in(os.path.join(model.folder, "tokenizer_config.json"))
+    return found
 
 
 def _templates_in(path: str) -> dict[str, str]:
@@ -96,12 +100,14 @@ def _check_size(name: str, size: int) -> None:
         raise TokenizerError(f"{name} is over {limit}, too large for a template")
 
 
-def _tokens(model: TokenizerModel) -> dict[str, str]:
+def _tokens(model: TokenizerModel, sources: str) -> dict[str, str]:
     if model.kind == "bytes":
         return {}
     ids = {"bos_token": model.bos_id, "eos_token": model.eos_id, "unk_token": model.unk_id}
-    known = {role: model.decode([n]) for role, n in ids.items() if n is not None}
-    named = known | (named_tokens(model.folder) if model.folder else {})
+    named = named_tokens(model.folder) if model.folder else {}
+    for role, id_ in ids.items():
+        if id_ is not None and role in sources and role not in named:  # decoding is slow to start
+            named[role] = model.decode([id_])
     return {role: token for role, token in named.items() if token}
 
 
