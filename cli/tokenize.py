@@ -43,6 +43,17 @@ def command(
         InputFormat | None, flag(INPUT, "Read every input as this.", default="by content")
     ] = None,
     text_unit: Annotated[TextUnit, flag(INPUT, "What a document is in plain text.")] = "line",
+    where: Annotated[
+        str | None,
+        flag(INPUT, "Keep only such records, as in 'score >= 3 and lang == \"en\"'.", takes="TEST"),
+    ] = None,
+    text_template: Annotated[
+        str | None, flag(INPUT, r"Join fields, as in '{title}\n\n{text}'.", takes="TEXT")
+    ] = None,
+    map: Annotated[
+        str | None,
+        flag(INPUT, "Run a function from a record to a record or None.", takes="FILE.py:FUNCTION"),
+    ] = None,
     limit: Annotated[int | None, count(INPUT, "Read only the first N records.", least=1)] = None,
     max_record_size: options.MaxRecordSize = "128MiB",
     bos: Annotated[
@@ -155,7 +166,7 @@ def describe(report: "TokenizeReport") -> str:
     records = f"{report.read:,} read, {report.empty:,} empty, {report.rejected:,} rejected"
     rows = [
         *shared,
-        ("records", records),
+        ("records", records + f", {report.filtered:,} filtered" * bool(report.filtered)),
         ("documents", report.documents),
         ("tokens", f"{report.tokens:,} ({report.dtype})"),
         ("trained", summaries.share_of(report.trained_tokens, report.tokens)),

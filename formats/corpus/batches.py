@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dprep.formats.corpus.keys import (
+    MissingKeyError,
     as_text,
     cell_text,
     find_column,
@@ -21,6 +22,8 @@ from dprep.formats.corpus.keys import (
 from dprep.formats.corpus.packed import PackedTexts
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.scanners import pack_strings
+from dprep.formats.corpus.where import Where, where_of
+from dprep.formats.corpus.where_tables import Chunker, Places, filtered_chunks, nested_column
 from dprep.formats.errors import InputError
 
 _LEAST_ROW_BYTES = 64  # a null takes none until it is parsed
@@ -28,21 +31,34 @@ _MATERIALISED_BYTES = 64 * CHUNK_BYTES
 _PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def select_columns(
-    schema: pa.Schema, options: ReadOptions
-) -> tuple[list[str], Callable[[pa.RecordBatch], Iterator[Chunk]]]:
+def select_columns(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], Chunker]:
     """The columns to read, and what makes chunks of a batch."""
-    if options.record_keys:
+    if options.record_keys or options.fields is not None:
         names = {key: schema.names[n] for key, n in record_columns(schema.names, options).items()}
-        return list(names.values()), partial(_row_chunks, names, options)
-    fields, rest = _locate(schema, options)
-    return [".".join(fields)], partial(_text_chunks, fields, rest, options)
+        columns, chunks = list(names.values()), partial(_row_chunks, names, options)
+    else:
+        fields, rest = _locate(schema, options.text_key)
+        columns, chunks = [".".join(fields)], partial(_text_chunks, fields, rest, options)
+    if options.where:
+        places = where_places(schema, where := where_of(options.where))
+        columns += (".".join(fields) for fields, _ in places.values())
+        chunks = partial(filtered_chunks, where, places, chunks)
+    return list(dict.fromkeys(columns)), chunks
 
 
-def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
-    """The nested fields that lead to the text, and any rest of the key to follow in each row."""
+def where_places(schema: pa.Schema, where: Where) -> Places:
+    """A column that only other files have is null here."""
+    places = {}
+    for key in where.keys:
+        with suppress(MissingKeyError):
+            places[key] = _locate(schema, key)
+    return places
+
+
+def _locate(schema: pa.Schema, key: str) -> tuple[list[str], str]:
+    """The nested fields that lead to a key, and any rest of it to follow in each row."""
     fields: list[str] = []
-    level, rest = list(schema), options.text_key
+    level, rest = list(schema), key
     while True:
         names = [field.name for field in level]
         step, _, after = rest.partition(".")
@@ -50,7 +66,7 @@ def _locate(schema: pa.Schema, options: ReadOptions) -> tuple[list[str], str]:
             return [*fields, names[index]], ""
         if (index := find_column(step, names)) is None:
             present = (".".join([*fields, name]) for name in names)
-            raise missing_key(options.text_key, present, "column")
+            raise missing_key(key, present, "column")
         fields, rest = [*fields, names[index]], after
         if not pa.types.is_struct(level[index].type):
             return fields, rest
@@ -61,16 +77,13 @@ def _row_chunks(
     names: dict[str, str], options: ReadOptions, batch: pa.RecordBatch
 ) -> Iterator[Chunk]:
     rows = pa.StructArray.from_arrays([batch.column(name) for name in names.values()], list(names))
-    return _chunks(rows, _parse_rows, options)
+    return _chunks(rows, partial(_parse_rows, as_json=options.fields is None), options)
 
 
 def _text_chunks(
     fields: list[str], rest: str, options: ReadOptions, batch: pa.RecordBatch
 ) -> Iterator[Chunk]:
-    column = batch.column(fields[0])
-    for name in fields[1:]:
-        column = column.flatten()[column.type.get_field_index(name)]
-    for part in _materialise(column):
+    for part in _materialise(nested_column(batch, fields)):
         yield from _chunks(part, partial(_parse, rest=rest, options=options), options)
 
 
@@ -118,25 +131,28 @@ def _chunks(
         elif size > options.max_record_size:
             yield Chunk.rejected(options.too_large())._replace(size=size)
         else:
-            yield Chunk(held, partial(parse, column))
+            yield Chunk(held, partial(parse, column), len(column))
 
 
-def _parse_rows(rows: pa.Array) -> Records:
+def _parse_rows(rows: pa.Array, as_json: bool) -> Records:
     records = Records(span=len(rows))
     for number, row in enumerate(rows, 1):
         try:
-            value = _without_nulls(row.as_py())
-            records.add(number, json.dumps(value, ensure_ascii=False, default=cell_text))
+            value = _as_objects(row.as_py(), keep_nulls=not as_json)
+            if as_json:
+                value = json.dumps(value, ensure_ascii=False, default=cell_text)
+            records.add(number, value)
         except UnicodeDecodeError as error:
             records.reject(number, not_utf8(error))
     return records
 
 
-def _without_nulls(value: object) -> object:
+def _as_objects(value: object, keep_nulls: bool) -> object:
     """A table gives each object the keys of all the others, as nulls."""
     if isinstance(value := map_as_object(value), dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        kept = (key for key in value if keep_nulls or value[key] is not None)
+        return {key: _as_objects(value[key], keep_nulls) for key in kept}
+    return [_as_objects(item, keep_nulls) for item in value] if isinstance(value, list) else value
 
 
 def _packed(column: pa.Array) -> PackedTexts:

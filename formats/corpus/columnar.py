@@ -13,15 +13,18 @@ from msgspec.structs import replace
 from dprep.formats import storage
 from dprep.formats.base.units import format_size
 from dprep.formats.corpus.arrow_headers import arrow_batch_sizes
-from dprep.formats.corpus.batches import select_columns
+from dprep.formats.corpus.batches import select_columns, where_places
 from dprep.formats.corpus.packing import MAX_RATIO, check_expansion, check_pages, dictionary_bytes
-from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions
+from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Piece, PieceStream
+from dprep.formats.corpus.where import where_of
+from dprep.formats.corpus.where_tables import group_bounds
 from dprep.formats.errors import InputError
 
 # Repeated values are stored once, so a row may be far larger than its share of the file.
 _MAX_BATCH_ROWS = 128
 _MAX_BATCH_BYTES = 256 * CHUNK_BYTES
+_MAX_GROUP_ROWS, _SKIPPED_AT_ONCE = 1 << 31, 1 << 14
 ALWAYS_UNPACKED = 500_000_000
 """A compressed file may unpack to this many bytes, whatever its ratio."""
 
@@ -64,7 +67,14 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
         numbers = range(*piece.row_groups or [table.num_row_groups])
         groups = {number: table.metadata.row_group(number) for number in numbers}
         rows, rows_read = sum(group.num_rows for group in groups.values()), 0
+        where = where_of(options.where) if options.where else None
+        places = where_places(table.schema_arrow, where) if where else {}
         for number, group in groups.items():
+            if where and not where.may_admit(group_bounds(group, places)):
+                rows_read += group.num_rows
+                stream.consumed = piece.size * rows_read // max(rows, rows_read, 1)
+                yield from _passed_over(group.num_rows)
+                continue
             batch_rows = _batch_rows(file, group, columns, options)
             for batch in table.iter_batches(
                 batch_rows, [number], columns=columns, use_threads=False
@@ -72,6 +82,14 @@ def read_parquet(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
                 rows_read += batch.num_rows
                 stream.consumed = piece.size * rows_read // max(rows, rows_read, 1)
                 yield from chunks(batch)
+
+
+def _passed_over(rows: int) -> Iterator[Chunk]:
+    if not 0 <= rows <= _MAX_GROUP_ROWS:
+        raise pa.ArrowInvalid(f"a row group claims {rows:,} rows")
+    for first in range(0, rows, _SKIPPED_AT_ONCE):
+        count = min(_SKIPPED_AT_ONCE, rows - first)
+        yield Chunk.parsed(8 * count, Records(count, filtered=list(range(1, count + 1))))
 
 
 def _batch_rows(file: IO[bytes], group: Any, wanted: list[str], options: ReadOptions) -> int:

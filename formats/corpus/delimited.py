@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from dprep.formats.base.text import LongLine, whole_lines
 from dprep.formats.base.units import count_of
-from dprep.formats.corpus.keys import as_text, find_column, missing_key, record_columns
+from dprep.formats.corpus.keys import as_string, as_text, find_column, missing_key, record_columns
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Dialect, PieceStream
+from dprep.formats.corpus.where import where_of
 from dprep.formats.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
     header: list[str] = []
     repeats: list[list[str]] = []
     columns: dict[str, int] = {}
+    where, tested = where_of(options.where) if options.where else None, dict[str, int | None]()
     try:
         while True:
             lines.start_row()
@@ -90,6 +92,7 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                 if not header:
                     if any(row):
                         header, columns = row, _columns(row, options)
+                        tested = {key: find_column(key, row) for key in where.keys} if where else {}
                         repeats = [row, [_BOM + row[0], *row[1:]]] if len(row) > 1 else []
                 elif not options.input_format and _could_be_rows(lines.row, row, header, dialect):
                     problem = _joined_rows(len(lines.row), dialect)
@@ -102,7 +105,9 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
                     if dialect.spaced:
                         row[0] = _with_indent(row[0], lines.row[0])
                     try:
-                        records.add(line, _cell(row, len(header), columns, options))
+                        value = _cell(row, len(header), columns, options)
+                        if not where or where.admits(records, line, _cells(row, tested)):
+                            records.add(line, value)
                     except InputError as error:
                         records.reject(line, error, "".join(lines.row))
             records.span += len(lines.row)
@@ -116,13 +121,18 @@ def read_delimited(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]
 
 
 def _columns(header: list[str], options: ReadOptions) -> dict[str, int]:
-    if options.record_keys:
+    if options.record_keys or options.fields is not None:
         return record_columns(header, options)
     key = options.text_key
     if (column := find_column(key, header)) is None:
         error = missing_key(key, header, "column")
         raise InputError(error.message, f"{error.cure} For plain text, pass --input-format text.")
     return {key: column}
+
+
+def _cells(row: list[str], columns: dict[str, int | None]) -> dict[str, str | None]:
+    """An empty cell is a table's null."""
+    return {key: row[at] or None for key, at in columns.items() if at is not None and at < len(row)}
 
 
 def _with_indent(cell: str, line: str) -> str:
@@ -159,17 +169,18 @@ def _joined_rows(count: int, dialect: Dialect) -> InputError:
     return InputError(f"a quote joins {count} lines that could each be a row", cure)
 
 
-def _cell(
-    row: list[str], width: int, columns: dict[str, int], options: ReadOptions
-) -> str | list[str]:
+def _cell(row: list[str], width: int, columns: dict[str, int], options: ReadOptions) -> object:
     if not any(row):
-        return ""
+        return "" if options.fields is None else {}
     if len(row) != width:
         cure = "Put quotes around text that holds the separator or a line break."
         if width == 1:  # as Excel saves one column, where its separator is a semicolon
             cure += " If commas are part of the text, pass --input-format tsv."
         expected = count_of(width, "field")
         raise InputError(f"expected {expected}, as in the header, found {len(row)}", cure)
+    if options.fields is not None:
+        cells = ((key, row[at].encode("utf-8", "surrogateescape")) for key, at in columns.items())
+        return {key: as_string(cell, key) for key, cell in cells}
     if options.record_keys:
         text = json.dumps({key: row[column] for key, column in columns.items()}, ensure_ascii=False)
     else:

@@ -11,6 +11,8 @@ from dprep.formats.base.jit import compiled
 from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.records import Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import PieceStream
+from dprep.formats.corpus.where import where_of
+from dprep.formats.corpus.where_json import admits_json
 from dprep.formats.errors import InputError
 
 # The scanner's state between blocks. Positions count from the start of the file.
@@ -128,9 +130,10 @@ def _parse(
     items_before: int,
 ) -> Records:
     records, view = Records(span), memoryview(data)
+    where = where_of(options.where) if options.where else None
     for number, (start, end, line) in enumerate(items.tolist(), items_before + 1):
         if end - start > options.max_record_size:
             records.reject(line, options.too_large())
-        else:
+        elif not where or admits_json(where, records, line, view[start:end]):
             parser.parse_into(records, line, view[start:end], f"in record {number}, ")
     return records

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dprep.formats.corpus.keys import as_string, as_text, follow
+from dprep.formats.corpus.keys import as_string, as_text, follow, kind_of
 from dprep.formats.corpus.records import ReadOptions, Records
 from dprep.formats.errors import InputError, excerpt
 
@@ -22,7 +22,7 @@ class JsonRecordParser:
         self._options = options
         self._bare_strings = bare_strings
         self._decode, self._text_of = _typed_decoder(options.text_key)
-        if options.record_keys:
+        if options.record_keys or options.fields is not None:
             self._decode = _always_fail
 
     def parse_into(self, records: Records, line: int, record: memoryview, note: str = "") -> None:
@@ -36,14 +36,25 @@ class JsonRecordParser:
                 except InputError as error:
                     records.reject(line, InputError(note + error.message, error.cure), data)
 
-    def _parse_whole(self, data: bytes) -> str | list[str]:
+    def _parse_whole(self, data: bytes) -> object:
         text = as_string(data, self._options.text_key)
+        if self._options.fields is not None:
+            return self._as_object(text)
         if self._options.record_keys:
             return text
         value = decode_json(text)
         if not (self._bare_strings and isinstance(value, str)):
             value = follow(value, self._options.text_key)
         return as_text(value, self._options)
+
+    def _as_object(self, text: str) -> object:
+        try:
+            value = msgspec.json.decode(text)
+        except (ValueError, RecursionError):
+            value = decode_json(text)
+        if isinstance(value, dict) or (self._bare_strings and isinstance(value, str)):
+            return value
+        raise InputError(f"expected an object, found {kind_of(value)}")
 
 
 def decode_json(text: str) -> Any:

@@ -8,8 +8,12 @@ from dprep.formats.errors import InputError, excerpt, list_choices
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", type(None): "null"}
 
 
+class MissingKeyError(InputError):
+    pass
+
+
 def missing_key(key: str, present: Iterable[str], noun: str = "key") -> InputError:
-    return InputError(
+    return MissingKeyError(
         f"there is no {noun} {key!r}. The {noun}s are: {list_choices(key, present)}",
         f"Name the {noun} that holds the text with --text-key.",
     )
@@ -35,9 +39,11 @@ def find_column(key: str, names: list[str]) -> int | None:
 
 def record_columns(names: list[str], options: ReadOptions) -> dict[str, int]:
     """Those of the record's keys that the table has, and their columns."""
-    found = {key: find_column(key, names) for key in options.record_keys}
+    if options.fields == ():
+        return {name: column for column, name in enumerate(names)}
+    found = {key: find_column(key, names) for key in top_keys(options.columns)}
     if not (columns := {key: column for key, column in found.items() if column is not None}):
-        raise missing_key(options.record_keys[0], names, "column")
+        raise missing_key(options.columns[0], names, "column")
     return columns
 
 
@@ -60,6 +66,24 @@ def follow(value: object, key: str, walked: str = "") -> object:
         return follow(item, rest, f"{walked}{step}.") if rest else item
     place = f" at {walked[:-1]!r}" if walked else ""
     raise InputError(f"expected an object with the key {step!r}{place}, found {kind_of(value)}")
+
+
+def top_keys(paths: Iterable[str]) -> tuple[str, ...]:
+    """The keys of a record that these paths may lead through."""
+    return tuple(dict.fromkeys(key for path in paths for key in (path, path.partition(".")[0])))
+
+
+def value_at(value: object, key: str) -> object:
+    """As `follow`, with None for what is not there."""
+    if type(value) is dict and (key in value or "." not in key):
+        return value.get(key)
+    step, _, rest = key.partition(".")
+    if isinstance(value := map_as_object(value), dict):
+        item = value.get(key if key in value else step)
+        return value_at(item, rest) if rest and key not in value else item
+    if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+        return value_at(value[int(step)], rest) if rest else value[int(step)]
+    return None
 
 
 def map_as_object(value: object) -> object:

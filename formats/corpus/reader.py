@@ -12,6 +12,8 @@ from dprep.formats.corpus.json_records import JsonRecordParser
 from dprep.formats.corpus.keys import not_utf8
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records, Reject
 from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream, next_line_start
+from dprep.formats.corpus.where import Where, where_of
+from dprep.formats.corpus.where_json import filter_json_lines
 from dprep.formats.errors import InputError
 
 
@@ -93,21 +95,39 @@ def cut(whole: Piece, options: ReadOptions, first_size: int, size: int) -> list[
 
 
 def read_json_lines(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
-    parse = partial(_parse_json_lines, JsonRecordParser(options))
+    parse: Callable[[bytes], Records] = partial(_parse_json_lines, JsonRecordParser(options))
     if options.packed and "." not in options.text_key:
-        scan = partial(scanners.scan_json_lines, options.text_key)
-        return _chunks(stream, options, lambda block: scan(block) or parse(block))
+        parse = partial(_scan_or, partial(scanners.scan_json_lines, options.text_key), parse)
+    if options.where:
+        parse = partial(filter_json_lines, where_of(options.where), parse)
     return _chunks(stream, options, parse)
 
 
 def read_text(stream: PieceStream, options: ReadOptions) -> Iterator[Chunk]:
     if options.text_unit == "file":
-        return _whole_file(stream, options)
-    if options.packed:
-        return _chunks(
-            stream, options, lambda b: scanners.scan_text_lines(b) or _parse_text_lines(b)
-        )
-    return _chunks(stream, options, _parse_text_lines)
+        chunks = _whole_file(stream, options)
+    elif options.packed:
+        scan = partial(_scan_or, scanners.scan_text_lines, _parse_text_lines)
+        chunks = _chunks(stream, options, scan)
+    else:
+        chunks = _chunks(stream, options, _parse_text_lines)
+    if not options.where:
+        return chunks
+    where = where_of(options.where)
+    return (Chunk(c.size, partial(_filter_texts, where, options.text_key, c)) for c in chunks)
+
+
+def _scan_or(
+    scan: Callable[[bytes], Records | None], parse: Callable[[bytes], Records], block: bytes
+) -> Records:
+    return scan(block) or parse(block)
+
+
+def _filter_texts(where: Where, key: str, chunk: Chunk) -> Records:
+    records, left_out = chunk.parse(), Records()
+    for line, text in records.values():
+        where.admits(left_out, line, {key: text})
+    return records.without(left_out)
 
 
 def _chunks(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -30,6 +30,14 @@ class ReadOptions(Struct, frozen=True):
     """If any, a record's text is its own JSON. A table's row holds only these columns."""
     packed: bool = False
     """Whether kernels should read the texts into `PackedTexts`, where they can."""
+    where: str | None = None
+    fields: tuple[str, ...] | None = None
+    """If set, a record is read as a dict. A table's row has what these keys need, or all."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names to look for in a header."""
+        return self.fields or self.record_keys or (self.text_key,)
 
     def too_large(self) -> InputError:
         return InputError(
@@ -59,13 +67,16 @@ class Records:
     lists: dict[int, int] = field(default_factory=dict)
     """For the records whose text is a list: their number, and how many of `texts` they own."""
     rejects: list[Reject] = field(default_factory=list)
+    filtered: list[int] = field(default_factory=list)
+    """The lines of those that `where` left out."""
 
     def __len__(self) -> int:
-        return len(self.lines) + len(self.rejects)
+        return len(self.lines) + len(self.rejects) + len(self.filtered)
 
-    def add(self, line: int, text: str | list[str]) -> None:
+    def add(self, line: int, text: Any) -> None:
+        """A text, a list of them, or with `fields` a dict."""
         assert isinstance(self.texts, list)
-        if isinstance(text, str):
+        if not isinstance(text, list):
             self.texts.append(text)
         else:
             self.lists[len(self.lines)] = len(text)
@@ -94,14 +105,32 @@ class Records:
 
     def first(self, count: int) -> "Records":
         """Only the first `count` records, good or bad."""
+        everything: list[tuple[int, Any]]
         everything = [*self.values(), *((reject.line, reject) for reject in self.rejects)]
+        everything += ((line, None) for line in self.filtered[:count])
         kept = Records(self.span)
         for line, value in sorted(everything, key=lambda entry: entry[0])[:count]:
             if isinstance(value, Reject):
                 kept.rejects.append(value)
+            elif value is None:
+                kept.filtered.append(line)
             else:
                 kept.add(line, value)
         return kept
+
+    def without(self, left_out: "Records") -> "Records":
+        """With the lines that another has filtered or rejected counted so here too."""
+        if not (gone := {*left_out.filtered, *(reject.line for reject in left_out.rejects)}):
+            return self
+        kept = [number for number, line in enumerate(self.lines) if line not in gone]
+        texts = self.texts
+        return Records(
+            self.span,
+            [texts[number] for number in kept] if isinstance(texts, list) else texts.select(kept),
+            [self.lines[number] for number in kept],
+            rejects=sorted([r for r in self.rejects if r.line not in gone] + left_out.rejects),
+            filtered=left_out.filtered,
+        )
 
 
 class Chunk(NamedTuple):
@@ -109,6 +138,8 @@ class Chunk(NamedTuple):
 
     size: int
     parse: Callable[[], Records]
+    rows: int = 1
+    """Known only for Arrow's batches."""
 
     @classmethod
     def parsed(cls, size: int, records: Records) -> "Chunk":

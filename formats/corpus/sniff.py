@@ -84,8 +84,7 @@ def _recognise(head: FileHead, options: ReadOptions) -> CorpusFile:
     if found in ("jsonl", "text"):
         return replace(source, format=found)
     whole = len(head.data) < _HEAD_BYTES
-    keys = options.record_keys or (options.text_key,)
-    if dialect := find_dialect(text, keys, forced, claimed, whole=whole):
+    if dialect := find_dialect(text, options.columns, forced, claimed, whole=whole):
         tabbed: InputFormat = "tsv" if dialect.quoted else "tsv-raw"
         found = tabbed if dialect.delimiter == "\t" else "csv"
         return replace(source, format=found, dialect=dialect)

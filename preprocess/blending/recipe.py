@@ -198,7 +198,7 @@ def _arguments(config: BlendConfig, stated: TokenizeConfig) -> tuple[list[str], 
     if "map" in section.entries:
         raise section["map"].error(
             "a config never runs code",
-            "Run `dprep tokenize` yourself, and give this source only its `path`.",
+            "Run `dprep tokenize --map` yourself, and give this source only its `path`.",
         )
     arguments = {}
     for key, value in section.entries.items():

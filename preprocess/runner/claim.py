@@ -17,7 +17,14 @@ from dprep.preprocess.runner.task import JobFolder
 
 _DIFFERENCES_SHOWN = 5
 # A recipe holds these as checksums, which would tell a user nothing.
-_KNOWN_BY_CONTENT = {"tokenizer", "chat_template", "split_sentences", "vocab_from", "extend_vocab"}
+_KNOWN_BY_CONTENT = {
+    "tokenizer",
+    "chat_template",
+    "split_sentences",
+    "vocab_from",
+    "map",
+    "extend_vocab",
+}
 TOUCHED = "may have changed: it has another modification time"
 IF_ONLY_TOUCHED = " If the inputs were only copied or touched, pass --ignore-mtime."
 

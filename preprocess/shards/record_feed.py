@@ -19,12 +19,13 @@ from dprep.preprocess.runner.threads import reuse_freed_memory
 from dprep.preprocess.shards.id_encoder import IdEncoder
 from dprep.preprocess.shards.rows import EncodedBlock, PieceResult, Rows, ShardResult, total
 from dprep.preprocess.shards.sentences import SplitSentences
+from dprep.preprocess.shards.shaping import ShapeRecords
 from dprep.preprocess.shards.text_encoder import EncodeOptions, TextEncoder
 
 _LEAST_BLOCK = CHUNK_BYTES * 7 // 4
 _MAX_CHUNKS_PER_BLOCK = 256
 
-Steps = tuple[SplitSentences, ...]
+Steps = tuple[SplitSentences | ShapeRecords, ...]
 """Each is a `RecordStep`."""
 
 
@@ -78,7 +79,7 @@ class RecordFeed(Struct, frozen=True, tag=True):
         block.chunks, block.read = [], sum(map(len, chunks))
         for step in self.steps:
             chunks = list(map(step.apply, chunks))
-        block.filtered = block.read - sum(map(len, chunks))
+        block.filtered = block.read - sum(len(each) - len(each.filtered) for each in chunks)
         return block, self.encoder().encode(chunks)
 
     def rows(self, context: TaskContext, result: ShardResult) -> Iterator[Rows]:

@@ -104,7 +104,9 @@ def _warnings(
     catalog: TokenCatalog, left_out: dict[str, int], cautions: dict[str, int]
 ) -> list[str]:
     warnings = [CAUTIONS[name].format(count_of(n, "conversation")) for name, n in cautions.items()]
-    if not catalog.tokens:
+    if catalog.filtered and not catalog.tokens:
+        warnings.append("no record with text passed the filter, so there is nothing to train on")
+    elif not catalog.tokens:
         warnings.append("the input holds no text, so there is nothing to train on")
     if counts := left_out.items():
         warnings.append(

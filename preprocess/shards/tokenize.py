@@ -29,8 +29,10 @@ from dprep.preprocess.runner.choices import (
 from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.report import JobPlan, run_plan
 from dprep.preprocess.shards import appending, older_chat
+from dprep.preprocess.shards.mapping import Function
 from dprep.preprocess.shards.record_feed import RecordFeed, loading_encoder
 from dprep.preprocess.shards.report import TokenizeReport
+from dprep.preprocess.shards.selecting import require_keys, with_selection
 from dprep.preprocess.shards.targets import ShardTarget, check_output
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.shards.tokenize_plan import Tokenization
@@ -50,6 +52,9 @@ def tokenize(
     text_key: str = "text",
     input_format: InputFormat | None = None,
     text_unit: TextUnit = "line",
+    where: str | None = None,
+    text_template: str | None = None,
+    map: str | Function | None = None,
     limit: int | None = None,
     max_record_size: int | str = "128MiB",
     bos: bool | None = None,
@@ -95,6 +100,7 @@ def tokenize(
     chat_flags = ChatFlags.of(locals())
     keys = record_keys(chat_flags.key, prompt_key) if chat else ()
     reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
+    reading, steps = with_selection(reading, where, text_template, map, run)
     folder = Output(storage.absolute(output))
     options: dict[str, object]
 
@@ -115,7 +121,7 @@ def tokenize(
     if run.engine == "local":
         loading_encoder(encoding)  # while the inputs are looked over
 
-    feed = RecordFeed(reading, (), encoding, policy)
+    feed = RecordFeed(reading, steps, encoding, policy)
     only_checks = append and not paths and folder.read_manifest()
     work = Tokenization(
         "tokenize", None if only_checks else paths, folder, feed, target, shard_bytes, limit
@@ -130,6 +136,7 @@ def tokenize(
     hints["inputs"] = ". To tokenize only the new ones, pass --append"
 
     def planned(part: Tokenization) -> JobPlan[TokenCatalog]:
+        require_keys(part.feeds.values(), run.progress)
         plan = part.plan(folder.folder, [part.stage(part.tasks())], options, hints=hints)
         keeps = chat and not run.overwrite
         return older_chat.keep_if_older(plan, part.feeds.values()) if keeps else plan

@@ -35,6 +35,7 @@ from dprep.preprocess.shards.report import (
     with_counts,
 )
 from dprep.preprocess.shards.rows import ShardResult
+from dprep.preprocess.shards.shaping import ShapeRecords
 from dprep.preprocess.shards.targets import INDEX_BYTES, ShardTarget
 from dprep.preprocess.shards.tasks import ShardSummary, ShardTask
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
@@ -45,6 +46,7 @@ ALGORITHM = 2
 
 # Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
 _THREADS_PER_TASK = 4
+_ALL_CORES = 1 << 20
 _MEMORY_PER_TASK = 600 * MIB
 _MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 940 MB
 _MOST_GROWTH = 32
@@ -113,6 +115,9 @@ class Tokenization:
         model = self.encoding.tokenizer
         serial = self.feed.steps or model.kind == "numbers" or 2 * slow > self.size
         threads = 1 if serial else _THREADS_PER_TASK
+        functions = (step.function for step in self.feed.steps if isinstance(step, ShapeRecords))
+        if any(function and not function.travels for function in functions):
+            threads = _ALL_CORES  # so that the tasks stay in this process
         memory = _MEMORY_PER_TASK + _MEMORY_PER_TOKEN * model.vocab_size
         return Stage(
             "tokenize", tasks, threads, memory, self.feed.policy.watch(lambda r: r.rejected)
@@ -137,6 +142,7 @@ class Tokenization:
             "max_record_size": self.feed.reading.max_record_size,
             **own_options,
         }
+        options |= {"where": self.feed.reading.where} if self.feed.reading.where else {}
         step: RecordStep
         for step in self.feed.steps:
             options |= step.options()

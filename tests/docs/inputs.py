@@ -12,7 +12,7 @@ import yaml
 from dprep import preprocess
 from tests.criteo_support import click_rows, text_of, write_days
 from tests.speech_support import lhotse_cuts, recorded, speech_config, write_lines
-from tests.support import GPT2, jsonl, prose, write
+from tests.support import GPT2, ROOT, jsonl, prose, write
 
 FILES = {}
 NAMES = {}
@@ -57,6 +57,16 @@ def tokenizer():
 def parquet():
     Path("wiki").mkdir()
     pq.write_table(pa.table({"content": prose(20)}), "wiki/0.parquet")
+
+
+@files("scored.jsonl")
+def scored():
+    records = (
+        {"title": f"No. {n}", "text": text, "score": n % 6, "meta": {"lang": "en"}}
+        for n, text in enumerate(prose(30))
+    )
+    write_lines(Path("scored.jsonl"), records)
+    write(Path(name := "examples/fill_in_the_middle.py"), (ROOT / name).read_text())
 
 
 @files("broken.jsonl")

@@ -2,15 +2,17 @@
 
 import json
 import os
+import runpy
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from dprep.formats.errors import ConfigError, DprepError, NotBuiltError
 from dprep.loaders import open_blend
 from dprep.preprocess import build_blend, plan_blend, tokenize
 from tests.preprocess.blending.runs import documents_of, rows_of, uses
-from tests.support import blend_config, jsonl, prose, read_texts, stamps, write
+from tests.support import ROOT, blend_config, jsonl, prose, read_texts, stamps, write
 
 
 @pytest.fixture
@@ -176,3 +178,23 @@ def test_each_source_needs_one_folder_of_its_own(recipe):
     for sources in twice, {"a": {"path": "tok/*", "tokenize": "raw/web"}}:
         with pytest.raises(ConfigError, match="folder"):
             build_blend(recipe(sources=sources, epochs=1))
+
+
+def test_the_worked_example(tmp_path, dprep):
+    folder = shutil.copytree(ROOT / "examples/recipe", tmp_path / "recipe")
+    runpy.run_path(str(folder / "make_raw.py"))
+    planned = dprep("blend", "plan", path := folder / "recipe.yaml", "--json").json
+    built = dprep("blend", "build", path, "--workers", 1, "--json").json
+    assert (planned["steps"], built["warnings"]) == (built["steps"], [])
+    warm_up, bulk, _ = (phase["until_step"] for phase in built["phases"])
+    for step, size, sources in [
+        (warm_up, 8, {"web"}),
+        (warm_up + 1, 32, {"web", "code"}),
+        (bulk + 1, 32, {"best", "code"}),
+    ]:
+        samples = dprep("inspect", path, "--step", step, "--json").json["samples"]
+        assert (len(samples), {sample["source"] for sample in samples}) == (size, sources)
+    scores = pq.read_table(folder / "raw/web/part-0.parquet")["score"].to_pylist()
+    best = (d for sample in samples if sample["source"] == "best" for d in sample["documents"])
+    assert min(scores[document["line"] - 1] for document in best) == 4
+    assert list(open_blend(path, "valid").by_source()) == ["best", "code", "manual", "web"]
