@@ -5,9 +5,9 @@ NEMO_VENV ?= $(VENV)/nemo
 NEWEST_PYTHON ?= python3.15
 PACKAGES := cli formats loaders preprocess
 # Ray and S3, every example in the docs, and real training runs.
-SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py \
+SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
 SLOW_TESTS += tests/preprocess/tokenizer/test_makers.py
-	tests/environments
+SLOW_TESTS += tests/environments
 
 .PHONY: demo test test-slow test-nemo test-lowest test-newest lint bench fuzz bytecode clean
 
