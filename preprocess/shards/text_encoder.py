@@ -8,14 +8,17 @@ from itertools import chain, compress, islice
 import numpy as np
 from msgspec import Struct
 
+from dprep.formats.base.jit import kernel
 from dprep.formats.corpus.packed import joined
 from dprep.formats.corpus.records import Records
 from dprep.formats.errors import InputError
-from dprep.formats.tokens.store import Counts, Documents, offsets_of
+from dprep.formats.tokens.store import Counts, Documents, Tokens, offsets_of
 from dprep.preprocess.shards.rows import EncodedBlock, EncodedChunk
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 from dprep.preprocess.tokenizer.engines import Encoded, choose_engine
 from dprep.preprocess.tokenizer.model import TokenizerModel
+
+_WORTH_COMPILING = 100_000
 
 
 class Framing(Struct, frozen=True):
@@ -99,7 +102,7 @@ class TextEncoder:
             return Counter()
         if self._options.parse_special:  # looking through ids is far quicker than through text
             low, high = self._special_ids.min(), self._special_ids.max()
-            if low > encoded.ids.max(initial=0):
+            if low > encoded.ids.max(initial=0) or high < encoded.ids.min(initial=high + 1):
                 return Counter()
             places = np.flatnonzero(encoded.ids - low <= high - low)
             places = places[np.isin(encoded.ids[places], self._special_ids)]
@@ -129,7 +132,6 @@ def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Doc
     lengths[last_sequences] += len(framing.end)
     offsets = offsets_of(lengths)
     tokens = np.empty(offsets[-1], dtype)
-    is_text = np.ones(len(tokens), np.bool_)
     for places, ids in (
         (offsets[:-1], framing.before),
         (offsets[:-1] + len(framing.before) + bare, framing.after),
@@ -137,6 +139,21 @@ def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Doc
     ):
         for shift, token_id in enumerate(ids):
             tokens[places + shift] = token_id
-            is_text[places + shift] = False
-    tokens[is_text] = encoded.ids.astype(dtype)
+    starts = offsets[:-1] + len(framing.before)
+    if len(tokens) < _WORTH_COMPILING:
+        tokens[np.repeat(starts - offsets_of(bare)[:-1], bare) + np.arange(bare.sum())] = (
+            encoded.ids
+        )
+    else:
+        _place(encoded.ids, bare, starts, tokens)
     return Documents(tokens, lengths, counts)
+
+
+@kernel
+def _place(ids: Tokens, lengths: Counts, starts: Counts, tokens: Tokens) -> None:
+    done = 0
+    for text, length in enumerate(lengths):
+        source, target = ids[done:], tokens[starts[text] :]
+        for at in range(length):
+            target[at] = source[at]
+        done += length

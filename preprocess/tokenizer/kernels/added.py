@@ -8,7 +8,7 @@ from dprep.formats.base.instructions import WINDOW, trailing_zeros, within
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import PADDING, PackedTexts
-from dprep.preprocess.tokenizer.kernels.tables import ROOT, Table, longest, trie_of
+from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.kernels.text import (
     FIRST_MARKER,
     NO_ID,
@@ -36,7 +36,11 @@ class AddedTokens:
         for pattern in patterns:
             seconds.setdefault(pattern[0], set()).update(pattern[1:2] or (0, 0xFF))
         openings = np.array([(first, min(s), max(s)) for first, s in seconds.items()], np.uint8)
-        self._settings = trie_of(patterns, range(len(tokens))), openings, np.array(flags)
+        self._settings = (
+            trie_of({text: n for n, text in enumerate(patterns)}),
+            openings,
+            np.array(flags),
+        )
 
     def __call__(self, text: Text) -> Text:
         spans, which = self.find(text)
@@ -55,7 +59,7 @@ def _find(
     starts: Places,
     ends: Places,
     which: Places,
-    trie: Table,
+    trie: Trie,
     openings: Text,
     flags: Flags,
 ) -> int:

@@ -1,6 +1,6 @@
 """BPE: a word's characters become symbols, which are then merged."""
 
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dprep.preprocess.tokenizer.kernels.merging import (
     Pairs,
     Seeds,
 )
-from dprep.preprocess.tokenizer.kernels.tables import ROOT, Table, longest, trie_of
+from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.kernels.text import NO_ID, Flags, Ids, Ints, Places, char_at
 from dprep.preprocess.tokenizer.structure import (
     BYTE_ALPHABET,
@@ -33,7 +33,7 @@ class Bpe(NamedTuple):
     byte_ids: Places
     unknown: Ints
     """The unknown token's id, and whether a run of them is one."""
-    whole_words: Table
+    whole_words: Trie
     """Tokens that count as a whole word, though the merges would not make them."""
     pairs: Pairs
     seeds: Seeds
@@ -71,7 +71,7 @@ class Bpe(NamedTuple):
             char_ids,
             np.array(byte_ids, np.int32),
             np.array([unknown, saved.fuse_unk], np.int64),
-            trie_of([], []),
+            trie_of({}),
             *Merges.of(merges, joints.reshape(-1, 4) if spelt_out else None),
             _cuts(saved) & (spelt_out and not byte_level and not saved.ignore_merges),
         )
@@ -87,8 +87,7 @@ class Bpe(NamedTuple):
         ids, offsets = self(PackedTexts.of_bytes(list(words)))
         firsts = np.append(ids, BOUNDARY)[offsets[:-1]]
         made = (np.diff(offsets) == 1) & (firsts == list(words.values()))
-        unmade = [word for word, is_made in zip(words, made.tolist(), strict=True) if not is_made]
-        return self._replace(whole_words=trie_of(unmade, map(words.__getitem__, unmade)))
+        return self._replace(whole_words=trie_of(dict(compress(words.items(), ~made))))
 
     def __call__(self, words: PackedTexts) -> tuple[Ids, Ints]:
         symbols = np.empty(len(words.text), np.uint32)
@@ -121,7 +120,7 @@ def _spell(
     char_ids: Places,
     byte_ids: Places,
     unknown: Ints,
-    whole_words: Table,
+    whole_words: Trie,
 ) -> int:
     """A character without an id becomes the unknown token, or is dropped if there is none."""
     symbols[0] = symbols[1] = BOUNDARY

@@ -21,6 +21,9 @@ class Replace:
         self._content = PackedTexts.of([new])
 
     def __call__(self, text: Text) -> Text:
+        if self.old and len(self.old.encode()) == 1:
+            starts = np.flatnonzero(text == ord(self.old)).astype(np.int32)
+            return splice(text, Spans(starts, starts + 1), self._content)
         starts, ends = self._matches.words(text)
         is_match = text[starts] < FIRST_MARKER
         return splice(text, Spans(starts[is_match], ends[is_match]), self._content)

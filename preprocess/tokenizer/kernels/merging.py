@@ -12,8 +12,7 @@ import numpy.typing as npt
 from dprep.formats.base.instructions import leading_zeros, lowest_of_64
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
-from dprep.preprocess.tokenizer.kernels.tables import ID_BITS, MIXER
-from dprep.preprocess.tokenizer.kernels.text import Ids, Ints
+from dprep.preprocess.tokenizer.kernels.text import ID_BITS, MIXER, Ids, Ints
 
 Pairs = npt.NDArray[np.uint64]
 Seeds = npt.NDArray[np.uint16]

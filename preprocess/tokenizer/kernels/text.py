@@ -24,7 +24,8 @@ Flags = npt.NDArray[np.bool_]
 Step = Callable[[Text], Text]
 
 CODE_POINTS = 0x110000
-NO_ID = -1
+NO_ID, ID_BITS = -1, 20
+MIXER = np.uint64(0x9E3779B97F4A7C15)
 FIRST_MARKER, CUT = 0xF8, 0xFE
 _MAX_BYTES = (1 << 31) - 2 * PADDING
 

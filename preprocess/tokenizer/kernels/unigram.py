@@ -12,10 +12,10 @@ import numpy.typing as npt
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import PackedTexts
-from dprep.preprocess.tokenizer.kernels.tables import (
+from dprep.preprocess.tokenizer.kernels.trie import (
     NO_NODE,
     ROOT,
-    Table,
+    Trie,
     descend,
     longest,
     trie_of,
@@ -27,13 +27,12 @@ Scores = npt.NDArray[np.floating[Any]]
 
 _UNKNOWN_PENALTY = 10.0
 _LARGEST_SINGLE_SUM = 100_000.0
-_UNREACHED = -1
 
 
 class Unigram(NamedTuple):
-    trie: Table
+    trie: Trie
     scores: Scores
-    """Then that of an unknown character, and the largest sum."""
+    """That of no piece, those of the pieces, that of an unknown character, and the largest sum."""
     unknown_ids: Ints
     """The unknown token's, and then the bytes' if it falls back to those."""
 
@@ -45,9 +44,9 @@ class Unigram(NamedTuple):
         found = {piece.encode(): id_ for piece, id_ in ids.items() if id_ not in saved.reserved}
         scores = [score for _, score in saved.vocab]
         largest = _LARGEST_SINGLE_SUM if saved.single_precision else np.inf
-        scores += min(scores) - _UNKNOWN_PENALTY, largest
+        scores = [-np.inf, *scores, min(scores) - _UNKNOWN_PENALTY, largest]
         return cls(
-            trie_of(found, found.values()),
+            trie_of(found),
             np.array(scores, np.float32 if saved.single_precision else np.float64),
             np.array([saved.unk_id, *(fallback_ids(ids) if saved.byte_fallback else [])]),
         )
@@ -69,7 +68,7 @@ def _encode(
     totals: Scores,
     starts: Places,
     pieces: Places,
-    trie: Table,
+    trie: Trie,
     scores: Scores,
     unknown_ids: Ints,
 ) -> None:
@@ -77,8 +76,9 @@ def _encode(
     count, unknown, byte_ids = 0, unknown_ids[0], unknown_ids[1:]
     for number in range(len(edges) - 1):
         word = text[edges[number] : edges[number + 1] - 1]
-        for at in range(len(word) + 1):
-            totals[at], starts[at] = 0.0, _UNREACHED
+        totals[0] = 0.0
+        for at in range(len(word)):
+            totals[at + 1] = -np.inf
         start = furthest = 0
         while start < len(word):
             so_far = totals[Word(start)]
@@ -90,9 +90,8 @@ def _encode(
             while node != NO_NODE and end < len(word):
                 node, piece = descend(trie, node, word[Word(end)])
                 end += 1
-                if piece != NO_ID:
-                    _keep_if_better(totals, starts, pieces, start, end, piece, scores[Word(piece)])
-                    is_known |= end == after_char
+                _keep_if_better(totals, starts, pieces, start, end, piece, scores[Word(piece + 1)])
+                is_known |= (end == after_char) & (piece != NO_ID)
             if not is_known:
                 _keep_if_better(totals, starts, pieces, start, after_char, unknown, scores[-2])
             start, furthest = after_char, max(furthest, max(end, after_char))
@@ -125,5 +124,7 @@ def _keep_if_better(
     totals: Scores, starts: Places, pieces: Places, start: int, end: int, piece: int, score: float
 ) -> None:
     total, at = score + totals[Word(start)], Word(end)
-    if starts[at] == _UNREACHED or total > totals[at]:
-        totals[at], starts[at], pieces[at] = total, start, piece
+    better = -int(total > totals[at])  # a branch would go either way
+    totals[at] = max(total, totals[at])
+    starts[at] ^= (starts[at] ^ start) & better
+    pieces[at] ^= (pieces[at] ^ piece) & better

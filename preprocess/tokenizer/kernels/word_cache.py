@@ -21,8 +21,15 @@ from dprep.formats.base.instructions import (
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import END, PADDING, PackedTexts
-from dprep.preprocess.tokenizer.kernels.tables import MIXER
-from dprep.preprocess.tokenizer.kernels.text import CUT, FIRST_MARKER, Ids, Ints, Places, Spans
+from dprep.preprocess.tokenizer.kernels.text import (
+    CUT,
+    FIRST_MARKER,
+    MIXER,
+    Ids,
+    Ints,
+    Places,
+    Spans,
+)
 
 Entries = npt.NDArray[np.uint64]
 Encode = Callable[[PackedTexts], tuple[Ids, Ints]]

@@ -7,10 +7,10 @@ import numpy as np
 from dprep.formats.base.jit import kernel
 from dprep.formats.base.simd import Text
 from dprep.formats.corpus.packed import PackedTexts
-from dprep.preprocess.tokenizer.kernels.tables import (
+from dprep.preprocess.tokenizer.kernels.trie import (
     NO_NODE,
     ROOT,
-    Table,
+    Trie,
     descend,
     longest,
     trie_of,
@@ -20,7 +20,7 @@ from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedWordPiece
 
 
 class WordPiece(NamedTuple):
-    trie: Table
+    trie: Trie
     prefix: Text
     limits: Ints
     """The unknown token's id, and the most characters in a word that is not unknown."""
@@ -29,7 +29,7 @@ class WordPiece(NamedTuple):
     def of(cls, saved: SavedWordPiece) -> "WordPiece":
         if saved.unk_token not in saved.vocab:
             raise NoFastEngine("its vocabulary lacks its unknown token")
-        trie = trie_of([token.encode() for token in saved.vocab], saved.vocab.values())
+        trie = trie_of({token.encode(): id_ for token, id_ in saved.vocab.items()})
         prefix = np.frombuffer(saved.continuing_subword_prefix.encode(), np.uint8)
         max_chars = min(saved.max_input_chars_per_word, 1 << 62)
         return cls(trie, prefix, np.array([saved.vocab[saved.unk_token], max_chars]))
@@ -42,7 +42,7 @@ class WordPiece(NamedTuple):
 
 @kernel
 def _encode(
-    text: Text, edges: Ints, ids: Ids, offsets: Ints, trie: Table, prefix: Text, limits: Ints
+    text: Text, edges: Ints, ids: Ids, offsets: Ints, trie: Trie, prefix: Text, limits: Ints
 ) -> None:
     unknown, max_chars = limits
     within_word = ROOT
@@ -53,7 +53,7 @@ def _encode(
     for word in range(len(edges) - 1):
         first, start, end = count, edges[word], edges[word + 1] - 1
         chars = 0
-        for at in range(start, end):
+        for at in range(start, end if end - start > max_chars else start):
             chars += text[at] & 0xC0 != 0x80
         while start < end:
             node = ROOT if count == first else within_word
