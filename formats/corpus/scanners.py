@@ -60,7 +60,7 @@ def _padded(block: bytes | bytearray) -> Text:
 def _scan(block: bytes, scan: Any, *settings: object) -> Records | None:
     data = _padded(block)
     text, (edges, lines) = np.empty_like(data), np.empty((2, len(block) // 2 + 1), np.int64)
-    count, span = scan(data, text, edges, lines, *settings) if _is_utf8(data) else (_UNSURE, 0)
+    count, span = scan(data, text, edges, lines, *settings)
     if count == _UNSURE:
         return None
     return Records(span, PackedTexts(text, edges[: count + 1].copy()), lines[:count].tolist())
@@ -102,6 +102,8 @@ def _is_utf8(data: Text) -> bool:
 
 @kernel
 def _scan_text_lines(data: Text, text: Text, edges: Ints, lines: Ints) -> tuple[int, int]:
+    if not _is_utf8(data):
+        return _UNSURE, 0
     start = count = line = edges[0] = 0
     while start < len(data) - PADDING:
         stop = start
@@ -139,6 +141,8 @@ def _is_blank(data: Text, at: int, end: int) -> bool:
 def _scan_json_lines(
     data: Text, text: Text, edges: Ints, lines: Ints, key: Text
 ) -> tuple[int, int]:
+    if not _is_utf8(data):
+        return _UNSURE, 0
     at = count = line = edges[0] = 0
     while at < len(data) - PADDING:
         line += 1

@@ -128,6 +128,8 @@ def _json_format(text: str, claimed: InputFormat | None) -> InputFormat | None:
         return "jsonl"
     if _ARRAY_START.match(text) and (claimed in ("json", "jsonl") or _opens_array(text)):
         return "json"
+    if _OBJECT_START.match(text) and text.endswith("}\n", 0, text.find("\n") + 1):
+        return "jsonl"
     lines = [line for line in text.split("\n", _HEAD_ROWS)[:_HEAD_ROWS] if line.strip()]
     if _OBJECT_START.match(text):
         # An object that is still open at a line's end, between two tokens, is pretty-printed.

@@ -170,7 +170,7 @@ def read_head(file: InputFile, size: int, block_size: int | None = None) -> File
 
 def _newline(text: str) -> Newline:
     """The first line end decides, but a lone CR may be a stray one inside a line."""
-    if not (first := _LINE_END.search(text)) or first[0] not in ("\r\n", "\r"):
+    if "\r" not in text or not (first := _LINE_END.search(text)) or first[0] not in ("\r\n", "\r"):
         return "\n"
     if first[0] == "\r\n":
         return "\r\n"

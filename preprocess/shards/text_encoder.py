@@ -1,7 +1,6 @@
 """Records to framed documents: the work that one thread does on one block."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, compress, islice
 
@@ -58,7 +57,6 @@ class TextEncoder:
         model = options.tokenizer
         self.engine = choose_engine(model, parse_special=options.parse_special, fast=options.fast)
         self._options = options
-        self._special_ids = np.array([id_ for _, id_ in model.special_tokens], np.uint32)
 
     def encode(self, chunks: list[Records]) -> EncodedBlock:
         """Several chunks share one call, since a call costs as much as a small file does."""
@@ -81,7 +79,7 @@ class TextEncoder:
             with_tokens = list(compress(records.lines, islice(flags, len(records.lines))))
             lines = records.lines if framing.keep_empty else with_tokens
             kept.append(EncodedChunk(lines, records.span, records.rejects))
-        special = self._count_special(texts, encoded)
+        special = self.engine.count_special(self._options.tokenizer, texts)
         doubled = _doubled(encoded, framing) if special else {}
         return EncodedBlock([documents], kept, int(np.sum(~filled)), special, doubled=doubled)
 
@@ -96,20 +94,6 @@ class TextEncoder:
                 kept.reject(line, error, "\n".join(texts))
         kept.rejects.sort()
         return kept
-
-    def _count_special(self, texts: Sequence[str], encoded: Encoded) -> Counter[str]:
-        if not len(self._special_ids):
-            return Counter()
-        if self._options.parse_special:  # looking through ids is far quicker than through text
-            low, high = self._special_ids.min(), self._special_ids.max()
-            if low > encoded.ids.max(initial=0) or high < encoded.ids.min(initial=high + 1):
-                return Counter()
-            places = np.flatnonzero(encoded.ids - low <= high - low)
-            places = places[np.isin(encoded.ids[places], self._special_ids)]
-            numbers = np.searchsorted(offsets_of(encoded.lengths), places, "right") - 1
-            if len(suspects := set(numbers.tolist())) < len(texts):
-                texts = [texts[number] for number in suspects]
-        return self.engine.count_special(self._options.tokenizer, texts)
 
 
 def _doubled(encoded: Encoded, framing: Framing) -> Counter[str]:

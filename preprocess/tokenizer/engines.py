@@ -16,8 +16,8 @@ from dprep.formats.tokens.store import Counts, Tokens, offsets_of
 from dprep.preprocess.tokenizer.model import TokenizerModel, failures_as
 from dprep.preprocess.tokenizer.structure import AddedToken, NoFastEngine, Structure
 
-# `tokenizers` is so slow that checking one character for every 1,600 tokens costs about 3%.
-_TOKENS_PER_CHECKED_CHAR = 1600
+# `tokenizers` is so slow that checking one character for every 6,000 tokens costs about 3%.
+_TOKENS_PER_CHECKED_CHAR = 6000
 _MIN_CHECKED, _MAX_CHECKED = 64, 1 << 20
 _MAX_ADDED_TOKENS = 64
 
@@ -58,7 +58,8 @@ class Engine:
 
     def count_special(self, model: TokenizerModel, texts: Sequence[str]) -> Counter[str]:
         """How often the text of each special token occurs."""
-        return Counter(chain.from_iterable(map(model.special_pattern.findall, texts)))
+        searched = texts if model.special_tokens else []
+        return Counter(chain.from_iterable(map(model.special_pattern.findall, searched)))
 
 
 def choose_engine(model: TokenizerModel, *, parse_special: bool, fast: bool) -> Engine:
