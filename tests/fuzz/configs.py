@@ -9,6 +9,7 @@ import yaml
 
 from dprep.formats import storage
 from dprep.formats.blend import config as blend
+from dprep.formats.blend.recipe import recipe_checksum
 from dprep.formats.blend.timeline import Length
 from dprep.formats.config.cache import key_of
 from dprep.formats.speech import config as speech
@@ -31,6 +32,16 @@ BLEND_ENDINGS = (
     "packing: best-fit\nlong_documents: drop\neval_samples: 10\nseed: 1\n",
     "order: nanoset\ncache_dir: s3://bucket/cache\n",
 )
+RECIPE = """\
+sequence_length: 8
+global_batch_size: 4
+holdout: [1%, 2%]
+tokenize: {tokenizer: bytes, eos: false}
+sources:
+  a: {path: a, tokenize: {input: [r], eos: null}, epochs: 2, valid: {path: v, tokenize: w}}
+  b: {path: b, tokens: 1k}
+phases: [{until_step: 10%, global_batch_size: 2}, {until_tokens: 4k}, {}]
+"""
 SPEECH = """\
 rate: 16000
 dprep: {steps: 10, ignore: [mine]}
@@ -52,6 +63,7 @@ data:
 def blend_configs():
     yield from (BLEND + ending for ending in BLEND_ENDINGS)
     yield json.dumps(yaml.safe_load(BLEND))
+    yield RECIPE
     yield BLEND.encode("utf-16")
 
 
@@ -76,6 +88,7 @@ def blend_config(data):
         config = config.timed(length=None if config.length_is_stated else Length("samples", 1000))
     assert config.samples > 0
     assert sum(config.split) == 1
+    recipe_checksum(config.tokenize)
     key_of(config.canonical({source.name: "" for source in config.sources}))
 
 

@@ -9,6 +9,8 @@ import re
 import pyarrow as pa
 
 from dprep.formats.base.text import detect_encoding, may_be_unmarked_utf16
+from dprep.formats.corpus.records import Records
+from dprep.formats.corpus.where import Where
 from dprep.formats.storage import signatures
 from tests.corpus_support import arrow, delimited, parquet, read
 from tests.fuzz.target import saved, target
@@ -152,3 +154,22 @@ def text(data):
 def columnar(data):
     read(saved(data))
     read(saved(data), record_keys=("text",))
+
+
+def where_seeds():
+    yield "score >= 3 and meta.lang in [\"en\", 'de'] or not (`a b` is null)"
+    yield from ("1 < id <= 2.5e0", "'a' in text and id not in (1, 2,)", "id <> score", "spam")
+
+
+@target(where_seeds, words=[" not ", " in ", "null", "true", "\\u00e9", "1e999", "`"], max_size=200)
+def where(data):
+    """Its own spelling must mean the same, and statistics must never hide a match."""
+    test = Where(data.decode(errors="replace"))
+    again = Where(test.text)
+    assert again.text == test.text
+    for value in None, True, 0, 2.5, float("nan"), "", "3", "en", ["a"], {"a": 1}:
+        record = dict.fromkeys(test.keys, value)
+        admitted = test.admits(Records(), 1, record)
+        assert admitted == again.admits(Records(), 1, record)
+        if admitted and type(value) in (int, float, str) and value == value:
+            assert test.may_admit(dict.fromkeys(test.keys, (value, value)))
