@@ -1,66 +1,66 @@
-"""Tokenizers with the structures of Llama 2, Mistral, Llama 3 and Qwen 2, trained on the corpus.
+"""Tokenizers to measure: published ones, and each of today's structures with a real vocabulary.
 
-The published ones are gated or large, and the benchmark must run without an account.
+Several of the published files are gated, and the benchmarks must run without an account.
 """
 
 import json
-from itertools import islice
+from importlib.metadata import distribution
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from benchmarks.tokenizer_structures import STRUCTURES
+from dprep.preprocess.tokenizer.hub import hub_folder
+from dprep.preprocess.tokenizer.load import load_tokenizer
+from dprep.preprocess.tokenizer.pieces import structure_of
+from dprep.preprocess.tokenizer.structure import SavedBpe
 
-from dprep.preprocess.tokenizer.ranks import PATTERNS
-
-# As SentencePiece trained Llama 2: no piece holds a line end, two digits, or letters and symbols.
-_LLAMA_2_PIECES = r"▁?\p{L}+|▁?[^\p{L}\p{N}\s▁]+|▁+(?=▁)|▁|\p{N}"
-
-
-def train_all(part: Path, folder: Path) -> None:
-    """Saves each as NAME.json."""
-    with open(part, "rb") as file:
-        texts = [json.loads(line)["text"] for line in islice(file, 0, None, 2)]
-    marked, byte_level = _marked(texts), _byte_level(texts)
-    llama_2 = Tokenizer.from_str(marked.to_str())
-    marked.normalizer = None
-    marked.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    qwen = Tokenizer.from_str(byte_level.to_str())
-    qwen.normalizer, qwen.pre_tokenizer = normalizers.NFC(), _split_by("qwen-2")
-    byte_level.model.ignore_merges = True
-    made = {"llama-3": byte_level, "qwen-2": qwen, "llama-2": llama_2, "metaspace": marked}
-    for name, tokenizer in made.items():
-        tokenizer.save(str(folder / f"{name}.json"))
-
-
-def _marked(texts: list[str]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_LLAMA_2_PIECES), "removed", invert=True)
-    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = trainers.BpeTrainer(
-        vocab_size=32_000, special_tokens=special, limit_alphabet=2000, show_progress=False
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    saved = json.loads(tokenizer.to_str())
-    saved |= {"pre_tokenizer": None, "added_tokens": saved["added_tokens"][:3]}
-    return Tokenizer.from_str(json.dumps(saved))
+_ON_THE_HUB = {
+    "gpt-2": "openai-community/gpt2",
+    "pythia": "EleutherAI/pythia-70m",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "bert": "google-bert/bert-base-uncased",
+    "t5": "google-t5/t5-small",
+    "xlm-roberta": "FacebookAI/xlm-roberta-base",
+}
+_IN_PACKAGES = {
+    "meta-3": ("llama-models", "llama_models/llama3/tokenizer.model"),
+    "meta-4": ("llama-models", "llama_models/llama4/tokenizer.model"),
+    "qwen": ("qwen-agent", "qwen_agent/utils/qwen.tiktoken"),
+    "tekken": ("mistral-common", "mistral_common/data/tekken_240911.json"),
+    "mistral": ("mistral-common", "mistral_common/data/tokenizer.model.v1"),
+}
+_VOCABULARIES = {
+    "meta-3": ["llama-3", "glm-4", "olmo-2-cl100k", "cl100k-variant"],
+    "meta-4": ["llama-4", "gpt-oss", "command-r", "bloom"],
+    "qwen": ["qwen-2-3", "qwen-3.5", "deepseek-v3", "kimi-k2"],
+    "tekken": ["mistral-tekken"],
+    "pythia": ["gpt-neox", "falcon"],
+    "smollm2": ["starcoder2"],
+    "mistral": ["gemma-3", "gemma-2", "llama-2", "llama-2-metaspace"],
+}
 
 
-def _byte_level(texts: list[str]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = _split_by("llama-3")
-    trainer = trainers.BpeTrainer(
-        vocab_size=128_000,
-        special_tokens=["<|end_of_text|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+def published(name: str) -> Path:
+    if name in _ON_THE_HUB:
+        return Path(hub_folder(_ON_THE_HUB[name]), "tokenizer.json")
+    package, path = _IN_PACKAGES[name]
+    return Path(distribution(package).locate_file(path))
 
 
-def _split_by(pattern: str) -> pre_tokenizers.PreTokenizer:
-    split = pre_tokenizers.Split(Regex(PATTERNS[pattern]), "isolated")
-    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([split, byte_level])
+def save_structures(folder: Path) -> None:
+    """Each as NAME.json."""
+    for vocabulary, names in _VOCABULARIES.items():
+        fields = _fields(vocabulary)
+        for name in names:
+            model = fields["model"] | {"ignore_merges": False} | STRUCTURES[name]["model"]
+            saved = fields | STRUCTURES[name] | {"model": model}
+            (folder / f"{name}.json").write_text(json.dumps(saved, ensure_ascii=False))
+
+
+def _fields(name: str) -> dict:
+    model = load_tokenizer(published(name))
+    if model.kind == "huggingface":
+        return json.loads(model.content)
+    bpe = structure_of(model, parse_special=False).model(SavedBpe)
+    merges = [pair for _, pair in sorted(zip(bpe.ranks, bpe.merges, strict=True))]
+    settings = {"type": "BPE", "unk_token": bpe.unk_token, "fuse_unk": True}
+    return {"model": settings | {"vocab": bpe.vocab, "merges": merges}}

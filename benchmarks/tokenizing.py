@@ -1,4 +1,4 @@
-"""`dprep tokenize` with GPT-2, beside datatrove and gigatoken, and from each input format."""
+"""`dprep tokenize` with GPT-2 and Llama 3, beside gigatoken and datatrove."""
 
 import hashlib
 import json
@@ -10,12 +10,13 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Bench, compared, open_bench, options, print_figures, print_tenfold
-from benchmarks.measure import DPREP, Case, print_cases, python, run_in_turns
-from dprep.preprocess.tokenizer.hub import hub_folder
+from benchmarks.measure import DPREP, Case, measure, print_cases, python, run_in_turns
+from benchmarks.tokenizer_models import published
 
 GPT2 = "openai-community/gpt2"
 SMALL_FILES = 5000
 FORMATS = "zst", "gz", "parquet"
+KINDS = "prose", "cjk"
 
 
 def reshape(parts: list[Path], folder: Path) -> None:
@@ -43,6 +44,16 @@ def reformat(parts: list[Path], folder: Path) -> None:
         pq.write_table(table, folder / f"parquet/{part.stem}.parquet", row_group_size=1000)
 
 
+def by_kind(parts: list[Path], folder: Path) -> None:
+    """The corpus's prose alone, and its Chinese, Japanese and Korean."""
+    for kind in KINDS:
+        (folder / kind).mkdir()
+        for part in parts:
+            lines = part.read_bytes().splitlines(keepends=True)
+            own = (line for line in lines if json.loads(line)["kind"] == kind)
+            (folder / kind / part.name).write_bytes(b"".join(own))
+
+
 def digest(folder: Path, pattern: str) -> str:
     state = hashlib.sha256()
     for path in sorted(folder.glob(pattern)):
@@ -56,48 +67,73 @@ def benchmark(bench: Bench) -> None:
     size = sum(part.stat().st_size for part in parts)
     shapes = bench.kept(f"shapes-{size}", partial(reshape, parts))
     stored = bench.kept(f"formats-{size}", partial(reformat, parts))
-    tokenizer = f"{hub_folder(GPT2)}/tokenizer.json"
+    kinds = bench.kept(f"kinds-{size}", partial(by_kind, parts))
+    corpus, tokenizer = parts[0].parent, published("gpt-2")
+    (tiny := bench.disk / "tiny.jsonl").write_text('{"text": "Hello, world!"}\n')
 
-    def ours(name: str, inputs: list[Path], output: Path, rounds: int | None = None) -> Case:
-        command = [*DPREP, "tokenize", *inputs, "-o", output, "--tokenizer", GPT2, "--json"]
-        return Case(name, command, output, rounds)
+    def ours(name: str, inputs: list[Path], output: Path, model: object = GPT2) -> Case:
+        command = [*DPREP, "tokenize", *inputs, "-o", output, "--tokenizer", model, "--json"]
+        return Case(name, command, output)
 
-    def peer(name: str, *more: Path) -> list[object]:
-        return python("benchmarks.tokenizing_peers", name, tokenizer, parts[0].parent, *more)
+    def peer(name: str, *arguments: Path) -> list[object]:
+        return python("benchmarks.tokenizing_peers", name, *arguments)
 
+    def beside_gigatoken(name: str, model: object, saved: Path, folder: Path) -> tuple[Case, Case]:
+        theirs = Case(f"{name}: gigatoken, into memory only", peer("gigatoken", saved, folder))
+        return ours(name, sorted(folder.glob("*.jsonl")), ram / name, model), theirs
+
+    # gigatoken gets Meta's ranks as the tokenizer.json that dprep makes of them.
+    ranks, llama = published("meta-3"), ram / "Llama 3, compiling" / "dprep-tokenizer.json"
+    for model in GPT2, ranks:
+        measure([*ours("", [kinds / "cjk"], llama.parent, model).command, "--overwrite"])
+    pairs = [
+        beside_gigatoken("GPT-2", GPT2, tokenizer, corpus),
+        beside_gigatoken("Llama 3", ranks, llama, corpus),
+        *(beside_gigatoken(f"Llama 3, {kind}", ranks, llama, kinds / kind) for kind in KINDS),
+    ]
+    main, gigatoken = pairs[0]
     cases = [
-        main := ours("dprep", parts, ram / "main"),
-        gigatoken := Case("gigatoken, into memory only", peer("gigatoken")),
+        *(case for pair in pairs for case in pair),
         *(formats := [ours(f"from .{name}", [stored / name], ram / name) for name in FORMATS]),
         on_disk := ours("to disk", parts, bench.disk / "out"),
-        ours("from one file", [shapes / "one"], ram / "one", rounds=3),
-        ours(f"from {SMALL_FILES:,} files", [shapes / "small"], ram / "small", rounds=3),
+        ours("from one file", [shapes / "one"], ram / "one"),
+        small := ours(f"from {SMALL_FILES:,} files", [shapes / "small"], ram / "small"),
+        start := ours("one line", [tiny], ram / "tiny"),
     ]
     run_in_turns(cases, bench.rounds)
     tenfold = ours("ten times the input", [bench.repeated("ten", parts)], ram / "ten")
-    datatrove = Case("datatrove", peer("datatrove", ram / "theirs"), ram / "theirs")
+    datatrove = Case(
+        "datatrove", peer("datatrove", tokenizer, corpus, ram / "theirs"), ram / "theirs"
+    )
     run_in_turns(slow := [tenfold, *[datatrove] * (not bench.flags.no_datatrove)], rounds=1)
+    profile = measure(python("benchmarks.tokenizing_profile", GPT2, corpus, ram / "profile"))
 
-    expected = digest(ram / "main", "*.bin")
+    expected = digest(main.output, "*.bin")
     assert all(digest(ram / name, "*.bin") == expected for name in ("one", "small", *FORMATS))
     assert json.loads(main.best.stdout)["documents"] == int(gigatoken.best.stdout)
     print(f"{size / 1e6:.0f} MB of JSON Lines, at {size / 1e6 / main.median_seconds:.0f} MB/s\n")
     print_cases([*cases, *slow])
-    figures = [
-        *compared("Time against gigatoken", "at most 1", main, gigatoken),
-        *compared("To disk, against gigatoken", "", on_disk, gigatoken),
-    ]
+    figures = []
+    for own, theirs in [*pairs, (on_disk, gigatoken)]:
+        figures += compared(f"{own.name}: speed against gigatoken", "at least 1.5", theirs, own)
     for case in formats:
         figures += compared(f"Time {case.name}, against plain", "at most 1.25", case, main)
+    figures += compared(f"Time {small.name}, against 8", "at most 1.2", small, main)
     if datatrove.runs:
         assert digest(ram / "theirs", "*.ds") == expected
         figures += compared("Speed against datatrove", "at least 30", datatrove, main)
-    print_figures([*figures, ("Peak MB", "under 800", main.peak_mb)])
+    figures += [
+        ("Start-up, s", "under 0.8", start.median_seconds),
+        ("Peak MB", "under 600", main.peak_mb),
+    ]
+    shares = json.loads(profile.stdout)
+    figures += [(f"Share of the time that is {name}", "", share) for name, share in shares.items()]
+    print_figures(figures)
     print_tenfold(("`tokenize`", main.best, tenfold.best))
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=9)
+    parser = options(__doc__, rounds=5)
     parser.add_argument("--no-datatrove", action="store_true", help="saves three minutes")
     with open_bench(parser) as bench:
         benchmark(bench)

@@ -5,32 +5,50 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 BATCH = 1000
 
 
 def tokenizers(tokenizer: str, corpus: str) -> None:
-    """Its quickest batch call, which skips offsets. The time spent on the checksum is reported."""
-    import msgspec
-    import numpy as np
+    """Its quickest batch call, which skips offsets."""
     from tokenizers import Tokenizer
 
     loaded = Tokenizer.from_file(tokenizer)
     loaded.no_truncation()
     loaded.no_padding()
-    ids, lengths, checking = hashlib.sha256(), hashlib.sha256(), 0.0
+    _encode(corpus, partial(loaded.encode_batch_fast, add_special_tokens=False), attrgetter("ids"))
+
+
+def sentencepiece(tokenizer: str, corpus: str) -> None:
+    from sentencepiece import SentencePieceProcessor
+
+    cores = len(os.sched_getaffinity(0))
+    _encode(corpus, partial(SentencePieceProcessor(tokenizer).encode, num_threads=cores), list)
+
+
+def _encode(corpus: str, encode: Callable, ids_of: Callable) -> None:
+    """The time spent on the checksum is left out."""
+    import msgspec
+    import numpy as np
+
+    ids, lengths = hashlib.sha256(), hashlib.sha256()
+    starting, started, checking = time.process_time(), time.perf_counter(), 0.0
     for path in sorted(Path(corpus).glob("*.jsonl")):
         with open(path, "rb") as file:
             while texts := [msgspec.json.decode(line)["text"] for line in islice(file, BATCH)]:
-                encodings = loaded.encode_batch_fast(texts, add_special_tokens=False)
-                started = time.thread_time()
+                encodings = encode(texts)
+                checking -= time.perf_counter()
                 for encoding in filter(len, encodings):
-                    ids.update(np.array(encoding.ids, np.uint32))
+                    ids.update(np.array(ids_of(encoding), np.uint32))
                     lengths.update(np.int64(len(encoding)).tobytes())
-                checking += time.thread_time() - started
-    print(json.dumps({"digest": ids.hexdigest() + lengths.hexdigest(), "checking": checking}))
+                checking += time.perf_counter()
+    times = {"starting": starting, "encoding": time.perf_counter() - started - checking}
+    print(json.dumps({"digest": ids.hexdigest() + lengths.hexdigest(), **times}))
 
 
 def gigatoken(tokenizer: str, corpus: str) -> None:
@@ -61,5 +79,5 @@ def datatrove(tokenizer: str, corpus: str, output: str) -> None:
 
 
 if __name__ == "__main__":
-    peers = {"tokenizers": tokenizers, "gigatoken": gigatoken, "datatrove": datatrove}
+    peers = {peer.__name__: peer for peer in (tokenizers, sentencepiece, gigatoken, datatrove)}
     peers[sys.argv[1]](*sys.argv[2:])

@@ -44,11 +44,11 @@ from dprep.preprocess.tokenizer.model import FILE_NAMES
 ALGORITHM = 2
 """Raise it with any change that alters the bytes written for the same inputs and options."""
 
-# Parsing holds Python's lock for a sixth of the time, so more threads would queue for it.
+# A thread holds Python's lock for a tenth of the time, so more would start to queue for it.
 _THREADS_PER_TASK = 4
 _ALL_CORES = 1 << 20
-_MEMORY_PER_TASK = 600 * MIB
-_MEMORY_PER_TOKEN = 1500  # XLM-R's 250,000 tokens bring a task to 940 MB
+_MEMORY_PER_TASK = 800 * MIB
+_MEMORY_PER_TOKEN = 1500  # most of it is the reference's
 _MOST_GROWTH = 32
 """From the bytes of an input to those of its shards."""
 _SAMPLES, _SAMPLE_BYTES = 8, 1024 * KIB

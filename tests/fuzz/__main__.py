@@ -70,7 +70,7 @@ def passes(name, target, options):
     } | ({"dict": words} if target.words else {})
     command = [sys.executable, "-m", "tests.fuzz.engine", name, options.replay or corpus]
     command += [f"-{flag}={value}" for flag, value in flags.items()]
-    # numba's cache does not know whether its code checks bounds.
+    # numba's own cache does not know whether its code checks bounds.
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(KEPT / "numba")}
     numba = checked if target.compiled or options.compiled else {"NUMBA_DISABLE_JIT": "1"}
     print(f"== {name}", flush=True)

@@ -102,6 +102,12 @@ def json_lines(data):
         assert "UTF-8" in reason or text_at(loaded(filled[number]), key) is None
 
 
+@target(json_lines_seeds, words=JSON_WORDS, max_size=400, compiled=True)
+def scanners(data):
+    for options in {"input_format": "jsonl"}, {"input_format": "text"}, {"text_unit": "file"}:
+        assert read(path := saved(data), packed=True, **options) == read(path, **options)
+
+
 @target(json_array_seeds, words=JSON_WORDS, max_size=400)
 def json_array(data):
     good, bad = read_twice(data, input_format="json")

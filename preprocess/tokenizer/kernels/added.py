@@ -8,7 +8,6 @@ from dprep.formats.base.instructions import WINDOW, trailing_zeros, within
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import PADDING, PackedTexts
-from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.kernels.text import (
     FIRST_MARKER,
     NO_ID,
@@ -21,6 +20,7 @@ from dprep.preprocess.tokenizer.kernels.text import (
     splice,
     token_marker,
 )
+from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.structure import AddedToken
 
 _STRIPS_LEFT, _STRIPS_RIGHT, _STAYS_TEXT = range(3)

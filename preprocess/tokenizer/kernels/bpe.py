@@ -16,8 +16,8 @@ from dprep.preprocess.tokenizer.kernels.merging import (
     Pairs,
     Seeds,
 )
-from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.kernels.text import NO_ID, Flags, Ids, Ints, Places, char_at
+from dprep.preprocess.tokenizer.kernels.trie import ROOT, Trie, longest, trie_of
 from dprep.preprocess.tokenizer.structure import (
     BYTE_ALPHABET,
     NoFastEngine,

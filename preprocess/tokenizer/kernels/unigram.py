@@ -12,6 +12,7 @@ import numpy.typing as npt
 from dprep.formats.base.jit import helper, kernel
 from dprep.formats.base.simd import Text, Word
 from dprep.formats.corpus.packed import PackedTexts
+from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints, Places, char_at
 from dprep.preprocess.tokenizer.kernels.trie import (
     NO_NODE,
     ROOT,
@@ -20,7 +21,6 @@ from dprep.preprocess.tokenizer.kernels.trie import (
     longest,
     trie_of,
 )
-from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints, Places, char_at
 from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedUnigram, fallback_ids
 
 Scores = npt.NDArray[np.floating[Any]]

@@ -7,6 +7,7 @@ import numpy as np
 from dprep.formats.base.jit import kernel
 from dprep.formats.base.simd import Text
 from dprep.formats.corpus.packed import PackedTexts
+from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints
 from dprep.preprocess.tokenizer.kernels.trie import (
     NO_NODE,
     ROOT,
@@ -15,7 +16,6 @@ from dprep.preprocess.tokenizer.kernels.trie import (
     longest,
     trie_of,
 )
-from dprep.preprocess.tokenizer.kernels.text import NO_ID, Ids, Ints
 from dprep.preprocess.tokenizer.structure import NoFastEngine, SavedWordPiece
 
 
