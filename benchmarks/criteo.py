@@ -152,7 +152,7 @@ def tenfold(bench: Bench) -> None:
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=7)
+    parser = options(__doc__, rounds=5)
     parser.add_argument("--only", choices=["speed", "tenfold"])
     with open_bench(parser) as bench:
         if bench.flags.only != "tenfold":

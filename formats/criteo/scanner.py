@@ -42,9 +42,8 @@ def scan_lines(
     text = np.frombuffer(block, np.uint8)
     rows = ClickRows.allocate(count := _count_lines(text))
     lines = ScannedLines(np.full(count + 1, -1), *np.zeros((2, count), np.bool_))
-    # Only a long line reaches beyond the first few pages of `bounds`, or a short one its last.
     most = _TILE + WINDOW
-    bounds = np.empty(len(text) + 2 * LANES + most * (len(slots) + 1), np.int32)
+    bounds = np.empty((_TILE + most) * (len(slots) + 1) + 2 * WINDOW, np.int32)  # with their copies
     values = np.empty((most, 2, len(slots)), np.uint32)
     starts, odd = np.empty(most + 1, np.int64), np.empty(most, np.uint64)
     layout = ord(delimiter), *_layout(slots), least_fields
@@ -119,7 +118,8 @@ def _scan(
     """Field n of a tile's line lies between `bounds[starts[line] + n]` and the next bound."""
     columns, first = len(slots), 0
     while first < len(numbers):
-        count, with_room = _list_bounds(text, ends[first] + 1, delimiter, bounds, starts), 0
+        count = _list_bounds(text, ends[first] + 1, delimiter, _TILE * columns, bounds, starts)
+        with_room = 0
         for line in range(count):
             row, at = first + line, starts[line]
             fields = starts[line + 1] - at
@@ -160,10 +160,13 @@ def _scan(
 
 
 @helper
-def _list_bounds(text: Text, at: int, delimiter: int, bounds: Int32s, newlines: Int64s) -> int:
+def _list_bounds(
+    text: Text, at: int, delimiter: int, enough: int, bounds: Int32s, newlines: Int64s
+) -> int:
     """The delimiters and newlines of a tile's lines, and which are newlines. Returns the lines."""
     bounds[0], newlines[0], listed, lines = at - 1, 0, 1, 0
-    while lines < _TILE and at < len(text):
+    while lines < _TILE and at < len(text) and (listed <= enough or not lines):
+        listed = min(listed, enough)  # a line with this many fields is bad, whatever their number
         ends = simd.places_of(_LF, text, at)
         places = ends | simd.places_of(delimiter, text, at)
         while True:  # its first round needs no branch, and seldom has a second

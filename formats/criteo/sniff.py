@@ -20,6 +20,7 @@ from dprep.formats.criteo.columns import (
     ClickFile,
     are_placeholders,
     is_header,
+    slot_name,
     slots_of,
 )
 from dprep.formats.criteo.rows import parse_field
@@ -109,15 +110,19 @@ def _cure_for_binary(head: FileHead) -> str:
 def _require_criteo(rows: list[list[str]], slots: Sequence[int]) -> None:
     """Another data set, or Criteo's after someone scaled it, has no row to mend."""
 
-    def misfits(row: list[str]) -> int:
-        pairs = zip(row, slots, strict=False)
-        wrong = sum(slot != IGNORED and not _fits(field, slot) for field, slot in pairs)
-        return wrong + sum(map(bool, row[len(slots) :])) + bool(wrong) * len(slots[len(row) :])
+    def misfits(row: list[str]) -> list[str]:
+        wrong = [
+            f"{slot_name(slot)} cannot be {excerpt(field)}"
+            for field, slot in zip(row, slots, strict=False)
+            if slot != IGNORED and not _fits(field, slot)
+        ]
+        absent, extra = len(slots[len(row) :]) * bool(wrong), sum(map(bool, row[len(slots) :]))
+        return [f"there are {len(row)} fields, not {SLOTS}"] * (absent + extra) + wrong
 
-    if len(rows) > 1 and all(misfits(row) >= _FOREIGN_FIELDS for row in rows):
+    if len(rows) > 1 and all(len(misfits(row)) >= _FOREIGN_FIELDS for row in rows):
         raise InputError(
             f"this is not a Criteo click log: none of its first {len(rows):,} rows fits one. "
-            f"The first has {len(rows[0])} fields: {excerpt(', '.join(rows[0]))}",
+            f"In the first, {misfits(rows[0])[0]}",
             NOT_CRITEO_CURE,
         )
 

@@ -1,10 +1,11 @@
 """Which days are trained on, and which are held out. Conversions and loaders share this rule."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from dprep.formats.criteo.catalog import Day
+from dprep.formats.criteo.catalog import CriteoCatalog, Day
+from dprep.formats.findings import Finding
 
 DayStage = Literal["train", "val", "test", "val and test", "predict"]
 
@@ -29,6 +30,19 @@ def stages_of(days: Sequence[Day]) -> list[DayStage]:
     if unnamed and len(named) > 1 and HELD_OUT_BY_NAME.isdisjoint(named.values()):
         named[unnamed[-1]] = "val and test"
     return [(named[n] or "train") if n in named else "predict" for n in range(len(days))]
+
+
+def mixed_days(folder: str, catalog: CriteoCatalog | None) -> Iterator[Finding]:
+    """The first release shuffled a day named test or valid in with the others."""
+    days = catalog.days if catalog and not catalog.split else []
+    mixed = {
+        day.name: stage for day, stage in zip(days, stages_of(days), strict=True) if day.shuffled
+    }
+    if len(mixed) > 1 and not HELD_OUT_BY_NAME.isdisjoint(mixed.values()):
+        problem = (
+            f"{' and '.join(mixed)} were shuffled together, so held-out rows would be trained on"
+        )
+        yield Finding.of("mixed-days", folder, problem)
 
 
 def _stage_within(name: str) -> DayStage | None:

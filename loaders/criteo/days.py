@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dprep.formats.criteo.folder import CriteoFolder, StoredDay
-from dprep.formats.criteo.stages import HELD_OUT_BY_NAME, stages_of
+from dprep.formats.criteo.stages import mixed_days, stages_of
 from dprep.formats.errors import InputError, UsageError, list_choices
 
 STAGES = "train", "val", "test", "predict"
@@ -41,7 +41,8 @@ def stage_spans(
     folders: Sequence[CriteoFolder], stage: str, names: Sequence[str] | None
 ) -> list[tuple[StoredDay, range]]:
     for folder in folders:
-        _refuse_mixed(folder)
+        for finding in mixed_days(folder.path, folder.catalog):
+            raise finding.error("Run the conversion again with --overwrite.")
     place, days = ", ".join(folder.path for folder in folders), _chosen(folders, names)
     stages = stages_of([day.describe() for day in days])
 
@@ -99,17 +100,3 @@ def _chosen(folders: Sequence[CriteoFolder], names: Sequence[str] | None) -> lis
             f"several folders have a day {repeated[0]}, and all of them are read", stacklevel=4
         )
     return [day for name in names for day in days if day.name == name] if names else days
-
-
-def _refuse_mixed(folder: CriteoFolder) -> None:
-    """The first release shuffled a day named test or valid in with the others."""
-    if not (catalog := folder.catalog) or catalog.split:
-        return
-    stages = zip(catalog.days, stages_of(catalog.days), strict=True)
-    mixed = [(day.name, stage) for day, stage in stages if day.shuffled]
-    if len(mixed) > 1 and any(stage in HELD_OUT_BY_NAME for _, stage in mixed):
-        raise InputError(
-            f"in {folder.path}, the rows of {' and '.join(name for name, _ in mixed)} were "
-            "shuffled together, so held-out rows would be trained on",
-            "Run the conversion again with --overwrite.",
-        )

@@ -281,4 +281,6 @@ def _follow(saved: EarlierOutput, flags: CriteoFlags) -> CriteoFlags:
                 + (f"{flag} {used}" if used else "none"),
                 f"Leave out {flag}.",
             )
+    if saved.extended and saved.catalog.folds_ids and flags.table_sizes is None:
+        kept["table_sizes"] = saved.catalog.table_sizes  # other sizes would move the old ids' rows
     return flags._replace(**kept)

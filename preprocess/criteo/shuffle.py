@@ -135,10 +135,14 @@ class ScatterTask(Task[int], frozen=True):
 
         file = context.create(runs_file(part.name, run_rows))
         share = Share(context.advance, self.size)
-        for starts, records in context.threads.map(sort, spans(own, run_rows)):
-            file.write(starts)
-            file.write(records)
-            share.advance(len(records), len(own))
+
+        def store(run: tuple[Hashes, Hashes]) -> int:
+            for array in run:
+                file.write(array)
+            return len(run[1])
+
+        for stored in context.threads.relay(sort, store, spans(own, run_rows)):
+            share.advance(stored, len(own))
         return run_rows
 
 

@@ -109,6 +109,17 @@ def megatron_cache():
     preprocess.prepare_cache(flags.split())
 
 
+@files("valid.csv")
+def named_click_logs():
+    for seed, name in enumerate(["train", "valid", "test"]):
+        write(Path(f"{name}.csv"), text_of(click_rows(40, seed), ","))
+
+
+@files("incoming/")
+def new_click_logs():
+    write(Path("incoming/day=2015-03-11/part-0"), text_of(click_rows(40, seed=9)))
+
+
 @files("days/", "train.txt")
 def click_logs():
     write_days(Path("days"), [60, 60, 40])

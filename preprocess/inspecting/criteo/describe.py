@@ -9,6 +9,7 @@ from dprep.formats.criteo.catalog import FIRST_KEPT_ID, CriteoCatalog
 from dprep.formats.criteo.choices import CriteoFormat, Dense, Ids
 from dprep.formats.criteo.columns import DENSE_NAMES, NO_LABEL, SPARSE_NAMES
 from dprep.formats.criteo.folder import CriteoFolder, Role, StoredDay
+from dprep.formats.criteo.stages import mixed_days
 from dprep.formats.findings import Finding, Verdict
 from dprep.formats.storage.npy import Array
 from dprep.preprocess.inspecting.checksums import check_files, file_findings
@@ -75,7 +76,7 @@ class CriteoReport(Struct, frozen=True, kw_only=True):
 def inspect_criteo(path: str, folder: CriteoFolder, inspection: Inspection) -> CriteoReport:
     """Count rows and clicks, and describe the columns: from a sample, unless it is verified."""
     days = []
-    found: list[Finding] = []
+    found = list(mixed_days(folder.path, folder.catalog))
     for day in folder.days:
         with inspection.collect_errors(found, os.path.join(folder.path, day.files.dense)):
             days.append(_arrays_of(day, folder.catalog, inspection, found))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dprep.formats.criteo.catalog import Day
 from dprep.formats.criteo.stages import stages_of
-from dprep.formats.errors import InputError, OutputError, UsageError
+from dprep.formats.errors import DamagedError, InputError, OutputError, UsageError
 from dprep.loaders.criteo import CriteoBatches, get_dataloader, tensors
 from dprep.preprocess import convert_criteo, inspect
 from dprep.preprocess.criteo import plan
@@ -129,8 +129,9 @@ def test_what_the_first_release_mixed_is_neither_finished_nor_loaded(tmp_path, m
         patch.setattr("dprep.formats.criteo.stages.STAGE_NAMES", {})
         convert_criteo(paths, out := tmp_path / "out", shuffle=True)
     assert json.loads((out / "manifest.json").read_text())["recipe"]["options"]["shuffle"] is True
-    with pytest.raises(InputError, match="test and train were shuffled together"):
+    with pytest.raises(DamagedError, match="test and train were shuffled together"):
         stage(out, "train")
+    assert [finding.rule for finding in inspect(out, verify=True).verify.details] == ["mixed-days"]
     with pytest.raises(OutputError, match=r'--shuffle was true, and is now \["train"\]'):
         convert_criteo(paths, out, shuffle=True)
 
@@ -203,6 +204,14 @@ def test_new_days_keep_the_old_ids_and_load_with_the_old(tmp_path, memory, min_c
     assert (stage(folders, "train"), stage(folders, "val")) == ([*range(800)], [*range(800, 850)])
     assert CriteoBatches(folders[::-1], "train", 8).table_sizes == report.table_sizes
     assert inspect(folders[2], verify=True).verify.ok
+
+
+def test_stated_table_sizes_and_the_count_of_days_carry_over(tmp_path):
+    days = saved(tmp_path, {"monday": range(9), "tuesday": range(9, 18), "day=3/a": range(18, 27)})
+    convert_criteo(days[0], tmp_path / "a", table_sizes=5)
+    convert_criteo(days[1], tmp_path / "b", extend_vocab=tmp_path / "a")
+    report = convert_criteo(days[2], tmp_path / "c", extend_vocab=tmp_path / "b")
+    assert (report.days[0].name, report.table_sizes) == ("day_2", [5] * 26)
 
 
 def test_folders_whose_ids_or_scales_differ_are_not_loaded_together(tmp_path):
