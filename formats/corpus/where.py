@@ -172,10 +172,10 @@ def _like(example: object, key: str, value: object) -> object:
 
 
 def _mismatch(key: str, value: object, expected: str) -> InputError:
-    return InputError(
-        f"--where expects {expected} at {key!r}, found {kind_of(value)}",
-        "A string goes in quotes there, and a number does not.",
-    )
+    cure = "In --where, a string goes in quotes, and a number does not."
+    if isinstance(value, str):
+        cure += " In the data, write a number as 3.5, and leave a missing one empty."
+    return InputError(f"--where expects {expected} at {key!r}, found {kind_of(value)}", cure)
 
 
 def _may_be(wanted: bool, node: Node, bounds: Bounds) -> bool:

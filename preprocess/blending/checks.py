@@ -121,7 +121,8 @@ def _what_fits(opened: OpenedSources, stated: SourceConfig, use: SourceUse) -> s
         if weight := typed * (1 / stated.weight - 1) * share / (1 - share):
             percent = "%" * ("%" in stated.section["weight"].text())
             return f"Lower its weight to {_rounded_down(weight * 100 ** len(percent))}{percent}"
-    return f"Lower its weight to {_rounded_down(100 * Fraction(fits, future))}% of the samples"
+    most = _rounded_down(100 * Fraction(fits, future))
+    return f"Give it a weight that comes to at most {most}% of the samples"
 
 
 def _rounded_down(number: Fraction) -> str:

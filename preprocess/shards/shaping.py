@@ -84,7 +84,7 @@ class ShapeRecords(Struct, frozen=True, tag=True):
             return as_string(follow(record, self.text_key), self.text_key)
         parts = list(template_parts(self.template))
         parts[1::2] = (_field(record, key) for key in parts[1::2])
-        return "".join(parts)
+        return "".join(parts) if any(parts[1::2]) else ""
 
 
 def _field(record: object, key: str) -> str:

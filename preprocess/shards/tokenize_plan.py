@@ -169,7 +169,11 @@ class Tokenization:
 
     @cached_property
     def _estimate(self) -> tuple[int, int, int]:
-        return estimate_output(list(self.feeds.values()), self.target.layout)
+        """Large files are cut, so that more than their starts is sampled."""
+        size = min(self._shard_size, max(self.size // _SAMPLES, _SAMPLE_BYTES // _SAMPLES))
+        shards = plan_shards(self.sources, self.feed.reading, size, self._limit)
+        pieces = [piece for shard in shards for piece in shard]
+        return estimate_output(pieces, self.feed, self.target.layout)
 
     def report(self, result: JobResult[TokenCatalog]) -> TokenizeReport:
         framing, chat = self.encoding.framing, self.encoding.chat
@@ -195,13 +199,14 @@ class Tokenization:
         return replace(report, engine=engine.name, engine_note=engine.note, plan=preview)
 
 
-def estimate_output(feeds: list[RecordFeed], layout: ShardLayout) -> tuple[int, int, int]:
+def estimate_output(
+    pieces: list[Piece], feed: RecordFeed, layout: ShardLayout
+) -> tuple[int, int, int]:
     """Tokens, bytes and sequences. A piece's chance of being sampled follows its size."""
-    pieces = [piece for feed in feeds for piece in feed.pieces]
     ends = np.cumsum([piece.size for piece in pieces])
     marks = (np.arange(_SAMPLES) + 0.5) * ends[-1] / _SAMPLES
     numbers, hits = np.unique(np.searchsorted(ends, marks), return_counts=True)
-    rates = [_per_stored_byte(pieces[number], feeds[0]) for number in numbers]
+    rates = [_per_stored_byte(pieces[number], feed) for number in numbers]
     tokens, sequences = np.average(rates, axis=0, weights=hits) * ends[-1]
     token_bytes = tokens * (np.dtype(layout.dtype).itemsize + layout.masked)
     return int(tokens), int(token_bytes + sequences * INDEX_BYTES), round(sequences)

@@ -204,6 +204,17 @@ def test_every_record_is_accounted_for(tmp_path, run, dprep):
     assert '--where was "s >= 3", and is now "s >= 4"' in dprep(*flags, "--where", "s >= 4").err
 
 
+def test_a_template_of_empty_fields_is_an_empty_record(tmp_path, run):
+    report = run(write(tmp_path / "in.csv", "id,a,b\n1,,\n2,x,\n,,\n"), text_template="{a}: {b}")
+    assert (read_texts(tmp_path / "out"), report.empty) == (["x: "], 2)
+
+
+def test_an_estimate_samples_more_than_the_start_of_a_file(tmp_path, run):
+    path = saved(tmp_path, [{"text": "x" * 999, "n": n} for n in range(4000)], "jsonl")
+    estimate = run(path, where="n >= 2000", dry_run=True).plan.estimated_tokens
+    assert estimate == pytest.approx(2_000_000, rel=0.02)
+
+
 def test_plain_text_has_only_its_text(tmp_path, run):
     path = write(tmp_path / "in.txt", "a cat\na dog\nno cat\n")
     run(path, where="'cat' in text", text_template="<{text}>")
