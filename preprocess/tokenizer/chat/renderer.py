@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from datetime import date
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from dprep.formats.errors import InputError, TokenizerError, excerpt
@@ -22,6 +22,7 @@ from dprep.preprocess.tokenizer.chat.settings import (
     ChatSettings,
 )
 from dprep.preprocess.tokenizer.chat.skeleton import MessageShape, Shape, Skeleton, shape_of
+from dprep.preprocess.tokenizer.chat.substitution import Substitution, with_checks
 from dprep.preprocess.tokenizer.chat.turns import (
     TAG,
     TurnFormat,
@@ -56,6 +57,7 @@ class _ShapePlan(NamedTuple):
     """The message of each turn or block."""
     left_out: tuple[str, ...]
     has_calls: bool
+    substitution: Substitution | None = None
 
 
 class Renderer:
@@ -127,7 +129,7 @@ class _TemplateRenderer:
             has_tools = bool(self._try_shape((True, ("user", "assistant"))))  # as Hermes's needs
         skeleton = simplest_skeleton(template, has_tools)
         self.format = None if skeleton.blocks else TurnFormat.of(skeleton, settings.stop_tokens)
-        self._plan((has_tools, ("user", "assistant") * 2))
+        self._locate(skeleton)
         first = next(n for n, place in enumerate(skeleton.placeholders) if place.message == 1)
         self.tags = list(
             dict.fromkeys(TAG.findall(skeleton.gap(first)[1] + skeleton.gap(first + 1)[1]))
@@ -137,19 +139,11 @@ class _TemplateRenderer:
 
     def render(self, conversation: Conversation) -> Rendered:
         self._adapt(conversation)
-        layout, owners, left_out, has_calls = self._plan(shape_of(conversation))
-        if layout:
-            text = self.template.render(conversation)
-            if (spans := layout.spans(text)) is None:
-                spans = self._spans_despite_quotes(conversation, layout, len(text))
+        plan = layout, owners, left_out, _, substitution = self._plan(shape_of(conversation))
+        if substitution and (made := substitution.render(conversation.messages)):
+            text, spans = made
         else:
-            text, spans = self.template.render_marked(conversation)
-            if spans is None:
-                raise cannot_locate("some generation blocks are inside a macro or another block")
-        if has_calls or not (layout and are_verbatim(conversation, text, spans, owners)):
-            turns = self._turn_texts(text, spans, owners)
-            require_calls(conversation, text, turns)
-            left_out += tuple(lost_from_answers(conversation, text, turns, left_out))
+            text, spans, left_out = self._with_jinja(conversation, plan)
         left_out += conversation.left_out
         weights = conversation.weights
         if weights or self._skips_empty_reasoning:
@@ -181,8 +175,36 @@ class _TemplateRenderer:
                 turns[owner] = turns.get(owner, "") + own
         return turns
 
+    def _with_jinja(self, conversation: Conversation, plan: _ShapePlan) -> Rendered:
+        layout, owners, left_out, has_calls, _ = plan
+        if layout:
+            text = self.template.render(conversation)
+            if (spans := layout.spans(text)) is None:
+                spans = self._spans_despite_quotes(conversation, layout, len(text))
+        else:
+            text, spans = self.template.render_marked(conversation)
+            if spans is None:
+                raise cannot_locate("some generation blocks are inside a macro or another block")
+        if has_calls or not (layout and are_verbatim(conversation, text, spans, owners)):
+            turns = self._turn_texts(text, spans, owners)
+            require_calls(conversation, text, turns)
+            left_out += tuple(lost_from_answers(conversation, text, turns, left_out))
+        return Rendered(text, spans, left_out)
+
+    @cached_property
+    def _checked(self) -> Template:
+        return with_checks(self.template)
+
     def _make_plan(self, shape: Shape) -> _ShapePlan:
-        skeleton = Skeleton(self.template, shape)
+        plan = self._locate(skeleton := Skeleton(self.template, shape))
+        is_plain = not shape[0] and all(isinstance(message, str) for message in shape[1])
+        # An answer may start with the prefill, and its turn then starts later.
+        if is_plain and plan.layout and self.format and not self.format.prefill:
+            spans = plan.layout.spans(skeleton.text) or []
+            return plan._replace(substitution=Substitution.of(self._checked, skeleton, spans))
+        return plan
+
+    def _locate(self, skeleton: Skeleton) -> _ShapePlan:
         keys = (f"the key {key!r} of a message" for key in skeleton.missing_keys)
         left_out = tuple(sorted({*left_out_of_shape(skeleton), *keys}))
         has_calls = any("tool_calls" in message for message in skeleton.messages)

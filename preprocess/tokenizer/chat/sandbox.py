@@ -108,8 +108,8 @@ def _to_json(
 
 class Template:
     def __init__(self, name: str, source: str, tokens: dict[str, str], today: date) -> None:
-        self.name = name
-        sandbox = _Sandbox(
+        self.name, self._source = name, source
+        self._sandbox = sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
@@ -138,6 +138,16 @@ class Template:
                 "Fix it, or give another with --chat-template.",
             ) from error
         self._variables = {name: value for name, value in available.items() if name in self.reads}
+
+    def rewritten(
+        self, rewrite: Callable[[nodes.Template], None], filters: dict[str, Callable[..., Any]]
+    ) -> Self:
+        """With its syntax tree changed in place, to use those filters."""
+        self._sandbox.filters.update(filters)
+        rewrite(tree := self._sandbox.parse(self._source))
+        other = copy.copy(self)
+        other._compiled = self._sandbox.from_string(limits.with_step_counts(tree))
+        return other
 
     def with_arguments(self, arguments: dict[str, Any]) -> Self:
         (other := copy.copy(self))._variables = self._variables | arguments

@@ -331,3 +331,47 @@ def test_a_template_that_runs_away_is_stopped(monkeypatch, code, message):
     with pytest.raises(InputError, match=f"over [0-9,]+ {message}"):
         only_once.render(normalise([user("go"), assistant("b")]))
     assert only_once.render(normalise([user("a"), assistant("b")])).spans
+
+
+def test_a_template_that_only_copies_or_trims_needs_no_jinja(monkeypatch):
+    messages = [user(" a "), assistant("b\n<|eot_id|> ")]
+    (made := renderer(stock("llama-3"))).render(normalise(messages))
+    monkeypatch.delattr("dprep.preprocess.tokenizer.chat.sandbox.Template.render")
+    text, [(start, end)], _ = made.render(normalise(messages))
+    assert text[start:end] == "b\n<|eot_id|><|eot_id|>"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("{{ c == 'key' }}", "{{ 'k' in c }}", "{{ c in ['key'] }}", "{{ 'key' in [c] }}"),
+        *("{{ c.startswith('k') }}", "{{ c['startswith']('k') }}", "{{ c[0] }}", "{{ c[1:2] }}"),
+        *("{{ c | length }}", "{{ ('' ~ c) | length }}", "{{ c is lower }}", "{{ c is eq 'key' }}"),
+        *("{{ [c].count('key') }}", "{{ [c]['count']('key') }}", "{{ {'key': 1}[c] }}"),
+        *("{{ {'key': 1}.get(c) }}", "{{ 'key' in {c: 1} }}", "{{ '%.1s' % c }}"),
+        *("{{ messages | selectattr('content', 'eq', 'key') | list | length }}", "{{ [c][0][0] }}"),
+        *("{{ messages[0] == {'role': 'system', 'content': 'key'} }}", "{{ 'ab'.join(c)[1:4] }}"),
+        "{% for x in c %}.{% endfor %}",
+        "{% filter replace('key', 'lock') %}{{ c }}{% endfilter %}",
+        "{% autoescape true %}{{ c }}{% endautoescape %}",
+        "{{ '' | safe + c }}",
+        "{% set n | length %}{{ c }}{% endset %}{{ n }}",
+        "{% macro f() %}{{ c }}{% endmacro %}{{ f() | length }}",
+        "{% set s = namespace() %}{% set s.c = c %}{{ s.c | length }}",
+        "{% for x in [c, 'key'] %}{{ loop.changed(x) }}{% endfor %}",
+        "{{ 'key' in messages[0].values() }}",
+        "{{ 'x' if messages[3].content | trim }}",
+    ],
+)
+def test_a_template_that_looks_into_a_text_is_really_run(code):
+    template = "{% if messages[0].role == 'system' %}{% set c = messages[0].content %}"
+    template += (
+        code
+        + "{% endif %}"
+        + stock("chatml").replace("in messages", "in messages if m.role != 'system'")
+    )
+    theirs = both_sides("byte level")[1]
+    for system, last in ("key", "c"), ("<", " "), ("<", "c"):
+        messages = [{"role": "system", "content": system}, user("a"), assistant("b"), user(last)]
+        expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False)
+        assert rendered(template, *messages).text == expected
