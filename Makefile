@@ -8,6 +8,7 @@ PACKAGES := cli formats loaders preprocess
 SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
 SLOW_TESTS += tests/preprocess/tokenizer/test_makers.py
 SLOW_TESTS += tests/environments
+SLOW_TESTS += tests/preprocess/criteo/test_dlrm_files.py
 SLOW_TESTS += tests/preprocess/shards/test_selecting.py tests/preprocess/blending/test_recipe.py
 
 .PHONY: demo test test-slow test-nemo test-lowest test-newest lint bench fuzz bytecode clean
