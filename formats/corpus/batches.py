@@ -143,7 +143,8 @@ def _parse_rows(rows: pa.Array, as_json: bool) -> Records:
                 value = json.dumps(value, ensure_ascii=False, default=cell_text)
             records.add(number, value)
         except UnicodeDecodeError as error:
-            records.reject(number, not_utf8(error))
+            problem = f"{not_utf8(error).message}: the row holds binary data, perhaps an image"
+            records.reject(number, InputError(problem, "Only text can be read."))
     return records
 
 

@@ -6,6 +6,10 @@ from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError, excerpt, list_choices
 
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", type(None): "null"}
+NAME_THE_KEYS = (
+    "Name the prompt and the answer with --prompt-key and --answer-key, or all the messages with "
+    "--text-key."
+)
 
 
 class MissingKeyError(InputError):
@@ -43,7 +47,12 @@ def record_columns(names: list[str], options: ReadOptions) -> dict[str, int]:
         return {name: column for column, name in enumerate(names)}
     found = {key: find_column(key, names) for key in top_keys(options.columns)}
     if not (columns := {key: column for key, column in found.items() if column is not None}):
-        raise missing_key(options.columns[0], names, "column")
+        error = missing_key(options.columns[0], names, "column")
+        raise error if options.named_keys is None else MissingKeyError(error.message, NAME_THE_KEYS)
+    for flag, key in options.named_keys or ():
+        if all(find_column(own, names) is None for own in top_keys([key])):
+            problem = missing_key(key, names, "column").message
+            raise MissingKeyError(problem, f"Name the right one with {flag}.")
     return columns
 
 

@@ -28,6 +28,8 @@ class ReadOptions(Struct, frozen=True):
     """Whether the text may be a list of strings, as in Megatron's sentence-split files."""
     record_keys: tuple[str, ...] = ()
     """If any, a record's text is its own JSON. A table's row holds only these columns."""
+    named_keys: tuple[tuple[str, str], ...] | None = None
+    """For conversations: each flag that names a key, and that key, which a table must have."""
     packed: bool = False
     """Whether kernels should read the texts into `PackedTexts`, where they can."""
     where: str | None = None

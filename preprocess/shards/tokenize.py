@@ -36,7 +36,6 @@ from dprep.preprocess.shards.selecting import require_keys, with_selection
 from dprep.preprocess.shards.targets import ShardTarget, check_output
 from dprep.preprocess.shards.text_encoder import EncodeOptions, Framing
 from dprep.preprocess.shards.tokenize_plan import Tokenization
-from dprep.preprocess.tokenizer.chat.conversation import record_keys
 from dprep.preprocess.tokenizer.chat.flags import ChatFlags
 from dprep.preprocess.tokenizer.load import load_tokenizer
 from dprep.preprocess.tokenizer.model import TokenizerModel
@@ -98,8 +97,8 @@ def tokenize(
     record_bytes = parse_size(max_record_size, "--max-record-size")
     chat = chat or pairs or any(x is not None for x in (chat_template, prompt_key, answer_key))
     chat_flags = ChatFlags.of(locals())
-    keys = record_keys(chat_flags.key, prompt_key) if chat else ()
-    reading = ReadOptions(text_key, input_format, text_unit, record_bytes, record_keys=keys)
+    reading = ReadOptions(text_key, input_format, text_unit, record_bytes)
+    reading = chat_flags.reading(reading) if chat else reading
     reading, steps = with_selection(reading, where, text_template, map, run)
     folder = Output(storage.absolute(output))
     options: dict[str, object]

@@ -1,11 +1,12 @@
 """Records in the common layouts, each as a conversation or a preference pair."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from dprep.formats.corpus.keys import follow, kind_of
+from dprep.formats.corpus.keys import NAME_THE_KEYS, follow, kind_of, top_keys
 from dprep.formats.errors import InputError, list_choices
 from dprep.preprocess.tokenizer.chat.messages import (
     KEYS_OF_MESSAGES,
@@ -108,10 +109,9 @@ class Conversation:
             self.left_out += ("weights on turns that are not the assistant's",)
 
 
-def record_keys(*named: str | None) -> tuple[str, ...]:
+def record_keys(named: Iterable[str]) -> tuple[str, ...]:
     """The columns of a table that may matter, given the keys that the user has named."""
-    own = (each for key in named if key for each in (key, key.partition(".")[0]))
-    return tuple(dict.fromkeys((*own, *_KEYS_OF_RECORDS)))
+    return top_keys((*named, *_KEYS_OF_RECORDS))
 
 
 def normalise(record: Any, key: str | None = None, prompt_key: str | None = None) -> Conversation:
@@ -201,8 +201,7 @@ def _answer_key(record: dict[str, Any], prompt_key: str | None) -> str:
     raise InputError(
         "expected messages, conversations, prompt and completion, or instruction and output. "
         f"The keys are: {list_choices('messages', record)}",
-        "Name two of them with --prompt-key and --answer-key, or that of all the messages with "
-        "--text-key.",
+        NAME_THE_KEYS,
     )
 
 
@@ -335,7 +334,7 @@ def _read_other_keys(conversation: Conversation, record: dict[str, Any]) -> None
                 continue
             raise InputError(
                 f"the answer is labelled as bad: {key!r} is false",
-                "Only a good answer can be trained on.",
+                f"To keep the good ones, pass --where '{key} == true'.",
             )
     for key in _SYSTEM_KEYS:
         if system := text_at(record, key):

@@ -4,8 +4,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from dprep.formats.corpus.records import ReadOptions
 from dprep.formats.errors import InputError, UsageError, excerpt
 from dprep.preprocess.runner.choices import ChatTokenizer, PathLike
+from dprep.preprocess.tokenizer.chat.conversation import record_keys
 from dprep.preprocess.tokenizer.chat.messages import parse_json
 from dprep.preprocess.tokenizer.chat.settings import RESERVED_ARGUMENTS
 
@@ -63,6 +67,12 @@ class ChatFlags(NamedTuple):
     def key(self) -> str | None:
         """Where the answer is, or all the messages."""
         return self.answer_key or (None if self.text_key == "text" else self.text_key)
+
+    def reading(self, usual: ReadOptions) -> ReadOptions:
+        """For records that are read whole."""
+        flags = "--answer-key" if self.answer_key else "--text-key", "--prompt-key"
+        named = {f: key for f, key in zip(flags, (self.key, self.prompt_key), strict=True) if key}
+        return replace(usual, record_keys=record_keys(named.values()), named_keys=(*named.items(),))
 
 
 def _listed(given: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dprep.formats.errors import OutputError, TokenizerError
+from dprep.formats.errors import InputError, OutputError, TokenizerError
 from dprep.preprocess import inspect, tokenize
 from dprep.preprocess.tokenizer.chat import processes
 from tests import chat_support as chat
@@ -170,3 +170,22 @@ def test_a_released_output_stays_and_says_whether_its_masks_would_differ(tmp_pat
     (tmp_path / "plain/manifest.json").unlink()
     with pytest.raises(OutputError, match="masks may now differ"):
         again("plain")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "no column 'messages'.*\n.*--prompt-key and --answer-key"),
+        ({"prompt_key": "qestion", "answer_key": "answer"}, "mean 'question'.*\n.*--prompt-key"),
+    ],
+)
+def test_a_table_without_the_columns_names_the_right_flags(run, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        run(write(tmp_path / "in.csv", "question,answer\na,b\n"), **options)
+
+
+def test_where_keeps_the_answers_that_are_labelled_as_good(run):
+    records = [{"prompt": "a", "completion": str(good), "label": good} for good in (False, True)]
+    with pytest.raises(InputError, match="--where 'label == true'"):
+        run(records)
+    assert trained_texts(run(records, where="label == true")) == [["True<|im_end|>"]]
