@@ -137,7 +137,6 @@ def preprocess_data() -> Parser:
 
     parser.add_tokenizer_flags()
     parser.ignore({"--log-interval": 1, "--workers-to-check": "+", "--max-documents": 1})
-    parser.ignore({"--tiktoken-special-tokens": "+"})
     parser.refuse({"--find-optimal-num-workers": 0})
 
     parser.add_megatron_version()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -48,8 +49,13 @@ MEGATRON_SWITCHES = (
     *("tokenizer_hf_use_fast", "tokenizer_hf_include_special_tokens"),
     *("tokenizer_hf_no_use_fast", "tokenizer_hf_no_include_special_tokens"),
 )
+MEGATRON_LISTS = "tokenizer_special_tokens", "tiktoken_special_tokens"
 _MEGATRON_COUNTS = {"vocab_size": 1, "eval_interval": 1, "eval_iters": 0}
-_MEGATRON_KEYS = "version", "tokenizer_type", *MEGATRON_PATHS, *_MEGATRON_COUNTS, *MEGATRON_SWITCHES
+_MEGATRON_COUNTS |= {"tiktoken_num_special_tokens": 1}
+_MEGATRON_KEYS = (
+    *("version", "tokenizer_type", "tiktoken_pattern"),
+    *(*MEGATRON_PATHS, *_MEGATRON_COUNTS, *MEGATRON_LISTS, *MEGATRON_SWITCHES),
+)
 
 
 @dataclass(frozen=True)
@@ -371,6 +377,8 @@ def _megatron(value: Value) -> dict[str, str]:
     for key, entry in section.entries.items():
         if key in _MEGATRON_COUNTS:
             settings[key] = str(entry.count(_MEGATRON_COUNTS[key]))
+        elif key in MEGATRON_LISTS:
+            settings[key] = shlex.join(token.text() for token in entry.items())
         elif key not in MEGATRON_SWITCHES:
             settings[key] = entry.text()
         elif entry.switch():

@@ -3,10 +3,16 @@
 import math
 import os
 import re
+import shlex
 from fractions import Fraction
 
 from dprep.formats.blend.catalog import SplitIndex, Stream
-from dprep.formats.blend.config import MEGATRON_PATHS, MEGATRON_SWITCHES, whole_shares
+from dprep.formats.blend.config import (
+    MEGATRON_LISTS,
+    MEGATRON_PATHS,
+    MEGATRON_SWITCHES,
+    whole_shares,
+)
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.preprocess.blending.megatron_steering import (
     ShardWeights,
@@ -136,7 +142,8 @@ def _training_flags(opened: OpenedSources) -> list[str]:
     words = []
     for key, value in values.items():
         flag = f"--{key.replace('_', '-')}"
-        words += [flag] if key in MEGATRON_SWITCHES else [flag, str(value)]
+        given = shlex.split(str(value)) if key in MEGATRON_LISTS else [str(value)]
+        words += [flag] if key in MEGATRON_SWITCHES else [flag, *given]
     return words
 
 

@@ -34,6 +34,9 @@ class MegatronTokenizer:
     """--no-tokenizer-sentencepiece-ignore-extra-whitespaces turns it off."""
     null_tokenizer_eod_id: int | None = None
     null_tokenizer_pad_id: int = -1
+    tiktoken_pattern: str | None = None
+    tiktoken_num_special_tokens: int = 1000
+    tiktoken_special_tokens: Sequence[str] = ()
 
     @classmethod
     def taken_from(cls, flags: dict[str, Any]) -> "MegatronTokenizer":
@@ -101,7 +104,10 @@ class FlagParser(argparse.ArgumentParser):
             add(flag, metavar="TEXT")
         add("--vocab-size", type=int, metavar="N")
         add("--vocab-extra-ids", type=int, default=0, metavar="N")
-        add("--tokenizer-special-tokens", nargs="+", default=(), metavar="TOKEN")
+        for flag in ("--tokenizer-special-tokens", "--tiktoken-special-tokens"):
+            add(flag, nargs="+", default=(), metavar="TOKEN")
+        add("--tiktoken-pattern", metavar="v1|v2")
+        add("--tiktoken-num-special-tokens", type=int, default=1000, metavar="N")
         for flag in ("legacy-tokenizer", "trust-remote-code", "use-gigatoken"):
             add(f"--{flag}", action="store_true")
         for name in ("include-special-tokens", "use-fast"):
@@ -117,8 +123,7 @@ class FlagParser(argparse.ArgumentParser):
         )
         add("--null-tokenizer-eod-id", type=int, metavar="N")
         add("--null-tokenizer-pad-id", type=int, default=-1, metavar="N")
-        self.ignore({"--padded-vocab-size": 1, "--no-pad-vocab-size": 0, "--tiktoken-pattern": 1})
-        self.ignore({"--tiktoken-num-special-tokens": 1})
+        self.ignore({"--padded-vocab-size": 1, "--no-pad-vocab-size": 0})
         self.refuse({"--tokenizer-metadata": 1})
 
 

@@ -2,8 +2,12 @@
 
 from dprep.formats.errors import UsageError
 from dprep.preprocess.megatron.flags import SENTENCEPIECE_TYPES, MegatronTokenizer
+from dprep.preprocess.megatron.tiktoken_flags import tiktoken_flags
 
-_TYPES = "NullTokenizer", "HuggingFaceTokenizer", "GPT2BPETokenizer", *SENTENCEPIECE_TYPES
+_TYPES = (
+    *("NullTokenizer", "HuggingFaceTokenizer", "GPT2BPETokenizer", "TikTokenizer"),
+    *SENTENCEPIECE_TYPES,
+)
 _PACKAGE = "megatron.core.tokenizers.text"
 
 _Options = dict[str, object]
@@ -17,8 +21,8 @@ def identifiers(flags: MegatronTokenizer, version: int) -> _Options:
         )
     path: object
     if flags.is_legacy(version):
-        name = f"_{flags.tokenizer_type}"
-        path, options = _legacy(flags)
+        name = f"_{flags.tokenizer_type}".replace("_Tik", "CustomTik")
+        path, options = _legacy(flags, version)
     else:
         name = f"{_PACKAGE}.models.default_tokenizer.DefaultTokenizerText"
         name = f"{_PACKAGE}.text_tokenizer.MegatronTokenizerText" if version >= 20 else name
@@ -26,7 +30,7 @@ def identifiers(flags: MegatronTokenizer, version: int) -> _Options:
     return {"class": name, "tokenizer_path": path} | {k: str(v) for k, v in options.items()}
 
 
-def _legacy(flags: MegatronTokenizer) -> tuple[list[str | None], _Options]:
+def _legacy(flags: MegatronTokenizer, version: int) -> tuple[list[str | None], _Options]:
     match flags.tokenizer_type:
         case "NullTokenizer":
             return [None], {"vocab_size": flags.required("vocab_size")}
@@ -34,6 +38,14 @@ def _legacy(flags: MegatronTokenizer) -> tuple[list[str | None], _Options]:
             return [flags.required("vocab_file"), flags.required("merge_file")], {}
         case "HuggingFaceTokenizer":
             return [flags.required("tokenizer_model")], {}
+        case "TikTokenizer":
+            tiktoken = tiktoken_flags(flags, version)
+            return [flags.required("tokenizer_model")], {
+                "pattern": tiktoken.pattern,
+                "vocab_size": flags.vocab_size,
+                "num_special_tokens": flags.tiktoken_num_special_tokens,
+                "special_tokens": tiktoken.given_special_tokens,
+            }
     extra_ids = flags.vocab_extra_ids if flags.tokenizer_type == "SentencePieceTokenizer" else 0
     return [flags.required("tokenizer_model")], {"vocab_extra_ids": extra_ids}
 
@@ -60,6 +72,14 @@ def _current(flags: MegatronTokenizer, version: int) -> tuple[str | None, _Optio
             | since(18, ignore_extra_whitespaces=flags.ignore_extra_whitespaces)
             | since(16, legacy=flags.tokenizer_sentencepiece_legacy, special_tokens=special or None)
         )
+    if flags.tokenizer_type == "TikTokenizer":
+        optional = {"pattern": flags.tiktoken_pattern, "vocab_size": flags.vocab_size}
+        return flags.required("tokenizer_model"), {
+            **template,
+            **{key: value for key, value in optional.items() if value},
+            "num_special_tokens": flags.tiktoken_num_special_tokens,
+            "special_tokens": tiktoken_flags(flags, version).given_special_tokens,
+        }
     files: _Options = {"vocab_file": flags.vocab_file, "merges_file": flags.merge_file}
     added = since(16, additional_special_tokens=special)
     switches = since(

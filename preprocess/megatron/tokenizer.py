@@ -1,11 +1,13 @@
 """Megatron's tokenizer flags, and what each of its releases makes of them."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError, UsageError
 from dprep.preprocess.megatron.flags import SENTENCEPIECE_TYPES, MegatronTokenizer
+from dprep.preprocess.megatron.tiktoken_flags import LEGACY_SPECIAL_TOKENS, tiktoken_flags
 from dprep.preprocess.tokenizer import hub, load
 from dprep.preprocess.tokenizer.model import TokenizerModel
 from dprep.preprocess.tokenizer.rebuilt import has_transformers, rebuild
@@ -15,6 +17,7 @@ TYPES = (
     "GPT2BPETokenizer",
     "HuggingFaceTokenizer",
     *SENTENCEPIECE_TYPES,
+    "TikTokenizer",
     *_BERT_TYPES,
     "NullTokenizer",
 )
@@ -38,6 +41,8 @@ def resolve(flags: MegatronTokenizer, version: int) -> ResolvedTokenizer:
             "Use HuggingFaceTokenizer with the same vocabulary. "
             f"The types that dprep knows are {', '.join(TYPES)}; BERT's from 0.15.",
         )
+    if kind == "TikTokenizer":
+        return _tiktoken(flags, version)
     if flags.tokenizer_special_tokens and (version < 16 or kind in SENTENCEPIECE_TYPES):
         raise UsageError(f"--tokenizer-special-tokens does not apply to {kind} in 0.{version}")
     if kind == "NullTokenizer":
@@ -121,6 +126,22 @@ def _bert(flags: MegatronTokenizer) -> TokenizerModel:
     path = storage.absolute(flags.required("vocab_file"))
     model = load.from_wordpiece_vocab(path, lowercase=not cased)
     return load.with_special_tokens(model, [f"<extra_id_{n}>" for n in range(100 * cased)])
+
+
+def _tiktoken(flags: MegatronTokenizer, version: int) -> ResolvedTokenizer:
+    legacy = flags.is_legacy(version)
+    pattern, size, names, _ = tiktoken_flags(flags, version)
+    if legacy:  # its special tokens stay text, but `tokenizers` would find one that is a whole word
+        names = [t if t in LEGACY_SPECIAL_TOKENS else f"<SPECIAL_{n}>" for n, t in enumerate(names)]
+    path = storage.absolute(flags.required("tokenizer_model"))
+    model = load.from_rank_list(path, pattern, names, flags.tiktoken_num_special_tokens, size)
+    warnings = tuple(
+        f"the special token {long} starts with {short}. Where the text has it, dprep takes the "
+        "longer, and Megatron may take either"
+        for short, long in pairwise(sorted(dict(model.special_tokens)))
+        if long.startswith(short)
+    )
+    return ResolvedTokenizer(load.amended(model, added_before=()), not legacy, warnings)
 
 
 def _sentencepiece(flags: MegatronTokenizer, legacy: bool) -> ResolvedTokenizer:

@@ -146,7 +146,6 @@ def training_parser() -> FlagParser:
     add = parser.add_argument
     add("--data-cache-path", required=True)
     add("--seq-length", "--encoder-seq-length", type=int, required=True)
-    add("--tiktoken-special-tokens", nargs="+")
     add("--seed", type=int, default=1234)
     for name in ("data", *(f"{split}-data" for split in SPLITS)):
         add(f"--{name}-path", nargs="*")

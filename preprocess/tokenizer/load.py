@@ -127,6 +127,13 @@ def from_converted(name: str, converted: ranks.Converted) -> TokenizerModel:
     return amended(from_json(name, converted.json), eos_id=converted.eos_id)
 
 
+def from_rank_list(
+    path: str, pattern: str, names: Sequence[str], first_id: int, size: int
+) -> TokenizerModel:
+    text = _read_text(path)
+    return from_converted(path, ranks.convert_rank_list(path, text, pattern, names, first_id, size))
+
+
 def from_json(name: str, text: str) -> TokenizerModel:
     """What is learnt of a large one is saved, which halves the time that it takes to start."""
     if len(text) < _LEAST_SAVED:

@@ -192,6 +192,30 @@ def convert_tekken(path: str, text: str) -> Converted:
     return _saved(convert, text)
 
 
+def convert_rank_list(
+    path: str, text: str, pattern: str, names: Sequence[str], first_id: int, size: int
+) -> Converted:
+    """The file of Megatron's TikTokenizer, whose flags give the rest of a tekken.json."""
+
+    def convert() -> Converted:
+        try:
+            vocab = msgspec.json.decode(text, type=list[TekkenToken])
+        except (ValueError, RecursionError) as error:
+            raise TokenizerError(
+                f"{path} is not a JSON list of rank, token_bytes and token_str: {error}",
+                "From a tekken.json, save its `vocab` alone.",
+            ) from error
+        if len(vocab) + first_id < size:
+            raise TokenizerError(
+                f"{path} has {len(vocab):,} ranks, too few for {size:,} ids "
+                f"of which {first_id:,} are special",
+                f"Give --vocab-size {len(vocab) + first_id}, or less.",
+            )
+        return tekken(path, vocab, pattern, names, first_id, size)
+
+    return _saved(convert, text, repr((pattern, names, first_id, size)))
+
+
 def tekken(
     path: str,
     vocab: list[TekkenToken],
@@ -209,6 +233,12 @@ def tekken(
             f"{path} has {len(vocab):,} ranks and {len(names):,} special tokens, which do not make "
             f"{size:,} ids of which {first_id:,} are special"
         )
+    for rank, token in enumerate(vocab[: size - first_id]):
+        if token.rank != rank or not token.token_bytes:
+            raise TokenizerError(
+                f"{path}: entry {rank + 1:,} should have rank {rank} and token_bytes",
+                "Download it again.",
+            )
     special = {n: f"<SPECIAL_{n}>" for n in range(first_id)} | dict(enumerate(names))
     ranks = [(token.token_bytes, token.rank + first_id) for token in vocab[: size - first_id]]
     return _converted(path, ranks, Conventions(pattern, special, "</s>", "<s>"))

@@ -29,6 +29,7 @@ BLEND_ENDINGS = (
     "continue: {from: old, after_step: 4, skip_steps: [7-9, 12]}\n",
     "exclude: [a.jsonl:7, b.jsonl: 8, {file: c, lines: 1-2}, {source: a, documents: [3, 5]}]\n",
     "megatron: {version: 0.16, tokenizer_type: x, vocab_size: 9, use_gigatoken: yes}\n",
+    "megatron: {version: 0.16, tokenizer_type: x, tokenizer_special_tokens: [<s>, a b]}\n",
     "packing: best-fit\nlong_documents: drop\neval_samples: 10\nseed: 1\n",
     "order: nanoset\ncache_dir: s3://bucket/cache\n",
 )

@@ -301,7 +301,7 @@ def test_public_lists(name, shards):
         (["--data-shuffle-window", 5], "--data-shuffle-window seems to concern data"),
         (["--train-iter", 5], "--train-iter seems to concern data"),
         (["--eval-global-batch-size", 4], "0.16 has no --eval-global-batch-size"),
-        (["--tokenizer-type", "TikTokenizer"], "cache key for TikTokenizer"),
+        (["--tokenizer-type", "SFTTokenizer"], "cache key for SFTTokenizer"),
         (["--train-data-path", "a"], "exactly one of --data-path"),
         (["--data-path", 1, "a", "b"], "a weight before every prefix"),
         (["--data-path", 0, "a", 1, "b"], "weights above 0"),

@@ -213,7 +213,7 @@ def test_split_sentences(run, tmp_path, monkeypatch, keep_newlines):
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
-        (["--tokenizer-type", "TikTokenizer"], 2, "cannot promise Megatron's bytes"),
+        (["--tokenizer-type", "SFTTokenizer"], 2, "cannot promise Megatron's bytes"),
         (["--tokenizer-type", "HuggingFaceTokenizer"], 2, "needs --tokenizer-model"),
         ([*NULL, "--tokenizer-metadata", "m.json"], 2, "cannot honour --tokenizer-metadata"),
         ([*NULL, "--json-keys", "a", "b", "--on-error", "skip"], 2, "one key at a time"),
