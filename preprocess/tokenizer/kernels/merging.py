@@ -24,9 +24,10 @@ _VALUE_BITS, NO_RANK = Word(24), (1 << 24) - 1
 _LANE_BITS, _LANES, _SIDE_BY_SIDE = 6, 64, 16
 _SHORT = _LANES - 2  # its neighbours take a lane each
 _ALL_LANES = _SIDE_BY_SIDE * _LANES
-_SYMBOLS, _LEFTS, _RIGHTS, _RANKS, _SLOTS, _BUSY, _SCRATCH = (
+_SYMBOLS, _LEFTS, _RIGHTS, _RANKS, _SLOTS, _BUSY, _FIELDS_END = (
     n * (_ALL_LANES + 16) for n in range(7)
 )
+_DONE = NO_RANK << _LANE_BITS
 _PLACE_BITS = 36
 _NO_MERGE = NO_RANK << _PLACE_BITS
 _HASH_SHIFT = Word(40)
@@ -45,7 +46,7 @@ class Merges(NamedTuple):
     @classmethod
     def of(cls, merges: Ints, joints: Ints | None) -> "Merges":
         """Rows of left, right, rank and result; and of four symbols, or None if any may join."""
-        size, keys = 4 << (len(merges) * 51 // 200).bit_length(), merges[:, :2].astype(Word)
+        size, keys = max(4, 1 << int(len(merges) * 1.02).bit_length()), merges[:, :2].astype(Word)
         mixed = (keys[:, 0] << Word(ID_BITS) | keys[:, 1]) * MIXER
         while True:
             table = np.full(size, ~Word(0)), np.zeros(size // 4, np.uint16), np.zeros(size, "u4")
@@ -64,7 +65,7 @@ class Merges(NamedTuple):
         edges = np.empty(len(symbols), np.int64)
         edges = edges[: _find_stretches(symbols, self.joints, edges)]
         _merge_short(
-            symbols, edges, self.pairs, self.seeds, self.results, np.empty(_SCRATCH, np.uint32)
+            symbols, edges, self.pairs, self.seeds, self.results, np.empty(_FIELDS_END, np.uint32)
         )
         if (room := int(np.diff(edges).max(initial=0)) + 1) > _SHORT + 1:
             links, tree = np.empty((2, room), np.int64), np.empty(4 * room, np.int64)
@@ -157,61 +158,62 @@ def _find_stretches(symbols: Ids, joints: Text, edges: Ints) -> int:
 
 @kernel
 def _merge_short(
-    all_symbols: Ids, edges: Ints, pairs: Pairs, seeds: Seeds, results: Ids, scratch: Ids
+    symbols: Ids, edges: Ints, pairs: Pairs, seeds: Seeds, results: Ids, lanes: Ids
 ) -> None:
-    """A stretch has a lane for each symbol. One array holds them all, which spares registers."""
+    """A stretch has a lane for each symbol. All their fields are in one array: it is quicker."""
     for first in range(0, len(edges) - 1, _SIDE_BY_SIDE):
-        count, last = 0, min(first + _SIDE_BY_SIDE, len(edges) - 1)
-        scratch[_RANKS : _RANKS + _ALL_LANES] = NO_RANK << _LANE_BITS
-        for stretch in range(first, last):
-            symbols, lane = (
-                all_symbols[edges[stretch] : edges[stretch + 1]],
-                (stretch - first) * _LANES,
-            )
-            if len(symbols) <= _SHORT:
-                scratch[_BUSY + count] = lane
+        count, own_edges = 0, edges[first : first + _SIDE_BY_SIDE + 1]
+        lanes[_RANKS : _RANKS + _ALL_LANES] = _DONE
+        for stretch in range(len(own_edges) - 1):
+            own = symbols[own_edges[stretch] : own_edges[stretch + 1]]
+            if len(own) <= _SHORT:
+                _lay_out(own, lanes, stretch * _LANES, pairs, seeds)
+                lanes[_BUSY + count] = stretch * _LANES
                 count += 1
-                for at in range(len(symbols)):
-                    scratch[Word(_SYMBOLS + lane + 1 + at)] = symbols[at]
-                scratch[_SYMBOLS + lane] = scratch[_SYMBOLS + lane + 1 + len(symbols)] = BOUNDARY
-                for at in range(lane, lane + _LANES):
-                    scratch[Word(_LEFTS + at)], scratch[Word(_RIGHTS + at)] = at - 1, at + 1
-                for at in range(lane + 1, lane + len(symbols)):
-                    _rank(pairs, seeds, scratch, at, at + 1)
         while count:
-            waiting, count = count, 0
-            for turn in range(waiting):
-                lane = scratch[_BUSY + turn] & -_LANES
-                best = lowest_of_64(scratch, _RANKS + lane)
-                scratch[Word(_BUSY + count)] = lane | best & _LANES - 1
-                count += best < NO_RANK << _LANE_BITS
-            for turn in range(count):
-                at = scratch[_BUSY + turn]
-                absorbed = scratch[_RIGHTS + at]
-                right = scratch[_RIGHTS + at] = scratch[_RIGHTS + absorbed]
-                scratch[_SYMBOLS + at], scratch[_LEFTS + right] = results[scratch[_SLOTS + at]], at
-                scratch[_SYMBOLS + absorbed] = ABSORBED
-                scratch[_RANKS + absorbed] = NO_RANK << _LANE_BITS
-            for turn in range(count):
-                at = scratch[_BUSY + turn]
-                _rank(pairs, seeds, scratch, at, scratch[_RIGHTS + at])
-                _rank(pairs, seeds, scratch, scratch[_LEFTS + at], at)
-        for stretch in range(first, last):
-            symbols, lane = (
-                all_symbols[edges[stretch] : edges[stretch + 1]],
-                (stretch - first) * _LANES,
-            )
-            for at in range(len(symbols) if len(symbols) <= _SHORT else 0):
-                symbols[at] = scratch[Word(_SYMBOLS + lane + 1 + at)]
+            count = _merge_once(lanes, count, pairs, seeds, results)
+        for stretch in range(len(own_edges) - 1):
+            own = symbols[own_edges[stretch] : own_edges[stretch + 1]]
+            for at in range(len(own) if len(own) <= _SHORT else 0):
+                own[at] = lanes[Word(_SYMBOLS + stretch * _LANES + 1 + at)]
 
 
 @helper
-def _rank(pairs: Pairs, seeds: Seeds, scratch: Ids, left: int, right: int) -> None:
-    rank, slot = _find(
-        pairs, seeds, scratch[Word(_SYMBOLS + left)], scratch[Word(_SYMBOLS + right)]
-    )
-    scratch[Word(_RANKS + left)] = rank << _LANE_BITS | left & _LANES - 1
-    scratch[Word(_SLOTS + left)] = slot
+def _lay_out(symbols: Ids, lanes: Ids, first: int, pairs: Pairs, seeds: Seeds) -> None:
+    for at in range(len(symbols)):
+        lanes[Word(_SYMBOLS + first + 1 + at)] = symbols[at]
+    lanes[_SYMBOLS + first] = lanes[_SYMBOLS + first + 1 + len(symbols)] = BOUNDARY
+    for at in range(first, first + _LANES):
+        lanes[Word(_LEFTS + at)], lanes[Word(_RIGHTS + at)] = at - 1, at + 1
+    for at in range(first + 1, first + len(symbols)):
+        _rank(pairs, seeds, lanes, at, at + 1)
+
+
+@helper
+def _merge_once(lanes: Ids, busy: int, pairs: Pairs, seeds: Seeds, results: Ids) -> int:
+    """In each busy stretch. Returns how many had a merge left."""
+    count = 0
+    for turn in range(busy):
+        first = lanes[_BUSY + turn] & -_LANES
+        best = lowest_of_64(lanes, _RANKS + first)
+        lanes[Word(_BUSY + count)] = first | best & _LANES - 1
+        count += best < _DONE
+    for at in lanes[_BUSY : _BUSY + count]:
+        absorbed = lanes[_RIGHTS + at]
+        right = lanes[_RIGHTS + at] = lanes[_RIGHTS + absorbed]
+        lanes[_SYMBOLS + at], lanes[_LEFTS + right] = results[lanes[_SLOTS + at]], at
+        lanes[_SYMBOLS + absorbed], lanes[_RANKS + absorbed] = ABSORBED, _DONE
+    for at in lanes[_BUSY : _BUSY + count]:
+        _rank(pairs, seeds, lanes, at, lanes[_RIGHTS + at])
+        _rank(pairs, seeds, lanes, lanes[_LEFTS + at], at)
+    return count
+
+
+@helper
+def _rank(pairs: Pairs, seeds: Seeds, lanes: Ids, left: int, right: int) -> None:
+    rank, slot = _find(pairs, seeds, lanes[Word(_SYMBOLS + left)], lanes[Word(_SYMBOLS + right)])
+    lanes[Word(_RANKS + left)] = rank << _LANE_BITS | left & _LANES - 1
+    lanes[Word(_SLOTS + left)] = slot
 
 
 @kernel
