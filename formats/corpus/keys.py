@@ -84,12 +84,10 @@ def top_keys(paths: Iterable[str]) -> tuple[str, ...]:
 
 def value_at(value: object, key: str) -> object:
     """As `follow`, with None for what is not there."""
-    if type(value) is dict and (key in value or "." not in key):
-        return value.get(key)
     step, _, rest = key.partition(".")
     if isinstance(value := map_as_object(value), dict):
-        item = value.get(key if key in value else step)
-        return value_at(item, rest) if rest and key not in value else item
+        nested = rest and isinstance(value.get(step), dict | list)
+        return value_at(value[step], rest) if nested else value.get(key)
     if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
         return value_at(value[int(step)], rest) if rest else value[int(step)]
     return None

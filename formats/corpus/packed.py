@@ -26,13 +26,17 @@ class PackedTexts(Sequence[str]):
         return texts if isinstance(texts, cls) else cls.of_bytes([t.encode() for t in texts])
 
     @classmethod
-    def of_bytes(cls, texts: Sequence[bytes | bytearray | memoryview]) -> "PackedTexts":
+    def of_bytes(cls, texts: Sequence[bytes | bytearray]) -> "PackedTexts":
         text = np.frombuffer(bytearray([END]).join([*texts, bytes(PADDING)]), np.uint8)
         return cls(text, np.cumsum([0, *(len(each) + 1 for each in texts)], dtype=np.int64))
 
-    def select(self, numbers: Sequence[int]) -> "PackedTexts":
-        data, edges = self.text.data, self.edges.tolist()
-        return self.of_bytes([data[edges[number] : edges[number + 1] - 1] for number in numbers])
+    def select(self, kept: Sequence[bool]) -> "PackedTexts":
+        flags = np.frombuffer(bytes([False, *kept, False]), np.bool_)
+        cuts = iter(self.edges[flags[1:] != flags[:-1]].tolist())
+        runs = [self.text[start:end] for start, end in zip(cuts, cuts, strict=True)]
+        sizes = (self.edges[1:] - self.edges[:-1])[flags[1:-1]]
+        text = np.concatenate([*runs, self.text[-PADDING:]])
+        return PackedTexts(text, np.concatenate([self.edges[:1], sizes.cumsum()]))
 
     def __len__(self) -> int:
         return len(self.edges) - 1

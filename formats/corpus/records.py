@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -124,12 +125,12 @@ class Records:
         """With the lines that another has filtered or rejected counted so here too."""
         if not (gone := {*left_out.filtered, *(reject.line for reject in left_out.rejects)}):
             return self
-        kept = [number for number, line in enumerate(self.lines) if line not in gone]
+        kept = [line not in gone for line in self.lines]
         texts = self.texts
         return Records(
             self.span,
-            [texts[number] for number in kept] if isinstance(texts, list) else texts.select(kept),
-            [self.lines[number] for number in kept],
+            list(compress(texts, kept)) if isinstance(texts, list) else texts.select(kept),
+            list(compress(self.lines, kept)),
             rejects=sorted([r for r in self.rejects if r.line not in gone] + left_out.rejects),
             filtered=left_out.filtered,
         )

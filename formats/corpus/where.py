@@ -5,8 +5,12 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import repeat
 from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from dprep.formats.corpus.keys import kind_of, map_as_object, value_at
 from dprep.formats.corpus.records import Records
@@ -14,6 +18,9 @@ from dprep.formats.corpus.where_syntax import Key, Logic, Node, Test, parse_wher
 from dprep.formats.errors import InputError, excerpt
 
 Predicate = Callable[[Any], bool | None]
+Columns = Mapping[str, list[Any]]
+"""By key, its value in each record."""
+Truths = npt.NDArray[np.uint8]
 Bounds = Mapping[str, tuple[Any, Any]]
 """By key, the least and the greatest of its values, where those are known."""
 
@@ -25,6 +32,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_TRUE, _RANKS = 2, {False: 0, None: 1, True: 2}
+"""In this order, `and` is the least of its parts and `or` the greatest."""
 _NUMBER = int, float
 _KINDS: dict[type, tuple[type, ...]] = {int: _NUMBER, float: _NUMBER, str: (str,), bool: (bool,)}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}
@@ -34,6 +43,7 @@ class Where:
     def __init__(self, text: str) -> None:
         self._tree = parse_where(text)
         self._holds = _predicate(self._tree)
+        self._truths = _column_predicate(self._tree)
         self.text = spelt(self._tree)
         self.keys = tuple(dict.fromkeys(_keys(self._tree)))
 
@@ -48,6 +58,14 @@ class Where:
         except InputError as error:
             records.reject(line, error, bytes(raw).strip() or str(record))
         return False
+
+    def left_out(self, columns: Columns) -> list[int] | None:
+        """The lines that it filters, of many records at once. None if it may reject any."""
+        try:
+            lines: list[int] = (np.flatnonzero(self._truths(columns) != _TRUE) + 1).tolist()
+        except InputError:
+            return None
+        return lines
 
     def may_admit(self, bounds: Bounds) -> bool:
         return _may_be(True, self._tree, bounds)
@@ -82,6 +100,33 @@ def _predicate(node: Node) -> Predicate:
         return otherwise
 
     return joined
+
+
+def _column_predicate(node: Node) -> Callable[[Columns], Truths]:
+    if isinstance(node, Logic):
+        parts = list(map(_column_predicate, node.parts))
+        if node.word == "not":
+            return lambda columns: _TRUE - parts[0](columns)
+        join = np.minimum if node.word == "and" else np.maximum
+        return lambda columns: reduce(join, (part(columns) for part in parts))
+    (sign, key, other), test, keys = node, _test(node), list(_keys(node))
+    examples = other if isinstance(other, list) else [other] * (sign != "has")
+    kinds = {kind for example in examples for kind in _KINDS.get(type(example), ())}
+    among = frozenset(examples)
+
+    def truths(columns: Columns) -> Truths:
+        found = set(map(type, values := columns[key]))
+        if not found <= kinds or (float in found and any(map(operator.ne, values, values))):
+            rows = zip(*(columns[each] for each in keys), strict=True)
+            ranks = (_RANKS[test(dict(zip(keys, row, strict=True)))] for row in rows)
+            return np.frombuffer(bytes(ranks), np.uint8)
+        if sign == "in":
+            holds = map(among.__contains__, values)
+        else:
+            holds = map(_OPERATORS[sign], values, repeat(other))
+        return np.frombuffer(bytes(holds), np.uint8) * np.uint8(_TRUE)
+
+    return truths
 
 
 def _test(node: Test) -> Predicate:

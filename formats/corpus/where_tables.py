@@ -35,13 +35,13 @@ def filtered_chunks(
 
 
 def _filtered(where: Where, places: Places, columns: dict[str, pa.Array], chunk: Chunk) -> Records:
-    left_out, rows = Records(chunk.rows), [dict[str, object]() for _ in range(chunk.rows)]
+    values: dict[str, list[Any]] = dict.fromkeys(where.keys, [None] * chunk.rows)
     for key, column in columns.items():
-        rest = places[key][1]
-        for row, value in zip(rows, _values(column), strict=True):
-            row[key] = value_at(value, rest) if rest else value
-    for line, row in enumerate(rows, 1):
-        where.admits(left_out, line, row)
+        own, rest = _values(column), places[key][1]
+        values[key] = [value_at(value, rest) for value in own] if rest else own
+    left_out = Records(chunk.rows, filtered=(lines := where.left_out(values)) or [])
+    for line, row in enumerate(zip(*values.values(), strict=True), 1) if lines is None else ():
+        where.admits(left_out, line, dict(zip(values, row, strict=True)))
     return left_out if len(left_out) == chunk.rows else chunk.parse().without(left_out)
 
 

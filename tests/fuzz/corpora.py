@@ -177,5 +177,6 @@ def where(data):
         record = dict.fromkeys(test.keys, value)
         admitted = test.admits(Records(), 1, record)
         assert admitted == again.admits(Records(), 1, record)
+        assert test.left_out({key: [value] for key in record}) in (None, [1] * (not admitted))
         if admitted and type(value) in (int, float, str) and value == value:
             assert test.may_admit(dict.fromkeys(test.keys, (value, value)))

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from dprep.formats.corpus.keys import value_at
 from dprep.formats.corpus.records import Records
 from dprep.formats.corpus.where import Where
 from dprep.formats.errors import DprepError, UsageError
@@ -131,6 +132,8 @@ def test_a_fast_engine_gives_the_same_as_a_filtered_file(tmp_path, format):
 def test_values_of_every_kind(where, record, outcome):
     admitted = Where(where).admits(records := Records(), 1, record)
     assert ("rejected" if records.rejects else admitted) == outcome
+    at_once = Where(where).left_out({key: [value_at(record, key)] for key in Where(where).keys})
+    assert at_once in (None, {True: [], False: [1]}.get(outcome))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +205,12 @@ def test_every_record_is_accounted_for(tmp_path, run, dprep):
     flags = "tokenize", path, "-o", tmp_path / "out", "--tokenizer", "bytes", "--on-error", "skip"
     assert "3 filtered" in dprep(*flags, "--where", "(s >= 3)").out
     assert '--where was "s >= 3", and is now "s >= 4"' in dprep(*flags, "--where", "s >= 4").err
+
+
+def test_broken_lines_do_not_shift_what_is_filtered(tmp_path, run):
+    lines = ['{"s": 1} {"s": 1}', '{"s": 5, "text": "a"}', '{"s": 1, "text": "b"}', '{"s":', "5}"]
+    run(write(tmp_path / "in.jsonl", "\n".join(lines)), where="s > 3", on_error="skip")
+    assert read_texts(tmp_path / "out") == ["a"]
 
 
 def test_a_template_of_empty_fields_is_an_empty_record(tmp_path, run):
