@@ -411,3 +411,19 @@ def test_refusals(config, settings, message):
     build_blend(config("old.yaml"))
     with pytest.raises(DprepError, match=message):
         build_blend(config(**settings))
+
+
+def test_megatron_trains_on_a_source_that_has_grown(tmp_path):
+    numbered_source(tmp_path / "old", [9] * 24, shards=2)
+    numbered_source(tmp_path / "new", [9] * 24, first=100)
+    settings = {"global_batch_size": BATCH, "split": "3,1"} | MEGATRON
+    first = build_blend(blend_config(tmp_path, steps=20, sources={"a": "old"}, **settings))
+    settings["continue"] = {"from": first.path, "after_step": 9}
+    report = build_blend(
+        blend_config(tmp_path, steps=20, sources={"a": ["new", "old"]}, **settings)
+    )
+    rows = megatrons_rows(report)
+    assert rows == rows_of(report.path)
+    assert rows[:27] == rows_of(first.path)[:27]
+    # The rest of the second epoch has each of the new shard's 20 samples once.
+    assert len({row for row in rows[27:] if row[0] >= 100_000}) == 20
