@@ -1,10 +1,12 @@
-"""The vector instructions that Criteo's loops use. LLVM turns them into whichever the CPU has."""
+"""The vector instructions that Criteo's loops use. LLVM turns them into whichever the CPU has.
+
+Each imports numba for itself, since its body runs only when a kernel is compiled.
+"""
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 
 from dprep.formats.base.jit import instruction
 
@@ -33,6 +35,7 @@ def _element(call: tuple[Any, ...], argument: int, kind: Any, at: Any = None) ->
 @instruction
 def prefetch(typing: Any, array: Any, at: Any) -> Any:
     """Start to bring an element into the cache."""
+    from numba import types
 
     def generate(*call: Any) -> Any:
         builder, address = call[1], _element(call, 0, ir.IntType(8))
@@ -46,6 +49,7 @@ def prefetch(typing: Any, array: Any, at: Any) -> Any:
 @instruction
 def add_eight(typing: Any, source: Any, start: Any, added: Any, target: Any, at: Any) -> Any:
     """`target[at:][:8] = source[start:][:8] + added`, for int32."""
+    from numba import types
 
     def generate(*call: Any) -> Any:
         (_, builder, _, arguments), ints = call, _vector(32)
@@ -66,6 +70,8 @@ def read_eight(
     It returns a bit for each field that is not up to 8 digits of the constant `base`, 10 or 16.
     The text must go on for 8 bytes after each field's start.
     """
+    from numba import types
+
     if not isinstance(base, types.IntegerLiteral):
         return None
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from numba import types
 
 from dprep.formats.base.jit import instruction, kernel
 from dprep.formats.criteo.choices import Dense
@@ -68,6 +67,7 @@ def log_in_place(values: Floats) -> None:
 @instruction
 def _fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c with one rounding, in software on a CPU without the instruction."""
+    from numba import types
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fma(*arguments)

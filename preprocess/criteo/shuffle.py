@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.base.jit import compiled
+from dprep.formats.base.jit import kernel
 from dprep.formats.base.units import KIB
 from dprep.formats.criteo.columns import FIRST_ID, SLOTS, SPARSE
 from dprep.formats.criteo.rows import Hashes, Int32s
@@ -196,19 +196,19 @@ def _runs(context: TaskContext, tally: Tally, edges: npt.NDArray[Any]) -> Iterat
                 offset += starts.nbytes + len(rows) * RECORD_BYTES
 
 
-@compiled
+@kernel
 def _sort_by_bucket(
     numbers: Int32s, ids: Hashes, destinations: Hashes, bits: int, starts: Hashes, records: Hashes
 ) -> None:
+    """Each of `starts` is first its bucket's end, and moves down as the bucket fills."""
     for destination in destinations:
-        starts[(destination >> bits) + 1] += 1
+        starts[destination >> bits] += 1
     for bucket in range(1, len(starts)):
         starts[bucket] += starts[bucket - 1]
-    free = starts.copy()
-    for row in range(len(destinations)):
+    for row in range(len(destinations) - 1, -1, -1):
         bucket = destinations[row] >> bits
-        place = free[bucket]
-        free[bucket] += 1
+        starts[bucket] -= 1
+        place = starts[bucket]
         for slot in range(FIRST_ID):
             records[place, slot] = numbers[row, slot]
         for column in range(SPARSE):
@@ -216,7 +216,7 @@ def _sort_by_bucket(
         records[place, SLOTS] = destinations[row]
 
 
-@compiled
+@kernel
 def _place(records: Hashes, first: int, numbers: Int32s, ids: npt.NDArray[Any]) -> None:
     for record in range(len(records)):
         row = records[record, SLOTS] - first

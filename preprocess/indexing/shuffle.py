@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from dprep.formats import storage
-from dprep.formats.base.jit import compiled
+from dprep.formats.base.jit import helper, kernel
 from dprep.formats.tokens.store import Counts
 
 _WORDS, _TWIST = 624, 397
@@ -32,7 +32,8 @@ def shuffle(array: npt.NDArray[Any], state: np.random.RandomState) -> None:
         return
     saved: Any = state.get_state()
     name, key, position, has_gauss, gauss = saved
-    position = _shuffle(array.view(f"u{array.itemsize}"), key, position)
+    words, partners = np.empty(_WORDS, np.uint32), np.empty(_BATCH + _WORDS, np.uint32)
+    position = _shuffle(array.view(f"u{array.itemsize}"), key, position, words, partners)
     state.set_state((name, key, position, has_gauss, gauss))
 
 
@@ -65,10 +66,10 @@ def spilled_shuffle(
         yield block
 
 
-@compiled
-def _shuffle(array: npt.NDArray[Any], key: Words, position: int) -> int:
-    words = np.empty(_WORDS, np.uint32)
-    partners = np.empty(_BATCH + _WORDS, np.uint32)
+@kernel
+def _shuffle(
+    array: npt.NDArray[Any], key: Words, position: int, words: Words, partners: Words
+) -> int:
     _temper(key, words)
     top = len(array) - 1
     mask = 1
@@ -96,7 +97,7 @@ def _shuffle(array: npt.NDArray[Any], key: Words, position: int) -> int:
     return position
 
 
-@compiled
+@kernel
 def _twist(key: Words) -> None:
     """MT19937's next block of state."""
     for at in range(_WORDS - _TWIST):
@@ -108,13 +109,13 @@ def _twist(key: Words) -> None:
     key[_WORDS - 1] = _mix(key[_WORDS - 1], key[0], key[_TWIST - 1])
 
 
-@compiled
+@helper
 def _mix(word: int, following: int, far: int) -> int:
     joined = (word & 0x80000000) | (following & 0x7FFFFFFF)
     return far ^ (joined >> 1) ^ ((joined & 1) * 0x9908B0DF)
 
 
-@compiled
+@kernel
 def _temper(key: Words, words: Words) -> None:
     for at in range(_WORDS):
         word = key[at] ^ (key[at] >> 11)
