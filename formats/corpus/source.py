@@ -97,16 +97,17 @@ class PieceStream:
             for start in range(0, len(block), self._block_size):
                 yield block[start : start + self._block_size]
 
-    def unread_lines(self, limit: int) -> Iterator[tuple[int, Callable[[], bytes]]]:
+    def unread_lines(self, limit: int, size: int = 0) -> Iterator[tuple[int, Callable[[], bytes]]]:
         """Blocks of whole lines that any thread can read, and their sizes, each at most `limit`.
 
-        They stop short of the end, or of a long line, and `text()` gives the rest.
+        They hold at least `size` bytes, by default twice the block size. They stop short of the
+        end, or of a long line, and `text()` gives the rest.
         """
         source, path = self.piece.source, self.piece.source.file.path
         while source.has_seekable_lines and not is_url(path):
             start = self.piece.start + self.consumed
             last = min(start + limit, self.piece.end)
-            if (least := start + 2 * self._block_size) >= last:
+            if (least := start + (size or 2 * self._block_size)) >= last:
                 return
             if not least <= (end := next_line_start(path, least, last)) < last:
                 return

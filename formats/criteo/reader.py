@@ -30,7 +30,7 @@ def survey_piece(table: ClickFile, piece: Piece) -> tuple[int, int]:
     """A text's lines below its header, and the lower of -1 and the lowest integer of a good row."""
     lines, minimum = 0 if piece.start else -table.lines_above, -1
     with suppress(InputError):  # `read_piece` reports it
-        for chunk in read_text(table, PieceStream(piece, BLOCK_BYTES // 2), parse_lowest):
+        for chunk in read_text(table, PieceStream(piece, BLOCK_BYTES), parse_lowest):
             rows = chunk.parse()
             lines, minimum = lines + rows.span, int(rows.numbers.min(initial=minimum))
     return max(0, lines), minimum

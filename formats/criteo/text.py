@@ -29,7 +29,14 @@ def read_text(
     parse: Callable[[ClickFile, bytes], ClickRows] | None = None,
 ) -> Iterator[ClickChunk]:
     above = 0 if stream.piece.start else table.lines_above
-    unterminated = False
+    parse, unterminated = parse or parse_lines, False
+
+    def chunk(block: bytes) -> ClickChunk:
+        nonlocal above
+        if above:
+            *blanked, rest = block.split(b"\n", above)
+            block, above = b"\n" * len(blanked) + rest, above - len(blanked)
+        return ClickChunk(len(block), partial(_parse_last if unterminated else parse, table, block))
 
     def watched(blocks: Iterable[bytes]) -> Iterator[bytes]:
         nonlocal unterminated
@@ -38,19 +45,17 @@ def read_text(
             yield block
         unterminated = not block.endswith((b"\r", b"\n"))
 
+    for size, read in stream.unread_lines(BLOCK_BYTES, BLOCK_BYTES * 7 // 8):
+        unread = ClickChunk(size, partial(lambda read: parse(table, read()), read))
+        yield chunk(read()) if above else unread
     for block in whole_lines(watched(stream.text()), BLOCK_BYTES):
         if isinstance(block, LongLine):
             error = InputError("the line is longer than 4 MiB", "Check the file's line ends.")
             yield ClickChunk(
                 0, partial(ClickRows.rejected, error, block.head.decode(errors="replace"))
             )
-            continue
-        if above:
-            *blanked, rest = block.split(b"\n", above)
-            block, above = b"\n" * len(blanked) + rest, above - len(blanked)
-        yield ClickChunk(
-            len(block), partial(_parse_last if unterminated else parse or parse_lines, table, block)
-        )
+        else:
+            yield chunk(block)
 
 
 def parse_lines(table: ClickFile, block: bytes) -> ClickRows:

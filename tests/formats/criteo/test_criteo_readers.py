@@ -155,6 +155,17 @@ def test_rows_without_a_label_are_known_by_their_content(tmp_path, spell):
     assert values == values_of([["-1", *row] for row in rows])
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_blocks_that_any_thread_reads_give_the_same_rows(tmp_path, monkeypatch, end):
+    rows = [["\ufeffA title"], HEADER, *ROWS[:90], ["2", *ROWS[0][1:]], *ROWS[90:]]
+    path = write(tmp_path / "day", text_of(rows, ",", end).encode()[: -len(end)])
+    monkeypatch.setattr(text, "BLOCK_BYTES", 4000)
+    table = sniff(identify(str(path)))
+    assert len(list(read_piece(table, table.whole(0)))) > 5
+    values, [(line, _)] = read(path)
+    assert (values, line) == (values_of(ROWS), 93)
+
+
 def test_an_id_that_a_spreadsheet_took_for_a_number_is_told_so(tmp_path, dprep):
     path = write(tmp_path / "day", text_of(respelt(lambda n, f: "1.23E+45" if n == 20 else f)))
     assert "read the ids as text" in dprep("criteo", "convert", path, "-o", tmp_path / "out").err
