@@ -1,6 +1,7 @@
 """From the input's days to the output's: which are read, how they are cut, which are shuffled."""
 
 import os
+import re
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from dprep.preprocess.criteo.plan import InputDay
 from dprep.preprocess.criteo.settings import CriteoSettings
 
 SPLIT_NAMES = "train", "valid", "test"
+_SOUND_HELD_OUT = {*STAGE_NAMES, "testing", "dev", "eval", "holdout", "heldout"} - {"train"}
 
 
 def select_days(days: list[InputDay], settings: CriteoSettings) -> tuple[list[InputDay], list[str]]:
@@ -41,7 +43,7 @@ def select_days(days: list[InputDay], settings: CriteoSettings) -> tuple[list[In
     if settings.shuffle and not trained:
         what = "is for training" if labelled else "has labels"
         return days, [f"no input {what}, so --shuffle leaves every row in place"]
-    return days, _folder_warnings(trained, days)
+    return days, _held_out_warnings(trained, labelled)
 
 
 def _dlrm_warnings(days: int, unlabelled: list[InputDay], settings: CriteoSettings) -> list[str]:
@@ -57,17 +59,17 @@ def _dlrm_warnings(days: int, unlabelled: list[InputDay], settings: CriteoSettin
     return warnings
 
 
-def _folder_warnings(trained: list[InputDay], days: list[InputDay]) -> list[str]:
-    def folder_stage(day: InputDay) -> str | None:
-        folder = os.path.dirname(day.tables[0].source.file.path)
-        return STAGE_NAMES.get(os.path.basename(folder).casefold())
+def _held_out_warnings(trained: list[InputDay], labelled: list[InputDay]) -> list[str]:
+    """For `dev.csv` or `test/part-0`, unless that word is in every day's name or folder."""
 
-    doubtful = [
-        d.tables[0].source.file.path for d in trained if folder_stage(d) in HELD_OUT_BY_NAME
-    ]
-    if not doubtful or len(set(map(folder_stage, days))) == 1:
-        return []
-    return [f"trained on, as only a file's own name holds it out: {name_files(doubtful)}"]
+    def words(day: InputDay) -> set[str]:
+        folder = os.path.basename(os.path.dirname(day.tables[0].source.file.path))
+        return set(re.findall("[a-z]+", f"{folder} {day.name}".casefold())) & _SOUND_HELD_OUT
+
+    common = _SOUND_HELD_OUT.intersection(*map(words, labelled))
+    doubtful = [day.tables[0].source.file.path for day in trained if words(day) - common]
+    warning = "trained on, as only a file named valid or test is held out"
+    return [f"{warning}: {name_files(doubtful)}"] if doubtful else []
 
 
 def cut_days(days: list[Day], settings: CriteoSettings) -> list[Day]:

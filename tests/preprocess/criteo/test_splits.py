@@ -117,10 +117,13 @@ def test_a_missing_stage_is_never_filled_from_training_rows(tmp_path):
         stage(tmp_path / "one", "train")
 
 
-def test_a_folder_named_test_is_not_trained_on_in_silence(tmp_path):
-    paths = saved(tmp_path, {"test/a": range(9), "train/b": range(9)})
+@pytest.mark.parametrize(
+    "names", ["test/a train/b", "dev.csv train.csv test.csv", "testing training", "test_0 day_0"]
+)
+def test_what_sounds_held_out_is_not_trained_on_in_silence(tmp_path, names):
+    paths = saved(tmp_path / "eval", dict.fromkeys(names.split(), range(9)))
     [warning] = convert_criteo(paths, tmp_path / "out", dry_run=True).warnings
-    assert warning == f"trained on, as only a file's own name holds it out: {paths[0]}"
+    assert warning == f"trained on, as only a file named valid or test is held out: {paths[0]}"
 
 
 def test_what_the_first_release_mixed_is_neither_finished_nor_loaded(tmp_path, monkeypatch):
