@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NEMO_VENV ?= $(VENV)/nemo
 NEWEST_PYTHON ?= python3.15
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
 PACKAGES := cli formats loaders preprocess
 # Ray and S3, every example in the docs, and real training runs.
 SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
@@ -14,16 +15,8 @@ SLOW_TESTS += tests/preprocess/shards/test_selecting.py tests/preprocess/blendin
 .PHONY: demo test test-slow test-nemo test-lowest test-newest lint bench fuzz bytecode clean
 
 demo: $(VENV)/.installed
-	$(BIN)/dprep tokenize examples/corpus/notes.jsonl -o build/demo/notes --tokenizer bytes --overwrite
-	$(BIN)/dprep tokenize examples/corpus/weather.csv -o build/demo/weather --tokenizer bytes --overwrite
-	$(BIN)/dprep inspect build/demo/notes --verify
-	$(BIN)/dprep inspect build/demo/notes --doc 2
-	$(BIN)/dprep convert build/demo/notes build/demo/weather -o build/demo/nanotron --format nanotron --shuffle --overwrite
-	cp examples/blend.yaml build/demo/
-	$(BIN)/dprep blend build build/demo/blend.yaml
-	$(BIN)/python examples/first_batch.py build/demo/blend.yaml
-	$(BIN)/dprep criteo convert examples/criteo -o build/demo/criteo --shuffle --overwrite
-	$(BIN)/dprep inspect build/demo/criteo --verify
+	@rm -rf build/demo
+	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh build/demo
 
 test: $(VENV)/.tested bytecode
 	$(BIN)/pytest --numprocesses 2 $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS)))

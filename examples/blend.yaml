@@ -1,7 +1,7 @@
-# `make demo` copies this beside the two folders that it tokenizes.
 sequence_length: 48
-global_batch_size: 4
-steps: 5
+global_batch_size: 2
+steps: 10
+tokenize: {tokenizer: bytes}   # or a hub name, such as openai-community/gpt2
 sources:
-  notes: {path: notes, weight: 70}
-  weather: {path: weather, weight: 30, max_epochs: 2}
+  notes:   {tokenize: corpus/notes.jsonl, path: tokens/notes, weight: 70}
+  weather: {tokenize: corpus/weather.csv, path: tokens/weather, weight: 30}

@@ -1,6 +1,7 @@
 """The files and Python names that examples take for granted."""
 
 import json
+import shutil
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,11 +12,27 @@ import yaml
 
 from dprep import preprocess
 from tests.criteo_support import click_rows, text_of, write_days
+from tests.docs.pages import Block
 from tests.speech_support import lhotse_cuts, recorded, speech_config, write_lines
 from tests.support import GPT2, ROOT, jsonl, prose, write
 
 FILES = {}
 NAMES = {}
+
+_BLEND = """# blend.yaml
+sequence_length: 1024
+global_batch_size: 32
+steps: 1000
+split: 98,1,1
+sources:
+  web:  {path: tokens/web, weight: 70}
+  code: {path: tokens/code, weight: 30}
+"""
+_BUILD = f"""dprep tokenize corpus/web -o tokens/web --tokenizer {GPT2}
+dprep tokenize corpus/code -o tokens/code --tokenizer {GPT2}
+dprep blend build blend.yaml
+"""
+START = [Block("yaml", _BLEND, 1), Block("sh", _BUILD, 1)]
 
 
 def files(*words):
@@ -32,6 +49,11 @@ def write_corpus():
     parts = {"web/part-0": 700, "web/part-1": 700, "web/spam": 20, "code/files": 900}
     for seed, (name, documents) in enumerate(parts.items()):
         write(Path(f"corpus/{name}.jsonl"), jsonl(prose(documents, seed, longest=150)))
+
+
+@files("examples/blend.yaml")
+def example_corpus():
+    shutil.copytree(ROOT / "examples/corpus", "examples/corpus")
 
 
 @files("./llama")

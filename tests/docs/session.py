@@ -67,10 +67,10 @@ class Session:
             assert re.search(rf"dprep \w+ (build|plan) {re.escape(name)}", everything), name
 
     def save(self, config):
-        named = re.match(r"# ([\w-]+\.yaml)\n", config)
+        named = re.match(r"# ([\w/-]+\.yaml)\n", config)
         assert named, "a config starts with its name"
         self.done["configs"] += 1
-        return write(Path(named[1]), config).name
+        return str(write(Path(named[1]), config))
 
     def carry_out(self, block):
         match block.kind:

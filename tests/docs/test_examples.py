@@ -1,6 +1,6 @@
 """The examples of the README, the pages and `--help` work as written. session.py has the rules.
 
-Each starts from what the README's example leaves.
+Each starts from the corpus, the tokens and the blend that the README says they assume.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from dprep.cli.main import run
 from dprep.preprocess.tokenizer import hub
 from tests.cli.commands import COMMANDS
 from tests.conftest import Ran
-from tests.docs.inputs import write_corpus
+from tests.docs.inputs import START, write_corpus
 from tests.docs.pages import PAGES, README, Block, blocks
 from tests.docs.session import Session
 from tests.support import write
@@ -60,20 +60,19 @@ def offline():
 
 
 @pytest.fixture(scope="module")
-def after_readme(tmp_path_factory, offline):
+def start(tmp_path_factory, offline):
     """Manifests name their inputs' folder, so every example works at the same path."""
     root = tmp_path_factory.mktemp("examples")
     (root / "data").mkdir()
     with contextlib.chdir(root / "data"):
         write_corpus()
-        (session := Session(dprep, README.name)).follow(blocks(README))
-    assert session.done["run"] >= 2
+        Session(dprep, "the start").follow(START)
     return (root / "data").rename(root / "kept")
 
 
 @pytest.fixture
-def follow(after_readme, monkeypatch, record_property):
-    monkeypatch.chdir(folder := shutil.copytree(after_readme, after_readme.with_name("data")))
+def follow(start, monkeypatch, record_property):
+    monkeypatch.chdir(folder := shutil.copytree(start, start.with_name("data")))
 
     def follow(name, examples):
         (session := Session(dprep, name)).follow(examples)
@@ -84,7 +83,7 @@ def follow(after_readme, monkeypatch, record_property):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_work(follow, page):
     follow(page.name, blocks(page))
 
