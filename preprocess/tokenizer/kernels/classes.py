@@ -27,6 +27,7 @@ _IN_RUST: dict[str, tuple[dict[str, Any], str]] = {
 """Classes that are no regex's: a pre-tokenizer that keeps their runs together, and a member."""
 _ASSIGNED = range(0xD800), range(0xE000, 0x40000), range(0xE0000, 0xE1001)
 _NAMES_UNASSIGNED = re.compile(r"[\U00040000-\U0010ffff]|\\x\{0*([4-9a-fA-F]|10)\w{4}\}")
+_UP_TO_THE_LAST = re.compile(r"(?<=[^\\[^])-(\U0010ffff|\\x\{10[fF]{4}\})")
 
 
 @cache
@@ -41,7 +42,7 @@ def members(atom: str) -> Ints:
     """The code points at which it starts and stops matching, in turn."""
     if one := re.fullmatch(r"\\x\{(\w+)\}", atom):
         return int(one[1], 16) + np.arange(2)
-    if _NAMES_UNASSIGNED.search(atom):
+    if _NAMES_UNASSIGNED.search(_UP_TO_THE_LAST.sub("", atom)):
         raise NoFastEngine("its pattern names a character past U+3FFFF")
     return (
         np.array([0, CODE_POINTS]) if atom == ANY else saved_arrays(lambda: [_ask(atom)], atom)[0]

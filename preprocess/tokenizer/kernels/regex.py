@@ -21,16 +21,22 @@ _ANCHORS = {
     "$": r"(?![^\n])",
     r"\A": rf"(?<!{ANY})",
     r"\z": rf"(?!{ANY})",
+    r"\Z": r"(?=\n?\z)",
     r"\b": r"(?<=\w)(?!\w)|(?<!\w)(?=\w)",
+    r"\B": r"(?<=\w)(?=\w)|(?<!\w)(?!\w)",
 }
 _ANCHOR = re.compile("|".join(map(re.escape, _ANCHORS)))
 _ESCAPE = re.compile(
     r"\\(?:[pP]\{[^}]*\}|x\{\w+\}|x[0-7][0-9a-fA-F]|u[0-9a-fA-F]{4}|[dDsSwWhHrntfvae]|[^\w])|\."
 )
-_GROUP = re.compile(r"\((?:\?(:|i:|<?[=!])|(?![?*]))")
+_GROUP = re.compile(r"\((?:\?(:|>|i:|<?[=!])|\?<\w+>|(?![?*]))")
 _REPEAT = re.compile(r"([?*+])([?+]?)|\{(\d+)\}|\{(?!,\})(\d*),(\d*)\}(\??)")
 _IN_BRACKETS = re.compile(r"\\.|\[\^?\]?|\]", re.DOTALL)
-_SIMPLY_FOLDED = re.compile(r"\[[\w']+\]|\\x\{[0-7]?\w\}|\\[dsrnt\W]", re.ASCII)
+_SIMPLY_FOLDED = re.compile(
+    r"\[(\^.+|(\w-\w|[\w'’]|\\[dsrnt])+\])|\\x\{([0-7]?\w|2019)\}|\\[pP].+|\\[dDsSwWrnt\W]|\.",
+    re.ASCII,
+)
+"""Without case, these still match only one character. `[\\p{L}]` does not, since it holds ß."""
 _FOLDED_FROM_ONE = re.compile("s[st]|f[fil]", re.IGNORECASE)
 """Without case, these match one character too: ß, or a ligature."""
 
@@ -74,12 +80,14 @@ class Regex:
         while self._rest[:1] not in ("", "|", ")"):
             if caseless and _FOLDED_FROM_ONE.match(re.sub(r"[()?:]", "", self._rest)):
                 self._refuse()
-            if self._take(_ANCHOR, peek=True) or self._rest[0] == "(":
-                part, atom = self._group(caseless), None
+            if self._take(r"\(\?i\)"):  # to Oniguruma, a(?i)b|c is a(?i:b|c)
+                part = self._choice(caseless=True)
+            elif self._take(_ANCHOR, peek=True) or self._rest[0] == "(":
+                part = self._group(caseless)
             else:
-                part = self._char(atom := self._atom(caseless))
+                part = self._char(self._atom(caseless))
             while repeat := self._take(_REPEAT):
-                part, atom = self._repeated(part, atom, repeat), None
+                part = self._repeated(part, repeat)
             parts.append(part)
         return lambda then: reduce(lambda state, part: part(state), reversed(parts), then)
 
@@ -94,6 +102,8 @@ class Regex:
             part = inner = self._choice(caseless or kind == "i:")
             if kind in "=!":
                 part = lambda then: self._add("ahead", then, inner(ACCEPT), "", kind == "!")  # noqa: E731
+            elif kind == ">":
+                part = self._atomic(inner)
         return part if self._take(r"\)") else self._refuse()
 
     def _atom(self, caseless: bool) -> str:
@@ -115,18 +125,16 @@ class Regex:
                 return atom
         return self._refuse()
 
-    def _repeated(self, body: Part, atom: str | None, repeat: re.Match[str]) -> Part:
+    def _repeated(self, body: Part, repeat: re.Match[str]) -> Part:
         sign, manner, exactly, low, high, lazily = repeat.groups("")
         low, high = {"?": "01", "*": ("0", ""), "+": ("1", "")}.get(sign, (low, high))
         least, most = int(exactly or low or 0), int(exactly or high or -1)
-        if (manner == "+" and not atom) or 0 <= most < least or max(least, most) > _MAX_STATES:
+        if 0 <= most < least or max(least, most) > _MAX_STATES:
             self._refuse()
         order = -1 if "?" in (manner, lazily) else 1
 
-        def link(then: State) -> State:
-            # A possessive repeat stops only where it cannot go on.
-            possessed = self._char(atom)(ACCEPT) if atom and manner == "+" else None
-            stop = self._add("ahead", then, possessed, "", True) if possessed else then
+        def link(stop: State) -> State:
+            then = stop
             if most < 0:
                 then = self._either(stop, stop)
                 then.then, then.other = (body(then), stop)[::order]
@@ -135,6 +143,20 @@ class Regex:
             for _ in range(least):
                 then = body(then)
             return then
+
+        return self._atomic(link) if manner == "+" else link
+
+    def _atomic(self, body: Part) -> Part:
+        """A second choice is open only where the first cannot reach the end of the body."""
+
+        def link(then: State) -> State:
+            before = len(self.states)
+            body(ACCEPT)
+            alone, start = self.states[before:], body(then)
+            for twin, state in zip(alone, self.states[before + len(alone) :], strict=True):
+                if state.kind == "either":
+                    state.other = self._add("ahead", state.other, twin.then, "", True)
+            return start
 
         return link
 

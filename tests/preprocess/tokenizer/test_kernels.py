@@ -91,14 +91,14 @@ def test_words_are_cut_in_the_same_places(name):
 
 
 ATOMS = [*"aab é'", r"\s", r"\S", r"\d", r"\w", r"\n", ".", r"[^\s\p{L}\p{N}]", r"\p{L}", "(?i:s)"]
-ASSERTIONS = ["^", "$", r"\A", r"\z", r"\b", "(?<=a)", r"(?<!\s)"]
+ASSERTIONS = ["^", "$", r"\A", r"\z", r"\Z", r"\b", r"\B", "(?<=a)", r"(?<!\s)"]
 REPEATS = [*[""] * 6, *"?*++", "??", "*?", "+?", "?+", "*+", "++", "{2}", "{1,3}", "{,2}", "{2,}?"]
 
 
 def random_pattern(rng, depth=0):
     def part():
         if depth < 2 and rng.random() < 0.2:
-            opening = rng.choice(["(", "(?:", "(?=", "(?!"])
+            opening = rng.choice(["(", "(?:", "(?>", "(?>", "(?=", "(?!"])
             repeat = "" if opening[-1] in "=!" else rng.choice(REPEATS)
             return f"{opening}{random_pattern(rng, depth + 1)}){repeat}"
         return (
@@ -141,6 +141,31 @@ def test_long_runs_cross_the_stretches_that_are_matched_side_by_side(pattern):
     assert words_of(RegexSplitter(pattern), text) == their_words(split(pattern), text)
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        f"(?i){GPT2_PATTERN}",
+        r"a(?i)b|\p{Lu}|\P{Ll}\d",
+        r"(?i:['’]s|’re|0x[0-9a-f]+|[r-t]|[^a-z\s])",
+        r"(?i)\w\S|[^\P{Ll}]|.\W",
+        r"(?>[^\r\n\p{L}\p{N}]?)(?>\p{L}+)|(?>\p{N}{1,3})|(?>\s+)\S",
+        r"(?<letters>\p{L}\p{M}*)++|\p{N}{1,3}+|[\x{10000}-\x{10FFFF}]",
+    ],
+)
+def test_other_ways_to_write_a_pattern(pattern):
+    rng = random.Random(SWEEP_SEED)
+    pieces = [
+        *"aAbBsStT '’1\n.ſßẞﬆK\u0301\u0345ιİıŉ🙂\U0010ffff",
+        "ss",
+        "RE",
+        "0Xf",
+        "i\u0307",
+        "ʼn",
+    ]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(0, 20))) for _ in range(500)]
+    assert words_of(RegexSplitter(pattern), *texts) == their_words(split(pattern), *texts)
+
+
 @pytest.mark.parametrize("pattern", DIGITS_IN_A_WORD)
 def test_the_patterns_that_are_written_by_hand_agree_with_their_tables(pattern):
     rng = random.Random(SWEEP_SEED)
@@ -159,12 +184,12 @@ def test_the_patterns_that_are_written_by_hand_agree_with_their_tables(pattern):
     "pattern",
     [
         r"(a)\1",
-        "(?>a)",
-        "(?i)a",
         "(?i:ss)",
-        r"(?i:\p{Lu})",
+        r"(?i)[\p{L}]",
+        "(?i)ß",
+        "(?i)[a-ÿ]",
+        r"[a-\x{10FFF0}]",
         "(?<=ab)c",
-        "(?:ab)++",
         "(a*)*b",
         "a{2000}",
     ],
