@@ -100,7 +100,7 @@ def _with_cuts(steps: list[Step], cuts: Flags) -> list[Step]:
     while place:
         match steps[place - 1]:
             case AddedTokens(tokens=tokens) if place > 1 and not any(
-                token.lstrip or token.rstrip for token in tokens.values()
+                token.lstrip or token.rstrip or token.single_word for token in tokens.values()
             ):
                 for text in (np.frombuffer(token.encode(), np.uint8) for token in tokens):
                     cuts[text[1:], text[:-1]] = False
@@ -125,8 +125,6 @@ def _added(model: TokenizerModel, structure: Structure) -> list[dict[str, AddedT
     normalized = {normalize(token.content): token for token in added if token.normalized}
     if len(raw) + len(normalized) < len(added) or "" in raw or "" in normalized:
         raise NoFastEngine("its added tokens are not distinct once normalized")
-    if any(token.single_word for token in added):
-        raise NoFastEngine("it has single-word added tokens")
     for kind in raw, normalized:
         if any(token.rstrip for token in kind.values()) and any(text[0].isspace() for text in kind):
             raise NoFastEngine("one added token may strip the spaces that another starts with")

@@ -164,7 +164,7 @@ def added(*tokens):
                 GPT2,
                 added_tokens=added({"content": "<x>", "normalized": False, "single_word": True}),
             ),
-            "tokenizers",
+            "numba",
         ),
         (lambda: edited(GPT2, pre_tokenizer=None), "numba"),
         (lambda: edited(GPT2, normalizer={"type": "NFKC"}), "numba"),
