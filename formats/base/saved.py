@@ -27,19 +27,21 @@ def digest(*parts: str | bytes) -> str:
 
 def load_or_make(name: str, make: Callable[[], bytes], beside: Path | None = None) -> memoryview:
     """`name` must tell all that the bytes depend on. `beside` is a folder to try first."""
-    folder = next(_folders(beside), None)
-    if folder:
+    for folder in _folders(beside):  # one that is read-only may have been filled before
         with suppress(OSError):
             saved = memoryview((folder / name).read_bytes())
             data = saved[:-_DIGEST_BYTES][: -len(_VERSION)]
             if saved[len(data) :] == _VERSION + xxh3_128_digest(data):
                 return data
-    made = make()
-    if folder:
-        with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as draft:
-            Path(draft, name).write_bytes(made + _VERSION + xxh3_128_digest(made))
-            os.replace(Path(draft, name), folder / name)
-    return memoryview(made)
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.path.isdir(folder) and os.access(folder, os.W_OK):
+            made = make()
+            with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as draft:
+                Path(draft, name).write_bytes(made + _VERSION + xxh3_128_digest(made))
+                os.replace(Path(draft, name), folder / name)
+            return memoryview(made)
+    return memoryview(make())
 
 
 @cache
@@ -49,15 +51,13 @@ def announce() -> None:
 
 
 def _folders(beside: Path | None) -> Iterator[Path]:
-    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        yield Path(chosen, "dprep")
+    if beside:
+        yield beside
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for folder in filter(
-        None, (Path(chosen, "dprep") if chosen else None, beside, Path(home, "dprep"))
-    ):
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                yield folder
+    if os.path.isabs(home):  # a container's user may have no home
+        yield Path(home, "dprep")
     if private := private_folder():
         yield Path(private)
 
