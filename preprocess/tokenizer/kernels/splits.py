@@ -35,7 +35,7 @@ class Splitter:
     def __call__(self, text: Text) -> Text:
         """With CUT in the place of what lies between its words."""
         starts, ends = self.words(text)
-        return splice(text, Spans(np.insert(ends[:-1], 0, 0), starts), _CUT)
+        return splice(text, Spans(np.insert(ends, 0, 0)[:-1], starts), _CUT)
 
 
 class RegexSplitter(Splitter):

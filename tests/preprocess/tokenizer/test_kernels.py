@@ -90,6 +90,21 @@ def test_words_are_cut_in_the_same_places(name):
         assert words_of(ours, text) == their_words(step, text)
 
 
+@pytest.mark.parametrize("name", SPLITTERS)
+def test_a_batch_of_no_texts_stays_empty(name):
+    """A tokenizer without added tokens is probed with one."""
+    [step] = pipeline.pre_tokenizer(SPLITTERS[name])
+    assert len(step(PackedTexts.of([]).text)) == PADDING
+
+
+def test_a_single_word_token_has_no_word_character_beside_it():
+    saved = {"model": bpe(), "added_tokens": [added_token("<x>") | {"single_word": True}]}
+    model, texts = from_json("single", json.dumps(saved)), [*swept_texts("{0}<x> a <x>{0} b ")]
+    ours, theirs = (choose_engine(model, parse_special=True, fast=fast) for fast in (True, False))
+    assert ours.name == "numba"
+    assert np.array_equal(ours.encode(texts).ids, theirs.encode(texts).ids)
+
+
 ATOMS = [*"aab é'", r"\s", r"\S", r"\d", r"\w", r"\n", ".", r"[^\s\p{L}\p{N}]", r"\p{L}", "(?i:s)"]
 ASSERTIONS = ["^", "$", r"\A", r"\z", r"\Z", r"\b", r"\B", "(?<=a)", r"(?<!\s)"]
 REPEATS = [*[""] * 6, *"?*++", "??", "*?", "+?", "?+", "*+", "++", "{2}", "{1,3}", "{,2}", "{2,}?"]
@@ -260,7 +275,7 @@ def random_tokenizer(rng):
     steps = rng.sample([*NORMALIZERS.values(), *EDITS], rng.choice([0, 0, 1, 2, 3]))
     steps = [precompiled()] * (rng.random() < 0.1) + steps
     added = [
-        {"id": 1000 + number, "content": content, "single_word": False}
+        {"id": 1000 + number, "content": content, "single_word": flip() and flip()}
         | {flag: flip() for flag in ("lstrip", "rstrip", "special", "normalized")}
         for number, content in enumerate(rng.sample(ADDED, rng.randint(0, 3)))
     ]
