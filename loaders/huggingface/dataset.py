@@ -47,13 +47,13 @@ class HFBlendDataset(BlendDataset):
     def __len__(self) -> int:
         """A `Trainer` shuffles whatever it can index, and tells a dataset nothing of its settings.
 
-        It does ask for the length before it makes a loader, so that is when it gets its guard.
+        It does ask for the length before it reads, so that is when it gets its guard.
         """
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
             ours = frame.f_globals.get("__name__") == Trainer.__module__
             if ours and isinstance(trainer := frame.f_locals.get("self"), Trainer):
-                TrainerGuard.attach(trainer, HFBlendDataset)
+                TrainerGuard.attach(trainer, HFBlendDataset, frame.f_locals.get("dataloader"))
                 break
         return super().__len__()
 

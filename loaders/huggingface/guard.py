@@ -23,6 +23,7 @@ class TrainerGuard(TrainerCallback):
 
     def __init__(self, trainer: Any, kind: type[BlendDataset]) -> None:
         self._trainer, self._kind = trainer, kind
+        self._model_checked = False
         self._round = 0
         """The samples in one micro-batch of every rank."""
         trainer.get_train_dataloader = partial(self._train_loader, trainer.get_train_dataloader)
@@ -30,9 +31,12 @@ class TrainerGuard(TrainerCallback):
             setattr(trainer, name, partial(self._other_loader, getattr(trainer, name)))
 
     @classmethod
-    def attach(cls, trainer: Any, kind: type[BlendDataset]) -> None:
+    def attach(cls, trainer: Any, kind: type[BlendDataset], loader: Any) -> None:
+        """A trainer that only evaluates has made its `loader` by now."""
         if not hasattr(trainer, "blend_guard"):
             trainer.blend_guard = cls(trainer, kind)
+        if hasattr(loader, "base_dataloader"):
+            trainer.blend_guard._other_loader(lambda: loader)
         handler = getattr(trainer, "callback_handler", None)  # not yet, early in its constructor
         if handler and trainer.blend_guard not in handler.callbacks:
             trainer.add_callback(trainer.blend_guard)
@@ -47,8 +51,8 @@ class TrainerGuard(TrainerCallback):
         if state.global_step:
             _check_resume(data, args, state.global_step, size, state.stateful_callbacks)
         state.stateful_callbacks[_SAVED_AS] = {"version": 1, "key": data.key, "batch_size": size}
-        if _has_boundaries(data):
-            _check_documents_stay_apart(self._trainer)
+        self._model_checked = False  # `model_init` makes another for each run
+        self._check_model(data)
         if data.steps and (planned := data.steps.size_of(1)) != size:
             _warn(f"a step has {size:,} samples, not the blend's {planned:,}, so steps differ")
         if state.max_steps > (steps := -(-len(data) // size)):
@@ -56,6 +60,14 @@ class TrainerGuard(TrainerCallback):
                 f"the blend ends after step {steps:,} of {state.max_steps:,}, and then repeats. "
                 "For one pass, set num_train_epochs=1"
             )
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._check_model(getattr(given["eval_dataloader"], "dataset", None))
+
+    def _check_model(self, data: object) -> None:
+        if not self._model_checked and isinstance(data, self._kind) and _has_boundaries(data):
+            _check_documents_stay_apart(self._trainer)
+            self._model_checked = True
 
     def _train_loader(self, make: Callable[[], Any]) -> Any:
         if not isinstance(data := self._trainer.train_dataset, self._kind):

@@ -110,6 +110,28 @@ def test_documents_may_end_at_each_eod_in_training_and_evaluation(tmp_path):
 
 
 @packing
+def test_a_trainer_that_only_evaluates_keeps_documents_apart(tmp_path):
+    data = HFBlendDataset(config := masked_blend(tmp_path, "packed"))
+    options = {"given": {"processing_class": tokenizer()}, "per_device_eval_batch_size": 48}
+    losses = trainer_of(None, tmp_path, **options).evaluate(data)
+    assert losses["eval_loss"] == loss_by_hand(config, range(48))
+    trainer = trainer_of(None, tmp_path, **options)
+    trainer.model.model.register_forward_pre_hook(
+        lambda _, __, batch: ((), batch | {"position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(UsageError, match="attend to one another"):
+        trainer.evaluate(data)
+
+
+def test_a_resume_in_a_later_epoch_keeps_the_order(tmp_path):
+    data = HFBlendDataset(config := masked_blend(tmp_path, "plain", samples=44))
+    trainer_of(data, tmp_path, num_train_epochs=3, save_strategy="steps", save_steps=8).train()
+    resumed = trainer_of(data, tmp_path, num_train_epochs=3)
+    resumed.train(str(tmp_path / "checkpoint-8"))
+    assert resumed.seen == tokens(config, [*range(16, 44), *range(44)])
+
+
+@packing
 def test_a_collator_that_only_pads_is_let_through(tmp_path):
     data = HFBlendDataset(config := masked_blend(tmp_path, "packed"))
     given = {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer())}
