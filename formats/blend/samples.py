@@ -13,11 +13,12 @@ import numpy as np
 from dprep.formats.blend.built import StoredBlend
 from dprep.formats.blend.catalog import BLEND_ARRAYS, tally_name, tally_stride
 from dprep.formats.blend.config import SPLITS, Split
+from dprep.formats.blend.inputs import read_inputs
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.streams import READERS, Piece, ShardLookups, StreamReader
 from dprep.formats.errors import DamagedError, InputError, list_choices
 from dprep.formats.storage import npy
-from dprep.formats.storage.random_access import RandomAccess, Values
+from dprep.formats.storage.random_access import RandomAccess, Values, take
 from dprep.formats.tokens.store import Counts, Documents, Mask, Tokens
 
 _BLOCK = 1 << 20
@@ -50,6 +51,9 @@ class _Arange:
     def __getitem__(self, at: int | slice) -> Any:
         if isinstance(at, slice):
             return (np.arange(at.start, at.stop) * self._step).astype(self._dtype).data
+        return at * self._step
+
+    def take(self, at: Counts) -> Counts:
         return at * self._step
 
 
@@ -172,22 +176,23 @@ class SampleIndex:
 
         The documents that are packed in it are its sequences, and so is any padding that is kept.
         """
-        _, rows = self._resolve(samples, by_document=not self.all_trained)
-        tokens, length = self._tokens(rows)[:, :-1], self._width - 1
-        if self.all_trained:
-            return Documents.whole(tokens.ravel(), np.full(len(rows), length))
-        mask = self._trained(rows)[:, :-1]
-        if not self.packed:
-            return Documents.whole(tokens.ravel(), np.full(len(rows), length), mask.ravel())
-        lengths = [[end - start for *_, start, end in row if end > start] for row in rows]
-        if padded:
-            lengths = [[*own, rest] if (rest := length - sum(own)) else own for own in lengths]
-        else:
-            filled = [(row, slice(sum(own))) for row, own in enumerate(lengths)]
-            tokens, mask = (np.concatenate([both[at] for at in filled]) for both in (tokens, mask))
-        sequences, mask = np.concatenate(lengths), mask.ravel()
-        mask[sequences.cumsum() - sequences] = False
-        return Documents(tokens.ravel(), sequences, np.array(list(map(len, lengths))), mask)
+        places = np.asarray(samples) % self._period
+        streams, numbers = (
+            values.take(places) if isinstance(values, _Arange) else take(values, places)
+            for values in self._order
+        )
+        try:
+            return read_inputs(
+                lambda stream: self._readers.get(stream) or self._open_stream(stream),
+                streams,
+                numbers,
+                self.catalog.cut,
+                self._width - 1,
+                masked=not self.all_trained,
+                padded=padded,
+            )
+        except IndexError as error:
+            raise self._mismatch() from error
 
     def drawn_before(self, sample: int) -> list[int]:
         """How many samples each stream gives among the first `sample`."""

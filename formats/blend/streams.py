@@ -46,8 +46,8 @@ class StreamReader:
         self, array: Callable[[str], Values], shards: ShardLookups, shard: int | None, width: int
     ) -> None:
         self.shards = shards
-        self._arrays = [array(name) for name in self.ARRAYS]
-        self._shard = shard
+        self.arrays = [array(name) for name in self.ARRAYS]
+        self.shard = shard
         self._width = width
 
     def pieces(self, sample: int) -> list[Piece]:
@@ -60,13 +60,13 @@ class StreamReader:
 
 class _ConcatReader(StreamReader):
     def pieces(self, sample: int) -> list[Piece]:
-        documents, rows, shuffle = self._arrays
+        documents, rows, shuffle = self.arrays
         row = 2 * shuffle[sample]
         first, last = rows[row], rows[row + 2]
         shards, firsts, pieces = self.shards, self.shards.firsts, []
         for position in range(first, last + 1):
             unit = documents[position]
-            if (shard := self._shard) is None:
+            if (shard := self.shard) is None:
                 shard = bisect_right(firsts, unit) - 1
                 unit -= firsts[shard]
             lookup = shards[shard]
@@ -83,7 +83,7 @@ class _ConcatReader(StreamReader):
 
 class _PackedReader(StreamReader):
     def pieces(self, sample: int) -> list[Piece]:
-        entries, rows, shuffle = self._arrays
+        entries, rows, shuffle = self.arrays
         row = shuffle[sample]
         shards, firsts, pieces = self.shards, self.shards.firsts, []
         for at in range(3 * rows[row], 3 * rows[row + 1], 3):
@@ -112,7 +112,7 @@ class _WindowReader(StreamReader):
         return pieces
 
     def runs(self, sample: int) -> list[Piece]:
-        rows, row = self._arrays[0], 3 * sample
+        rows, row = self.arrays[0], 3 * sample
         shard, start = rows[row], rows[row + 2]
         return [(shard, self.shards[shard], rows[row + 1], start, start + self._width)]
 

@@ -7,15 +7,19 @@ import struct
 import weakref
 from collections.abc import Container
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, BinaryIO, Protocol, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError
 
 MAX_MAPPED = 16_000  # a quarter of Linux's usual limit for a process
 MAX_OPEN = 64
+
+Integers = npt.NDArray[np.int64]
 
 # Python's own mmap keeps a descriptor open for as long as the mapping lives.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -31,6 +35,20 @@ class Values(Protocol):
     def __getitem__(self, at: int, /) -> int: ...
     @overload
     def __getitem__(self, at: slice, /) -> bytes | memoryview: ...
+
+
+def take(values: Values, at: Integers) -> Integers:
+    """The values at many indices."""
+    if isinstance(values, memoryview):
+        return np.asarray(values)[at].astype(np.int64, copy=False)
+    return np.array([values[index] for index in at.ravel().tolist()], np.int64).reshape(at.shape)
+
+
+def slices(values: Values, starts: Integers, ends: Integers) -> list[bytes]:
+    """The bytes of many slices. One that lies outside the values comes short."""
+    if isinstance(values, _UnmappedValues):
+        return values.slices(starts, ends)
+    return [bytes(values[own]) for own in map(slice, starts.tolist(), ends.tolist())]
 
 
 class RandomAccess:
@@ -63,6 +81,14 @@ class RandomAccess:
             raise DamagedError(f"{path} ends before byte {start + size:,}: it changed while in use")
         return data
 
+    def read_many(self, path: str, starts: list[int], sizes: list[int]) -> list[bytes]:
+        if file := self._open.get(path) or self._open_local(path):
+            with storage.explained("read", path):
+                parts = list(map(os.pread, repeat(file.fileno()), sizes, starts))
+            if sum(map(len, parts)) == sum(sizes):
+                return parts
+        return list(map(self.read, repeat(path), starts, sizes))  # which names one that is short
+
     def _open_local(self, path: str) -> BinaryIO | None:
         if storage.is_url(path):
             return None
@@ -90,6 +116,11 @@ class _UnmappedValues:
         self._files, self._path, self._start = files, path, start
         self._places = range(count)
         self._item = struct.Struct(dtype.char)
+
+    def slices(self, starts: Integers, ends: Integers) -> list[bytes]:
+        starts, ends = np.clip([starts, ends], 0, len(self._places)) * self._item.size
+        sizes = (ends - starts).tolist()
+        return self._files.read_many(self._path, (self._start + starts).tolist(), sizes)
 
     def __getitem__(self, at: int | slice) -> Any:
         width = self._item.size

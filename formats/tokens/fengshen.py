@@ -10,7 +10,7 @@ from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.storage import npy
-from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.storage.random_access import RandomAccess, take
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OrderCheck
 from dprep.formats.tokens.store import (
@@ -110,6 +110,7 @@ class FengshenStore(TokenStore):
             files.values(self.data_path, 0, self.tokens, self.dtype),
             self.dtype,
             lambda unit: (rows[2 * unit], rows[2 * unit + 1]),
+            lambda units: (take(rows, 2 * units), take(rows, 2 * units + 1)),
             lambda unit: (unit, rows[2 * unit]),
             self._mask_lookup(files),
         )

@@ -14,7 +14,7 @@ from dprep.formats import storage
 from dprep.formats.base.units import MIB
 from dprep.formats.errors import InputError
 from dprep.formats.findings import Finding, Rule, Violations
-from dprep.formats.storage.random_access import RandomAccess
+from dprep.formats.storage.random_access import RandomAccess, take
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
 from dprep.formats.tokens.offsets import OffsetCheck
 from dprep.formats.tokens.store import (
@@ -150,6 +150,13 @@ class MegatronStore(TokenStore):
                 offsets[last] // width if last < sequences else tokens,
             )
 
+        def extents(units: Counts) -> tuple[Counts, Counts]:
+            bounds = units + np.arange(2)[:, None]
+            bounds = bounds if by_sequence else take(boundaries, bounds)
+            found, inside = np.full_like(bounds, tokens), bounds < sequences
+            found[inside] = take(offsets, bounds[inside]) // width
+            return found[0], found[1]
+
         def document_of(unit: int) -> tuple[int, int]:
             if not by_sequence:
                 return unit, extent(unit)[0]
@@ -157,7 +164,7 @@ class MegatronStore(TokenStore):
             return document, extent(boundaries[document])[0]
 
         data = files.values(self.data_path, 0, tokens, self.dtype)
-        return Lookup(data, self.dtype, extent, document_of, self._mask_lookup(files))
+        return Lookup(data, self.dtype, extent, extents, document_of, self._mask_lookup(files))
 
     def index_findings(self) -> Iterator[Finding]:
         offsets, start = OffsetCheck(self.index_path, "sequence", "byte offset"), 0

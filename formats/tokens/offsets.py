@@ -6,7 +6,7 @@ import numpy as np
 
 from dprep.formats import storage
 from dprep.formats.findings import Finding, Rule, Violations
-from dprep.formats.storage.random_access import RandomAccess, Values
+from dprep.formats.storage.random_access import RandomAccess, Values, take
 from dprep.formats.tokens.store import ENTRIES, Counts, Lookup, TokenStore
 
 WRAPPED = ": the offsets wrapped at 32 bits"
@@ -74,6 +74,7 @@ class EndsStore(TokenStore):
             files.values(self.data_path, 0, self.tokens, self.dtype),
             self.dtype,
             lambda unit: (ends[unit - 1] if unit else 0, ends[unit]),
+            lambda units: (take(ends, np.maximum(units - 1, 0)) * (units > 0), take(ends, units)),
             lambda unit: (unit, ends[unit - 1] if unit else 0),
             self._mask_lookup(files),
         )

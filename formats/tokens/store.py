@@ -102,6 +102,15 @@ class TokenWriter(ABC):
     def finish(self) -> None: ...
 
 
+class MaskLookup(NamedTuple):
+    values: Values
+    dtype: np.dtype[Any]
+
+    def __call__(self, start: int, end: int) -> Mask:
+        mask: Mask = np.frombuffer(self.values[start:end], self.dtype) != 0
+        return mask
+
+
 class Lookup(NamedTuple):
     """Random access to a store's units: its documents, or else its sequences."""
 
@@ -109,9 +118,11 @@ class Lookup(NamedTuple):
     dtype: np.dtype[Any]
     extent: Callable[[int], tuple[int, int]]
     """Where in `tokens` a unit starts and ends."""
+    extents: Callable[[Counts], tuple[Counts, Counts]]
+    """The same for many units."""
     document_of: Callable[[int], tuple[int, int]]
     """The document that holds a unit, and where in `tokens` that starts."""
-    loss_mask: Callable[[int, int], Mask] | None = None
+    loss_mask: MaskLookup | None = None
     """The mask of the tokens from a start to an end."""
 
 
@@ -245,12 +256,11 @@ class TokenStore(ABC):
             raise Finding.of_size(path, size, self.tokens, claim).error(COPY_AGAIN)
         self._mask = MaskFile(path)
 
-    def _mask_lookup(self, files: RandomAccess) -> Callable[[int, int], Mask] | None:
+    def _mask_lookup(self, files: RandomAccess) -> MaskLookup | None:
         if self._mask is None:
             return None
         path, dtype = self._mask
-        values = files.values(path, 0, self.tokens, dtype)
-        return lambda start, end: np.frombuffer(values[start:end], dtype) != 0
+        return MaskLookup(files.values(path, 0, self.tokens, dtype), dtype)
 
     def _size_of(self, path: str) -> int:
         if (size := storage.file_size(path)) is None:

@@ -77,6 +77,8 @@ def test_what_is_written_is_read_back_in_every_way(format, documents, cut, maske
         store = open_store(Folder(folder).write(layout, *halves))
         assert (store.kind, store.has_mask, list(store.check_index())) == (format, masked, [])
         lookup = store.lookup(RandomAccess(use_mmap=bool(cut % 2)))
+        extents = np.transpose(lookup.extents(np.arange(len(rows)))).tolist()
+        assert extents == [list(lookup.extent(number)) for number in range(len(rows))]
         for number, row in enumerate(rows):
             start, end = lookup.extent(number)
             assert store.read(number, number + 1).tokens.tolist() == row
