@@ -143,10 +143,15 @@ def _test(node: Test) -> Predicate:
     kinds = {kind for example in examples for kind in _KINDS[type(example)]}
     compare, against = _OPERATORS.get(sign), frozenset(examples) if sign == "in" else other
     compare = compare or (lambda value, among: value in among)
+    moments = None
+    with suppress(TypeError, ValueError):
+        moments = [_moment(datetime.datetime.fromisoformat(each)) for each in examples]
 
     def test(record: object) -> bool | None:
         value = value_at(record, key)
         if type(value) not in kinds or value != value:  # only NaN differs from itself
+            if moments and isinstance(value, datetime.date):
+                return compare(_moment(value), moments if sign == "in" else moments[0])
             value = _like(examples[0], key, value) if examples else _plain(value)
             if value is None:
                 return None
@@ -187,6 +192,13 @@ def _plain(value: object) -> object:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return None if isinstance(value, float) and value != value else value
+
+
+def _moment(when: datetime.date) -> datetime.datetime:
+    """A date is its midnight, and a time without a zone is in UTC."""
+    if not isinstance(when, datetime.datetime):
+        when = datetime.datetime.combine(when, datetime.time())
+    return when if when.tzinfo else when.replace(tzinfo=datetime.UTC)
 
 
 def _as_number(value: object) -> object:

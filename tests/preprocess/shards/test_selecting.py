@@ -6,7 +6,7 @@ import json
 import random
 import runpy
 import sqlite3
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
 
@@ -122,6 +122,10 @@ def test_a_fast_engine_gives_the_same_as_a_filtered_file(tmp_path, format):
         ("'x' in tags and \"it's\" in a", {"tags": ["x"], "a": "so it's"}, True),
         ("a.1.b == 'é\\n'", {"a": [0, {"b": "é\n"}]}, True),
         ("a.b == 1 and `in` > 0 and int-score > 0", {"a.b": 1, "in": 1, "int-score": 1}, True),
+        ("at >= '2024-02-01 13:00'", {"at": datetime(2024, 2, 1, 12)}, False),
+        ("at <= '2024-02-01' and at in ['2024-02-01']", {"at": datetime(2024, 2, 1)}, True),
+        ("at == '2024-02-01T14:00+02:00'", {"at": datetime(2024, 2, 1, 12, tzinfo=UTC)}, True),
+        ("day >= '2024-02-01 00:00:00'", {"day": date(2024, 2, 1)}, True),
         ("day >= '2024-02' and a < 1", {"day": date(2024, 2, 1), "a": Decimal("0.5")}, True),
         ("kind == 'n' and a > 1", {"kind": "s", "a": "high"}, False),
         ("a > 1", {"a": "high"}, "rejected"),
