@@ -16,7 +16,7 @@ from msgspec import Raw, structs
 
 from dprep.formats import storage
 from dprep.formats.manifest import Manifest, Output
-from dprep.formats.storage.inputs import InputFile, plain_name
+from dprep.formats.storage.inputs import InputFile, plain_name, sample_checksum
 from dprep.formats.tokens.catalog import ChatInfo, TokenCatalog
 from dprep.preprocess.runner import claim
 from dprep.preprocess.runner.job import RunOptions
@@ -41,7 +41,7 @@ class Matched(NamedTuple):
 
 
 def match_inputs(old: Sequence[InputFile], now: Sequence[InputFile]) -> Matched:
-    """By path, or else by content, or else by name in the folder that its neighbours moved to."""
+    """By path, or else by content, or else by name where its neighbours moved to or it grew."""
     left = [file for file in old if file.size]
     new = {number: file for number, file in enumerate(now) if file.size}
     pairs: list[tuple[InputFile, InputFile]] = []
@@ -62,6 +62,13 @@ def match_inputs(old: Sequence[InputFile], now: Sequence[InputFile]) -> Matched:
                 pairs.append((candidates.pop(), new.pop(number)))
         left = [file for files in waiting.values() for file in files]
         moved |= {os.path.dirname(was.path): os.path.dirname(file.path) for was, file in pairs}
+    by_name = {plain_name(file.path): number for number, file in new.items()}
+    for was in list(left):
+        at = by_name.get(plain_name(was.path), -1)
+        grown = at in new and new[at].size > was.size
+        if grown and sample_checksum(new[at].path, was.size) == was.sample_checksum:
+            pairs.append((was, new.pop(at)))
+            left.remove(was)
     return Matched(pairs, list(new), left)
 
 
@@ -131,6 +138,8 @@ def _add_new_files(
             return structs.replace(added.report(result), appended=len(matched.new))
         old, catalog = _publish(output, old, catalog, result.contents)
         report = structs.replace(result.report, built=True)
+        if result.contents.filtered and not result.contents.tokens:
+            report.warnings.append("no record of the new files passed the filter")
     report = structs.replace(
         report,
         complete=True,

@@ -78,5 +78,5 @@ def _why_missing(key: str, pieces: list[Piece], reading: ReadOptions, progress: 
                         reasons = reasons or [error.message]
                 problem = problem or "".join(f"{path}, {reason}" for reason in reasons[:1])
                 if read < _QUIET_BYTES <= (read := read + chunk.size):
-                    progress.note(f"no record so far has the key {key!r} of --where: reading on")
+                    progress.note(f"reading on for the key {key!r} of --where. In {problem}")
     return problem

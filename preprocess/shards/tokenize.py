@@ -133,9 +133,9 @@ def tokenize(
     options |= {"shard_size": shard_bytes}
     options |= {"tokenizer_name": name} if target.format.names_tokenizer else {}
     hints["inputs"] = ". To tokenize only the new ones, pass --append"
+    require_keys(work.feeds.values(), run.progress)
 
     def planned(part: Tokenization) -> JobPlan[TokenCatalog]:
-        require_keys(part.feeds.values(), run.progress)
         plan = part.plan(folder.folder, [part.stage(part.tasks())], options, hints=hints)
         keeps = chat and not run.overwrite
         return older_chat.keep_if_older(plan, part.feeds.values()) if keeps else plan

@@ -170,3 +170,20 @@ def test_earlier_blends_still_open_and_can_be_continued(tmp_path, add, run):
     trained = documents_of(second.path)
     assert max(number for _, number in trained) >= 200
     assert not trained & held_out
+
+
+def test_a_file_that_moved_and_grew_is_not_taken_for_new(tmp_path, add, run):
+    add("a", 2000)
+    run(shard_size="1MB")
+    add("a", 2000, tail=jsonl(["more"]))
+    with pytest.raises(DprepError, match=r"moved/a\.jsonl takes the place of"):
+        run(inputs=shutil.move(tmp_path / "raw", tmp_path / "moved"), shard_size="1MB")
+
+
+def test_new_files_need_not_have_a_key_that_the_old_have(tmp_path, add, run):
+    add("a", tail=b'{"text": "kept", "score": 3}\n')
+    run(where="score > 1")
+    add("b")
+    report = run(where="score > 1")
+    assert (report.documents, report.filtered) == (1, 40)
+    assert report.warnings == ["no record of the new files passed the filter"]
