@@ -14,6 +14,7 @@ from dprep.formats.blend.source_config import SourceConfig
 from dprep.formats.errors import ConfigError
 from dprep.formats.storage.inputs import repeated
 from dprep.formats.tokens.catalog import TokenizerInfo
+from dprep.preprocess.blending.leaks import leak_warnings, name_warnings
 from dprep.preprocess.blending.opened_sources import OpenedSources
 from dprep.preprocess.blending.report import SourceUse, usage
 from dprep.preprocess.tokenizer.load import load_tokenizer
@@ -131,6 +132,8 @@ def _rounded_down(number: Fraction) -> str:
 
 def blend_warnings(opened: OpenedSources, catalog: BlendCatalog) -> Iterator[str]:
     request = opened.request
+    yield from leak_warnings(opened)
+    yield from name_warnings(opened)
     for use, stores in zip(usage(catalog, "train"), opened.stores, strict=True):
         if use.packing and use.packing.split_documents and any(s.has_mask for s in stores):
             yield (

@@ -92,16 +92,12 @@ class _SplitSource:
 
     @cached_property
     def hashed_files(self) -> set[tuple[str, str]]:
-        """The name and content of its input files, or else of its shards."""
+        """The name and any known content of its input files, or else of its shards."""
         files = self.parts[len(self.entry.shard_documents) :]
         if not files:
             return {(plain_name(part.path), part.content) for part in self.parts}
         # Without the count of documents, which a filter changes and the hash does not follow.
-        return {
-            (plain_name(part.path), part.content.rpartition(" ")[0])
-            for part in files
-            if part.content
-        }
+        return {(plain_name(part.path), part.content.rpartition(" ")[0]) for part in files}
 
     @cached_property
     def by_path(self) -> dict[str, Ranges]:
@@ -178,11 +174,13 @@ class _OldAndNew:
         old, new = self.old, self.new
         if (old.rule.shares, bool(old.rule.hashed)) != (new.rule.shares, bool(new.rule.hashed)):
             return "its documents are split by another `holdout` or `split`"
+        # Files that come as others go may be those, renamed, edited, cut up or in another format.
         was, now = old.hashed_files, new.hashed_files
-        names, contents = ({file[at] for file in now - was} for at in (0, 1))
-        for name, content in sorted(was - now):
-            if name in names or content in contents:
-                return f"the documents of {name} have another name or may be on other lines"
+        converted = {name for name, content in was ^ now if not content}
+        converted &= {name for name, _ in was} & {name for name, _ in now}
+        gone, come = ({name for name, _ in files} - converted for files in (was - now, now - was))
+        if gone and come:
+            return f"the documents of {min(gone)} may have another name or be on other lines"
         return None
 
     def _changed_across_the_split(self) -> str | None:

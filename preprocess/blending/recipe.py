@@ -120,7 +120,7 @@ class SourceJob:
         if others:
             self._warnings.append(
                 f"the tokens in {self.stated.output} are kept for raw files that are no longer "
-                f"there: {name_files(others)}"
+                f"there: {name_files(others)}. If other files replace those, delete that folder"
             )
         return inputs
 

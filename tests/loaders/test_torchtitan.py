@@ -8,7 +8,9 @@ from torchtitan.components.dataloader import BaseDataLoader
 
 from dprep.formats.errors import UsageError
 from dprep.loaders import BlendDataset
+from dprep.preprocess import build_blend
 from examples.torchtitan_loader import BlendLoader
+from tests.support import blend_config, numbered_source
 from tests.trainer_support import masked_blend
 
 
@@ -42,3 +44,12 @@ def test_a_run_resumes_from_a_checkpoint_at_another_size(tmp_path):
         other.load_state_dict(after[0].state_dict())
     with pytest.raises(ValueError, match="seq_len is 8"):
         loaders(config, 1, 1, seq_len=8)
+
+
+def test_a_ramp_is_refused(tmp_path):
+    numbered_source(tmp_path / "a", [9] * 89)
+    ramp = [{"until_step": 3, "global_batch_size": 2}, {"global_batch_size": 4}]
+    config = blend_config(tmp_path, sequence_length=16, steps=6, phases=ramp, sources={"a": "a"})
+    build_blend(config)
+    with pytest.raises(UsageError, match="torchtitan"):
+        next(iter(loaders(config, 1, 2)[0]))

@@ -233,3 +233,48 @@ def test_a_continuation_keeps_its_holdout_and_its_data(evaluated, tmp_path):
         plan_blend(evaluated(holdout="20%", sources={"web": "web/part0"}, **settings))
     with pytest.raises(DprepError, match="its samples would repeat"):
         plan_blend(evaluated(holdout="20%", sources={"web": ["web", "code"]}, **settings))
+
+
+ODD, EVEN = {"where": "n in [1, 3]"}, {"where": "n in [0, 2]"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "leaks"),
+    [
+        ({"holdout": "10%"}, {"tokenize": ODD}, True),
+        ({"holdout": "10%"}, {"tokenize": ODD, "holdout": "5%"}, True),
+        ({"holdout": "10%"}, {"tokenize": ODD, "holdout": "10%"}, False),
+        ({"holdout": "10%", "tokenize": EVEN}, {"tokenize": ODD}, False),
+        ({}, {"path": None, "valid": "b", "tokenize": ODD}, True),
+        ({"tokenize": EVEN}, {"path": None, "valid": "b", "tokenize": ODD}, False),
+    ],
+)
+def test_sources_made_from_one_file_are_warned_of_just_if_they_leak(tmp_path, first, second, leaks):
+    write(
+        tmp_path / "m.jsonl", "".join(f'{{"text": "m{n:05}", "n": {n % 4}}}\n' for n in range(300))
+    )
+    sources = {"a": {"path": "a", "tokenize": {}} | first, "b": {"path": "b"} | second}
+    sources = {
+        name: {k: v for k, v in own.items() if v is not None} for name, own in sources.items()
+    }
+    usual = {"input": "m.jsonl", "tokenizer": "bytes", "shard_size": "2kB"}
+    report = build_blend(path := blend_config(tmp_path, sources=sources, tokenize=usual, **PACKED))
+    both = texts(path, "train") & texts(path, "valid")
+    assert bool(both) == leaks == bool(report.warnings)
+    assert all(f"trains on {len(both)} records" in warning for warning in report.warnings)
+
+
+def test_short_files_of_one_name_are_warned_of(tmp_path):
+    for book in range(40):
+        write(tmp_path / f"raw/{book}/text.jsonl", jsonl(f"{book} {n}" * 9 for n in range(3)))
+    tokenize(tmp_path / "raw", tmp_path / "a", tokenizer="bytes")
+    report = plan_blend(blend_config(tmp_path, holdout="10%", sources={"a": "a"}, epochs=1))
+    assert "40 input files named text.jsonl" in report.warnings[0]
+
+
+def test_a_file_that_comes_back_in_another_format_is_warned_of(tmp_path):
+    sources = {"a": tokenized(tmp_path, "a", "m")}
+    build_blend(path := blend_config(tmp_path, holdout="10%", sources=sources, epochs=1))
+    write(tmp_path / "m.txt", "".join(f"m{n:05}\n" for n in range(1, 301)))
+    tokenize(tmp_path / "m.txt", tmp_path / "a", tokenizer="bytes", overwrite=True, shard_size=900)
+    assert "m.jsonl may have another name" in build_blend(path).warnings[0]

@@ -8,7 +8,14 @@ import pytest
 
 from dprep.formats.blend.config import load_config
 from dprep.formats.errors import ConfigError
-from dprep.preprocess import build_blend, diff_blends, find_steps, inspect_steps, plan_blend
+from dprep.preprocess import (
+    build_blend,
+    diff_blends,
+    export_blend,
+    find_steps,
+    inspect_steps,
+    plan_blend,
+)
 from tests.preprocess.blending.runs import index_of, rows_of
 from tests.support import blend_config, numbered_source
 
@@ -98,3 +105,9 @@ def test_megatrons_flags_cannot_say_it(config):
     megatron = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 1000}
     with pytest.raises(ConfigError, match="one global_batch_size"):
         plan_blend(config(steps=7, phases=RAMP, megatron=megatron))
+
+
+def test_an_export_names_the_batch_sizes(config, tmp_path):
+    build_blend(path := config(steps=9, phases=RAMP))
+    [warning] = export_blend(path, tmp_path / "out").warnings
+    assert warning.endswith("2 from step 1, 4 from step 4, 8 from step 6")
