@@ -35,6 +35,9 @@ _SIDES = "chosen", "rejected"
 _SYSTEM_KEYS = "system", "system_prompt"
 _TOOL_KEYS = "tools", "functions"
 _LABEL_KEYS = "label", "kto_tag"
+_BAD_LABELS = "bad", "no", "rejected", "undesirable"
+_TRAIN_KEYS = "train", "training", "trainable"
+_QUESTION_KEYS = "question", "query"
 _ARGUMENT_KEYS = "enable_thinking", "documents"
 _REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
     ("loss_mask", "step_loss_mask"), "is a mask for the whole record, not a flag on a message"
@@ -42,7 +45,7 @@ _REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
 _KEYS_OF_RECORDS = (
     *(*_MESSAGE_KEYS, "instruction", "prompt", "history", *_CONTEXT_KEYS, *_ANSWER_KEYS, *_SIDES),
     *(*_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS, *WEIGHT_KEYS, *_REFUSED_KEYS, *_ARGUMENT_KEYS),
-    "chat_template_kwargs",
+    *(*_TRAIN_KEYS, *_QUESTION_KEYS, "chat_template_kwargs"),
 )
 _KNOWN_KEYS = frozenset(_KEYS_OF_RECORDS)
 # What makes a string the saved form of messages, rather than an answer that happens to be JSON.
@@ -68,6 +71,8 @@ class Conversation:
     """Empty if the prompt is a string that was cut from the start of a pair's two strings."""
     is_text: bool = False
     """Whether the record is just a string of prompt and a string of answer."""
+    has_history: bool = False
+    """Whether the messages start with the record's `history`."""
     left_out: tuple[str, ...] = ()
 
     def add(self, listed: Any) -> None:
@@ -98,9 +103,10 @@ class Conversation:
 
     def _weigh(self, given: Message, role: str) -> None:
         if role == "assistant":
-            if (weight := loss_weight(given, LOSS_KEYS)) not in (None, 1):
+            weight = 0 if _is_false(given.get("label")) else loss_weight(given, LOSS_KEYS)
+            if weight not in (None, 1):
                 self.weights[len(self.messages)] = weight or 0
-        elif loss_weight(given, ("train", "training", "trainable", "loss", "loss_mask")):
+        elif loss_weight(given, (*_TRAIN_KEYS, "loss", "loss_mask")):
             raise InputError(
                 f"a {role} message asks to be trained on, and only the assistant's can be",
                 "Remove its flag.",
@@ -151,6 +157,8 @@ def normalise_pair(record: Any, prompt_key: str | None = None) -> list[Conversat
 
 def _split_texts(record: dict[str, Any], chosen: str, rejected: str) -> list[Conversation]:
     """Where TRL does: at the first difference, or at the space before it."""
+    if (key := _first_filled(record, _QUESTION_KEYS)) and not _is_within(record[key], [chosen]):
+        raise InputError(f"the pair's prompt seems to be at {key!r}", f"Pass --prompt-key {key}.")
     shorter = min(len(chosen), len(rejected))
     cut = next((n for n in range(shorter) if chosen[n] != rejected[n]), shorter)
     if cut == shorter or chosen[:cut].endswith(" "):
@@ -183,6 +191,15 @@ def _first_filled(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
         if key in record and not is_blank(record[key]):
             return key
     return None
+
+
+def _is_false(value: object) -> bool:
+    """Unlike 0, which may be a class."""
+    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
+
+
+def _is_within(value: object, texts: Iterable[str]) -> bool:
+    return isinstance(value, str) and any(value.strip() in text for text in texts)
 
 
 def _answer_key(record: dict[str, Any], prompt_key: str | None) -> str:
@@ -243,7 +260,8 @@ def _read(record: dict[str, Any], answer_key: str, prompt_key: str | None) -> Co
         if answer_key not in _MESSAGE_KEYS and "user" not in roles:
             conversation.left_out += (NO_PROMPT,)
     if others:
-        _read_other_keys(conversation, {k: v for k, v in others.items() if k != prompt_key})
+        named = answer_key.partition(".")[0], (conversation.prompt_key or "").partition(".")[0]
+        _read_other_keys(conversation, {k: v for k, v in others.items() if k not in named})
     return conversation
 
 
@@ -265,6 +283,7 @@ def _add_prompt_and_answer(
     opening = takewhile(lambda message: message["role"] != "assistant", alone.messages)
     is_whole = any(message["role"] == "user" for message in opening)
     if is_whole and key in _MESSAGE_KEYS:
+        conversation.prompt_key = None
         return conversation.add(answer)
 
     is_alpaca = prompt_key == "instruction"
@@ -279,12 +298,11 @@ def _add_prompt_and_answer(
             conversation.messages = asked[:theirs] if not own else []
             conversation.prompt_messages += own > theirs
     elif not is_whole:
-        unused = [k for k in _CONTEXT_KEYS if k != key and isinstance(record.get(k), str)]
-        conversation.left_out += tuple(f"the key {k!r}" for k in unused if record[k] not in prompt)
         conversation.add([*_history(record), {"role": "user", "content": prompt}])
+        conversation.has_history = True
         conversation.prompt_messages = len(conversation.messages)
         conversation.is_text = isinstance(given, str) and len(conversation.messages) == 1
-    elif not any(prompt.strip() in message["content"] for message in alone.messages):
+    elif not _is_within(prompt, (message["content"] for message in alone.messages)):
         conversation.left_out += (f"a {prompt_key!r} beside a whole conversation",)
     conversation.add(answer)
     if not isinstance(prompt, str):  # Alpaca's history is trained on, as in LLaMA-Factory
@@ -328,14 +346,24 @@ def _as_messages(value: Any, role: str, key: str) -> list[Any]:
 def _read_other_keys(conversation: Conversation, record: dict[str, Any]) -> None:
     refuse_keys(record, _REFUSED_KEYS)
     for key in _LABEL_KEYS:
-        if as_number(label := record.get(key)) == 0:
-            if key == "label" and str(label).strip().lower() != "false":  # it may be a class
-                conversation.left_out += ("a 'label' of 0, which may mark a bad answer",)
-                continue
+        if (label := record.get(key)) is None:
+            continue
+        if _is_false(label) or (key == "kto_tag" and as_number(label) == 0):
             raise InputError(
                 f"the answer is labelled as bad: {key!r} is false",
                 f"To keep the good ones, pass --where '{key} == true'.",
             )
+        if (number := as_number(label)) in (0, -1) or str(label).strip().lower() in _BAD_LABELS:
+            shown = label.strip().lower() if number is None else int(number)
+            conversation.left_out += (f"a {key!r} of {shown!r}, which may mark a bad answer",)
+    for key in _TRAIN_KEYS:
+        if key in record and as_number(record[key]) == 0:  # it may name the record's split
+            conversation.left_out += (f"a {key!r} of false on the whole record",)
+    for key in ("instruction", *_CONTEXT_KEYS, *["history"] * (not conversation.has_history)):
+        if is_blank(value := record.get(key)) or value in ([], "[]"):
+            continue
+        if not _is_within(value, (message["content"] for message in conversation.messages)):
+            conversation.left_out += (f"the key {key!r}",)
     for key in _SYSTEM_KEYS:
         if system := text_at(record, key):
             _add_system_message(system, key, conversation)

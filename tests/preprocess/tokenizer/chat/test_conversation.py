@@ -71,6 +71,45 @@ def test_any_two_keys_and_an_answer_that_is_json():
     assert found.left_out == ("the key 'context'",)
 
 
+@pytest.mark.parametrize(
+    ("beside", "left_out"),
+    [
+        ({"context": ["x", "y"]}, "the key 'context'"),
+        ({"input": "x"}, "the key 'input'"),
+        ({"instruction": "x"}, "the key 'instruction'"),
+        ({"history": [["x", "y"]]}, "the key 'history'"),
+        ({"label": 0}, "a 'label' of 0, which may mark a bad answer"),
+        ({"label": "-1"}, "a 'label' of -1, which may mark a bad answer"),
+        ({"label": "Bad"}, "a 'label' of 'bad', which may mark a bad answer"),
+        ({"train": False}, "a 'train' of false on the whole record"),
+        ({"context": " a", "history": "[]", "input": None, "label": 3, "train": True}, None),
+    ],
+)
+def test_no_key_that_could_matter_is_passed_over(beside, left_out):
+    expected = (left_out,) if left_out else ()
+    assert normalise({"prompt": [user("a")], "completion": "b"} | beside).left_out == expected
+    assert normalise({"messages": [user("a"), assistant("b")]} | beside).left_out == expected
+
+
+def test_what_is_read_is_not_left_out():
+    record = {"instruction": "a", "input": "b ", "output": "c", "history": [["d", "e"]]}
+    assert not normalise(record).left_out
+    assert not normalise({"input": {"q": "a", "a": "b"}}, "input.a", "input.q").left_out
+
+
+def test_a_turn_labelled_false_is_not_trained_on():
+    turns = [assistant("b", label=label) for label in (False, "False", 0, True)]
+    assert normalise([user("a"), *turns]).weights == {1: 0, 2: 0}
+
+
+def test_answers_that_start_alike_are_not_taken_for_their_prompt():
+    record = {"question": "Which?", "system": "", "chosen": "The cat", "rejected": "The dog"}
+    with pytest.raises(InputError, match="--prompt-key question"):
+        normalise_pair(record)
+    whole = record | {side: f"Which? {record[side]}" for side in ("chosen", "rejected")}
+    assert normalise_pair(whole)[1].messages == [user("Which? The"), assistant(" dog")]
+
+
 HISTORY = [user("a"), assistant("b"), user("c")]
 
 
