@@ -4,6 +4,8 @@ import errno
 import logging
 import os
 import re
+from contextlib import suppress
+from pathlib import Path
 
 from dprep.formats import storage
 from dprep.formats.errors import TokenizerError
@@ -16,6 +18,7 @@ MAKERS_FILES = (
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w./-]*))?", re.ASCII)
 _PAIR = ["vocab.json", "merges.txt"]
+_NOTES_OF_MISSING = ".no_exist", ".no_exist.dprep"
 _FILE_SUFFIXES = ".json", ".txt", ".model", ".tiktoken"
 _UNWRITABLE = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST
 
@@ -35,9 +38,11 @@ def file_beside(name: str, folder: str, file: str) -> str | None:
     if storage.stat(path := os.path.join(folder, file)):
         return path
     snapshots, commit = os.path.split(folder)
-    if not is_hub_name(name) or storage.stat(os.path.join(snapshots, "../.no_exist", commit, file)):
+    # The client notes a missing file only if the reply names the commit, and a mirror's may not.
+    theirs, ours = (Path(snapshots, "..", notes, commit, file) for notes in _NOTES_OF_MISSING)
+    if not is_hub_name(name) or storage.stat(str(theirs)) or storage.stat(str(ours)):
         return None
-    return _fetch(name.partition("@")[0], commit, file)
+    return _fetch(name.partition("@")[0], commit, file, note_if_missing=ours)
 
 
 def _cached(repository: str, revision: str) -> str | None:
@@ -56,7 +61,7 @@ def _cached(repository: str, revision: str) -> str | None:
 
 def _download(repository: str, revision: str) -> str:
     # The configs come first, so that an interrupted download never looks complete.
-    for name in CONFIG_FILES:
+    for name in (*CONFIG_FILES, "chat_template.jinja"):
         _fetch(repository, revision, name)
     forms = [["tokenizer.json"], *([name] for name in MAKERS_FILES), _PAIR]
     for names in forms:
@@ -70,7 +75,9 @@ def _download(repository: str, revision: str) -> str:
     )
 
 
-def _fetch(repository: str, revision: str, name: str) -> str | None:
+def _fetch(
+    repository: str, revision: str, name: str, note_if_missing: Path | None = None
+) -> str | None:
     """The file's cached path, or None if the hub has no such file. A failed request raises."""
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.constants import HF_HUB_OFFLINE
@@ -82,7 +89,11 @@ def _fetch(repository: str, revision: str, name: str) -> str | None:
         if _is_disk_error(error):
             raise _unusable_cache(repository, error) from error
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        refused = getattr(response, "status_code", None) in (401, 403, 404)
+        refused = (status := getattr(response, "status_code", None)) in (401, 403, 404)
+        if status == 404 and note_if_missing:
+            with suppress(OSError):
+                note_if_missing.parent.mkdir(parents=True, exist_ok=True)
+                note_if_missing.touch()
         if refused or (HF_HUB_OFFLINE and isinstance(error, errors.EntryNotFoundError)):
             return None
         raise TokenizerError(
