@@ -45,7 +45,7 @@ _REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
 _KEYS_OF_RECORDS = (
     *(*_MESSAGE_KEYS, "instruction", "prompt", "history", *_CONTEXT_KEYS, *_ANSWER_KEYS, *_SIDES),
     *(*_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS, *WEIGHT_KEYS, *_REFUSED_KEYS, *_ARGUMENT_KEYS),
-    *(*_TRAIN_KEYS, *_QUESTION_KEYS, "chat_template_kwargs"),
+    *(*_TRAIN_KEYS, "chat_template_kwargs"),
 )
 _KNOWN_KEYS = frozenset(_KEYS_OF_RECORDS)
 # What makes a string the saved form of messages, rather than an answer that happens to be JSON.
@@ -115,9 +115,9 @@ class Conversation:
             self.left_out += ("weights on turns that are not the assistant's",)
 
 
-def record_keys(named: Iterable[str]) -> tuple[str, ...]:
+def record_keys(named: Iterable[str], *, pairs: bool = False) -> tuple[str, ...]:
     """The columns of a table that may matter, given the keys that the user has named."""
-    return top_keys((*named, *_KEYS_OF_RECORDS))
+    return top_keys((*named, *_KEYS_OF_RECORDS, *_QUESTION_KEYS * pairs))
 
 
 def normalise(record: Any, key: str | None = None, prompt_key: str | None = None) -> Conversation:

@@ -72,7 +72,8 @@ class ChatFlags(NamedTuple):
         """For records that are read whole."""
         flags = "--answer-key" if self.answer_key else "--text-key", "--prompt-key"
         named = {f: key for f, key in zip(flags, (self.key, self.prompt_key), strict=True) if key}
-        return replace(usual, record_keys=record_keys(named.values()), named_keys=(*named.items(),))
+        keys = record_keys(named.values(), pairs=self.pairs)
+        return replace(usual, record_keys=keys, named_keys=(*named.items(),))
 
 
 def _listed(given: str | Iterable[str] | None) -> tuple[str, ...]:

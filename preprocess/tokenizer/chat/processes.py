@@ -14,10 +14,9 @@ from dprep.formats.errors import DprepError
 from dprep.preprocess.tokenizer.chat.records import RecordRenderer, RenderedBatch
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
 
-# Ctrl-C is the parent's to handle. The process ends when the parent's end of the pipe closes.
+# The process ends when the parent's end of the pipe closes.
 _PROGRAM = f"""
-import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
+import sys
 from dprep.preprocess.runner.process import tune
 tune()
 from {__name__} import serve
@@ -55,6 +54,7 @@ class _Process:
                 [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the parent's to handle
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         weakref.finalize(self, _end, process, self._connection)
@@ -82,7 +82,7 @@ def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def serve(descriptor: int) -> None:
-    with suppress(EOFError, ConnectionError), Connection(descriptor) as parent:
+    with suppress(EOFError, OSError), Connection(descriptor) as parent:
         renderer = RecordRenderer(
             *msgpack.decode(parent.recv_bytes(), type=tuple[ChatSettings, str, bool])
         )

@@ -189,3 +189,9 @@ def test_where_keeps_the_answers_that_are_labelled_as_good(run):
     with pytest.raises(InputError, match="--where 'label == true'"):
         run(records)
     assert trained_texts(run(records, where="label == true")) == [["True<|im_end|>"]]
+
+
+def test_a_table_of_pairs_does_not_lose_its_questions(run, tmp_path):
+    table = write(tmp_path / "in.csv", "question,chosen,rejected\nWhich?,The cat,The dog\n")
+    with pytest.raises(InputError, match="--prompt-key question"):
+        run(table, pairs=True)
