@@ -46,7 +46,7 @@ def test_tab_completes_commands_flags_choices_and_paths(shell, tmp_path):
     place = {"cwd": tmp_path, "env": variables | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}}
     subprocess.run([shell, "-c", "dprep --install-completion; exit"], check=True, **place)
     if shell == "zsh":
-        [step] = re.findall(r"`(echo .* >> ~/.zshrc)`", (ROOT / "docs/jobs.md").read_text())
+        [step] = re.findall(r"`(echo .* >> ~/.zshrc)`", (ROOT / "docs/flags.md").read_text())
         subprocess.run([shell, "-c", step], check=True, **place)
 
     terminal, its_end = pty.openpty()

@@ -22,10 +22,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-import typer
-
 from dprep import preprocess
-from dprep.cli.main import app
 from tests.docs import inputs
 from tests.docs.pages import command_lines
 from tests.support import ROOT, write
@@ -102,9 +99,6 @@ class Session:
         while re.match(r"[A-Z_]+=", words[0]):
             words = words[1:]
         match words:
-            case ["dprep", "--install-completion" as flag]:  # tests/cli runs it in real shells
-                assert any(flag in each.opts for each in typer.main.get_command(app).params)
-                self.done["parsed"] += 1
             case ["dprep", *arguments] if _only_parsed(arguments):
                 self.parse(arguments)
             case ["dprep", *arguments]:

@@ -44,6 +44,11 @@ def test_the_pages_name_each_of_dpreps_own_flags():
     assert {flag for flag in unnamed if f"--no-{flag[2:]}" not in named} == set()
 
 
+def test_the_reference_lists_every_command():
+    spans = {part.content for part in inline(ROOT / "docs/flags.md", "code_inline")}
+    assert {f"dprep {command}" for command in COMMANDS} - spans == set()
+
+
 def test_the_pages_that_the_code_names_exist():
     folders = "benchmarks", "cli", "examples", "formats", "loaders", "preprocess"
     for source in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
