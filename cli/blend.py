@@ -1,5 +1,6 @@
 """`dprep blend`."""
 
+import math
 import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,7 @@ from dprep.cli import export, options, summaries
 from dprep.cli.drawing import Row, columns, table, tree
 from dprep.cli.output import Printer
 from dprep.cli.parsing import RUNNING, App, flag
-from dprep.formats.base.units import format_size
+from dprep.formats.base.units import count_of, format_size
 
 if TYPE_CHECKING:
     from dprep.preprocess.blending.diff import BlendDiff
@@ -121,7 +122,7 @@ def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
     facts = [
         ("sequence length", report.sequence_length),
         ("steps", report.steps),
-        ("batch size", _batch_sizes(report)),
+        ("batch size", _batch_sizes(report) or None),
         ("index size", format_size(report.index_bytes)),
         ("indices reused", report.reused or None),
         summaries.verified_row(report.verify),
@@ -148,6 +149,7 @@ def describe(title: str, report: "BlendReport", *, guides: bool = False) -> str:
         "",
         *_tokenized(report),
         _sources(report, guides),
+        *_epoch_note(report),
         *_left_out(report),
         *_packing(report),
     ]
@@ -192,6 +194,15 @@ def _sources(report: "BlendReport", guides: bool) -> str:
         ]
         rows += tree(total, [[use] for use in uses]) if guides else [total, *uses]
     return columns(rows)
+
+
+def _epoch_note(report: "BlendReport") -> list[str]:
+    """For when padding or an epoch's incomplete last sample makes the columns seem to disagree."""
+    for use in report.splits["train"].sources:
+        if not math.isclose(use.epochs * use.tokens_available, use.tokens_drawn, rel_tol=0.02):
+            samples = count_of(use.samples_per_epoch, "training sample")
+            return [f"  An epoch counts whole samples, not tokens: {use.name} has {samples}."]
+    return []
 
 
 def _left_out(report: "BlendReport") -> list[str]:

@@ -29,10 +29,16 @@ def demo(tmp_path_factory):
 
 def test_it_is_short_and_clean(demo):
     _, output = demo
-    assert len(output.splitlines()) <= 60
+    assert len(output.splitlines()) <= 45
     assert output.isascii()
     assert "warning" not in output.lower()
     assert "120 written, 0 rejected" in output
+
+
+def test_it_explains_two_epochs_from_fewer_than_twice_the_tokens(demo):
+    _, output = demo
+    assert re.search(r"notes +1 +377 +672 +14 +70.00% +2.00\n", output)
+    assert "not tokens: notes has 7 training samples" in output  # (377 - 1) // 48
 
 
 def test_the_trace_shows_the_loaders_batch_on_its_source_lines(demo):
@@ -53,6 +59,7 @@ def test_the_released_example_reads_the_demos_blend(demo):
     assert first.removeprefix("sample 0, from notes: ")[:40] in output
 
 
-def test_the_readme_shows_the_demos_recipe():
-    [shown] = (block.text for block in blocks(README) if block.kind == "yaml")
+@pytest.mark.parametrize("page", [README, ROOT / "docs/tutorial.md"], ids=lambda page: page.name)
+def test_the_page_shows_the_demos_recipe(page):
+    [shown] = (block.text for block in blocks(page) if block.kind == "yaml")
     assert shown == "# examples/blend.yaml\n" + (EXAMPLES / "blend.yaml").read_text()

@@ -1,6 +1,6 @@
 """The examples of the README, the pages and `--help` work as written. session.py has the rules.
 
-Each starts from the corpus, the tokens and the blend that the README says they assume.
+Each starts from the corpus, the tokens and the blend that the tutorial says they assume.
 """
 
 import contextlib
