@@ -118,9 +118,11 @@ def test_a_continuation_that_meets_the_same_text_under_a_new_name(tmp_path, earl
     tokens(tmp_path, "again", {"w": texts(100), "x": texts(100, "x")}, eos=False)
     old = earlier(config(tmp_path, name="old.yaml", split="90,10,0", cache_dir="elsewhere"))
     steering = {"continue": {"from": old, "after_step": 2}, "split": "90,10,0"}
-    [warning] = warnings_of(config(tmp_path, sources={"web": "web", "new": "again"}, **steering))
-    assert "source new" in warning
-    assert f"10 of its 10 {INTO_TRAINING}" in warning
+    continued = config(tmp_path, sources={"web": "web", "new": "again"}, **steering)
+    leak, moved = warnings_of(continued)
+    assert "source new trains on 10 records that source web is evaluated on" in leak
+    assert "source new" in moved
+    assert f"10 of its 10 {INTO_TRAINING}" in moved
 
 
 def test_blends_that_move_nothing_are_not_warned_of(tmp_path, earlier):
