@@ -20,6 +20,7 @@ from dprep.formats.errors import DprepError, StorageError
 from dprep.formats.speech import built as speech
 from dprep.formats.storage import staged
 from dprep.formats.tokens.collection import ShardCollection
+from tests.chat_support import as_lines, assistant, stock, user
 from tests.criteo_support import write_days
 from tests.speech_support import speech_config, stated
 from tests.support import blend_config, jsonl, prose, write
@@ -37,9 +38,9 @@ def corpus(folder):
     return write(folder / "in.jsonl", jsonl(prose(8)) + b"{broken\n" + jsonl(prose(8, seed=1)))
 
 
-def tokenizing(folder, out, **options):
+def tokenizing(folder, out, path=None, **options):
     options = {"tokenizer": "bytes", "shard_size": "1kB", "on_error": "skip"} | options
-    return partial(jobs.tokenize, corpus(folder), out, **options, workers=1)
+    return partial(jobs.tokenize, path or corpus(folder), out, **options, workers=1)
 
 
 def shards(folder):
@@ -53,6 +54,33 @@ def only_entry(cache):
 @job
 def tokenize(folder, out):
     return tokenizing(folder, out), partial(ShardCollection.at, out)
+
+
+@job
+def tokenize_selected_and_shaped(folder, out):
+    code = write(folder / "same.py", "def same(record):\n    return record\n")
+    options = {"where": "text > 'b'", "text_template": "<{text}>", "map": f"{code}:same"}
+    return tokenizing(folder, out, format="npy", **options), partial(ShardCollection.at, out)
+
+
+@job
+def tokenize_conversations(folder, out):
+    template = write(folder / "t.jinja", stock("chatml"))
+    records = [{"messages": [user(text), assistant(text)]} for text in prose(4)]
+    path = write(folder / "chats.jsonl", as_lines([*records, {"messages": []}]))
+    options = {"chat": True, "chat_template": template, "stop_token": "<|im_end|>"}
+    return tokenizing(folder, out, path, **options), partial(ShardCollection.at, out)
+
+
+def tokenizing_pairs(folder, out):
+    pairs = ({"prompt": text, "chosen": "yes", "rejected": "no"} for text in prose(9, longest=3))
+    path = write(folder / "pairs.jsonl", as_lines(pairs))
+    return tokenizing(folder, out, path, pairs=True, shard_size=300)
+
+
+@job
+def tokenize_pairs(folder, out):
+    return tokenizing_pairs(folder, out), partial(ShardCollection.at, out)
 
 
 @job
@@ -92,10 +120,44 @@ def prepare_cache(folder, out):
     return partial(jobs.prepare_cache, flags, megatron_version="0.16", workers=1), None
 
 
+def blending(folder, out, **settings):
+    config = blend_config(folder, cache_dir=str(out), **settings)
+    return partial(jobs.build_blend, config, workers=1), partial(find_blend, config)
+
+
 @job
 def blend(folder, out):
-    config = blend_config(folder, samples=300, cache_dir=str(out), sources={"a": shards(folder)})
-    return partial(jobs.build_blend, config, workers=1), partial(find_blend, config)
+    return blending(folder, out, samples=300, sources={"a": shards(folder)})
+
+
+@job
+def recipe_with_holdout(folder, out):
+    sources = {
+        "a": {"path": f"{out}/a", "tokenize": str(corpus(folder)), "epochs": 1},
+        "b": {"valid": f"{out}/b", "tokenize": str(write(folder / "b.txt", "only evaluated\n"))},
+    }
+    tokenize = {"tokenizer": "bytes", "on_error": "skip"}
+    return blending(folder, out, tokenize=tokenize, holdout="30%", sources=sources)
+
+
+@job
+def blend_continued_with_a_ramp(folder, out):
+    usual = {"global_batch_size": 2, "sources": {"a": shards(folder)}}
+    first = jobs.build_blend(blend_config(folder, "first.yaml", steps=9, **usual), workers=1)
+    usual["continue"] = {"from": first.path, "after_step": 3, "skip_steps": [4]}
+    phases = [{"until_step": 6}, {"global_batch_size": 4}]
+    exclude = [{"source": "a", "documents": "3"}]
+    return blending(folder, out, steps=12, phases=phases, exclude=exclude, **usual)
+
+
+def pairs_blend(folder):
+    source = tokenizing_pairs(folder, folder / "pairs")().path
+    return {"sequence_length": 64, "epochs": 1, "packing": "none", "sources": {"a": source}}
+
+
+@job
+def blend_of_pairs(folder, out):
+    return blending(folder, out, **pairs_blend(folder))
 
 
 def exporting(folder, out, **options):
@@ -115,23 +177,46 @@ def export_parquet(folder, out):
 
 
 @job
+def export_pairs(folder, out):
+    jobs.build_blend(config := blend_config(folder, **pairs_blend(folder)), workers=1)
+    return partial(jobs.export_blend, config, out, shard_size=2000, workers=1), None
+
+
+def converting_days(folder, out, **options):
+    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, **options, workers=1)
+    return run, partial(criteo.open_any_format, out)
+
+
+@job
 def criteo_days(folder, out):
-    options = {"shuffle": True, "table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26, "workers": 1}
-    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, **options)
-    return run, partial(criteo.open_folder, out)
+    sizes = {"table_sizes": [9] * 26, "multi_hot_sizes": [2] * 26}
+    return converting_days(folder, out, shuffle=True, **sizes)
 
 
 @job
 def criteo_raw(folder, out):
-    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, ids="raw", workers=1)
-    return run, partial(criteo.open_folder, out)
+    return converting_days(folder, out, ids="raw")
+
+
+@job
+def criteo_split(folder, out):
+    return converting_days(folder, out, split="6,2,2", shuffle=True)
+
+
+@job
+def criteo_extended_vocabulary(folder, out):
+    first = jobs.convert_criteo(write_days(folder / "old", [3]), folder / "first", workers=1)
+    return converting_days(folder, out, extend_vocab=first.path)
 
 
 @job
 def criteo_dlrm(folder, out):
-    options = {"format": "dlrm", "shuffle": True, "sub_sample": 0.1, "workers": 1}
-    run = partial(jobs.convert_criteo, write_days(folder, [6, 4]), out, **options)
-    return run, partial(criteo.open_any_format, out)
+    return converting_days(folder, out, format="dlrm", shuffle=True, sub_sample=0.1)
+
+
+@job
+def criteo_dlrm_binaries(folder, out):
+    return converting_days(folder, out, format="dlrm-bin", max_ind_range=9)
 
 
 @job
@@ -205,15 +290,15 @@ def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkey
     out = tmp_path / "out"
     run, read = JOBS[name](tmp_path, out)
     run()  # which also fills numba's cache, before there is a disk to count its files
-    expected, disk, points = results(out), Disk(monkeypatch), []
+    expected, disk, manifests = results(out), Disk(monkeypatch), []
 
     def run_afresh(before):
         shutil.rmtree(out)
         disk.watch(before)
         run()
 
-    run_afresh(points.append)
-    assert len(points) > 10
+    run_afresh(lambda point: manifests.append(len([*out.rglob("manifest.json")])))
+    assert len(points := range(len(manifests))) > 10
     stride = -(-len(points) // POINTS)
     kills, full, broken = (points[::-1][third * stride // 3 :: stride] for third in range(3))
 
@@ -239,8 +324,9 @@ def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkey
                 run_afresh(partial(fail_at, point, code))
             except StorageError as error:
                 assert os.strerror(code) in error.message  # noqa: PT017
-            else:  # the fault struck after the manifest had its name
-                assert (point, results(out)) == (points[-1], expected)
+            else:  # the fault struck just after a manifest got its name
+                assert manifests[point] > manifests[point - 1]
+                assert results(out) == expected
             recover()
     if read:
         read()
@@ -277,5 +363,6 @@ def test_no_fault_in_an_append_harms_the_old_output(tmp_path, monkeypatch):
         shutil.rmtree(out)
         (tmp_path / f"kill-{point}").rename(out)
         recover()
-        run_afresh(partial(fail_at, point, errno.ENOSPC))
-        recover()
+        for code in errno.ENOSPC, errno.EIO:
+            run_afresh(partial(fail_at, point, code))
+            recover()
