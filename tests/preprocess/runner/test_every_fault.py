@@ -298,7 +298,8 @@ def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkey
         run()
 
     run_afresh(lambda point: manifests.append(len([*out.rglob("manifest.json")])))
-    assert len(points := range(len(manifests))) > 10
+    points = range(len(manifests))
+    assert len(points) > 10
     stride = -(-len(points) // POINTS)
     kills, full, broken = (points[::-1][third * stride // 3 :: stride] for third in range(3))
 
