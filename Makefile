@@ -5,12 +5,6 @@ NEMO_VENV ?= $(VENV)/nemo
 NEWEST_PYTHON ?= python3.15
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 PACKAGES := cli formats loaders preprocess
-# Ray and S3, every example in the docs, and real training runs.
-SLOW_TESTS := tests/clusters/test_isolated.py tests/docs/test_examples.py tests/loaders/test_huggingface.py
-SLOW_TESTS += tests/preprocess/tokenizer/test_makers.py
-SLOW_TESTS += tests/environments
-SLOW_TESTS += tests/preprocess/criteo/test_dlrm_files.py
-SLOW_TESTS += tests/preprocess/shards/test_selecting.py tests/preprocess/blending/test_recipe.py
 
 .PHONY: demo test test-slow test-nemo test-lowest test-newest lint bench fuzz bytecode clean
 
@@ -19,10 +13,10 @@ demo: $(VENV)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh build/demo
 
 test: $(VENV)/.tested bytecode
-	$(BIN)/pytest --numprocesses 2 $(or $(TESTS),$(addprefix --ignore=,$(SLOW_TESTS)))
+	$(BIN)/pytest --numprocesses 2 $(or $(TESTS),-m "not slow")
 
 test-slow: $(VENV)/.tested bytecode
-	$(BIN)/pytest --numprocesses 2 $(SLOW_TESTS)
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-nemo: $(NEMO_VENV)/.installed
 	$(NEMO_VENV)/bin/python -m pytest tests/loaders/speech/with_nemo.py

@@ -92,6 +92,7 @@ def test_a_job_imports_only_what_it_uses(tmp_path):
     assert imported_by("blend", "build", config) == {"numpy", "rich"}
 
 
+@pytest.mark.slow
 def test_a_criteo_job_needs_numba_only_to_compile(tmp_path):
     day = write(tmp_path / "train", (ROOT / "examples/criteo/day_0").read_text() * 300)
     command = "criteo", "convert", day, "-o", tmp_path / "out", "--shuffle", "--min-count", "2"

@@ -32,6 +32,7 @@ SHELLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_commands_flags_choices_and_paths(shell, tmp_path):
     if not shutil.which(shell) and not os.environ.get("CI"):
@@ -90,4 +91,4 @@ def test_every_flag_is_offered_and_nothing_else(offered, command):
 def test_choices_are_offered_after_other_flags(offered):
     assert offered("megatron preprocess-data --input x --on-error ") == {"fail", "skip"}
     assert offered("tokenize x --limit many --text-unit ") == {"line", "file"}
-    assert offered("blend ") == {"build", "plan", "diff"}
+    assert offered("blend ") == {"build", "plan", "diff", "export"}

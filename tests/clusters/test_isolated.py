@@ -9,6 +9,8 @@ import pytest
 from tests import isolation
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 SUITES = sorted(Path(__file__).parent.glob("isolated_*.py"))
 
 

@@ -22,7 +22,7 @@ from tests.docs.pages import PAGES, README, Block, blocks
 from tests.docs.session import Session
 from tests.support import write
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def dprep(*arguments):

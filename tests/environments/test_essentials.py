@@ -16,6 +16,8 @@ from dprep.loaders import open_blend
 from dprep.preprocess import convert_criteo, tokenize
 from tests.support import GPT2, ROOT, blend_config, jsonl, prose, write
 
+pytestmark = pytest.mark.slow
+
 # What a finished job knows its tokenizer by, so it must not depend on the release of `tokenizers`.
 CHECKSUMS = {
     GPT2: "0f3b09e2090527aa30094a1eabdbef67",

@@ -19,6 +19,8 @@ from tests import isolation
 from tests.environments.lowest import EXTRAS, PROJECT
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def required(name, extra, found):
     if (name, extra) not in found:

@@ -110,6 +110,7 @@ def test_workers_after_the_parent_has_read(config, start):
     assert torch.cat([batch["tokens"] for batch in loader]).equal(expected)
 
 
+@pytest.mark.slow
 def test_five_thousand_shards_with_few_open_files(tmp_path, monkeypatch):
     numbered_source(tmp_path / "a", [6] * 5000, shards=5000)
     build_blend(path := blend_config(tmp_path, samples=3749, sources={"a": "a"}))
@@ -148,6 +149,7 @@ def test_a_sampler_refuses_nonsense(arguments):
         RankSampler(*arguments)
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_two_ranks(tmp_path):
     tokenize(write(tmp_path / "in.jsonl", jsonl(prose(200))), tmp_path / "a", tokenizer="bytes")
     build_blend(path := blend_config(tmp_path, sequence_length=64, samples=122, sources={"a": "a"}))

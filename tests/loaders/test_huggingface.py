@@ -20,7 +20,7 @@ from dprep.preprocess import export_blend
 from tests.support import ROOT
 from tests.trainer_support import KINDS, masked_blend
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 packing = pytest.mark.skipif(RELEASE < (4, 54), reason="it cannot keep packed documents apart")
 QUIET = {"report_to": [], "disable_tqdm": True, "use_cpu": True}

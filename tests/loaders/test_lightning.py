@@ -128,6 +128,7 @@ def test_short_epochs_carry_on_through_the_blend(tmp_path):
     assert first.trained + second.trained == expected
 
 
+@pytest.mark.slow
 def test_resuming_on_two_ranks(tmp_path):
     config, expected = build(tmp_path)
     fit(config, tmp_path, max_steps=4)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import write
 
+pytestmark = pytest.mark.slow
+
 LOOPS = """
 from dprep.formats.base.jit import compiled, inlined, kernel
 

@@ -84,8 +84,8 @@ def cases():
     yield "circle.yaml", "a: &a {<<: *a}", blend_config, aliases
     yield "includes.yaml", TRAIN % "input_cfg: 0.yaml", lambda p: includes(Path(p)), "32,767"
     yield "range.yaml", TRAIN % f"cuts_path: '{'x' * 9999}{{0..99998}}'", speech_config, "files"
-    yield "line.gz", endless(b'{"text": "'), entries, "line 1 is over 16 MiB"
-    yield "item.gz", endless(b'[{}, {"text": "'), entries, "item 2 is over 16 MiB"
+    yield "line.gz", endless(b'{"text": "'), entries, "line 1: it is over 16 MiB"
+    yield "item.gz", endless(b'[{}, {"text": "'), entries, "item 2: it is over 16 MiB"
     yield "nesting.json", '{"a":' * 99999, entries, "line 1: the record is nested too deeply"
     yield "name.tar", tar_header(tarfile.GNUTYPE_LONGNAME, HUGE), members, "a header claims"
     yield "size.tar", tar_header(tarfile.REGTYPE, HUGE), members, "does not fit"

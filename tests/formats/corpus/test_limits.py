@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pyarrow as pa
+import pytest
 
 from dprep.formats.base.compression import zstd
 from dprep.formats.base.units import MIB
@@ -90,6 +91,7 @@ def cases(folder):
     yield [chat, "--chat-template", write(folder / "plain.jinja", plain)], "10,000 messages"
 
 
+@pytest.mark.slow
 def test_each_limit_refuses_under_a_cap_on_memory(tmp_path):
     flags, expected = zip(*cases(tmp_path), strict=True)
     usual = ["--tokenizer=bytes", "--workers=1", "--overwrite", f"-o{tmp_path}/out"]

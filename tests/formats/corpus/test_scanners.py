@@ -69,6 +69,7 @@ def test_ordinary_lines_need_no_parser():
     assert (records.values(), records.span) == (expected, block.count(b"\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "scan"),
     [

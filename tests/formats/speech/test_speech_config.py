@@ -289,6 +289,7 @@ def tagged(tag):
     return {"train_ds": TRAIN | entries(ENTRY | {"tags": {"a": tag}})}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["file", "dict", "DictConfig"])
 @pytest.mark.parametrize(
     ("values", "message"),

@@ -14,6 +14,8 @@ from dprep.preprocess import build_blend, plan_blend, tokenize
 from tests.preprocess.blending.runs import documents_of, rows_of, uses
 from tests.support import ROOT, blend_config, jsonl, prose, read_texts, stamps, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def recipe(tmp_path):

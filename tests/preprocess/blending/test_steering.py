@@ -96,6 +96,7 @@ def assert_shares(rows, phases, start, tolerance):
             start = end
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(12))
 def test_the_promises_hold_along_a_random_chain(tmp_path, monkeypatch, kind, seed):

@@ -14,6 +14,8 @@ from dprep.preprocess.criteo import dlrm_order, plan
 from tests.criteo_support import click_rows, text_of, write_days
 from tests.support import write
 
+pytestmark = pytest.mark.slow
+
 WHOLE, DAY = "kaggleAdDisplayChallenge_processed.npz", "train_day_2_reordered.npz"
 FLAGS = {
     "plain": {},

@@ -139,6 +139,7 @@ def test_what_the_first_release_mixed_is_neither_finished_nor_loaded(tmp_path, m
         convert_criteo(paths, out, shuffle=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=8, deadline=None)
 @given(
     rows=st.integers(700, 900),

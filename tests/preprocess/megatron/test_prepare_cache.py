@@ -82,6 +82,7 @@ def assert_megatron_hits(sizes, **settings):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_command_lines(seed):
     rng = random.Random(seed)

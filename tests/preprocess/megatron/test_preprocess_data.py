@@ -75,6 +75,7 @@ def assert_as_megatron(run, tmp_path, flags, texts=TEXTS):
     assert_same_bytes(tmp_path, documents_of(texts, tokenizer.tokenize, tokenizer.eod), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "template"),
     [

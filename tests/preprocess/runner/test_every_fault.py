@@ -25,6 +25,8 @@ from tests.criteo_support import write_days
 from tests.speech_support import speech_config, stated
 from tests.support import blend_config, jsonl, prose, write
 
+pytestmark = pytest.mark.slow
+
 POINTS = 10**9 if os.environ.get("FULL_SWEEP") else 6
 JOBS = {}
 

@@ -17,6 +17,8 @@ from dprep.formats.errors import DprepError, StorageError
 from dprep.preprocess import inspect, tokenize
 from tests.support import DPREP, jsonl, prose, visible_files, write
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 60
 
 

@@ -72,6 +72,7 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("favourite", COMMANDS)
 def test_no_run_loses_what_dprep_did_not_write(tmp_path, dprep, favourite, seed):

@@ -21,6 +21,8 @@ from dprep.formats.errors import DprepError, UsageError
 from dprep.preprocess import inspect_document, tokenize
 from tests.support import GPT2, ROOT, jsonl, prose, read_ids, read_texts, write
 
+pytestmark = pytest.mark.slow
+
 FORMATS = "jsonl", "json", "parquet", "arrow", "csv"
 
 

@@ -116,6 +116,7 @@ ADMITTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ADMITTED)
 def test_admitted_structures_are_exact_across_unicode(structure):
     model = from_json(structure, ADMITTED[structure]())
@@ -147,6 +148,7 @@ def added(*tokens):
     return [plain | {"id": 60_000 + n} | token for n, token in enumerate(tokens)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "engine"),
     [

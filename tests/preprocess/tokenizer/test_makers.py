@@ -24,6 +24,8 @@ from dprep.preprocess.tokenizer.load import from_sentencepiece, load_tokenizer
 from tests.support import GPT2, jsonl, prose, read_ids, write
 from tests.tokenizer_support import SWEEP_SEED, assert_same_ids, awkward_texts, unicode_sweep
 
+pytestmark = pytest.mark.slow
+
 
 def published(package, path):
     return distribution(package).locate_file(f"{package.replace('-', '_')}/{path}")
