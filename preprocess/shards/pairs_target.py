@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from dprep.formats.tokens.store import Documents, Tokens, mask_of, offsets_of, shared_start
 from dprep.preprocess.shards.parquet_target import ParquetTarget, id_lists
@@ -21,6 +20,8 @@ class PairsTarget(ParquetTarget, frozen=True, tag=True):
     """None to write only the ids."""
 
     def columns(self, batch: Documents) -> dict[str, Any]:
+        import pyarrow as pa
+
         pairs = list(split_pairs(batch))
         columns = {
             f"{name}_ids": id_lists(np.concatenate(rows), offsets_of(np.array([*map(len, rows)])))

@@ -1,12 +1,13 @@
-"""Writing rows as a Parquet file that Hugging Face's trainers take as it is."""
+"""Writing rows as a Parquet file that Hugging Face's trainers take as it is.
+
+pyarrow is imported late, since an export to npy starts a tenth of a second sooner without it.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from msgspec import Struct
 
 from dprep.formats.tokens.store import Counts, Documents, Tokens, offsets_of
@@ -14,7 +15,6 @@ from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.shards.rows import Rows, ShardResult
 
 NO_LOSS = -100
-_IDS = pa.list_(pa.field("element", pa.int32(), nullable=False))
 # Shuffled ids hardly compress, and each of these would halve the speed.
 _PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 
@@ -36,6 +36,9 @@ class ParquetTarget(Struct, frozen=True, tag=True):
         context: TaskContext,
         result: ShardResult,
     ) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
         with ExitStack() as cleanup:
             for rows in batches:
                 columns = self.columns(batch := rows.tensors[0])
@@ -72,6 +75,9 @@ class _Sink:
 
 def id_lists(values: Tokens, offsets: Counts) -> Any:
     """From buffers, since `pa.array` would import pandas."""
+    import pyarrow as pa
+
     items, ends = (pa.py_buffer(a.astype(np.int32, copy=False)) for a in (values, offsets))
     flat = pa.Array.from_buffers(pa.int32(), len(values), [None, items])
-    return pa.Array.from_buffers(_IDS, len(offsets) - 1, [None, ends], children=[flat])
+    lists = pa.list_(pa.field("element", pa.int32(), nullable=False))
+    return pa.Array.from_buffers(lists, len(offsets) - 1, [None, ends], children=[flat])
