@@ -63,4 +63,5 @@ def joined(parts: Iterable[Sequence[str]]) -> Sequence[str]:
         return [text for part in parts for text in part]
     packed = list(map(PackedTexts.of, parts))
     text = np.concatenate([*(part.text[:-PADDING] for part in packed[:-1]), packed[-1].text])
-    return PackedTexts(text, np.cumsum(np.concatenate([[0], *(np.diff(p.edges) for p in packed)])))
+    sizes = (part.edges[1:] - part.edges[:-1] for part in packed)
+    return PackedTexts(text, np.cumsum(np.concatenate([[0], *sizes])))

@@ -50,7 +50,7 @@ def structure_of(model: TokenizerModel, parse_special: bool) -> Structure:
         dict(_fields(b"".join(v for n, v in fields if n == wanted)))
         for wanted in (_TRAINER, _NORMALIZER)
     )
-    pieces = [_piece(value) for number, value in fields if number == _PIECES]
+    messages = [value for number, value in fields if number == _PIECES]
     kind = _KINDS.get(trainer.get(_MODEL_TYPE, 1), "word or character")
     if trainer.get(_SPACE_AS_SUFFIX):
         raise NoFastEngine("it puts spaces after words")
@@ -58,8 +58,8 @@ def structure_of(model: TokenizerModel, parse_special: bool) -> Structure:
         raise NoFastEngine("sentencepiece rounds its scores otherwise before release 0.2.3")
     own = {
         piece.text: AddedToken(id_, piece.text, normalized=True)
-        for id_, piece in enumerate(pieces)
-        if piece.kind == _USER_DEFINED
+        for id_, message in enumerate(messages)
+        if _USER_DEFINED in message and (piece := _piece(message)).kind == _USER_DEFINED
     }
     if any(" " in text for text in own):
         raise NoFastEngine("one of its user-defined symbols holds a space")
@@ -67,7 +67,10 @@ def structure_of(model: TokenizerModel, parse_special: bool) -> Structure:
     added += own.values() if kind == "BPE" else []
     make, fallback = _bpe if kind == "BPE" else _unigram, bool(trainer.get(_BYTE_FALLBACK))
     normalizers = list(_normalizers(model, settings, own))
-    return Structure(kind, normalizers, [], added, lambda _: make(pieces, fallback))
+    # Parsing every piece is slow, and is needed only until the tables are saved.
+    return Structure(
+        kind, normalizers, [], added, lambda _: make(list(map(_piece, messages)), fallback)
+    )
 
 
 def _normalizers(
