@@ -153,7 +153,7 @@ class SampleIndex:
         return [span for span in spans if span.length]
 
     def read(self, samples: Sequence[int]) -> tuple[Tokens, list[int]]:
-        """A row of `sequence_length + 1` tokens for each sample, and the number of its stream."""
+        """A read-only row of `sequence_length + 1` tokens for each sample, and its stream."""
         streams, rows = self._resolve(samples, by_document=False)
         return self._tokens(rows), streams
 

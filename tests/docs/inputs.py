@@ -187,6 +187,7 @@ def lightning_run():
 
 @names("TRL")
 @names("Hugging Face")
+@names("huggingface.md")
 def transformers_run():
     import transformers
     import trl
