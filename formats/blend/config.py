@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -11,21 +10,14 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from dprep.formats import storage
-from dprep.formats.blend import steering
+from dprep.formats.blend import conflicts, steering
+from dprep.formats.blend.megatron_section import read_megatron
 from dprep.formats.blend.ranges import format_ranges
 from dprep.formats.blend.recipe import TokenizeConfig
 from dprep.formats.blend.source_config import Shares, SourceConfig, read_sources, resolve
 from dprep.formats.blend.steering import Steering, read_steering
 from dprep.formats.blend.steps import Steps
-from dprep.formats.blend.timeline import (
-    LENGTHS,
-    Length,
-    RunShape,
-    Timeline,
-    one_of,
-    read_length,
-    refuse_mixed_percent,
-)
+from dprep.formats.blend.timeline import LENGTHS, Length, RunShape, Timeline, read_length
 from dprep.formats.config.values import Section, Value, read_config
 from dprep.formats.errors import excerpt
 
@@ -43,19 +35,6 @@ _KEYS = (
 )
 _LONGEST_PACKED = 2**24
 _TEMPERATURES = Fraction(1, 100), 1000
-MEGATRON_PATHS = "tokenizer_model", "vocab_file", "merge_file"
-MEGATRON_SWITCHES = (
-    *("legacy_tokenizer", "trust_remote_code", "use_gigatoken"),
-    *("tokenizer_hf_use_fast", "tokenizer_hf_include_special_tokens"),
-    *("tokenizer_hf_no_use_fast", "tokenizer_hf_no_include_special_tokens"),
-)
-MEGATRON_LISTS = "tokenizer_special_tokens", "tiktoken_special_tokens"
-_MEGATRON_COUNTS = {"vocab_size": 1, "eval_interval": 1, "eval_iters": 0}
-_MEGATRON_COUNTS |= {"tiktoken_num_special_tokens": 1}
-_MEGATRON_KEYS = (
-    *("version", "tokenizer_type", "tiktoken_pattern"),
-    *(*MEGATRON_PATHS, *_MEGATRON_COUNTS, *MEGATRON_LISTS, *MEGATRON_SWITCHES),
-)
 
 
 @dataclass(frozen=True)
@@ -114,13 +93,10 @@ class BlendConfig:
         phases, past = self.steering.phases, past or Steps.of(batch)
         shape = RunShape(length, phases, batch, self.sequence_length, past, after)
         if self.steering.origin and (last := shape.last_step()) <= after:
-            raise (
-                self.top["continue"]
-                .mapping()["after_step"]
-                .error(
-                    f"the run ends at step {last:,}, so nothing comes after it",
-                    "Its length and its budgets count from the start of the run: raise them.",
-                )
+            place = self.top["continue"].mapping()["after_step"]
+            raise place.error(
+                f"the run ends at step {last:,}, so nothing comes after it",
+                "Its length and its budgets count from the start of the run: raise them.",
             )
         timeline = shape.timeline()
         if self.megatron and timeline.steps.ramps:
@@ -227,16 +203,16 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
     path = storage.absolute(path)
     top = read_config(path).mapping(_KEYS)
     packing = _choice(top, "packing", ("concat", "best-fit", "none"))
-    packing = packing if (packed := packing not in (None, "concat")) else None
+    packing = None if packing == "concat" else packing
     long_documents: LongDocuments = (
         _choice(top, "long_documents", get_args(LongDocuments)) or "split"
     )
     order = _choice(top, "order", ("nanoset",))
-    _refuse_clashes(top, packing)
-    sequence_length = top["sequence_length"].count(2, _LONGEST_PACKED if packed else 2**31 - 2)
+    conflicts.refuse_clashes(top, packing)
+    sequence_length = top["sequence_length"].count(2, _LONGEST_PACKED if packing else 2**31 - 2)
     seed = top.get("seed", lambda value: value.count(0, 2**32 - 1))
     split = top.get("split", _split) or (Fraction(1), Fraction(0), Fraction(0))
-    one_of(top, ("split", "holdout"))
+    top.one_of(("split", "holdout"))
     sources, length = read_sources(top, split), read_length(top, LENGTHS)
     if "eval_samples" in top.entries and all(
         s.split[0] == 1 and not s.valid_paths for s in sources
@@ -244,9 +220,10 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         raise top["eval_samples"].error(
             "the valid and test splits are empty", "Give them a share, as in `holdout: 1%`."
         )
-    steered = read_steering(top, dict.fromkeys(source.name for source in sources if source.paths))
-    _refuse_contradictions(top, [source for source in sources if source.paths], length, steered)
-    _refuse_for_other_orders(top, sources)
+    trained = [source for source in sources if source.paths]
+    steered = read_steering(top, dict.fromkeys(source.name for source in trained))
+    conflicts.refuse_contradictions(top, trained, length, steered)
+    conflicts.refuse_for_other_orders(top, sources)
     config = BlendConfig(
         path,
         top,
@@ -258,9 +235,9 @@ def load_config(path: str | os.PathLike[str]) -> BlendConfig:
         top.get("eval_samples", Value.count),
         resolve(path, top.get("cache_dir", Value.text) or "cache"),
         sources,
-        top.get("megatron", _megatron),
+        top.get("megatron", read_megatron),
         order,
-        long_documents if packed else None,
+        long_documents if packing else None,
         steered,
         top.get("temperature", _temperature),
         packing,
@@ -272,74 +249,6 @@ def _choice(top: Section, key: str, choices: Sequence[str]) -> Any:
     if (chosen := top.get(key, Value.text)) is not None and chosen not in choices:
         raise top[key].error(f"expected {' or '.join(choices)}, found {excerpt(chosen)}")
     return chosen
-
-
-def _refuse_clashes(top: Section, packing: str | None) -> None:
-    packed = "packing: none" if packing == "none" else "best-fit"
-    used = [*top.entries, *([packed] if packing else [])]
-    if "long_documents" in used and not packing:
-        raise top["long_documents"].error("it needs `packing: best-fit` or `packing: none`")
-    if "megatron" in used and (packing or "order" in used):
-        packings = {"best-fit": "best-fit packing", "none": "one document to a sample"}
-        what = packings[packing] if packing else "Nanoset's order"
-        raise top["megatron"].error(
-            f"Megatron's arrays cannot express {what}", "Remove one of the two."
-        )
-    if "order" in used and (
-        other := next(
-            (k for k in (packed, "epochs", "temperature", *steering.KEYS) if k in used), None
-        )
-    ):
-        raise top["order"].error(
-            f"Nanoset's order is fixed, and has no place for `{other}`", "Remove one of the two."
-        )
-
-
-def _refuse_for_other_orders(top: Section, sources: list[SourceConfig]) -> None:
-    for order, keys in ("megatron", ()), ("order", ("epochs", "tokens")):
-        sections = [source.section for source in sources] if order in top.entries else []
-        stated = [s[k] for s in sections for k in ("holdout", "valid", *keys) if k in s.entries]
-        for value in [top["holdout"]] if sections and "holdout" in top.entries else stated:
-            raise value.error(
-                f"with `{order}`, the trainer's own rules split and repeat the data",
-                "Use `split` and weights, or remove that key.",
-            )
-
-
-def _refuse_contradictions(
-    top: Section, sources: list[SourceConfig], length: Length | None, steered: Steering
-) -> None:
-    """Each source's share, and the run's length, must be said exactly once."""
-    budgets = [source.section[source.budget.unit] for source in sources if source.budget]
-    weighted = any(source.weight is not None for source in sources)
-    own = [phase for phase in steered.phases if phase.weights is None]
-    by_phase = len(own) < len(steered.phases)
-    if length is None and len(budgets) < len(sources):
-        raise top.place.error(
-            "expected one of steps, samples, tokens and epochs, found none",
-            "State the run's length, or give every source its `epochs` or `tokens`.",
-        )
-    if length and budgets and (length.unit == "epochs" or len(budgets) == len(sources)):
-        raise top[length.unit].error(
-            "the sources' `epochs` and `tokens` give the run's length too", "Remove one of the two."
-        )
-    if budgets and by_phase:
-        raise budgets[0].error(
-            "the phases' weights decide how much it gives",
-            "Remove one of the two. To limit a source, use max_epochs.",
-        )
-    if by_phase and weighted and not own:
-        raise top["phases"].error("the sources have weights too", "Remove those.")
-    if "temperature" in top.entries:
-        if weighted or len(budgets) == len(sources) or (by_phase and not own):
-            raise top["temperature"].error(
-                "weights or budgets decide every share already", "Remove one of the two."
-            )
-    elif by_phase and own and not weighted:
-        raise own[0].place.error(
-            "the key 'weights' is missing",
-            "Give it, or weights for the sources, or `temperature: 1` to follow their sizes.",
-        )
 
 
 def _batch_size(top: Section, length: Length | None, steered: Steering) -> int | None:
@@ -359,9 +268,7 @@ def _temperature(value: Value) -> Fraction:
 
 
 def _split(value: Value) -> Shares:
-    parts = value.split(r"\s*[,/]\s*|\s+")
-    shares = [part.number() for part in parts]
-    refuse_mixed_percent(value, parts)
+    shares = value.shares(value.split(r"\s*[,/]\s*|\s+"))
     if not 1 <= len(shares) <= len(SPLITS) or not shares[0]:
         raise value.error("expected the shares of train, valid and test, with train's above 0")
     if len(shares) == 1 and shares[0] not in (1, 100, 1000):
@@ -369,21 +276,6 @@ def _split(value: Value) -> Shares:
             "train's share alone does not say where the rest goes", "Write all three, as in 98,1,1."
         )
     return tuple(share / sum(shares) for share in [*shares, Fraction(0), Fraction(0)][:3])
-
-
-def _megatron(value: Value) -> dict[str, str]:
-    section = value.mapping(_MEGATRON_KEYS)
-    settings = {key: section[key].text() for key in ("version", "tokenizer_type")}
-    for key, entry in section.entries.items():
-        if key in _MEGATRON_COUNTS:
-            settings[key] = str(entry.count(_MEGATRON_COUNTS[key]))
-        elif key in MEGATRON_LISTS:
-            settings[key] = shlex.join(token.text() for token in entry.items())
-        elif key not in MEGATRON_SWITCHES:
-            settings[key] = entry.text()
-        elif entry.switch():
-            settings[key] = "true"
-    return settings
 
 
 def _exact_text(number: Fraction | None) -> str | None:

@@ -34,8 +34,7 @@ def find_excluded(config: BlendConfig, sources: list[BlendSource]) -> Excluded:
         ranges, before = [], 0
         for shard in source.shards:
             ranges += [(before + a, before + b) for a, b in by_shard.get(shard.prefix, ())]
-            job = shard.provenance
-            before += (job.shards[shard.prefix] if job else shard.open()).documents
+            before += shard.documents
         for entry in numbered[source.name]:
             if (last := max((end for _, end in entry.numbers), default=0)) > before:
                 raise entry.place.error(

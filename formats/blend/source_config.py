@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from dprep.formats import storage
 from dprep.formats.blend.recipe import TokenizeConfig, tokenize_settings
-from dprep.formats.blend.timeline import Length, one_of, read_length, refuse_mixed_percent
+from dprep.formats.blend.timeline import Length, read_length, read_weights
 from dprep.formats.config.values import Section, Value
 
 MAX_SOURCES = 32_766  # `dataset_index` is int16, as Megatron's is
@@ -53,15 +53,11 @@ def read_sources(top: Section, split: Shares) -> list[SourceConfig]:
     trained = {name: section for name, section in sections.items() if _is_trained_on(section)}
     if not trained:
         raise value.error("every source is only for evaluation", "Give one a `path`.")
-    sizes = {name: one_of(section, ("weight", *_BUDGETS)) for name, section in trained.items()}
-    weighted = [
-        name for name in sizes if "weight" in sizes.values() and sizes[name] not in _BUDGETS
-    ]
-    weights = {name: sections[name]["weight"].number() for name in weighted}
-    if weighted and not (total := sum(weights.values())):
-        raise value.error("every weight is 0")
-    refuse_mixed_percent(value, [sections[name]["weight"] for name in weights])
-    shares = {name: weight / total for name, weight in weights.items()}
+    sizes = {name: section.one_of(("weight", *_BUDGETS)) for name, section in trained.items()}
+    shares = {}
+    if "weight" in sizes.values():
+        unbudgeted = (name for name, key in sizes.items() if key not in _BUDGETS)
+        shares = read_weights(value, {name: sections[name]["weight"] for name in unbudgeted})
     return [
         _source(top, name, section, shares.get(name), split) for name, section in sections.items()
     ]
@@ -80,7 +76,7 @@ def _is_trained_on(section: Section) -> bool:
 def _source(
     top: Section, name: str, section: Section, weight: Fraction | None, split: Shares
 ) -> SourceConfig:
-    one_of(section, ("holdout", "valid"))
+    section.one_of(("holdout", "valid"))
     holdout = section.get("holdout", _holdout) or top.get("holdout", _holdout)
     train, valid, test = holdout or split
     if "valid" in section.entries:

@@ -23,6 +23,11 @@ class SourceShard(StoredShard):
         files = (self._identify(path, found.size) for path, found in self.stats.items())
         self.fingerprint = storage.checksum_of(*files)
 
+    @property
+    def documents(self) -> int:
+        """Only a shard without a manifest is opened for this."""
+        return (self.provenance.shards[self.prefix] if self.provenance else self.open()).documents
+
     def open(self) -> TokenStore:
         """Unlike `store`, this keeps nothing, and refuses a shard that has been replaced."""
         if self._current_stats() != self.stats:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -55,30 +55,10 @@ class Timeline:
     """The last step of each phase."""
 
 
-def one_of(section: Section, keys: Collection[str]) -> str | None:
-    """Which of some keys that exclude each other is there."""
-    if len(given := [key for key in keys if key in section.entries]) > 1:
-        *others, last = keys
-        problem = f"expected one of {', '.join(others)} and {last}, found {' and '.join(given)}"
-        raise section.place.error(problem)
-    return given[0] if given else None
-
-
-def positive(value: Value) -> Fraction:
-    if not (number := value.number()):
-        raise value.error("expected a number above 0")
-    return number
-
-
 def read_length(section: Section, keys: Collection[str]) -> Length | None:
-    if (key := one_of(section, keys)) is None:
+    if (key := section.one_of(keys)) is None:
         return None
-    return Length(key, positive(section[key]) if key == "epochs" else section[key].count())
-
-
-def refuse_mixed_percent(value: Value, shares: list[Value]) -> None:
-    if len({"%" in share.text() for share in shares if share.number()}) > 1:
-        raise value.error("some shares are percentages, and some are not", "Write them all alike.")
+    return Length(key, section[key].positive_number() if key == "epochs" else section[key].count())
 
 
 def read_phases(value: Value, sources: Collection[str]) -> list[PhaseConfig]:
@@ -87,10 +67,10 @@ def read_phases(value: Value, sources: Collection[str]) -> list[PhaseConfig]:
     phases = []
     for item in items:
         section, until = item.mapping((*_ENDS, "global_batch_size", "weights")), None
-        if (key := one_of(section, _ENDS)) or item is not items[-1]:
+        if (key := section.one_of(_ENDS)) or item is not items[-1]:
             end, unit = section[key or _ENDS[0]], "tokens" if key == _ENDS[1] else "steps"
             of_run = "%" in end.text()
-            until = Length(unit, positive(end) if of_run else end.count(), of_run)
+            until = Length(unit, end.positive_number() if of_run else end.count(), of_run)
         weights = section.get("weights", lambda value: _weights(value, sources))
         phases.append(
             PhaseConfig(item, until, section.get("global_batch_size", Value.count), weights)
@@ -100,11 +80,15 @@ def read_phases(value: Value, sources: Collection[str]) -> list[PhaseConfig]:
 
 def _weights(value: Value, sources: Collection[str]) -> Weights:
     entries = value.mapping(sources).entries
-    refuse_mixed_percent(value, list(entries.values()))
-    weights = {name: weight for name, entry in entries.items() if (weight := entry.number())}
-    if not (total := sum(weights.values())):
-        raise value.error("every weight is 0")
-    return {name: weight / total for name, weight in weights.items()}
+    return {name: share for name, share in read_weights(value, entries).items() if share}
+
+
+def read_weights(place: Value, weights: Mapping[str, Value]) -> dict[str, Fraction]:
+    """As shares out of 1."""
+    numbers = place.shares(weights.values())
+    if not (total := sum(numbers)):
+        raise place.error("every weight is 0")
+    return {name: number / total for name, number in zip(weights, numbers, strict=True)}
 
 
 @dataclass(frozen=True)

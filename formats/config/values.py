@@ -79,6 +79,19 @@ class Value:
             raise self._expected("a number from 0 up", cure if _COMMA.fullmatch(text) else "")
         return number
 
+    def positive_number(self) -> Fraction:
+        if not (number := self.number()):
+            raise self.error("expected a number above 0")
+        return number
+
+    def shares(self, parts: Collection["Value"]) -> list[Fraction]:
+        """Some of its parts as numbers, which must all be percentages if one is."""
+        if len({"%" in part.text() for part in parts if part.number()}) > 1:
+            raise self.error(
+                "some shares are percentages, and some are not", "Write them all alike."
+            )
+        return [part.number() for part in parts]
+
     def count(self, least: int = 1, most: int = 2**53) -> int:
         if _DOTTED.fullmatch(typed := self.unquoted or self._scalar()):
             doubt = f"{typed} could be {float(typed):g} or {typed.replace('.', '')}"
@@ -156,6 +169,14 @@ class Section:
 
     def get(self, key: str, parse: Callable[[Value], Parsed]) -> Parsed | None:
         return parse(self.entries[key]) if key in self.entries else None
+
+    def one_of(self, keys: Collection[str]) -> str | None:
+        """Which of some keys that exclude each other is there."""
+        if len(given := [key for key in keys if key in self.entries]) > 1:
+            *others, last = keys
+            problem = f"expected one of {', '.join(others)} and {last}, found {' and '.join(given)}"
+            raise self.place.error(problem)
+        return given[0] if given else None
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -15,7 +15,7 @@ from dprep.preprocess.indexing.interleave import apportion
 
 
 def with_budgets(opened: OpenedSources) -> OpenedSources:
-    config, length = opened.request.config, opened.request.config.length
+    config, length = opened.config, opened.config.length
     stated = {number: source for number, source in enumerate(opened.stated) if source}
     if length and length.unit == "epochs":
         return _with_epochs(opened, stated, length)
@@ -34,7 +34,7 @@ def with_budgets(opened: OpenedSources) -> OpenedSources:
         names = (stated[number].name for number in budgets if budgets[number].unit == "tokens")
         fillers = {name: Fraction(left[name]) for name in names if left[name]}
         opened = _timed(opened, total, whole_steps=bool(fillers))
-    rest = apportion(opened.request.config.samples - total, list(fillers.values()))
+    rest = apportion(opened.config.samples - total, list(fillers.values()))
     left.update(dict(zip(fillers, rest, strict=True)))
     return _weighted(opened, left)
 
@@ -43,7 +43,7 @@ def _with_epochs(
     opened: OpenedSources, stated: dict[int, SourceConfig], epochs: Length
 ) -> OpenedSources:
     """Each source gives exactly that many, unless the config has shares of its own."""
-    config = opened.request.config
+    config = opened.config
     phases = [phase.weights for phase in config.steering.phases] or [None]
     names = {name for weights in phases for name in weights or opened.own_weights}
     budgets = {number: epochs for number, source in stated.items() if source.name in names}
@@ -71,7 +71,7 @@ def _left_to_give(opened: OpenedSources, budgets: dict[int, Length]) -> Counter[
 
 
 def _timed(opened: OpenedSources, samples: int, *, whole_steps: bool) -> OpenedSources:
-    config = opened.request.config
+    config = opened.config
     if not samples:
         raise ConfigError(f"{config.path}: its `epochs` are too few to give a sample")
     tokens = Length("tokens", samples * config.sequence_length)
@@ -87,7 +87,7 @@ def _weighted(opened: OpenedSources, samples: Counter[str]) -> OpenedSources:
 
 
 def _samples(opened: OpenedSources, number: int, budget: Length) -> int:
-    config = opened.request.config
+    config = opened.config
     if budget.unit == "tokens":
         return math.ceil(Fraction(budget.amount, config.sequence_length))
     require_samples(opened, number)

@@ -183,7 +183,7 @@ def _plan(opened: OpenedSources) -> tuple[BlendPlan, BlendCatalog]:
     checks.check_overlap(request)
     checks.check_new_sources(opened)
     opened = with_budgets(opened)
-    config = opened.request.config
+    config = opened.config
     if config.order:
         plan = plan_nanoset_order(opened)
     else:
@@ -224,7 +224,7 @@ def _entries(
     opened: OpenedSources, eod_ids: dict[str, int | None], plan: BlendPlan
 ) -> list[SourceEntry]:
     folder = opened.request.folder
-    usual, entries = SplitRule(whole_shares(opened.request.config.split)), []
+    usual, entries = SplitRule(whole_shares(opened.config.split)), []
     for number, (source, stated) in enumerate(zip(opened.sources, opened.stated, strict=True)):
         if stated:
             rule, valid = opened.split_rules[number], opened.valid_stores[number]

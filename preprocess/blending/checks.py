@@ -24,7 +24,7 @@ from dprep.preprocess.tokenizer.uses import TokenizerUses
 
 def check_tokenizers(opened: OpenedSources) -> dict[str, int | None]:
     """Refuse different vocabularies, and return each source's EOD where it is known."""
-    config, uses, eod_ids = opened.request.config, TokenizerUses(), {}
+    config, uses, eod_ids = opened.config, TokenizerUses(), {}
     configs = {source.name: source for source in config.sources}
     for source, *stores in zip(opened.sources, opened.stores, opened.valid_stores, strict=True):
         stated, user = configs.get(source.name), f"source {source.name}"
@@ -53,11 +53,8 @@ def check_overlap(request: BlendRequest) -> None:
         for shard in source.shards:
             first, fingerprint = owners.setdefault(shard.fingerprint, (stated, source.fingerprint))
             # The very same source under two names is split alike.
-            alike = (first.split, first.hashed, fingerprint) == (
-                stated.split,
-                stated.hashed,
-                source.fingerprint,
-            )
+            same_rule = (first.split, first.hashed) == (stated.split, stated.hashed)
+            alike = same_rule and fingerprint == source.fingerprint
             if min(first.split[0], stated.split[0]) < 1 and (shard.fingerprint in own or not alike):
                 raise ConfigError(
                     f"the data of {shard.prefix} is in source {first.name} and again in source "
@@ -83,9 +80,8 @@ def check_new_sources(opened: OpenedSources) -> None:
         had = (shard.fingerprint for shard in source.shards[: len(entry.shard_documents)])
         owners |= dict.fromkeys(filter(None, [entry.fingerprint, *had]), entry.name)
     for number, source in enumerate(opened.sources):
-        added = source.shards[
-            len(earlier[number].shard_documents) if number < len(earlier) else 0 :
-        ]
+        old_shards = len(earlier[number].shard_documents) if number < len(earlier) else 0
+        added = source.shards[old_shards:]
         for fingerprint in (source.fingerprint, *(s.fingerprint for s in added)) if added else ():
             if fingerprint in owners:
                 raise ConfigError(
@@ -107,7 +103,7 @@ def check_epochs(opened: OpenedSources, catalog: BlendCatalog) -> None:
 
 def _what_fits(opened: OpenedSources, stated: SourceConfig, use: SourceUse) -> str:
     excess = (use.epochs - float(stated.max_epochs or 0)) * use.samples_per_epoch
-    config = opened.request.config
+    config = opened.config
     future = config.samples - opened.past
     fits = use.samples - math.ceil(round(excess, 6))
     if stated.budget:

@@ -48,7 +48,7 @@ class StreamDocuments(Struct, frozen=True):
         number = self.first
         for prefix, lengths, chosen in self._chosen():
             if lengths.max() >> 31:
-                raise too_long(prefix, int(lengths.max()), 31)
+                raise too_long_error(prefix, int(lengths.max()), 31)
             numbers = np.arange(number, number := number + len(lengths))
             if chosen is not None:
                 numbers, lengths = numbers[chosen], lengths[chosen]
@@ -107,7 +107,7 @@ class StreamDocuments(Struct, frozen=True):
         return open_store(part.prefix).document_lengths(part.first, part.last)
 
 
-def too_long(place: str, tokens: int, bits: int) -> InputError:
+def too_long_error(place: str, tokens: int, bits: int) -> InputError:
     return InputError(
         f"{place} has a document of {tokens:,} tokens, and the limit is 2^{bits}",
         "Split the document.",

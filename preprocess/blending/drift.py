@@ -90,11 +90,15 @@ class _SplitSource:
         whole = [(0, sum(self.entry.shard_documents))]
         return subtract(whole, merged([*self.held_out, *self.entry.excluded]))
 
+    @property
+    def input_files(self) -> list[ShardRange]:
+        """The parts that follow its shards."""
+        return self.parts[len(self.entry.shard_documents) :]
+
     @cached_property
     def hashed_files(self) -> set[tuple[str, str]]:
         """The name and any known content of its input files, or else of its shards."""
-        files = self.parts[len(self.entry.shard_documents) :]
-        if not files:
+        if not (files := self.input_files):
             return {(plain_name(part.path), part.content) for part in self.parts}
         # Without the count of documents, which a filter changes and the hash does not follow.
         return {(plain_name(part.path), part.content.rpartition(" ")[0]) for part in files}
@@ -191,9 +195,8 @@ class _OldAndNew:
         held, trained = subtract(old.held_out, old_matched), subtract(old.training, old_matched)
         holds, trains = subtract(new.held_out, self.matched), subtract(new.training, self.matched)
         # A shard's name says less than an input file's: other files may fill it now.
-        named = old.parts[len(old.entry.shard_documents) :]
-        both_name_files = named and new.parts[len(new.entry.shard_documents) :]
-        for path in dict.fromkeys(part.path for part in (named if both_name_files else old.parts)):
+        parts = old.input_files if old.input_files and new.input_files else old.parts
+        for path in dict.fromkeys(part.path for part in parts):
             was, now = old.by_path[path], new.by_path.get(path, ())
             if (intersect(was, held) and intersect(now, trains)) or (
                 intersect(was, trained) and intersect(now, holds)

@@ -11,7 +11,7 @@ from dprep.formats.blend.config import LongDocuments
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.store import Counts, offsets_of
 from dprep.preprocess.blending.best_fit import pack
-from dprep.preprocess.blending.documents import StreamDocuments, too_long
+from dprep.preprocess.blending.documents import StreamDocuments, too_long_error
 from dprep.preprocess.indexing.arrays import ArrayWriter
 from dprep.preprocess.indexing.sample_starts import SampleStarts
 from dprep.preprocess.indexing.shuffle import shuffle, spilled_shuffle
@@ -78,7 +78,7 @@ class ConcatEpochs(Struct, frozen=True, tag=True):
         for numbers, lengths in self.documents.blocks():
             if (longest := int(lengths.max(initial=0))) >> length_bits:
                 place = f"the source of {self.documents.slices[0].prefix}"
-                raise too_long(place, longest, length_bits)
+                raise too_long_error(place, longest, length_bits)
             entries.write((numbers - self.documents.first) << length_bits | lengths)
         checked.result()
         return entries

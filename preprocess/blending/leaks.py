@@ -42,10 +42,7 @@ class _Data:
     def places(self, split: Split, numbers: dict[Content, int]) -> Iterator[Counts]:
         """`file << LINE_BITS | line` of its documents in a split, for the numbered files."""
         shards, hasher, end = self.source.shards, DocumentHasher(), 0
-        sizes = [
-            s.provenance.shards[s.prefix].documents if s.provenance else s.store.documents
-            for s in shards
-        ]
+        sizes = [shard.documents for shard in shards]
         ranges = self.rule.ranges(split, sum(sizes))
         ranges = subtract(ranges, self.excluded) if split == "train" else ranges
         renumbered = {
@@ -67,7 +64,7 @@ class _Data:
 
 def leak_warnings(opened: OpenedSources) -> Iterator[str]:
     """Other shards may hold the same records, if they were made from the same input files."""
-    if opened.request.config.megatron or opened.request.config.order:  # which split otherwise
+    if opened.config.megatron or opened.config.order:  # which split otherwise
         return
     trained = [
         _Data(source, opened.split_rules[number], opened.excluded(number))
@@ -108,7 +105,7 @@ def name_warnings(opened: OpenedSources) -> Iterator[str]:
             continue
         inputs = chain(*_Data(source, rule, []).inputs.values())
         names = Counter(plain_name(file.path) for file in inputs if file.size)
-        documents = sum(store.documents for store in opened.stores[number])
+        documents = opened.document_count(number)
         for name, files in names.most_common(1):
             # Then a single draw of the hash decides more than the whole share.
             if files >= _MANY_FILES and files > documents * (1 - rule.shares[0] / sum(rule.shares)):

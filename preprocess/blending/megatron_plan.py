@@ -7,12 +7,8 @@ import shlex
 from fractions import Fraction
 
 from dprep.formats.blend.catalog import SplitIndex, Stream
-from dprep.formats.blend.config import (
-    MEGATRON_LISTS,
-    MEGATRON_PATHS,
-    MEGATRON_SWITCHES,
-    whole_shares,
-)
+from dprep.formats.blend.config import whole_shares
+from dprep.formats.blend.megatron_section import MEGATRON_LISTS, MEGATRON_PATHS, MEGATRON_SWITCHES
 from dprep.formats.errors import ConfigError, UsageError
 from dprep.preprocess.blending.megatron_steering import (
     ShardWeights,
@@ -86,7 +82,7 @@ def _shard_weights(opened: OpenedSources) -> ShardWeights:
                 "arrays cannot express: Megatron would train on every token",
                 "Remove the `megatron` section, and load the blend with BlendDataset.",
             )
-        total = sum(store.tokens for store in stores)
+        total = opened.tokens(number)
         for shard, store in enumerate(stores):
             if weight and store.tokens:
                 shards[number, shard] = weight * Fraction(store.tokens, total)
@@ -125,7 +121,7 @@ def _surplus_needed(planned: list[PlannedSplit]) -> str | None:
 
 
 def _training_flags(opened: OpenedSources) -> list[str]:
-    config = opened.request.config
+    config = opened.config
     settings, batch = dict(config.megatron or {}), config.steps.size_of(1)
     del settings["version"]
     steps, rest = divmod(config.samples, batch)
@@ -148,11 +144,10 @@ def _training_flags(opened: OpenedSources) -> list[str]:
 
 
 def _eval_iters(opened: OpenedSources, batch: int) -> int:
-    config = opened.request.config
+    config = opened.config
     if config.eval_samples:
         return -(-config.eval_samples // batch)
     if not (share := config.split[1] or config.split[2]):
         return 0
-    used = (stores for stores, w in zip(opened.stores, opened.weights, strict=True) if w)
-    tokens = share * sum(store.tokens for stores in used for store in stores)
+    tokens = share * sum(opened.tokens(n) for n, weight in enumerate(opened.weights) if weight)
     return max(1, int(tokens / config.sequence_length / batch))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import compress
 
 import numpy as np
 
 from dprep.formats.blend.catalog import WINDOW_ARRAYS, SplitIndex, Stream
-from dprep.formats.blend.config import Split, normalized
+from dprep.formats.blend.config import SPLITS, Split, normalized
 from dprep.formats.blend.sources import listing_order
 from dprep.formats.errors import ConfigError
 from dprep.formats.tokens.registry import open_store
@@ -112,9 +113,9 @@ def _interleaved(weights: list[float], windows: list[int]) -> Iterator[tuple[Cou
 
 
 def plan_nanoset_order(opened: OpenedSources) -> BlendPlan:
-    config, plan = opened.request.config, BlendPlan(cut="windows")
-    for split, low, high in opened.splits():
-        tasks = [_windows(opened, n, split, low, high) for n in range(len(config.sources))]
+    config, plan = opened.config, BlendPlan(cut="windows")
+    for split in compress(SPLITS, config.split):
+        tasks = [_windows(opened, n, split) for n in range(len(config.sources))]
         windows = [task.windows for task in tasks]
         lack = f"none of its shards holds the {config.sequence_length + 1:,} tokens of a window"
         for name in (s.name for s, n in zip(config.sources, windows, strict=True) if not n):
@@ -165,11 +166,9 @@ def plan_nanoset_order(opened: OpenedSources) -> BlendPlan:
     return plan
 
 
-def _windows(
-    opened: OpenedSources, number: int, split: Split, low: Fraction, high: Fraction
-) -> WindowsTask:
-    source, width = opened.request.sources[number], opened.request.config.sequence_length + 1
-    slices = {part.shard: part for part in opened.slices(number, low, high)}
+def _windows(opened: OpenedSources, number: int, split: Split) -> WindowsTask:
+    source, width = opened.request.sources[number], opened.config.sequence_length + 1
+    slices = {part.shard: part for part in opened.documents(number, split).slices}
     shards = np.random.default_rng(_FILE_SEED).permutation(listing_order(source)).tolist()
     return WindowsTask(
         name=(name := f"{split}-{number}"),

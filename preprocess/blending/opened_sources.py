@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
 from typing import Self
 
 from dprep.formats.blend.built import BlendRequest, StoredBlend, cached_blends
 from dprep.formats.blend.catalog import SourceEntry
-from dprep.formats.blend.config import SPLITS, Split, whole_shares
+from dprep.formats.blend.config import BlendConfig, Split, whole_shares
 from dprep.formats.blend.exclusions import find_excluded
 from dprep.formats.blend.ranges import Ranges, intersect, merged, without
 from dprep.formats.blend.source_config import MAX_SOURCES, SourceConfig
@@ -59,6 +57,10 @@ class OpenedSources:
         return cls(request, continued, sources, list(map(_open, sources)), valid, cached=cached)
 
     @property
+    def config(self) -> BlendConfig:
+        return self.request.config
+
+    @property
     def earlier_entries(self) -> list[SourceEntry]:
         return self.continued.blend.catalog.sources if self.continued else []
 
@@ -69,8 +71,11 @@ class OpenedSources:
     @cached_property
     def stated(self) -> list[SourceConfig | None]:
         """None for a source that only the continued blend has."""
-        by_name = {source.name: source for source in self.request.config.sources}
+        by_name = {source.name: source for source in self.config.sources}
         return [by_name.get(source.name) for source in self.sources]
+
+    def document_count(self, number: int) -> int:
+        return sum(store.documents for store in self.stores[number])
 
     def tokens(self, number: int) -> int:
         return sum(store.tokens for store in self.stores[number])
@@ -84,7 +89,7 @@ class OpenedSources:
             if source and source.paths and not source.budget
         }
         largest = max((size for _, size in stated.values()), default=0)
-        temperature = self.request.config.temperature or Fraction(1)
+        temperature = self.config.temperature or Fraction(1)
         weights = {
             name: _tempered(size, largest, temperature) if weight is None else weight
             for name, (weight, size) in stated.items()
@@ -95,7 +100,7 @@ class OpenedSources:
     @cached_property
     def phases(self) -> list[Phase]:
         """Those that come after the continued blend's `after_step`, as far as weights differ."""
-        config, own = self.request.config, self.budget_weights or self.own_weights
+        config, own = self.config, self.budget_weights or self.own_weights
         timeline = config.timeline
         assert timeline
         phases: list[Phase] = []
@@ -121,9 +126,9 @@ class OpenedSources:
     def pairs(self) -> bool:
         """Whether the sources are preference pairs, each of which is then one sample."""
         pairs = hold_pairs(shard for source in self.sources for shard in source.all_shards)
-        if pairs and self.request.config.packing != "none":
+        if pairs and self.config.packing != "none":
             raise ConfigError(
-                f"{self.request.config.path}: the sources are preference pairs, which any other "
+                f"{self.config.path}: the sources are preference pairs, which any other "
                 "packing would part",
                 "Set `packing: none`.",
             )
@@ -142,7 +147,7 @@ class OpenedSources:
     def earlier_documents(self, number: int) -> int:
         """How many it had in the continued blend, if it has grown since. Otherwise 0."""
         had = sum(sum(entry.shard_documents) for entry in self.earlier_entries[number : number + 1])
-        return had if had < sum(store.documents for store in self.stores[number]) else 0
+        return had if had < self.document_count(number) else 0
 
     @cached_property
     def split_rules(self) -> list[SplitRule]:
@@ -160,8 +165,8 @@ class OpenedSources:
     def epochs(self, number: int, split: Split, *, added: bool = False) -> Epochs:
         """Of a source's documents in a split, or of those `added` since the continued blend."""
         if (key := (number, split, added)) not in self._epochs:
-            config, first = self.request.config, self.earlier_documents(number) * added
-            documents = self._documents(number, split, first)
+            config, first = self.config, self.earlier_documents(number) * added
+            documents = self.documents(number, split, first)
             seed, length = self.seed(number, split, *[first] * added), config.sequence_length
             if long := config.long_documents:
                 name = self.sources[number].name
@@ -171,7 +176,8 @@ class OpenedSources:
                 self._epochs[key] = ConcatEpochs(documents, *documents.totals(), length, seed)
         return self._epochs[key]
 
-    def _documents(self, number: int, split: Split, start: int) -> StreamDocuments:
+    def documents(self, number: int, split: Split, start: int = 0) -> StreamDocuments:
+        """Those of a source that are in a split, from its document `start` on."""
         source, stores, rule = self.sources[number], self.stores[number], self.split_rules[number]
         if source.valid and split == "valid":
             source, stores, rule = source.valid, self.valid_stores[number], SplitRule((0, 1, 0))
@@ -187,22 +193,9 @@ class OpenedSources:
         )
 
     def seed(self, number: int, *purpose: str | int) -> list[int]:
-        parts = [self.request.config.seed, self.sources[number].name, *purpose]
+        parts = [self.config.seed, self.sources[number].name, *purpose]
         digest = hashlib.sha256(json.dumps(parts).encode()).digest()
         return [int.from_bytes(digest[at : at + 4], "little") for at in range(0, len(digest), 4)]
-
-    def splits(self) -> Iterator[tuple[Split, Fraction, Fraction]]:
-        """Each split that has a share in `split`, with where that starts and ends."""
-        edges = [Fraction(0), *accumulate(self.request.config.split)]
-        for split, low, high in zip(SPLITS, edges, edges[1:], strict=False):
-            if high > low:
-                yield split, low, high
-
-    def slices(self, number: int, low: Fraction, high: Fraction) -> list[DocumentSlice]:
-        """The part of a source's documents from share `low` to share `high`."""
-        documents = sum(store.documents for store in self.stores[number])
-        first, last = round(low * documents), round(high * documents)
-        return _slices(self.sources[number], self.stores[number], first, last)
 
 
 def _tempered(size: int, largest: int, temperature: Fraction) -> Fraction:

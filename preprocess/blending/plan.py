@@ -39,7 +39,7 @@ class BlendPlan:
 
 
 def plan_own_order(opened: OpenedSources) -> BlendPlan:
-    config, cached = opened.request.config, _cached_streams(opened)
+    config, cached = opened.config, _cached_streams(opened)
     plan = BlendPlan(cut="packed" if config.long_documents else "concat")
     for split in SPLITS:
         if split == "train":

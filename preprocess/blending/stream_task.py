@@ -147,8 +147,6 @@ class StreamTask(ArrayTask[bool], frozen=True):
         total = sum(quotas)
         for chosen, _ in interleave([n / max(1, total) for n in quotas], total, quotas):
             block, is_new = np.empty(len(chosen), np.int64), chosen == 1
-            block[is_new], block[~is_new] = (
-                new.take(int(is_new.sum())),
-                old.take(int((~is_new).sum())),
-            )
+            block[is_new] = new.take(int(is_new.sum()))
+            block[~is_new] = old.take(int((~is_new).sum()))
             order.append(block)
