@@ -55,7 +55,7 @@ class _Data:
             if not (job := shard.provenance) or (own := renumbered.get(job.output)) is None:
                 continue
             hashes = self.rule.hash_range(split)
-            masks = hasher.within(shard, hashes) if hashes else repeat(np.True_)
+            masks = hasher.within(shard, hashes) if hashes else repeat(np.ones(1, np.bool_))
             for places, chosen in zip(job.places(shard.prefix), masks, strict=False):
                 files, lines = np.divmod(places, 1 << LINE_BITS)
                 chosen = chosen & within(np.arange(first, first := first + len(places)), ranges)
