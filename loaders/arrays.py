@@ -71,9 +71,10 @@ class Blend(Generic[Value]):
 
     def refuse_ramp(self, trainer: str, consumed_samples: int = 0) -> None:
         """For a trainer whose steps have one size from there on."""
-        steps = self.steps
-        for step, size in steps.sizes[1:] if steps else ():
-            if steps and steps.consumed_by(step - 1) > consumed_samples:
+        if not (steps := self.steps):
+            return
+        for step, size in steps.sizes[1:]:
+            if steps.consumed_by(step - 1) > consumed_samples:
                 raise UsageError(
                     f"the blend's global_batch_size becomes {size:,} at step {step:,}, "
                     f"and {trainer} keeps one size",

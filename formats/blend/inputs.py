@@ -32,7 +32,10 @@ def read_inputs(
     masked: bool,
     padded: bool,
 ) -> Documents:
-    """As `SampleIndex.read_inputs`. Indices that do not fit their data raise an `IndexError`."""
+    """Sample i is number `numbers[i]` of stream `streams[i]`, cut to its first `length` tokens.
+
+    Indices that do not fit their data raise an `IndexError`.
+    """
     counts, found = np.empty(len(streams), np.int64), []
     for stream, rows in _groups(streams):
         pieces = _FINDERS[cut](reader := readers(stream), numbers[rows], length)
@@ -50,7 +53,8 @@ def read_inputs(
     if lengths.min() < 0 or rest.min() < 0 or (cut != "packed" and rest.any()):
         raise IndexError("a sample has the wrong length")
 
-    padding = (firsts[1:][rest > 0], rest[rest > 0]) if padded else (rest[:0], rest[:0])
+    short = padded & (rest > 0)
+    padding = firsts[1:][short], rest[short]  # the piece that each run of zeros precedes, its size
     dtype = np.result_type(*{read.lookup.dtype for read in reads})
     tokens = _join(reads, _Read.tokens, dtype, lengths, *padding)
     mask = _join(reads, _Read.mask, np.dtype(bool), lengths, *padding) if masked else None
@@ -59,7 +63,7 @@ def read_inputs(
     sequences = np.insert(lengths, *padding)
     sequences = sequences[sequences > 0]
     mask[offsets_of(sequences)[:-1]] = False
-    counts = np.diff(offsets_of(lengths > 0)[firsts]) + (padded & (rest > 0))
+    counts = np.diff(offsets_of(lengths > 0)[firsts]) + short
     return Documents(tokens, sequences, counts, mask)
 
 
@@ -94,6 +98,7 @@ def _join(
     zeros_at: Counts,
     zeros: Counts,
 ) -> Tokens:
+    """Every piece's values in the samples' order, with `zeros` before the pieces `zeros_at`."""
     parts = np.empty(len(lengths) + len(zeros), object)
     for read in reads:
         places = read.places + np.searchsorted(zeros_at, read.places, "right")
@@ -137,6 +142,7 @@ _FINDERS = {"concat": _concatenated, "packed": _packed, "windows": _windows}
 
 
 def _extents(reader: StreamReader, units: Counts) -> tuple[Counts, Counts, Counts]:
+    """The shard of each document or sequence, and where it starts and ends there."""
     if reader.shard is None:
         firsts = np.array(reader.shards.firsts)
         shards = firsts.searchsorted(units, "right") - 1
@@ -157,6 +163,7 @@ def _groups(keys: Counts) -> Iterator[tuple[int, Counts]]:
 
 
 def _ranges(firsts: Counts, counts: Counts) -> Counts:
+    """`range(first, first + count)` for each pair, joined."""
     if counts.min() < 1:
         raise IndexError("a sample has no pieces")
     offsets = offsets_of(counts)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dprep.formats import storage
-from dprep.formats.base.units import name_files
 from dprep.formats.corpus.source import Numbering
-from dprep.formats.errors import DamagedError, DprepError, InputError
+from dprep.formats.errors import DamagedError, InputError
 from dprep.formats.manifest import Output, OutputFile
 from dprep.formats.storage.inputs import InputFile, natural_key
 from dprep.formats.tokens import origins, registry
@@ -29,9 +27,13 @@ from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import ENTRIES, TOKENS, Counts, TokenStore
 from dprep.formats.tokens.tensors import Groups, group_tensors, no_such_tensor, only_tokens
 
-_JOBS = "tokenize", "convert", "megatron preprocess-data", "megatron merge-datasets", EXPORT_JOB
-_NESTED_DEPTH = 4
-_NESTED_NAMED = 10
+SHARD_JOBS = (
+    "tokenize",
+    "convert",
+    "megatron preprocess-data",
+    "megatron merge-datasets",
+    EXPORT_JOB,
+)
 
 
 class NoShardsError(InputError):
@@ -298,57 +300,8 @@ def shards_in(folder: str) -> list[str]:
     return registry.prefixes_of(os.path.join(folder, name) for name in storage.list_folder(folder))
 
 
-def _expand_places(places: Iterable[str]) -> tuple[list[str], set[str]]:
-    """The folders that these paths or globs name, and every folder that they take shards from."""
-    whole, used = [], set()
-    for place in places:
-        if os.path.basename(place) == Output("").manifest:
-            place = os.path.dirname(place)
-        for match in (not storage.stat(place) and storage.glob(place)) or [place]:
-            if storage.is_folder(match) and not storage.stat(f"{match}.idx"):
-                whole.append(match)
-            else:
-                used.add(os.path.dirname(match))
-    return list(dict.fromkeys(whole)), used.union(whole)
-
-
-def left_out_warnings(places: Iterable[str]) -> list[str]:
-    """A dprep folder is read by its manifest, whatever has been copied into it since."""
-    whole, _ = _expand_places(places := list(places))
-    folders = (place for place in whole if storage.stat(os.path.join(place, Output("").manifest)))
-    unlisted = [prefix for folder in folders for prefix in ShardCollection.at(folder).unlisted]
-    warning = f"left out, as not in their folder's manifest: {name_files(unlisted)}"
-    return [warning] * bool(unlisted) + nested_warnings(places)
-
-
-def nested_warnings(places: Iterable[str]) -> list[str]:
-    """Subfolders are not read unless they are named too, so warn of those that hold shards."""
-    folders, used = _expand_places(places)
-    found = list(dict.fromkeys(line for folder in folders for line in _nested(folder, used)))
-    if len(found) > _NESTED_NAMED + 1:
-        found[_NESTED_NAMED:] = [f"{len(found) - _NESTED_NAMED:,} more such folders were left out"]
-    return found
-
-
-def _nested(folder: str, used: set[str], depth: int = 0) -> Iterator[str]:
-    with suppress(DprepError):  # skip a folder that cannot be read, such as lost+found
-        if depth and (job := Output(folder).job()):
-            if depth == 1 or job in _JOBS:  # deeper jobs of other kinds are cached blends
-                yield f"{folder} is another job's, and was left out"
-            return
-        entries = storage.folder_stats(folder)
-        shards = map(registry.files_of, registry.prefixes_of(entries) if depth else ())
-        if any(entries.keys() >= set(files) for files in shards):
-            yield f"{folder} holds other shards, and was left out"
-        elif depth < _NESTED_DEPTH:
-            for inner, found in sorted(entries.items()):
-                hidden = os.path.basename(inner).startswith(".")
-                if found and found.kind == "folder" and not hidden and inner not in used:
-                    yield from _nested(inner, used, depth + 1)
-
-
 def _read_provenance(output: Output) -> Provenance | None:
-    if (manifest := output.finished_manifest()) is None or manifest.recipe.job not in _JOBS:
+    if (manifest := output.finished_manifest()) is None or manifest.recipe.job not in SHARD_JOBS:
         return None
     catalog = output.read_contents(manifest, TokenCatalog)
     shards = {output.path(shard.prefix): shard for shard in catalog.shards}

@@ -22,6 +22,8 @@ Mask: TypeAlias = npt.NDArray[np.bool_]
 TOKENS, MASK = "input_ids", "loss_mask"
 """The names of the tensors that every format has."""
 MASK_SUFFIX = ".loss"
+NO_LOSS = -100
+"""The label that torch's losses ignore."""
 ENTRIES = 1 << 16
 """How many index entries are read at a time. More would fall out of the processor's cache."""
 BLOCK_BYTES = 4 * MIB

@@ -13,8 +13,9 @@ import numpy as np
 from dprep.formats import storage
 from dprep.formats.errors import DamagedError, InputError, UsageError, extra_needed, list_choices
 from dprep.formats.storage.random_access import RandomAccess
-from dprep.formats.tokens.collection import ShardFinder, nested_warnings
+from dprep.formats.tokens.collection import ShardFinder
 from dprep.formats.tokens.fengshen import FengshenStore
+from dprep.formats.tokens.left_out import nested_warnings
 from dprep.formats.tokens.store import MASK, TOKENS, Lookup, TokenStore
 
 with extra_needed("torch"):

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from dprep.formats.errors import UsageError
+from dprep.formats.tokens.store import NO_LOSS
 from dprep.loaders.blend import Item
-
-NO_LOSS = -100
 
 
 class Samples(Sequence[Item]):

@@ -8,6 +8,7 @@ import numpy as np
 
 from dprep.formats.blend.config import Split
 from dprep.formats.errors import extra_needed
+from dprep.formats.tokens.store import NO_LOSS
 from dprep.loaders.arrays import Array
 
 with extra_needed("huggingface"):
@@ -15,7 +16,7 @@ with extra_needed("huggingface"):
     from transformers import Trainer
 
     from dprep.loaders.blend import BlendDataset, Item
-    from dprep.loaders.huggingface.batches import NO_LOSS, Samples
+    from dprep.loaders.huggingface.batches import Samples
     from dprep.loaders.huggingface.guard import TrainerGuard
 
 

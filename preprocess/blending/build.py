@@ -17,7 +17,7 @@ from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.splits import SplitRule
 from dprep.formats.errors import DprepError, rewording
 from dprep.formats.manifest import Output, Recipe
-from dprep.formats.tokens.collection import left_out_warnings
+from dprep.formats.tokens.left_out import left_out_warnings
 from dprep.formats.tokens.store import TokenStore
 from dprep.preprocess.blending import checks
 from dprep.preprocess.blending.budgets import with_budgets

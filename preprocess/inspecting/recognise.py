@@ -29,13 +29,8 @@ from dprep.formats.storage import signatures
 from dprep.formats.storage.inputs import natural_key
 from dprep.formats.tokens import registry
 from dprep.formats.tokens.catalog import PARQUET_JOB
-from dprep.formats.tokens.collection import (
-    NoShardsError,
-    ShardCollection,
-    ShardFinder,
-    nested_warnings,
-    shards_in,
-)
+from dprep.formats.tokens.collection import NoShardsError, ShardCollection, ShardFinder, shards_in
+from dprep.formats.tokens.left_out import nested_warnings
 from dprep.preprocess.blending.report import BlendReport as BlendReport
 from dprep.preprocess.inspecting.blend.describe import inspect_blend
 from dprep.preprocess.inspecting.blend.megatron_cache import inspect_megatron_cache

@@ -17,14 +17,9 @@ from dprep.formats.errors import InputError, UsageError, excerpt, list_choices
 from dprep.formats.manifest import Output
 from dprep.formats.storage.inputs import FoundFile, InputFile, identify
 from dprep.formats.tokens.catalog import OriginFile
-from dprep.formats.tokens.collection import (
-    NoShardsError,
-    ShardFinder,
-    StoredShard,
-    hold_pairs,
-    left_out_warnings,
-)
+from dprep.formats.tokens.collection import NoShardsError, ShardFinder, StoredShard, hold_pairs
 from dprep.formats.tokens.format import ShardLayout, TokenFormat
+from dprep.formats.tokens.left_out import left_out_warnings
 from dprep.formats.tokens.registry import DEFAULT_FORMAT
 from dprep.formats.tokens.store import MASK, TOKENS, TokenStore
 from dprep.preprocess.runner.inputs import input_warnings

@@ -8,14 +8,9 @@ from dprep.formats.errors import InputError, UsageError, rewording
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.storage.inputs import identify
 from dprep.formats.tokens import megatron, origins
-from dprep.formats.tokens.collection import (
-    ShardFinder,
-    StoredShard,
-    hold_pairs,
-    nested_warnings,
-    shards_in,
-)
+from dprep.formats.tokens.collection import ShardFinder, StoredShard, hold_pairs, shards_in
 from dprep.formats.tokens.format import ShardLayout
+from dprep.formats.tokens.left_out import nested_warnings
 from dprep.formats.tokens.megatron import MegatronStore
 from dprep.formats.tokens.registry import files_of, format_of
 from dprep.formats.tokens.store import TokenStore

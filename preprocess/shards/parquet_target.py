@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats.tokens.store import Counts, Documents, Tokens, offsets_of
+from dprep.formats.tokens.store import NO_LOSS, Counts, Documents, Tokens, offsets_of
 from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.shards.rows import Rows, ShardResult
 
-NO_LOSS = -100
 # Shuffled ids hardly compress, and each of these would halve the speed.
 _PLAIN = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 

@@ -12,7 +12,7 @@ from dprep.formats.errors import InputError
 from dprep.formats.findings import Finding, Rule, Violations
 from dprep.formats.manifest import OutputFile
 from dprep.formats.tokens.collection import ShardCollection, ShardFinder
-from dprep.formats.tokens.store import TOKENS, Tokens
+from dprep.formats.tokens.store import NO_LOSS, TOKENS, Tokens
 from dprep.preprocess.inspecting.checksums import check_files, file_findings
 from dprep.preprocess.inspecting.inspection import InspectedShard, Inspection
 from dprep.preprocess.inspecting.tokens.repeats import SHORTEST_RUN, RunCheck
@@ -25,8 +25,6 @@ from dprep.preprocess.inspecting.tokens.separators import (
 SHARD_CHECKS = "structure", "sizes", "separators", "repeated runs"
 SCAN_BYTES = 2 * MIB
 """How much of a shard is checked at a time."""
-
-_IGNORED_LABEL = -100
 
 
 def verify_shards(
@@ -167,5 +165,5 @@ class _ValueCheck:
         elif (kind == "i" and block.min() < 0) or (limit and int(block.max()) >= limit):
             wrong = (block < 0) | (block >= (limit or np.inf))
             if self._may_be_labels:
-                wrong &= block != _IGNORED_LABEL
+                wrong &= block != NO_LOSS
             self.breaches.check(wrong, start, block)
