@@ -91,8 +91,11 @@ class FengshenStore(TokenStore):
             expected = self.tokens * _LONG.itemsize
             claim = f"{self.tokens:,} int64 values, which take {expected:,}"
             raise self._wrong_data_size(size, expected, claim, cure)
-        if storage.file_size(mask := f"{mask_prefix(prefix)}.bin") == size:
+        if (mask_size := storage.file_size(mask := f"{mask_prefix(prefix)}.bin")) == size:
             self._mask = MaskFile(mask, _LONG)
+        elif mask_size is not None:
+            # It may mask another tensor. If it is damaged, every token would be trained on.
+            FengshenStore(mask_prefix(prefix))
 
     def offsets(self, first: int, last: int) -> Counts:
         if first == self.documents:

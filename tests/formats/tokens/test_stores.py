@@ -278,3 +278,13 @@ def test_shards_are_found_by_any_of_their_names(tmp_path):
     assert found("n/a") == found("n/a.ds") == found("n/a.ds.index") == found("n/*.ds") == ["a.ds"]
     with pytest.raises(InputError, match="not of the tensor tokens"):
         found("f", tensor="tokens")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_mask_that_is_cut_short_is_refused(tmp_path, format):
+    layout = ShardLayout(format, registry.FORMATS[format].dtypes[0], masked=True)
+    prefix = Folder(tmp_path).write(layout, ([[1, 2, 3]], [[0, 1, 1]]))
+    mask = Path(registry.FORMATS[format].mask_file(prefix))
+    mask.write_bytes(mask.read_bytes()[:-1])
+    with pytest.raises(DamagedError, match=mask.name):
+        open_store(prefix)
