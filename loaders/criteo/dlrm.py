@@ -48,8 +48,7 @@ def _stored_batches(
 ) -> CriteoBatches:
     if (dataset := _get(args, "dataset_name", _DATASETS[0])) not in _DATASETS:
         raise UsageError(f"dataset_name={dataset!r}: expected one of {', '.join(_DATASETS)}")
-    size = _get(args, "num_embeddings")
-    table_sizes = _get(args, "num_embeddings_per_feature") if size is None else [size] * SPARSE
+    table_sizes = _get(args, "num_embeddings", _get(args, "num_embeddings_per_feature"))
     return CriteoBatches(
         folder,
         stage,

@@ -20,7 +20,7 @@ from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.criteo import multi_hot, shuffle, survey, vocabulary, write
 from dprep.preprocess.criteo.days import cut_days
 from dprep.preprocess.criteo.dlrm_files import dlrm_tasks
-from dprep.preprocess.criteo.parse import ParseCounts, ParseTask
+from dprep.preprocess.criteo.parse import ParseCounts, ParseTask, parse_outputs
 from dprep.preprocess.criteo.plan import DayPart, InputDay, plan_parts
 from dprep.preprocess.criteo.scratch import ids_file
 from dprep.preprocess.criteo.settings import CriteoSettings
@@ -174,7 +174,16 @@ class CriteoConversion:
         direct = {day: DayFiles(self.days[day].name) for day in self.direct_days}
         surveyed = [part.name for part in self.parts if self.surveyed]
         tasks = [
-            ParseTask.of(part, self.policy, self.settings, direct.get(part.day), surveyed)
+            ParseTask(
+                name=part.name,
+                outputs=parse_outputs(part.name, direct.get(part.day), surveyed=self.surveyed),
+                size=part.size,
+                part=part,
+                policy=self.policy,
+                settings=self.settings,
+                direct=direct.get(part.day),
+                surveyed=surveyed,
+            )
             for part in self.parts
         ]
         watch: Callable[[ParseCounts], None] = self.policy.watch(lambda parsed: parsed.rejected)

@@ -51,6 +51,14 @@ class _ParsedBlock(Struct):
     input_bytes: int
 
 
+def parse_outputs(part: str, direct: DayFiles | None, *, surveyed: bool) -> tuple[str, ...]:
+    """The rejects, then a file for each of a parsed block's arrays."""
+    files = [numbers_file(part), *(hashes_file(part, column) for column in range(SPARSE))]
+    if direct:
+        files = [*([direct.dense, direct.labels] if surveyed else files[:1]), direct.sparse]
+    return rejects_file(part), *files
+
+
 class ParseTask(Task[ParseCounts], frozen=True):
     part: DayPart
     policy: RejectPolicy
@@ -59,30 +67,6 @@ class ParseTask(Task[ParseCounts], frozen=True):
     """The day, if this task writes its raw ids instead of a file for each column."""
     surveyed: list[str]
     """All the job's parts, if there was a survey. Then this task writes all of the day's files."""
-
-    @classmethod
-    def of(
-        cls,
-        part: DayPart,
-        policy: RejectPolicy,
-        settings: CriteoSettings,
-        direct: DayFiles | None,
-        surveyed: list[str],
-    ) -> "ParseTask":
-        files = [numbers_file(part.name), *(hashes_file(part.name, n) for n in range(SPARSE))]
-        if direct:
-            files = [*([direct.dense, direct.labels] if surveyed else files[:1]), direct.sparse]
-        outputs = rejects_file(part.name), *files
-        return cls(
-            part,
-            policy,
-            settings,
-            direct,
-            surveyed,
-            name=part.name,
-            outputs=outputs,
-            size=part.size,
-        )
 
     def run(self, context: TaskContext) -> ParseCounts:
         reuse_freed_memory()

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from dprep.formats.speech.catalog import SetSettings, SpeechSource
-from dprep.preprocess.indexing.interleave import apportion
+from dprep.preprocess.indexing.interleave import apportion, interleave
 from dprep.preprocess.speech.lengths import Ints
 
 
@@ -48,8 +48,6 @@ class Blend:
 
 def _interleaved(quotas: list[int]) -> Ints:
     """An order of the sources' draws, laid end to end, that keeps to their shares throughout."""
-    from dprep.preprocess.indexing.interleave import interleave  # numba is slow to load
-
     total, firsts = sum(quotas), np.cumsum([0, *quotas])
     blocks = interleave([quota / total for quota in quotas], total, quotas)
     return np.concatenate([firsts[sources] + draws for sources, draws in blocks])
