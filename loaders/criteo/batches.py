@@ -13,7 +13,7 @@ from dprep.formats.criteo.folder import CriteoFolder, open_folder
 from dprep.formats.errors import UsageError
 from dprep.loaders.criteo.days import STAGES, newest, stage_spans
 from dprep.loaders.criteo.rows import StageRows, Values
-from dprep.loaders.criteo.schedule import RankBatches, shuffled_share
+from dprep.loaders.criteo.schedule import RankBatches, shares_end_together, shuffled_share
 from dprep.loaders.criteo.tensors import Batch, make_batch
 
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -72,6 +72,12 @@ class CriteoBatches(IterableDataset[Batch]):
         self._begin(epoch=0, at_pass=0)
         self._schedule = RankBatches(len(self._rows), batch_size, rank, world_size, drop_last)
         if self._order is not None:
+            if not shares_end_together(self._schedule):
+                warnings.warn(
+                    "with shuffle_training_set, some ranks get one batch more than others, as in "
+                    "torchrec, and may wait for them forever. Change drop_last or batch_size.",
+                    stacklevel=2,
+                )
             self._schedule = RankBatches(len(self._order), batch_size, drop_last=drop_last)
         if not 0 <= start_batch <= len(self):
             raise UsageError(f"start_batch={start_batch}: expected 0 to {len(self)}")

@@ -45,6 +45,13 @@ def _rank_rows(rows: range, rank: int, world_size: int) -> range:
     return rows[rank * each + min(rank, more) : (rank + 1) * each + min(rank + 1, more)]
 
 
+def shares_end_together(job: RankBatches) -> bool:
+    """Whether the ranks have equally many batches if each batches its own block of the rows."""
+    shares = job.rows // job.world_size, -(-job.rows // job.world_size)
+    least, most = (RankBatches(rows, job.batch_size, drop_last=job.drop_last) for rows in shares)
+    return len(least) == len(most)
+
+
 def shuffled_share(
     rows: int, rank: int, world_size: int, state: np.random.RandomState
 ) -> npt.NDArray[Any]:

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from argparse import Namespace
 
 import numpy as np
@@ -28,7 +29,7 @@ from tests.criteo_support import (
 )
 from tests.support import shared, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(make no batch|not writable)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(make no batch|one batch more|not writable)")
 
 COUNTS = [37, 1, 23, 31]
 STAGE_DAYS = {"train": ["day_0", "day_1", "day_2"], "val": ["day_3"], "test": ["day_3"]}
@@ -126,6 +127,17 @@ def test_the_plain_interface_deals_remainders_as_torchrec_does(folders, batch_si
         place = "train", batch_size, rank, world_size
         theirs = their_batches(folders / "contiguous", STAGE_DAYS["train"], *place)
         assert contents(CriteoBatches(folders / "contiguous", *place)) == contents(theirs)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("batch_size", [7, 10, 31])
+def test_shuffled_shares_that_end_apart_get_a_warning(folders, batch_size, drop_last):
+    flags = {"shuffle_training_set": True, "drop_last": drop_last}
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        ranks = [CriteoBatches(folders / "raw", "train", batch_size, n, 2, **flags) for n in (0, 1)]
+    uneven = (batch_size, drop_last) in [(10, False), (31, True)]
+    assert len(ranks[0]) - len(ranks[1]) == uneven
+    assert sum("one batch more" in str(each.message) for each in seen) == 2 * uneven
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
