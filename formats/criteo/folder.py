@@ -82,6 +82,8 @@ class CriteoFolder:
     catalog: CriteoCatalog | None
     """None if another program wrote the folder."""
     files: list[OutputFile]
+    fitted_on_train: bool = False
+    """Whether its held-out days were kept out of the vocabulary."""
 
     @property
     def vocabulary(self) -> list[OutputFile]:
@@ -130,7 +132,8 @@ def open_any_format(path: str | os.PathLike[str]) -> CriteoFolder:
     catalog = output.read_contents(manifest, CriteoCatalog)
     recorded = catalog.days if catalog.format == "torchrec" else []
     days = [StoredDay(output.folder, DayFiles(day.name), day) for day in recorded]
-    return CriteoFolder(output.folder, days, catalog, manifest.files)
+    fitted_on_train = manifest.recipe.options.get("fit_on") == "train"
+    return CriteoFolder(output.folder, days, catalog, manifest.files, fitted_on_train)
 
 
 def day_of_file(name: str) -> str | None:

@@ -4,8 +4,10 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from dprep.formats.criteo.folder import CriteoFolder, StoredDay
-from dprep.formats.criteo.stages import mixed_days, stages_of
+from dprep.formats.criteo.stages import HELD_OUT_BY_NAME, DayStage, mixed_days, stages_of
 from dprep.formats.errors import InputError, UsageError, list_choices
 
 STAGES = "train", "val", "test", "predict"
@@ -44,7 +46,9 @@ def stage_spans(
         for finding in mixed_days(folder.path, folder.catalog):
             raise finding.error("Run the conversion again with --overwrite.")
     place, days = ", ".join(folder.path for folder in folders), _chosen(folders, names)
-    stages = stages_of([day.describe() for day in days])
+    stages = _stages(folders, days)
+    if stage in ("val", "test"):
+        _warn_of_leaks(folders, {d for d, its in zip(days, stages, strict=True) if its != "train"})
 
     def of(wanted: str) -> list[tuple[StoredDay, range]]:
         own = (day for day, its in zip(days, stages, strict=True) if its == wanted)
@@ -84,6 +88,31 @@ def stage_spans(
         )
     middle = (len(rows) + 1) // 2
     return [(day, rows[:middle] if stage == "val" and not overlap else rows[middle:])]
+
+
+def _stages(folders: Sequence[CriteoFolder], chosen: list[StoredDay]) -> list[DayStage]:
+    """`criteo_test` stays held out even if the `criteo_train` that explains it is not chosen."""
+    days = {day: day.describe() for folder in folders for day in folder.days}
+    for day, stage in zip(days, stages_of([*days.values()]), strict=True):
+        if stage in HELD_OUT_BY_NAME:
+            days[day] = replace(days[day], name=stage)
+    return stages_of([days[day] for day in chosen])
+
+
+def _warn_of_leaks(folders: Sequence[CriteoFolder], held_out: set[StoredDay]) -> None:
+    """With several folders or a choice of days, a day converted for training may be held out."""
+    for folder in folders:
+        days = folder.catalog.days if folder.catalog else []
+        trained = [day for day, its in zip(days, stages_of(days), strict=True) if its == "train"]
+        mixed = sum(day.shuffled for day in trained) > 1
+        for day in (day for day in folder.days if day in held_out and day.recorded in trained):
+            if mixed or folder.fitted_on_train:
+                leak = "it was shuffled with other days" if mixed else "it shaped the vocabulary"
+                warnings.warn(
+                    f"{day.name} is held out, but {folder.path} has it as a training day: {leak}, "
+                    "so its scores may be inflated. Convert it on its own, with --vocab-from.",
+                    stacklevel=4,
+                )
 
 
 def _chosen(folders: Sequence[CriteoFolder], names: Sequence[str] | None) -> list[StoredDay]:

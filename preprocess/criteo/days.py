@@ -1,7 +1,7 @@
 """From the input's days to the output's: which are read, how they are cut, which are shuffled."""
 
-import os
 import re
+from collections import Counter
 from fractions import Fraction
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from dprep.preprocess.criteo.settings import CriteoSettings
 
 SPLIT_NAMES = "train", "valid", "test"
 _SOUND_HELD_OUT = {*STAGE_NAMES, "testing", "dev", "eval", "holdout", "heldout"} - {"train"}
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def select_days(days: list[InputDay], settings: CriteoSettings) -> tuple[list[InputDay], list[str]]:
@@ -37,9 +38,11 @@ def select_days(days: list[InputDay], settings: CriteoSettings) -> tuple[list[In
     labelled, unlabelled = [d for d in days if d.labelled], [d for d in days if not d.labelled]
     if settings.split:
         tables = [table for day in labelled for table in day.tables]
-        return [InputDay(", ".join(day.name for day in labelled), tables), *unlabelled], []
+        joined = InputDay(", ".join(day.name for day in labelled), tables)
+        return [joined, *unlabelled], _held_out_warnings(labelled, labelled)
     if settings.for_dlrm:
-        return labelled, _dlrm_warnings(len(labelled), unlabelled, settings)
+        warnings = _held_out_warnings(labelled[:-1], labelled)
+        return labelled, warnings + _dlrm_warnings(len(labelled), unlabelled, settings)
     if settings.shuffle and not trained:
         what = "is for training" if labelled else "has labels"
         return days, [f"no input {what}, so --shuffle leaves every row in place"]
@@ -60,14 +63,16 @@ def _dlrm_warnings(days: int, unlabelled: list[InputDay], settings: CriteoSettin
 
 
 def _held_out_warnings(trained: list[InputDay], labelled: list[InputDay]) -> list[str]:
-    """For `dev.csv` or `test/part-0`, unless that word is in every day's name or folder."""
+    """For `dev.csv`, `testset.csv` or `test/part-0`, unless that word is in every day's path."""
+    uses = Counter(name for day in labelled for name in set(day.path.split("/")))
 
     def words(day: InputDay) -> set[str]:
-        folder = os.path.basename(os.path.dirname(day.tables[0].source.file.path))
-        return set(re.findall("[a-z]+", f"{folder} {day.name}".casefold())) & _SOUND_HELD_OUT
+        own = " ".join(name for name in day.path.split("/") if uses[name] < len(labelled))
+        found = map(str.lower, _WORD.findall(own))
+        return {word.removesuffix("set").removesuffix("data") for word in found}
 
-    common = _SOUND_HELD_OUT.intersection(*map(words, labelled))
-    doubtful = [day.tables[0].source.file.path for day in trained if words(day) - common]
+    telling = _SOUND_HELD_OUT - _SOUND_HELD_OUT.intersection(*map(words, labelled))
+    doubtful = [day.path for day in trained if words(day) & telling]
     warning = "trained on, as only a file named valid or test is held out"
     return [f"{warning}: {name_files(doubtful)}"] if doubtful else []
 

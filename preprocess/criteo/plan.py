@@ -56,12 +56,15 @@ class InputDay:
         return self.tables[0].labelled
 
     @property
-    def estimated_rows(self) -> int:
-        return sum(table.rows for table in self.tables)
+    def path(self) -> str:
+        """Of its first file."""
+        return self.tables[0].source.file.path
 
     @property
     def estimate(self) -> Day:
-        return Day(self.name, self.estimated_rows, self.labelled, shuffled=False)
+        return Day(
+            self.name, sum(table.rows for table in self.tables), self.labelled, shuffled=False
+        )
 
 
 def find_days(
@@ -140,14 +143,12 @@ def _check_day_names(days: list[InputDay]) -> None:
     named: dict[str, InputDay] = {}
     folders: set[str] = set()
     for day in days:
-        path = day.tables[0].source.file.path
         if (other := named.setdefault(day.name.casefold(), day)) is not day:
             raise InputError(
-                f"{other.tables[0].source.file.path} and {path} would both be written as "
-                f"{day.name}_dense.npy",
+                f"{other.path} and {day.path} would both be written as {day.name}_dense.npy",
                 "Rename one of them, or leave it out.",
             )
-        if folder := _day_folder(path):
+        if folder := _day_folder(day.path):
             if folder in folders:
                 raise InputError(
                     f"the files of {folder} are not next to each other among the inputs",

@@ -118,12 +118,45 @@ def test_a_missing_stage_is_never_filled_from_training_rows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", ["test/a train/b", "dev.csv train.csv test.csv", "testing training", "test_0 day_0"]
+    "names",
+    [
+        *("test/a train/b", "dev.csv train.csv test.csv", "testing training", "test_0 day_0"),
+        *("testset.csv trainset.csv", "CriteoTest CriteoTrain", "criteo.test.csv train valid"),
+        "test/day=1/a train/day=2/a",
+    ],
 )
 def test_what_sounds_held_out_is_not_trained_on_in_silence(tmp_path, names):
     paths = saved(tmp_path / "eval", dict.fromkeys(names.split(), range(9)))
     [warning] = convert_criteo(paths, tmp_path / "out", dry_run=True).warnings
     assert warning == f"trained on, as only a file named valid or test is held out: {paths[0]}"
+
+
+@pytest.mark.parametrize("options", [{"split": "8,1,1"}, {"format": "dlrm-bin"}])
+def test_it_is_named_under_a_split_and_for_the_original_trainer_too(tmp_path, options):
+    paths = saved(tmp_path, dict.fromkeys(["eval", "latest", "train"], range(9)))
+    [warning] = convert_criteo(paths, tmp_path / "out", dry_run=True, **options).warnings
+    assert warning.endswith(f"is held out: {paths[0]}")
+
+
+def test_a_choice_of_days_never_trains_on_one_that_is_held_out_by_name(tmp_path):
+    days = {"extra": range(20, 30), "criteo_train": range(20), "criteo_test": range(30, 40)}
+    convert_criteo(saved(tmp_path, days), out := tmp_path / "out", dense="raw")
+    assert stage(out, "train", days=["criteo_test", "extra"]) == [*days["extra"]]
+    assert stage(out, "test", days=["criteo_test", "extra"]) == [*days["criteo_test"]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_holding_out_a_day_that_was_converted_for_training_gets_a_warning(tmp_path):
+    days = saved(tmp_path, {f"day_{n}": range(20 * n, 20 * n + 20) for n in range(4)})
+    convert_criteo(days[:3], old := tmp_path / "old", dense="raw", shuffle=True, fit_on="train")
+    assert stage(old, "test") == [*range(50, 60)]
+    with pytest.warns(UserWarning, match="day_1 is held out.* shuffled with other days"):
+        stage(old, "val", days=["day_0", "day_1"])
+    convert_criteo(days[3], fitted := tmp_path / "fitted", extend_vocab=old, fit_on="train")
+    with pytest.warns(UserWarning, match="day_3 is held out.* shaped the vocabulary"):
+        stage([old, fitted], "test")
+    convert_criteo(days[3], fixed := tmp_path / "fixed", vocab_from=old)
+    assert stage([old, fixed], "test") == [*range(70, 80)]
 
 
 def test_what_the_first_release_mixed_is_neither_finished_nor_loaded(tmp_path, monkeypatch):
