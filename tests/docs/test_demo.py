@@ -29,7 +29,7 @@ def demo(tmp_path_factory):
 
 def test_it_is_short_and_clean(demo):
     _, output = demo
-    assert len(output.splitlines()) <= 45
+    assert len(output.splitlines()) <= 48  # a first run also says that it is compiling
     assert output.isascii()
     assert "warning" not in output.lower()
     assert "120 written, 0 rejected" in output
