@@ -89,7 +89,7 @@ def _add_checks(tree: nodes.Template) -> None:
                 setattr(node, field, _checked(value, use))
 
 
-def _checked(value: nodes.Node | None, use: str) -> nodes.Node | None:
+def _checked(value: Any, use: str) -> Any:
     if not isinstance(value, nodes.Expr) or isinstance(value, nodes.Slice | nodes.TemplateData):
         return value
     return nodes.Filter(value, _CHECK, [nodes.Const(use)], [], None, None)
@@ -118,6 +118,10 @@ def _operands(node: nodes.Node) -> Iterator[tuple[str, str]]:
             yield "node", "attribute"
         case nodes.Getitem():
             yield from (("node", "item"), ("arg", "any"))
+        case nodes.Compare(ops=[*middle, _]):
+            yield "expr", "any"
+            for operand in middle:  # in `a in b == c`, b is compared too
+                operand.expr = _checked(operand.expr, "any")
         case nodes.Operand(op="in" | "notin"):
             yield "expr", "keys"
         case nodes.For():
@@ -134,6 +138,7 @@ def _check(value: Any, use: str) -> Any:
     if type(value) in _BLIND_TO.get(use, ()):
         return value
     is_method = type(value) is BuiltinMethodType and type(value.__self__) is list  # texts["count"]
-    if use == "block" or is_method or type(value) is LoopContext or _SLOT.search(repr(value)):
+    shown = repr(value)  # a loop does not show its items, but can give them
+    if use == "block" or is_method or "<LoopContext" in shown or _SLOT.search(shown):
         raise InputError("the template looks into a text")
     return value

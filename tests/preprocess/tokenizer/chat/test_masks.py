@@ -360,6 +360,9 @@ def test_a_template_that_only_copies_or_trims_needs_no_jinja(monkeypatch):
         "{% set s = namespace() %}{% set s.c = c %}{{ s.c | length }}",
         "{% for x in [c, 'key'] %}{{ loop.changed(x) }}{% endfor %}",
         "{{ 'key' in messages[0].values() }}",
+        "{{ 'role' in messages[0] == {'role': 'system', 'content': 'key'} }}",
+        "{% for x in [c, 1] %}{{ [loop] | selectattr('previtem', 'eq', 'key') | list | length }}"
+        "{% endfor %}",
         "{{ 'x' if messages[3].content | trim }}",
     ],
 )
