@@ -76,7 +76,8 @@ def _locate(schema: pa.Schema, key: str) -> tuple[list[str], str]:
 def _row_chunks(
     names: dict[str, str], options: ReadOptions, batch: pa.RecordBatch
 ) -> Iterator[Chunk]:
-    rows = pa.StructArray.from_arrays([batch.column(name) for name in names.values()], list(names))
+    columns = [nested_column(batch, [name]) for name in names.values()]
+    rows = pa.StructArray.from_arrays(columns, list(names))
     return _chunks(rows, partial(_parse_rows, as_json=options.fields is None), options)
 
 
@@ -145,7 +146,14 @@ def _parse_rows(rows: pa.Array, as_json: bool) -> Records:
         except UnicodeDecodeError as error:
             problem = f"{not_utf8(error).message}: the row holds binary data, perhaps an image"
             records.reject(number, InputError(problem, "Only text can be read."))
+        except (ValueError, OverflowError) as error:
+            records.reject(number, _unreadable(error))
     return records
+
+
+def _unreadable(error: Exception) -> InputError:
+    """Such as a date after the year 9999."""
+    return InputError(f"the row holds a value that Python cannot represent ({error})")
 
 
 def _as_objects(value: object, keep_nulls: bool) -> object:
@@ -181,6 +189,8 @@ def _parse(column: pa.Array, rest: str, options: ReadOptions) -> Records:
             records.add(row, as_text(follow(value, rest, walked) if rest else value, options))
         except UnicodeDecodeError as error:
             records.reject(row, not_utf8(error))
+        except (ValueError, OverflowError) as error:
+            records.reject(row, _unreadable(error))
         except InputError as error:
             records.reject(row, error)
     return records

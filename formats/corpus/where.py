@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -37,6 +38,8 @@ _TRUE, _RANKS = 2, {False: 0, None: 1, True: 2}
 _NUMBER = int, float
 _KINDS: dict[type, tuple[type, ...]] = {int: _NUMBER, float: _NUMBER, str: (str,), bool: (bool,)}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}
+_YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
+"""Of the strings that are not whole dates, only these can be compared with a date's text."""
 
 
 class Where:
@@ -150,8 +153,12 @@ def _test(node: Test) -> Predicate:
     def test(record: object) -> bool | None:
         value = value_at(record, key)
         if type(value) not in kinds or value != value:  # only NaN differs from itself
-            if moments and isinstance(value, datetime.date):
-                return compare(_moment(value), moments if sign == "in" else moments[0])
+            if isinstance(value, datetime.date):
+                if moments:
+                    return compare(_moment(value), moments if sign == "in" else moments[0])
+                if not all(_YEAR_OR_MONTH.fullmatch(str(each)) for each in examples):
+                    cure = 'Compare it with a time in ISO 8601, such as "2024-02-01 13:00".'
+                    raise InputError(f"--where found a date at {key!r}", cure)
             value = _like(examples[0], key, value) if examples else _plain(value)
             if value is None:
                 return None
@@ -162,6 +169,8 @@ def _test(node: Test) -> Predicate:
 
 def _between_keys(node: Test, left: object, right: object) -> bool | None:
     assert isinstance(node.other, Key)
+    if isinstance(left, datetime.date) and isinstance(right, datetime.date):
+        return _OPERATORS[node.sign](_moment(left), _moment(right))
     # A table's cells are all text, so those that read as numbers are compared as numbers.
     left, right = (_as_number(_plain(value)) for value in (left, right))
     if left is None or right is None:

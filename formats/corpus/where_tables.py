@@ -21,7 +21,23 @@ def nested_column(batch: pa.RecordBatch, fields: list[str]) -> pa.Array:
     column = batch.column(fields[0])
     for name in fields[1:]:
         column = column.flatten()[column.type.get_field_index(name)]
+    if "[ns" in str(column.type):  # only pandas can give Python a nanosecond
+        return column.cast(_in_microseconds(column.type), safe=False)
     return column
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(_in_microseconds(field.type)) for field in kind)
+    if pa.types.is_map(kind):
+        return pa.map_(kind.key_type, _in_microseconds(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_in_microseconds(kind.value_type))
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")
 
 
 def filtered_chunks(
@@ -50,7 +66,7 @@ def _values(column: pa.Array) -> list[Any]:
         return [value and _as_written(value, column.type) for value in column.to_pylist()]
     try:
         return list(column.to_pylist())
-    except UnicodeDecodeError:  # which must not end the file
+    except (ValueError, OverflowError):  # which must not end the file
         return list(map(_value, column))
 
 
@@ -59,6 +75,8 @@ def _value(cell: pa.Scalar) -> object:
         return cell.as_py()
     except UnicodeDecodeError as error:
         return error.object
+    except (ValueError, OverflowError) as error:  # no test takes it, so its row is rejected
+        return error
 
 
 def _as_written(value: float, kind: pa.DataType) -> float:

@@ -24,6 +24,7 @@ from tests.support import GPT2, ROOT, jsonl, prose, read_ids, read_texts, write
 pytestmark = pytest.mark.slow
 
 FORMATS = "jsonl", "json", "parquet", "arrow", "csv"
+NOON = datetime(2024, 2, 1, 12, tzinfo=UTC)
 
 
 def saved(folder, rows, format, **options):
@@ -126,9 +127,12 @@ def test_a_fast_engine_gives_the_same_as_a_filtered_file(tmp_path, format):
         ("a.b == 1 and `in` > 0 and int-score > 0", {"a.b": 1, "in": 1, "int-score": 1}, True),
         ("at >= '2024-02-01 13:00'", {"at": datetime(2024, 2, 1, 12)}, False),
         ("at <= '2024-02-01' and at in ['2024-02-01']", {"at": datetime(2024, 2, 1)}, True),
-        ("at == '2024-02-01T14:00+02:00'", {"at": datetime(2024, 2, 1, 12, tzinfo=UTC)}, True),
+        ("at == '2024-02-01T14:00+02:00'", {"at": NOON}, True),
         ("day >= '2024-02-01 00:00:00'", {"day": date(2024, 2, 1)}, True),
         ("day >= '2024-02' and a < 1", {"day": date(2024, 2, 1), "a": Decimal("0.5")}, True),
+        ("day >= '03/01/2024'", {"day": date(2024, 2, 1)}, "rejected"),
+        ("day == at", {"day": date(2024, 2, 1), "at": datetime(2024, 2, 1)}, True),
+        ("a < b", {"a": datetime.fromisoformat("2024-02-01T13:00+02:00"), "b": NOON}, True),
         ("kind == 'n' and a > 1", {"kind": "s", "a": "high"}, False),
         ("a > 1", {"a": "high"}, "rejected"),
         ("a == '3'", {"a": 3}, "rejected"),
@@ -140,6 +144,24 @@ def test_values_of_every_kind(where, record, outcome):
     assert ("rejected" if records.rejects else admitted) == outcome
     at_once = Where(where).left_out({key: [value_at(record, key)] for key in Where(where).keys})
     assert at_once in (None, {True: [], False: [1]}.get(outcome))
+
+
+def test_nanoseconds_are_cut_so_that_pandas_is_not_needed(tmp_path, run):
+    stamp = pa.timestamp("ns", "UTC")
+    times = [int(NOON.timestamp()) * 10**9 + 1_999, 5]
+    edits = pa.array([[{"at": at}] for at in times], pa.list_(pa.struct({"at": stamp})))
+    table = pa.table({"at": pa.array(times, stamp), "edits": edits})
+    pq.write_table(table, path := tmp_path / "in.parquet")
+    report = run(path, where="at == '2024-02-01 12:00:00.000001'", text_template="{edits.0.at}")
+    assert read_texts(tmp_path / "out") == ["2024-02-01 12:00:00.000001+00:00"]
+
+
+@pytest.mark.parametrize("options", [{"where": "at > '1970-01-01'"}, {"map": dict}])
+def test_a_date_beyond_pythons_rejects_only_its_row(tmp_path, run, options):
+    table = pa.table({"text": ["a", "b"], "at": pa.array([2**55, 5], pa.timestamp("ms"))})
+    pq.write_table(table, path := tmp_path / "in.parquet")
+    report = run(path, on_error="skip", **options)
+    assert (read_texts(tmp_path / "out"), report.rejected) == (["b"], 1)
 
 
 @pytest.mark.parametrize(
