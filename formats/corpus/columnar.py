@@ -8,13 +8,12 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.base.units import format_size
 from dprep.formats.corpus.arrow_headers import arrow_batch_sizes
 from dprep.formats.corpus.batches import select_columns, where_places
-from dprep.formats.corpus.packing import MAX_RATIO, check_expansion, check_pages, dictionary_bytes
+from dprep.formats.corpus.expansion import MAX_RATIO, check_expansion, check_pages, dictionary_bytes
 from dprep.formats.corpus.records import CHUNK_BYTES, Chunk, ReadOptions, Records
 from dprep.formats.corpus.source import Piece, PieceStream
 from dprep.formats.corpus.where import where_of
@@ -41,11 +40,7 @@ def cut_row_groups(whole: Piece, first_size: int, size: int) -> list[Piece]:
     for last, weight in enumerate(weights, 1):
         end = weight * whole.size // weights[-1]
         if end - start >= (size if pieces else first_size) or last == len(groups):
-            pieces.append(
-                replace(
-                    whole, start=start, end=end, row_groups=(first, last), rows_before=rows[first]
-                )
-            )
+            pieces.append(Piece(whole.source, whole.input, start, end, (first, last), rows[first]))
             first, start = last, end
     return pieces or [whole]
 

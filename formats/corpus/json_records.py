@@ -39,7 +39,7 @@ class JsonRecordParser:
     def _parse_whole(self, data: bytes) -> object:
         text = as_string(data, self._options.text_key)
         if self._options.fields is not None:
-            return self._as_object(text)
+            return decode_object(text, or_string=self._bare_strings)
         if self._options.record_keys:
             return text
         value = decode_json(text)
@@ -47,14 +47,15 @@ class JsonRecordParser:
             value = follow(value, self._options.text_key)
         return as_text(value, self._options)
 
-    def _as_object(self, text: str) -> object:
-        try:
-            value = msgspec.json.decode(text)
-        except (ValueError, RecursionError):
-            value = decode_json(text)
-        if isinstance(value, dict) or (self._bare_strings and isinstance(value, str)):
-            return value
-        raise InputError(f"expected an object, found {kind_of(value)}")
+
+def decode_object(text: str, *, or_string: bool = False) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        value = decode_json(text)
+    if isinstance(value, dict) or (or_string and isinstance(value, str)):
+        return value
+    raise InputError(f"expected an object, found {kind_of(value)}")
 
 
 def decode_json(text: str) -> Any:

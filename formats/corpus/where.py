@@ -142,7 +142,7 @@ def _test(node: Test) -> Predicate:
         )
     if sign == "has":
         return lambda record: _has(key, value_at(record, key), other)
-    examples = other if isinstance(other, list) else [other]
+    examples: list[Any] = other if isinstance(other, list) else [other]
     kinds = {kind for example in examples for kind in _KINDS[type(example)]}
     compare, against = _OPERATORS.get(sign), frozenset(examples) if sign == "in" else other
     compare = compare or (lambda value, among: value in among)
@@ -177,11 +177,8 @@ def _between_keys(node: Test, left: object, right: object) -> bool | None:
         return None
     if type(right) not in _KINDS:
         raise _mismatch(node.other.path, right, "a number or a string")
-    return (
-        None
-        if (left := _like(right, node.key, left)) is None
-        else _OPERATORS[node.sign](left, right)
-    )
+    left = _like(right, node.key, left)
+    return None if left is None else _OPERATORS[node.sign](left, right)
 
 
 def _has(key: str, holder: object, item: object) -> bool | None:

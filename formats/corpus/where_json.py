@@ -41,10 +41,8 @@ def filter_json_lines(where: Where, parse: Callable[[bytes], Records], block: by
         cuts = [0, *edges[np.array(gone) - 1].ravel().tolist(), len(block)]
         block = b"".join([view[a:b] for a, b in zip(cuts[::2], cuts[1::2], strict=True)])
     records = parse(block)
-    records.filtered, records.rejects = (
-        left_out.filtered,
-        sorted(records.rejects + left_out.rejects),
-    )
+    records.filtered = left_out.filtered
+    records.rejects = sorted(records.rejects + left_out.rejects)
     return records
 
 

@@ -89,13 +89,10 @@ class _Parser:
         self._text, self._tokens = text, [_Token("end", "", len(text))]
         for found in reversed(list(_TOKEN.finditer(text.rstrip()))):
             kind = str(found.lastgroup)
-            word = found[kind].lower()
-            is_word = kind == "word" and word in _WORDS
-            self._tokens.append(
-                _Token(
-                    "sign" if is_word else kind, word if is_word else found[kind], found.start(kind)
-                )
-            )
+            token = _Token(kind, found[kind], found.start(kind))
+            if kind == "word" and token.text.lower() in _WORDS:
+                token = _Token("sign", token.text.lower(), token.start)
+            self._tokens.append(token)
 
     def joined(self, word: str, depth: int) -> Node:
         parts: list[Node] = []

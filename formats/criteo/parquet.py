@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from dprep.formats.base.jit import inlined, kernel
 from dprep.formats.base.units import KIB, MIB
 from dprep.formats.corpus.columnar import opened
-from dprep.formats.corpus.packing import check_pages
+from dprep.formats.corpus.expansion import check_pages
 from dprep.formats.corpus.source import CorpusFile, Piece, PieceStream
 from dprep.formats.criteo import scanner
 from dprep.formats.criteo.columns import FIRST_ID, IGNORED, LABEL, ClickFile, slots_of

@@ -25,7 +25,7 @@ from dprep.preprocess.runner.run import locked
 from dprep.preprocess.runner.task import JobFolder
 from dprep.preprocess.shards.report import TokenizeReport
 from dprep.preprocess.shards.rows import total
-from dprep.preprocess.shards.tasks import ShardSummary
+from dprep.preprocess.shards.tasks import ShardSummary, join_versions
 from dprep.preprocess.shards.tokenize_plan import Tokenization
 
 Planner = Callable[[Tokenization], JobPlan[TokenCatalog]]
@@ -202,6 +202,7 @@ def _joined(old: TokenCatalog, new: TokenCatalog, inputs: int) -> TokenCatalog:
         old,
         **{name: getattr(old, name) + getattr(new, name) for name in counts},
         engine="+".join(sorted({*old.engine.split("+"), *new.engine.split("+")})),
+        versions=join_versions([old.versions, new.versions]),
         special_tokens=total([old.special_tokens, new.special_tokens]),
         doubled=total([old.doubled, new.doubled]),
         cut_short=old.cut_short + new.cut_short,

@@ -9,7 +9,7 @@ from msgspec import Struct
 from dprep.formats.blend.built import find_blend
 from dprep.formats.blend.config import Split
 from dprep.formats.blend.samples import SampleIndex
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import DamagedError
 from dprep.preprocess.runner.progress import Share
 from dprep.preprocess.runner.task import TaskContext
 from dprep.preprocess.runner.threads import reuse_freed_memory
@@ -46,10 +46,7 @@ class BlendFeed(Struct, frozen=True, tag=True):
         for first in range(self.first, self.last, step):
             samples = range(first, min(first + step, self.last))
             batch = index.read_inputs(samples, padded=self.padded)
-            if (at := self.ids.first_outside(batch.tokens)) is not None:
-                sample = first + np.searchsorted(batch.offsets(), at, "right") - 1
-                problem = self.ids.problem(int(batch.tokens[at]))
-                raise InputError(f"{self.path}, sample {sample:,}: {problem}", self.ids.cure)
+            self.ids.require(batch, f"{self.path}, sample", first)
             result.read += len(samples)
             yield Rows([batch], np.zeros(len(samples), np.int64))
             share.advance(len(samples), self.last - self.first)

@@ -128,10 +128,8 @@ def build_job(
             runs = SortedFeed(narrow, scratch, stem, (seed, number), room, pairs)
             sorters.append(ShardTask.of(f"sort-{name}", runs, scratch, stem, None))
         add_stage("sort", sorters)
-        names, size = (
-            [t.name for t in sorters],
-            sum(t.size for t in sorters) // max(1, len(sorters)),
-        )
+        names = [task.name for task in sorters]
+        size = sum(task.size for task in sorters) // max(1, len(sorters))
         feeds = {name: ShuffledFeed(n, names, scratch, room, size) for n, name in enumerate(feeds)}
 
     target: Target = work.target if request.format else _text_target(request, work)

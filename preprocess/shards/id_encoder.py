@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
-from dprep.formats.corpus.json_records import decode_json
+from dprep.formats.corpus.json_records import decode_object
 from dprep.formats.corpus.keys import kind_of
 from dprep.formats.corpus.reader import PieceReader
 from dprep.formats.corpus.records import ReadOptions, Records
@@ -38,7 +37,7 @@ class IdEncoder(Struct, frozen=True, tag=True):
             lines = []
             for line, text in zip(records.lines, records.texts, strict=True):
                 try:
-                    kept.append(self._tensors(_decoded(text), left_out))
+                    kept.append(self._tensors(decode_object(text), left_out))
                     lines.append(line)
                 except InputError as error:
                     records.reject(line, error, text)
@@ -102,23 +101,11 @@ def _first_records(
             for chunk in chunks:
                 found = []
                 for text in (texts := chunk.parse().texts):
-                    try:
-                        found.append(_decoded(text))
-                    except InputError:  # the task will name its line
-                        continue
+                    with suppress(InputError):  # the task will name its line
+                        found.append(decode_object(text))
                 if texts:
                     return piece.source.file.path, found or [{}]
     return pieces[0].source.file.path, [{}]
-
-
-def _decoded(text: str) -> dict[str, Any]:
-    try:
-        record = msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        record = decode_json(text)
-    if not isinstance(record, dict):
-        raise InputError(f"expected an object, found {kind_of(record)}")
-    return record
 
 
 def _tensor(record: dict[str, Any], name: str) -> "array[int]":

@@ -95,9 +95,8 @@ def _find_shards(folder: str, output_prefix: str) -> dict[str, StoredShard]:
     finder.of_job(Output(folder))
     prefixes = sorted(shards_in(folder))
     own = os.path.join(folder, os.path.basename(output_prefix))
-    if own in prefixes and storage.real_path(os.path.dirname(output_prefix)) == storage.real_path(
-        folder
-    ):
+    output_folder = os.path.dirname(output_prefix)
+    if own in prefixes and storage.real_path(output_folder) == storage.real_path(folder):
         prefixes.remove(own)
         _require_earlier_merge(own, prefixes)
     if not prefixes or not all(format_of(prefix).read_by_megatron for prefix in prefixes):

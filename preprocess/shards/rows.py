@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from dprep.formats.corpus.records import Reject
 from dprep.formats.corpus.source import Numbering, Piece
+from dprep.formats.errors import InputError
 from dprep.formats.tokens.store import Counts, Documents, Tokens
 
 DOCUMENT_BYTES = 64
@@ -57,6 +58,13 @@ class IdRange(Struct, frozen=True):
 
     def problem(self, token_id: int) -> str:
         return f"the id {token_id:,} does not fit: {self.why}"
+
+    def require(self, batch: Documents, place: str, first: int) -> None:
+        """A message names a document by `place` and its number, which counts from `first`."""
+        if (at := self.first_outside(batch.tokens)) is not None:
+            number = first + np.searchsorted(batch.offsets(), at, "right") - 1
+            problem = self.problem(int(batch.tokens[at]))
+            raise InputError(f"{place} {number:,}: {problem}", self.cure)
 
 
 @dataclass(frozen=True)

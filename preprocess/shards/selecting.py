@@ -69,10 +69,9 @@ def _why_missing(key: str, pieces: list[Piece], reading: ReadOptions, progress: 
                 records = chunk.parse()
                 reasons = [r.reason for r in records.rejects if r.reason.startswith("there is no ")]
                 for _, record in records.values():
+                    fields = {reading.text_key: record} if isinstance(record, str) else record
                     try:
-                        follow(
-                            {reading.text_key: record} if isinstance(record, str) else record, key
-                        )
+                        follow(fields, key)
                         return ""
                     except InputError as error:
                         reasons = reasons or [error.message]

@@ -52,11 +52,9 @@ class ShapeRecords(Struct, frozen=True, tag=True):
     @property
     def keys(self) -> tuple[str, ...]:
         """Those that it needs. A function may need any."""
-        return (
-            tuple(template_parts(self.template)[1::2])
-            if self.template and not self.function
-            else ()
-        )
+        if self.function or not self.template:
+            return ()
+        return tuple(template_parts(self.template)[1::2])
 
     def options(self) -> dict[str, object]:
         parts = self.template and template_parts(self.template)

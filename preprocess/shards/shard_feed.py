@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from dprep.formats import storage
-from dprep.formats.errors import DamagedError, InputError
+from dprep.formats.errors import DamagedError
 from dprep.formats.manifest import Output
 from dprep.formats.tokens import origins
 from dprep.formats.tokens.catalog import OriginFile
@@ -70,11 +70,8 @@ class ShardFeed(Struct, frozen=True, tag=True):
             for first, last in blocks_of(stores, part.first, part.last):
                 tensors = [store.read(first, last) for store in stores]
                 checksums.update(tensors)
-                if self.ids and (at := self.ids.first_outside(tensors[0].tokens)) is not None:
-                    document = first + np.searchsorted(tensors[0].offsets(), at, "right") - 1
-                    problem = self.ids.problem(int(tensors[0].tokens[at]))
-                    place = f"{stores[0].data_path}, document {document:,}"
-                    raise InputError(f"{place}: {problem}", self.ids.cure)
+                if self.ids:
+                    self.ids.require(tensors[0], f"{stores[0].data_path}, document", first)
                 tensors[0] = replace(
                     tensors[0],
                     tokens=tensors[0].tokens.astype(self.dtype, copy=False),
@@ -163,9 +160,8 @@ class JoinFeed(Struct, frozen=True, tag=True):
             for prefix in prefixes:
                 lines = PlaceReader(origins.read_lines(prefix + origins.SUFFIX))
                 for batch in open_store(prefix).batches():
-                    own = (
-                        np.arange(first, first := first + len(batch)) % self.partitions == partition
-                    )
+                    own = (first + np.arange(len(batch))) % self.partitions == partition
+                    first += len(batch)
                     places = lines.take(len(batch))[own]
                     yield Rows([batch if self.partitions == 1 else batch.select(own)], places)
                 share.advance(1, self.partitions * len(prefixes))

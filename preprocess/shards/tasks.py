@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -16,10 +17,11 @@ from dprep.preprocess.runner.trial import spread
 from dprep.preprocess.shards.id_encoder import KEYS_NOTED
 from dprep.preprocess.shards.record_feed import RecordFeed
 from dprep.preprocess.shards.rows import ShardResult, total
+from dprep.preprocess.shards.sentences import SplitSentences
 from dprep.preprocess.shards.shard_feed import JoinFeed, ShardFeed
 from dprep.preprocess.shards.shuffle import ShuffledFeed, SortedFeed
 from dprep.preprocess.shards.targets import ShardTarget, TextTarget
-from dprep.preprocess.shards.versions import join_versions, versions_used
+from dprep.preprocess.shards.text_encoder import EncodeOptions
 
 Feed = RecordFeed | ShardFeed | SortedFeed | ShuffledFeed | JoinFeed
 Target = ShardTarget | TextTarget
@@ -56,7 +58,7 @@ class ShardTask(Task[ShardResult], frozen=True):
             rows = context.threads.ahead(rows)
         self.target.write(self.stem, self.origins, filter(len, rows), context, result)
         if records := records_of(self.feed):
-            result.versions = versions_used(records)
+            result.versions = _versions_used(records)
         return result
 
 
@@ -155,10 +157,8 @@ class TextSummary(Task[TextCatalog], frozen=True):
 
     def run(self, context: TaskContext) -> TextCatalog:
         made = {t.target.prefix(t.stem): context.result(t.name, ShardResult) for t in self.writers}
-        documents, tokens = (
-            sum(r.documents for r in made.values()),
-            sum(r.tokens for r in made.values()),
-        )
+        documents = sum(result.documents for result in made.values())
+        tokens = sum(result.tokens for result in made.values())
         return TextCatalog(documents, tokens, [name for name in made if made[name].written])
 
 
@@ -171,3 +171,26 @@ def _stretches(results: list[ShardResult]) -> Iterator[list[Stretch]]:
             own.append(Stretch(piece.input, piece.documents, before, piece.numbering))
             lines_read[piece.input] += piece.lines
         yield own
+
+
+def _versions_used(feed: RecordFeed) -> dict[str, str]:
+    """The releases that decided the ids. They are recorded, and no part of the fingerprint."""
+    from importlib.metadata import version
+
+    if not isinstance(encoding := feed.encoding, EncodeOptions):
+        return {}
+    used = {
+        "dprep": True,
+        "jinja2": encoding.chat is not None,
+        "nltk": any(isinstance(step, SplitSentences) for step in feed.steps),
+        "sentencepiece": encoding.tokenizer.kind == "sentencepiece",
+        "tokenizers": encoding.tokenizer.kind == "huggingface",
+    }
+    return {name: version(name) for name in used if used[name]}
+
+
+def join_versions(parts: list[dict[str, str]]) -> dict[str, str]:
+    """An output's parts may be made on different machines, or before and after an upgrade."""
+    used = {(name, one) for part in parts for name in part for one in part[name].split(" and ")}
+    by_name = groupby(sorted(used), key=lambda pair: pair[0])
+    return {name: " and ".join(one for _, one in pairs) for name, pairs in by_name}

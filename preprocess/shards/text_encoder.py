@@ -125,9 +125,8 @@ def frame(encoded: Encoded, counts: Counts, framing: Framing, dtype: str) -> Doc
             tokens[places + shift] = token_id
     starts = offsets[:-1] + len(framing.before)
     if len(tokens) < _WORTH_COMPILING:
-        tokens[np.repeat(starts - offsets_of(bare)[:-1], bare) + np.arange(bare.sum())] = (
-            encoded.ids
-        )
+        shifts = np.repeat(starts - offsets_of(bare)[:-1], bare)
+        tokens[shifts + np.arange(len(shifts))] = encoded.ids
     else:
         _place(encoded.ids, bare, starts, tokens)
     return Documents(tokens, lengths, counts)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -52,6 +52,12 @@ _MEMORY_PER_TOKEN = 1500  # most of it is the reference's
 _MOST_GROWTH = 32
 """From the bytes of an input to those of its shards."""
 _SAMPLES, _SAMPLE_BYTES = 8, 1024 * KIB
+
+
+class _Estimate(NamedTuple):
+    tokens: int
+    bytes: int
+    sequences: int
 
 
 class Tokenization:
@@ -163,17 +169,17 @@ class Tokenization:
             input_bytes=self.size,
             warnings=self.warnings,
             policy=self.feed.policy,
-            stage_bytes=lambda: self._estimate[1],
+            stage_bytes=lambda: self._estimate.bytes,
             surely_fits=self.size * _MOST_GROWTH,
         )
 
     @cached_property
-    def _estimate(self) -> tuple[int, int, int]:
+    def _estimate(self) -> _Estimate:
         """Large files are cut, so that more than their starts is sampled."""
         size = min(self._shard_size, max(self.size // _SAMPLES, _SAMPLE_BYTES // _SAMPLES))
         shards = plan_shards(self.sources, self.feed.reading, size, self._limit)
         pieces = [piece for shard in shards for piece in shard]
-        return estimate_output(pieces, self.feed, self.target.layout)
+        return _estimate_output(pieces, self.feed, self.target.layout)
 
     def report(self, result: JobResult[TokenCatalog]) -> TokenizeReport:
         framing, chat = self.encoding.framing, self.encoding.chat
@@ -192,24 +198,22 @@ class Tokenization:
             **asdict(result.preview),
             formats=dict(Counter(map(str, self.sources))),
             shard_input_bytes=[feed.size for feed in self.feeds.values()],
-            estimated_tokens=self._estimate[0],
-            estimated_documents=self._estimate[2],
+            estimated_tokens=self._estimate.tokens,
+            estimated_documents=self._estimate.sequences,
         )
         engine = encoder_for(self.encoding).engine
         return replace(report, engine=engine.name, engine_note=engine.note, plan=preview)
 
 
-def estimate_output(
-    pieces: list[Piece], feed: RecordFeed, layout: ShardLayout
-) -> tuple[int, int, int]:
-    """Tokens, bytes and sequences. A piece's chance of being sampled follows its size."""
+def _estimate_output(pieces: list[Piece], feed: RecordFeed, layout: ShardLayout) -> _Estimate:
+    """A piece's chance of being sampled follows its size."""
     ends = np.cumsum([piece.size for piece in pieces])
     marks = (np.arange(_SAMPLES) + 0.5) * ends[-1] / _SAMPLES
     numbers, hits = np.unique(np.searchsorted(ends, marks), return_counts=True)
     rates = [_per_stored_byte(pieces[number], feed) for number in numbers]
     tokens, sequences = np.average(rates, axis=0, weights=hits) * ends[-1]
     token_bytes = tokens * (np.dtype(layout.dtype).itemsize + layout.masked)
-    return int(tokens), int(token_bytes + sequences * INDEX_BYTES), round(sequences)
+    return _Estimate(int(tokens), int(token_bytes + sequences * INDEX_BYTES), round(sequences))
 
 
 def _per_stored_byte(piece: Piece, feed: RecordFeed) -> tuple[float, float]:

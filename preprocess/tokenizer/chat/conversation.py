@@ -12,9 +12,11 @@ from dprep.preprocess.tokenizer.chat.messages import (
     KEYS_OF_MESSAGES,
     LOSS_KEYS,
     MEDIA_KEYS,
+    TRAIN_KEYS,
     WEIGHT_KEYS,
     Message,
     as_number,
+    holds_nothing,
     is_blank,
     loss_weight,
     parsed,
@@ -36,7 +38,6 @@ _SYSTEM_KEYS = "system", "system_prompt"
 _TOOL_KEYS = "tools", "functions"
 _LABEL_KEYS = "label", "kto_tag"
 _BAD_LABELS = "bad", "no", "rejected", "undesirable"
-_TRAIN_KEYS = "train", "training", "trainable"
 _QUESTION_KEYS = "question", "query"
 _ARGUMENT_KEYS = "enable_thinking", "documents"
 _REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
@@ -45,7 +46,7 @@ _REFUSED_KEYS = MEDIA_KEYS | dict.fromkeys(
 _KEYS_OF_RECORDS = (
     *(*_MESSAGE_KEYS, "instruction", "prompt", "history", *_CONTEXT_KEYS, *_ANSWER_KEYS, *_SIDES),
     *(*_SYSTEM_KEYS, *_TOOL_KEYS, *_LABEL_KEYS, *WEIGHT_KEYS, *_REFUSED_KEYS, *_ARGUMENT_KEYS),
-    *(*_TRAIN_KEYS, "chat_template_kwargs"),
+    *(*TRAIN_KEYS, "chat_template_kwargs"),
 )
 _KNOWN_KEYS = frozenset(_KEYS_OF_RECORDS)
 # What makes a string the saved form of messages, rather than an answer that happens to be JSON.
@@ -106,7 +107,7 @@ class Conversation:
             weight = 0 if _is_false(given.get("label")) else loss_weight(given, LOSS_KEYS)
             if weight not in (None, 1):
                 self.weights[len(self.messages)] = weight or 0
-        elif loss_weight(given, (*_TRAIN_KEYS, "loss", "loss_mask")):
+        elif loss_weight(given, (*TRAIN_KEYS, "loss", "loss_mask")):
             raise InputError(
                 f"a {role} message asks to be trained on, and only the assistant's can be",
                 "Remove its flag.",
@@ -356,11 +357,11 @@ def _read_other_keys(conversation: Conversation, record: dict[str, Any]) -> None
         if (number := as_number(label)) in (0, -1) or str(label).strip().lower() in _BAD_LABELS:
             shown = label.strip().lower() if number is None else int(number)
             conversation.left_out += (f"a {key!r} of {shown!r}, which may mark a bad answer",)
-    for key in _TRAIN_KEYS:
+    for key in TRAIN_KEYS:
         if key in record and as_number(record[key]) == 0:  # it may name the record's split
             conversation.left_out += (f"a {key!r} of false on the whole record",)
     for key in ("instruction", *_CONTEXT_KEYS, *["history"] * (not conversation.has_history)):
-        if is_blank(value := record.get(key)) or value in ([], "[]"):
+        if holds_nothing(value := record.get(key)):
             continue
         if not _is_within(value, (message["content"] for message in conversation.messages)):
             conversation.left_out += (f"the key {key!r}",)

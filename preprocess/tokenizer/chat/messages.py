@@ -20,8 +20,8 @@ _ROLES |= {"function_call": "assistant", "observation": "tool", "function": "too
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 
 WEIGHT_KEYS = "loss_weight", "weight"
-_FLAG_KEYS = "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask"
-LOSS_KEYS = (*WEIGHT_KEYS, *_FLAG_KEYS, "masked")
+TRAIN_KEYS = "train", "training", "trainable"
+LOSS_KEYS = (*WEIGHT_KEYS, *TRAIN_KEYS, "loss", "loss_mask", "step_loss_mask", "masked")
 """What the various trainers call a message's share of the loss. The last says the opposite."""
 MEDIA_KEYS = dict.fromkeys(
     (kind + plural for kind in ("image", "audio", "video") for plural in ("", "s")),
@@ -150,7 +150,7 @@ def as_number(value: Any) -> float | None:
 
 def refuse_keys(given: dict[str, Any], reasons: Mapping[str, str]) -> None:
     for key, value in given.items():
-        if key in reasons and not is_blank(value) and value not in ([], "[]"):
+        if key in reasons and not holds_nothing(value):
             raise InputError(
                 f"the key {key!r} {reasons[key]}", "To train without it, remove the key."
             )
@@ -176,6 +176,10 @@ def text_at(record: dict[str, Any], key: str) -> str:
 def is_blank(value: object) -> bool:
     """Tables fill a missing cell with nothing, null or NaN."""
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def holds_nothing(value: object) -> bool:
+    return is_blank(value) or value in ([], "[]")
 
 
 def parsed(value: Any, what: str) -> Any:

@@ -157,11 +157,7 @@ class _TemplateRenderer:
                 spans = list(_without_empty_reasoning(conversation, text, trained))
             if any(weights.values()):
                 left_out += (OTHER_WEIGHTS,)
-        if (
-            layout
-            and layout.unstopped
-            and any(weights.get(number) != 0 for number in layout.unstopped)
-        ):
+        if layout and layout.unstopped and any(weights.get(n) != 0 for n in layout.unstopped):
             left_out += (NO_STOP_TOKEN,)
         return Rendered(text, spans, tuple(dict.fromkeys(left_out)) if left_out else ())
 

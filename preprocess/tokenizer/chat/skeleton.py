@@ -134,19 +134,16 @@ class Skeleton:
         if "tool_call_id" in message and self._unanswered_ids:
             message["tool_call_id"] = self._unanswered_ids.pop(0)
         if shape.has_reasoning:
-            message["thinking"] = message["reasoning_content"] = self._new_placeholder(
-                number, "reasoning"
-            )
+            reasoning = self._new_placeholder(number, "reasoning")
+            message["thinking"] = message["reasoning_content"] = reasoning
         if shape.calls:
             message["tool_calls"] = [self._call(number, *call) for call in shape.calls]
             self._unanswered_ids = [call["id"] for call in message["tool_calls"] if "id" in call]
         return message
 
     def _call(self, number: int, has_id: bool, as_string: bool) -> Message:
-        name, arguments = (
-            self._new_placeholder(number, "call"),
-            {"query": self._new_placeholder(number, "call")},
-        )
+        name = self._new_placeholder(number, "call")
+        arguments = {"query": self._new_placeholder(number, "call")}
         function = {"name": name, "arguments": dump_json(arguments) if as_string else arguments}
         named = {"id": self._new_placeholder(number, "label")} if has_id else {}
         return {**named, "type": "function", "function": function}

@@ -362,8 +362,8 @@ def test_a_damaged_length_is_named_in_arrows_old_framing_too(tmp_path):
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 def test_repetitive_parquet_is_refused_only_for_a_page(tmp_path, monkeypatch, version):
-    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", limit := 200_000)
-    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 3)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.ALWAYS_ALLOWED", limit := 200_000)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.MAX_RATIO", 3)
     texts = [f"{'Be helpful. ' * 300}{number % 2}" for number in range(600)]
     options = {"compression": "zstd", "use_dictionary": False, "data_page_version": version}
     options |= {"data_page_size": limit // 2, "write_page_checksum": True}

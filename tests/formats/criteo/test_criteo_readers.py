@@ -172,8 +172,8 @@ def test_an_id_that_a_spreadsheet_took_for_a_number_is_told_so(tmp_path, dprep):
 
 
 def test_a_row_group_that_would_unpack_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 2)
-    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.MAX_RATIO", 2)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.ALWAYS_ALLOWED", 1000)
     content = parquet(ROWS, notes=pa.array(["x" * 9999] * len(ROWS)))
     values, [(_, reason)] = read(write(tmp_path / "day", content))
     assert not values
@@ -181,8 +181,8 @@ def test_a_row_group_that_would_unpack_far_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_constant_column_in_small_pages_is_not_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("dprep.formats.corpus.packing.MAX_RATIO", 2)
-    monkeypatch.setattr("dprep.formats.corpus.packing.ALWAYS_ALLOWED", 5000)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.MAX_RATIO", 2)
+    monkeypatch.setattr("dprep.formats.corpus.expansion.ALWAYS_ALLOWED", 5000)
     table = pq.read_table(io.BytesIO(parquet(ROWS, notes=pa.array(["x" * 999] * len(ROWS)))))
     pages = {"data_page_size": 2000, "write_batch_size": 1, "write_statistics": False}
     pq.write_table(table, path := tmp_path / "day", use_dictionary=False, **pages)

@@ -187,3 +187,12 @@ def test_new_files_need_not_have_a_key_that_the_old_have(tmp_path, add, run):
     report = run(where="score > 1")
     assert (report.documents, report.filtered) == (1, 40)
     assert report.warnings == ["no record of the new files passed the filter"]
+
+
+def test_the_manifest_names_every_release_that_made_a_shard(tmp_path, add, run, monkeypatch):
+    for name, release in zip("abc", ["2.0", "3.0", "2.0"], strict=True):
+        monkeypatch.setattr("importlib.metadata.version", lambda _, release=release: release)
+        add(name)
+        run()
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert manifest["contents"]["versions"] == {"dprep": "2.0 and 3.0"}

@@ -152,7 +152,7 @@ def test_nanoseconds_are_cut_so_that_pandas_is_not_needed(tmp_path, run):
     edits = pa.array([[{"at": at}] for at in times], pa.list_(pa.struct({"at": stamp})))
     table = pa.table({"at": pa.array(times, stamp), "edits": edits})
     pq.write_table(table, path := tmp_path / "in.parquet")
-    report = run(path, where="at == '2024-02-01 12:00:00.000001'", text_template="{edits.0.at}")
+    run(path, where="at == '2024-02-01 12:00:00.000001'", text_template="{edits.0.at}")
     assert read_texts(tmp_path / "out") == ["2024-02-01 12:00:00.000001+00:00"]
 
 
