@@ -1,12 +1,15 @@
-"""Chat records, from their JSON to the spans that are trained on."""
+"""Chat records, from their JSON to the spans that are trained on, and chat templates."""
 
 import functools
 import json
+from datetime import date
 
 from dprep.preprocess.tokenizer.chat.conversation import normalise, normalise_pair
 from dprep.preprocess.tokenizer.chat.messages import parse_json
 from dprep.preprocess.tokenizer.chat.renderer import Renderer
+from dprep.preprocess.tokenizer.chat.sandbox import Template
 from dprep.preprocess.tokenizer.chat.settings import ChatSettings
+from tests.chat_support import STYLES, stock
 from tests.fuzz.target import target
 
 TEMPLATE = (
@@ -104,3 +107,23 @@ def containers(value):
         yield value
         for item in value.values() if isinstance(value, dict) else value:
             yield from containers(item)
+
+
+JINJA_WORDS = [
+    *("{% generation %}", "{% endgeneration %}", "{% if loop.last %}", "{% endif %}", "{%-", "-}}"),
+    *(" | trim", " | upper", " | tojson", " | length", "[:2]", " * 2", ".strip()", "m.content"),
+]
+
+
+@target(lambda: [TEMPLATE, *map(stock, STYLES)], words=JINJA_WORDS, max_size=1200)
+def template(data):
+    """The renderer's shortcuts must give the text that Jinja does."""
+    source, tokens = data.decode(errors="replace"), {"bos_token": "<s>", "eos_token": "</s>"}
+    ours = Renderer(ChatSettings(name="fuzzed", template=source, tokens=(*tokens.items(),)))
+    plain = Template("fuzzed", source, tokens, date.min)
+    for asked, answer in ("Hi", "Yes"), (" Two\nlines ", "é, and more\n"):
+        messages = [USER | {"content": asked}, ANSWER | {"content": answer}]
+        text, spans, _ = ours.render(normalise(messages))
+        assert text == plain.render(normalise(messages))
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
+        assert edges == sorted(edges)

@@ -12,6 +12,7 @@ from dprep.formats.base.text import detect_encoding, may_be_unmarked_utf16
 from dprep.formats.corpus.records import Records
 from dprep.formats.corpus.where import Where
 from dprep.formats.storage import signatures
+from dprep.preprocess.shards.shaping import template_parts
 from tests.corpus_support import arrow, delimited, parquet, read
 from tests.fuzz.target import saved, target
 
@@ -180,3 +181,22 @@ def where(data):
         assert test.left_out({key: [value] for key in record}) in (None, [1] * (not admitted))
         if admitted and type(value) in (int, float, str) and value == value:
             assert test.may_admit(dict.fromkeys(test.keys, (value, value)))
+
+
+@target(json_lines_seeds, words=[*JSON_WORDS, '"id"', "}\n{"], max_size=400)
+def where_on_json_lines(data):
+    """The filter decodes a block at once, and must keep what a test of each line would."""
+    every, _ = read(saved(data), input_format="jsonl")
+    kept, _ = read_twice(data, input_format="jsonl", where="id >= 2")
+    if (lines := plain_lines(data)) is not None:
+        ids = {n: loaded(lines[n - 1].strip()).get("id") for n, _ in every}
+        assert kept == [(n, t) for n, t in every if type(ids[n]) in (int, float) and ids[n] >= 2]
+
+
+@target(lambda: [r"{title}\n\n{ meta.text } {{a}} \\"], words=["{", "}", "{{", "\\"], max_size=60)
+def text_template(data):
+    """Its parts, written out again, must give the same parts."""
+    parts = template_parts(data.decode(errors="replace"))
+    texts = (re.sub(r"[{}\\]", r"\g<0>\g<0>", text) for text in parts[::2])
+    keys = (f"{{ {key} }}" for key in parts[1::2])
+    assert template_parts(next(texts) + "".join(map(str.__add__, keys, texts))) == parts
