@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, open_bench, options, print_figures, print_tenfold
 from benchmarks.measure import DPREP, Case, print_cases, python, run_in_turns
 from benchmarks.tokenizing import GPT2, digest
-from dprep.preprocess.runner.threads import available_cores
+from dprep.preprocess.runner.machine import available_cores
 from dprep.preprocess.tokenizer.hub import hub_folder
 from tests import isolation
 

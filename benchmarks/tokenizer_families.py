@@ -13,7 +13,7 @@ from benchmarks.measure import DPREP, Case, measure, print_table, python, run_in
 from benchmarks.tokenizer_models import published, save_structures
 from benchmarks.tokenizer_structures import STRUCTURES
 from dprep.formats.tokens.registry import open_store
-from dprep.preprocess.runner.threads import available_cores
+from dprep.preprocess.runner.machine import available_cores
 
 NAMES = [*STRUCTURES, "bert", "t5", "xlm-roberta", "mistral"]
 TENFOLD = "llama-3", "bert", "xlm-roberta"

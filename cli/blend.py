@@ -5,7 +5,7 @@ import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Context
 
 from dprep import preprocess
 from dprep.cli import export, options, summaries
@@ -24,6 +24,7 @@ Config = Annotated[str, Argument(metavar="CONFIG", help="The blend's YAML.")]
 
 @app.command()
 def build(
+    context: Context,
     config: Config,
     workers: options.Workers = None,
     memory: options.Memory = None,
@@ -46,25 +47,15 @@ def build(
     Example:
       dprep blend build blend.yaml
     """
-    printer = Printer(json, quiet)
-    report = preprocess.build_blend(
-        config,
-        ignore_mtime=ignore_mtime,
-        progress=printer.progress(),
-        workers=workers,
-        memory=memory,
-        overwrite=overwrite,
-        dry_run=dry_run,
-    )
-    _show(printer, report, overwrite=overwrite)
+    options.run_job(preprocess.build_blend, context.params, partial(_summary, overwrite=overwrite))
 
 
-def _show(printer: Printer, report: "BlendReport", *, overwrite: bool = False) -> None:
+def _summary(report: "BlendReport", *, overwrite: bool = False) -> str:
     kept = report.complete and not overwrite
     title = summaries.cache_title(report.path, built=report.built, kept=kept)
     if report.estimated:
         title = "Estimated from samples of the files that are still to be tokenized"
-    printer.result(report, partial(describe, title), report.warnings)
+    return describe(title, report)
 
 
 @app.command()
@@ -80,7 +71,8 @@ def plan(
     Example:
       dprep blend plan blend.yaml
     """
-    _show(Printer(json, quiet), preprocess.plan_blend(config, ignore_mtime=ignore_mtime))
+    report = preprocess.plan_blend(config, ignore_mtime=ignore_mtime)
+    Printer(json, quiet).result(report, _summary, report.warnings)
 
 
 app.command("export")(export.command)

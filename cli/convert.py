@@ -6,9 +6,8 @@ from typer import Argument, Context
 
 from dprep import preprocess
 from dprep.cli import options, summaries
-from dprep.cli.drawing import Fact, table
+from dprep.cli.drawing import Fact
 from dprep.cli.parsing import INPUT, OUTPUT, flag
-from dprep.formats.base.units import count_of, format_size
 from dprep.preprocess.runner.choices import ConvertFormat
 
 if TYPE_CHECKING:
@@ -63,8 +62,6 @@ def command(
 
 
 def describe(report: "ConversionReport") -> str:
-    if report.remaining:
-        return summaries.describe_remaining(report.path, report.remaining)
     rows: list[Fact] = [
         summaries.input_row(report.files, report.input_bytes),
         ("tokenizer", report.tokenizer),
@@ -72,15 +69,13 @@ def describe(report: "ConversionReport") -> str:
         ("format", ", ".join(filter(None, (report.format, report.dtype)))),
         ("tensors", ", ".join(report.tensors) if report.tensors != ["input_ids"] else None),
     ]
-    shards = count_of(report.shards, "shard")
-    if plan := report.plan:
-        rows += [("output", shards), *summaries.stage_rows(plan.stages)]
-        rows += [summaries.disk_row(plan.disk_needed, plan.disk_free)]
-        return f"Would write {report.path}\n{table(rows)}"
-    rows += [
-        ("documents", report.documents),
-        ("rejected", report.rejected or None),
-        ("tokens", report.tokens),
-        ("output", f"{shards}, {format_size(report.output_bytes)}"),
-    ]
-    return f"{summaries.output_title(report.path, built=report.built)}\n{table(rows)}"
+    if report.plan:
+        rows += summaries.plan_rows(report.plan, report.shards)
+    else:
+        rows += [
+            ("documents", report.documents),
+            ("rejected", report.rejected or None),
+            ("tokens", report.tokens),
+            summaries.output_row(report.shards, report.output_bytes),
+        ]
+    return summaries.describe_job(report, rows)

@@ -114,8 +114,6 @@ def convert(
 
 
 def _describe(report: "CriteoConversionReport") -> str:
-    if report.remaining:
-        return summaries.describe_remaining(report.path, report.remaining)
     days = report.days
     names = _span([day.name for day in days])
     shuffled = sum(day.shuffled for day in days)
@@ -128,7 +126,7 @@ def _describe(report: "CriteoConversionReport") -> str:
         ("multi-hot", report.multi_hot and f"{sum(report.multi_hot.sizes):,} ids a row"),
     ]
     if report.plan:
-        return f"Would write {report.path}\n{table([*shared, *_plan_rows(report.plan)])}"
+        return summaries.describe_job(report, [*shared, *_plan_rows(report.plan)])
     rows = [
         *shared,
         ("rows", f"{report.rows:,} written, {report.rejected:,} rejected"),
@@ -136,8 +134,7 @@ def _describe(report: "CriteoConversionReport") -> str:
         ("new ids", report.new_ids and f"{sum(report.new_ids):,}"),
         ("output", format_size(report.output_bytes)),
     ]
-    title = summaries.output_title(report.path, built=report.built)
-    return "\n".join([title, table(rows), *_trainer_flags(report)])
+    return "\n".join([summaries.describe_job(report, rows), *_trainer_flags(report)])
 
 
 def _stage_rows(report: "CriteoConversionReport") -> Iterator[Fact]:

@@ -6,9 +6,8 @@ from typer import Argument, Context
 
 from dprep import preprocess
 from dprep.cli import options, summaries
-from dprep.cli.drawing import Fact, table
+from dprep.cli.drawing import Fact
 from dprep.cli.parsing import INPUT, OUTPUT, flag
-from dprep.formats.base.units import count_of, format_size
 from dprep.preprocess.runner.choices import ExportFormat
 
 if TYPE_CHECKING:
@@ -42,18 +41,14 @@ def command(
 
 
 def describe(report: "ExportReport") -> str:
-    if report.remaining:
-        return summaries.describe_remaining(report.path, report.remaining)
     rows: list[Fact] = [
         ("blend", f"{report.key}, {report.split}"),
         ("format", f"{report.format}, {report.dtype}" + ", with loss masks" * report.masked),
         ("sequence length", report.sequence_length),
         ("samples", report.samples),
     ]
-    shards = count_of(report.shards, "shard")
-    if plan := report.plan:
-        rows += [("output", shards), *summaries.stage_rows(plan.stages)]
-        rows += [summaries.disk_row(plan.disk_needed, plan.disk_free)]
-        return f"Would write {report.path}\n{table(rows)}"
-    rows += [("tokens", report.tokens), ("output", f"{shards}, {format_size(report.output_bytes)}")]
-    return f"{summaries.output_title(report.path, built=report.built)}\n{table(rows)}"
+    if report.plan:
+        rows += summaries.plan_rows(report.plan, report.shards)
+    else:
+        rows += ("tokens", report.tokens), summaries.output_row(report.shards, report.output_bytes)
+    return summaries.describe_job(report, rows)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from dprep.cli.output import Printer
 from dprep.cli.parsing import INPUT, OUTPUT, PRINTING, RUNNING, count, flag
+from dprep.cli.summaries import describe_remaining
 from dprep.preprocess.runner.choices import Dtype, EngineName, OnError
 
 MaxRecordSize = Annotated[str, flag(INPUT, "Refuse larger records.", takes="SIZE")]
@@ -85,4 +86,6 @@ def run_job(job: Callable[..., Any], flags: dict[str, Any], describe: Callable[[
     arguments = dict(flags)
     printer = Printer(arguments.pop("json"), arguments.pop("quiet"))
     report = job(**arguments, progress=printer.progress())
+    if getattr(report, "remaining", None):
+        describe = describe_remaining
     printer.result(report, describe, report.warnings)

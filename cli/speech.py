@@ -52,8 +52,6 @@ def build(
 
 
 def describe(title: str, report: "SpeechReport") -> str:
-    if report.remaining:
-        return summaries.describe_remaining(report.path, report.remaining)
     facts = [("world size", report.world_size), summaries.verified_row(report.verify)]
     facts += [("continues", report.continues)] if report.continues else []
     sets = (_describe_set(name, schedule) for name, schedule in report.sets.items())

@@ -8,14 +8,15 @@ from dprep.formats.base.units import UNLIMITED, count_of, format_size
 
 if TYPE_CHECKING:
     from dprep.formats.findings import Verdict
-    from dprep.preprocess.runner.job import Remaining
+    from dprep.preprocess.runner.report import JobPreview, JobReport
     from dprep.preprocess.runner.run import StagePreview
 
 _PARTS_SHOWN = 20
 
 
-def output_title(path: str, *, built: bool) -> str:
-    return f"{'Wrote' if built else 'Already finished:'} {path}"
+def describe_job(report: "JobReport", rows: Iterable[Fact]) -> str:
+    verb = "Wrote" if report.built else "Already finished:" if report.complete else "Would write"
+    return f"{verb} {report.path}\n{table(rows)}"
 
 
 def cache_title(path: str, *, built: bool, kept: bool) -> str:
@@ -28,6 +29,10 @@ def share_of(part: int | None, whole: int) -> str | None:
 
 def input_row(files: int, size: int) -> Fact:
     return "input", f"{count_of(files, 'file')}, {format_size(size)}"
+
+
+def output_row(shards: int, size: int) -> Fact:
+    return "output", f"{count_of(shards, 'shard')}, {format_size(size)}"
 
 
 def trainer_row(tokenizer_name_or_path: str | None) -> Fact:
@@ -56,8 +61,15 @@ def stage_rows(stages: Iterable["StagePreview"]) -> list[Fact]:
     ]
 
 
-def describe_remaining(path: str, left: "Remaining") -> str:
+def plan_rows(plan: "JobPreview", shards: int) -> list[Fact]:
+    disk = disk_row(plan.disk_needed, plan.disk_free)
+    return [("output", count_of(shards, "shard")), *stage_rows(plan.stages), disk]
+
+
+def describe_remaining(report: "JobReport") -> str:
     """What a command says when its `--part` is done and the job is not."""
+    path, left = report.path, report.remaining
+    assert left
     owners = ", ".join(map(str, left.parts[:_PARTS_SHOWN]))
     if (more := len(left.parts) - _PARTS_SHOWN) > 0:
         owners += f" and {more:,} more"

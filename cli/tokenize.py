@@ -6,7 +6,7 @@ from typer import Argument, Context
 
 from dprep import preprocess
 from dprep.cli import options, summaries
-from dprep.cli.drawing import Fact, table
+from dprep.cli.drawing import Fact
 from dprep.cli.parsing import INPUT, OUTPUT, count, flag
 from dprep.formats.base.units import count_of, format_size
 from dprep.formats.corpus.records import InputFormat, TextUnit
@@ -149,8 +149,6 @@ def command(
 
 
 def describe(report: "TokenizeReport") -> str:
-    if report.remaining:
-        return summaries.describe_remaining(report.path, report.remaining)
     added = [
         f"{n} {i}" for n, i in (("BOS", report.bos_id), ("EOS", report.eos_id)) if i is not None
     ]
@@ -162,7 +160,7 @@ def describe(report: "TokenizeReport") -> str:
         ("engine", report.engine + (f", since {report.engine_note}" if report.engine_note else "")),
     ]
     if report.plan:
-        return f"Would write {report.path}\n{table([*shared, *_plan_rows(report, report.plan)])}"
+        return summaries.describe_job(report, [*shared, *_plan_rows(report, report.plan)])
     records = f"{report.read:,} read, {report.empty:,} empty, {report.rejected:,} rejected"
     rows = [
         *shared,
@@ -170,9 +168,9 @@ def describe(report: "TokenizeReport") -> str:
         ("documents", report.documents),
         ("tokens", f"{report.tokens:,} ({report.dtype})"),
         ("trained", summaries.share_of(report.trained_tokens, report.tokens)),
-        ("output", f"{count_of(report.shards, 'shard')}, {format_size(report.output_bytes)}"),
+        summaries.output_row(report.shards, report.output_bytes),
     ]
-    return f"{summaries.output_title(report.path, built=report.built)}\n{table(rows)}"
+    return summaries.describe_job(report, rows)
 
 
 def _plan_rows(report: "TokenizeReport", plan: "TokenizePreview") -> list[Fact]:

@@ -13,13 +13,13 @@ from dprep.formats import storage
 from dprep.formats.base.text import decode_text
 from dprep.formats.errors import DamagedError, OutputError
 from dprep.formats.storage.inputs import InputFile
+from dprep.formats.storage.npy import REWRITE_CURE
 
 FORMAT_VERSION = 1
 MEGATRON_CACHE_JOB = "megatron prepare-cache"
 _HEAD_BYTES = 128
 _SMALL_BYTES = 1 << 20
 _REORDERED = re.compile(r'\W*"(contents|files|fingerprint|recipe|outputs|result|stamp|tasks)"')
-_REWRITE = "Delete it, and run the command that wrote it again."
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
@@ -174,7 +174,7 @@ class Output(Struct, frozen=True):
             return None
         contents = self.read_contents(manifest, kind)
         for problem in contents.contradictions({file.name: file.size for file in manifest.files}):
-            raise DamagedError(f"{self.path(self.manifest)} is damaged: {problem}", _REWRITE)
+            raise DamagedError(f"{self.path(self.manifest)} is damaged: {problem}", REWRITE_CURE)
         return contents, manifest.files
 
     def job(self) -> str | None:
@@ -254,5 +254,5 @@ def _decode(path: str, data: bytes | Raw, kind: type[Document]) -> Document:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:
         if re.search(b"^<{7} ", data, re.MULTILINE):
-            raise DamagedError(f"{path} holds git's marks of a conflict", _REWRITE) from error
-        raise DamagedError(f"{path} is damaged: {error}", _REWRITE) from error
+            raise DamagedError(f"{path} holds git's marks of a conflict", REWRITE_CURE) from error
+        raise DamagedError(f"{path} is damaged: {error}", REWRITE_CURE) from error

@@ -42,8 +42,13 @@ class Spill:
         self.file.seek(0)
 
     def read(self, start: int, size: int) -> bytes:
+        """Fewer bytes only at the file's end, although the system reads at most 2 GiB at once."""
+        parts = []
         with explained("read", self._place):
-            return os.pread(self.file.fileno(), size, start)
+            while size and (part := os.pread(self.file.fileno(), size, start)):
+                parts.append(part)
+                start, size = start + len(part), size - len(part)
+        return b"".join(parts)
 
     def blocks(self, size: int) -> Iterator[bytes]:
         with explained("read", self._place):

@@ -10,7 +10,9 @@ from dprep.formats.criteo.columns import SPARSE
 from dprep.formats.errors import DprepError, StorageError
 from dprep.preprocess.criteo import shuffle
 from dprep.preprocess.criteo.job import HASH_BYTES, NUMBER_BYTES, CriteoConversion
-from dprep.preprocess.runner.job import Job, RunOptions, Stage, machine_memory, rounds_needed
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.machine import machine_memory
+from dprep.preprocess.runner.parts import rounds_needed
 from dprep.preprocess.runner.report import JobPreview
 from dprep.preprocess.runner.run import preview_job
 

@@ -21,7 +21,9 @@ from dprep.formats.speech.built import StoredPlan
 from dprep.preprocess.inspecting.files import is_speech
 from dprep.preprocess.runner import ownership
 from dprep.preprocess.runner.choices import PathLike, as_paths
+from dprep.preprocess.runner.job import RunOptions
 from dprep.preprocess.runner.progress import Progress
+from dprep.preprocess.runner.run import locked
 
 _KINDS: dict[str | None, Literal["blend", "speech"]] = {blends.JOB: "blend", speech.JOB: "speech"}
 _KEY = re.compile("[0-9a-f]{32}")
@@ -211,13 +213,11 @@ def _own_files(output: Output) -> set[str]:
 
 def _remove(output: Output, files: set[str], progress: Progress) -> None:
     """The manifest goes first and the plan last, so an interruption leaves an unfinished build."""
-    storage.make_folder(state := output.path(output.state))
-    waiting = f"waiting for another dprep that is writing to {output.folder}"
-    with storage.locked(os.path.join(state, "lock"), lambda: progress.note(waiting)):
+    with locked(output, RunOptions(progress=progress)):
         storage.remove(output.path(output.manifest))
         storage.sync_folder(output.folder)
         storage.remove_all(files)
-        storage.remove_folder(state)
+        storage.remove_folder(output.path(output.state))
     for folder in sorted(_folders(output.folder, files), reverse=True):
         if storage.is_folder(folder) and not (_is_link(folder) or storage.list_folder(folder)):
             storage.remove_folder(folder)

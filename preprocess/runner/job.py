@@ -1,97 +1,22 @@
 """A job is a list of stages, each a list of serialisable tasks."""
 
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar, Unpack, get_args
-
-from msgspec import Struct
+from typing import Any, Generic, TypeVar, Unpack, get_args
 
 from dprep.formats.base.units import parse_size
-from dprep.formats.errors import UsageError, excerpt
+from dprep.formats.errors import UsageError
 from dprep.formats.manifest import Output, Recipe
 from dprep.preprocess.runner.choices import EngineName, RunFlags
+from dprep.preprocess.runner.machine import available_cores, machine_memory
+from dprep.preprocess.runner.parts import JobPart
 from dprep.preprocess.runner.progress import Progress
 from dprep.preprocess.runner.task import Task
-from dprep.preprocess.runner.threads import available_cores
 
 Result = TypeVar("Result")
 
 PROCESS_BYTES = 375_000_000
 """What Python, numba and the fixed buffers take in each process."""
-
-_GROUPS, _OWN_GROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-class JobPart(NamedTuple):
-    number: int
-    total: int
-
-    @classmethod
-    def parse(cls, text: str) -> "JobPart":
-        if text == "auto":
-            return cls._of_slurm_array(os.environ)
-        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
-        if not match or int(match[1]) >= int(match[2]):
-            raise UsageError(
-                f"--part {excerpt(text)}: expected I/N with I from 0 to N - 1, or auto",
-                "Three parts are 0/3, 1/3 and 2/3.",
-            )
-        return cls(int(match[1]), int(match[2]))
-
-    @classmethod
-    def _of_slurm_array(cls, variables: Mapping[str, str]) -> "JobPart":
-        def read(name: str, default: int | None = None) -> int:
-            text = variables.get(f"SLURM_ARRAY_TASK_{name}", str(default))
-            if not re.fullmatch("[0-9]{1,9}", text):
-                raise UsageError(
-                    f"--part auto needs a Slurm array, and SLURM_ARRAY_TASK_{name} holds no number",
-                    "Submit with `sbatch --array=0-99`, or pass --part I/N.",
-                )
-            return int(text)
-
-        own, total, first, step = read("ID"), read("COUNT"), read("MIN", 0), read("STEP", 1) or 1
-        elements = range(first, read("MAX", max(0, first + (total - 1) * step)) + 1, step)
-        if len(elements) != total or own not in elements:
-            raise UsageError(
-                f"--part auto cannot tell the place of element {own} in an array of {total} "
-                "that are not evenly spaced",
-                "To run chosen parts again, pass --part $SLURM_ARRAY_TASK_ID/N.",
-            )
-        return cls(elements.index(own), total)
-
-    def owner(self, task: int) -> int:
-        """Tasks are dealt in turn, so a stretch of slow inputs is spread over the parts."""
-        return task % self.total
-
-    def __str__(self) -> str:
-        return f"{self.number}/{self.total}"
-
-
-WHOLE = JobPart(0, 1)
-
-
-class Remaining(Struct, frozen=True, kw_only=True):
-    """What a job lacks after one part has done all that it could."""
-
-    part: str
-    tasks_run: int
-    stage: str
-    """The first that is unfinished."""
-    tasks: int
-    """How many of that stage's are not done."""
-    parts: list[int]
-    """Whose they are."""
-    rounds: int
-    """Running every part this many more times finishes the job."""
-
-
-def rounds_needed(tasks: Sequence[int]) -> int:
-    """For stages of so many tasks. A lone task is run by whoever finishes the stage before it."""
-    return sum(count > 1 or at == 0 for at, count in enumerate(tasks))
 
 
 @dataclass(frozen=True)
@@ -173,14 +98,3 @@ class RunOptions:
 
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(self.memory, "--memory")
-
-
-def machine_memory() -> int:
-    """All of it, or the limit of this process's container or Slurm job."""
-    memory, group = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path()
-    with suppress(OSError):
-        group = Path(_OWN_GROUP.read_text().partition("0::/")[2].strip())
-    for level in (group, *group.parents):
-        with suppress(OSError, ValueError):  # a level without a limit says "max"
-            memory = min(memory, int((_GROUPS / level / "memory.max").read_text()))
-    return memory

@@ -54,24 +54,28 @@ class LocalEngine:
         advance: Callable[[int], None],
     ) -> Generator[Task[Any], None, None]:
         shares = share_cores(stage, len(tasks), self._options)
-        if len(shares) == 1 and stage.tasks_at_once > 1:
+        if len(shares) > 1:
+            return _run_in_workers(tasks, folder, shares, advance)
+        if stage.tasks_at_once > 1:
             return _run_in_threads(tasks, folder, stage.tasks_at_once, advance)
-        return run_tasks(tasks, folder, shares, advance)
+        return _run_in_turn(tasks, folder, shares[0], advance)
 
     def close(self) -> None:
         """Its workers end with their stage."""
 
 
-def run_tasks(
+def _run_in_turn(
+    tasks: Sequence[Task[Any]], folder: JobFolder, cores: int, advance: Callable[[int], None]
+) -> Generator[Task[Any], None, None]:
+    with closing(Threads(cores)) as threads:
+        for task in tasks:
+            execute(task, folder, threads, advance)
+            yield task
+
+
+def _run_in_workers(
     tasks: Sequence[Task[Any]], folder: JobFolder, shares: list[int], advance: Callable[[int], None]
 ) -> Generator[Task[Any], None, None]:
-    """Yield each task once its receipt is written. The first failure stops them all."""
-    if len(shares) == 1:
-        with closing(Threads(shares[0])) as threads:
-            for task in tasks:
-                execute(task, folder, threads, advance)
-                yield task
-        return
     waiting = iter(tasks)
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(_Worker(share))) for share in shares]
@@ -88,7 +92,7 @@ def run_tasks(
 def _run_in_threads(
     tasks: Sequence[Task[Any]], folder: JobFolder, at_once: int, advance: Callable[[int], None]
 ) -> Generator[Task[Any], None, None]:
-    """Like `run_tasks`, without the second that it takes to start a worker."""
+    """Side by side, without the second that it takes to start a worker."""
     events, stopped = SimpleQueue[int | Future[Task[Any]]](), Event()
 
     def report(amount: int) -> None:

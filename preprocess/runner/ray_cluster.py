@@ -13,7 +13,7 @@ from typing import Any
 
 from dprep.formats.errors import DprepError, import_extra
 from dprep.formats.storage import redact
-from dprep.preprocess.runner.threads import available_cores
+from dprep.preprocess.runner.machine import available_cores
 
 _CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 _CONNECT_SECONDS = 10

@@ -25,7 +25,7 @@ from dprep.preprocess.runner.worker import Failed, Reply, TaskMessage
 RETRIES = 3
 
 # More than can run, so that no core waits and an autoscaler sees the demand. Not all of them,
-# since each order holds a tokenizer.
+# since each message holds a tokenizer.
 _QUEUED_PER_SLOT, _LEAST_QUEUED = 2, 16
 _PATIENCE_SECONDS = 60
 _INSTALL_CURE = "Install the same dprep, with the same extras, on every node."
@@ -104,9 +104,8 @@ class RayEngine:
         errors = self._ray.exceptions
         try:
             reply: Reply = msgspec.msgpack.decode(self._ray.get(promise), type=Reply)
-        except (
-            errors.RayTaskError
-        ) as error:  # `_run_message` returns its failures, so it did not load
+        except errors.RayTaskError as error:
+            # `_run_message` returns its own failures, so it cannot have loaded.
             reason = redact(str(error).strip().splitlines()[-1])
             raise DprepError(f"a Ray worker cannot load dprep: {reason}", _INSTALL_CURE) from error
         except errors.RayError as error:
@@ -122,14 +121,14 @@ def _gist(error: Exception) -> str:
     return redact(str(error).strip().partition("\n")[0])
 
 
-def _run_message(order: bytes, cores: int, driver_version: str) -> bytes:
+def _run_message(message: bytes, cores: int, driver_version: str) -> bytes:
     """On a worker. A failure is returned, so that Ray neither retries nor rewords it."""
     reply: Reply
     gc.set_threshold(100_000)  # as in dprep's own processes
     try:
         if (own := version("dprep")) != driver_version:
             raise DprepError(f"a Ray worker has dprep {own}, not {driver_version}", _INSTALL_CURE)
-        decoded = msgspec.msgpack.decode(order, type=TaskMessage)
+        decoded = msgspec.msgpack.decode(message, type=TaskMessage)
         _require_shared(decoded.folder.output)
         reply = decoded.run(_threads(cores), lambda amount: None)
     except DprepError as error:

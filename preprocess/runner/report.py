@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from dprep.formats import storage
 from dprep.formats.base.units import count_of, format_size, name_files
-from dprep.preprocess.runner.job import Job, Remaining, RunOptions
+from dprep.preprocess.runner.job import Job, RunOptions
+from dprep.preprocess.runner.parts import Remaining
 from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.run import StagePreview, preview_job, run_part
 from dprep.preprocess.runner.trial import try_first_records

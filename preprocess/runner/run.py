@@ -13,8 +13,9 @@ from dprep.formats.errors import DamagedError, DprepError, InputError, StorageEr
 from dprep.formats.manifest import FORMAT_VERSION, Manifest, Output, OutputFile, Receipt
 from dprep.formats.storage.inputs import InputFile
 from dprep.preprocess.runner.claim import EarlierJob, ResumeDecision, assess, claim, replaceable
-from dprep.preprocess.runner.job import WHOLE, Job, Remaining, RunOptions, Stage, rounds_needed
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
 from dprep.preprocess.runner.local import LocalEngine, share_cores
+from dprep.preprocess.runner.parts import WHOLE, Remaining, rounds_needed
 from dprep.preprocess.runner.task import JobFolder, Task, perform
 from dprep.preprocess.runner.threads import Threads
 from dprep.preprocess.runner.trial import try_first_records

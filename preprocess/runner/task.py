@@ -25,7 +25,7 @@ class JobFolder(Struct, frozen=True):
     in_cache: bool = False
     """There a file is named for its content, so one of that name is replaced whoever wrote it."""
 
-    def receipt(self, task: str, fingerprint: str | None = None) -> Receipt | None:
+    def receipt(self, task: str, fingerprint: str | None) -> Receipt | None:
         """The task's receipt, if it is this job's and its files are still whole."""
         receipt = self._unchecked_receipt(task, fingerprint)
         return receipt if receipt and self.holds(receipt.files) else None
@@ -208,7 +208,6 @@ def perform(
 
 def execute(
     task: Task[Any], folder: JobFolder, threads: Threads, advance: Callable[[int], None]
-) -> Receipt:
+) -> None:
     receipt = perform(task, folder, threads, advance, {})
     folder.output.write(folder.output.receipt_path(task.name), receipt)
-    return receipt

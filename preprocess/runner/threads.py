@@ -1,14 +1,10 @@
 """Parallel work inside one task."""
 
-import math
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -20,15 +16,6 @@ Stored = TypeVar("Stored")
 
 _BYTES_UNDER_WAY = 16 * MIB
 _LARGEST_BLOCK_LEARNT = 31 * MIB
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores or 1, math.ceil(int(quota) / int(period)))
-    return cores or 1
 
 
 def reuse_freed_memory() -> None:

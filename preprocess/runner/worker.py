@@ -74,8 +74,8 @@ def serve(descriptor: int, thread_count: int) -> None:
 
     try:
         while True:
-            order = msgspec.msgpack.decode(parent.recv_bytes(), type=TaskMessage)
-            reply(order.run(threads, lambda amount: reply(Advanced(amount))))
+            message = msgspec.msgpack.decode(parent.recv_bytes(), type=TaskMessage)
+            reply(message.run(threads, lambda amount: reply(Advanced(amount))))
     except (EOFError, OSError):
         os._exit(1)
 

@@ -32,7 +32,8 @@ from dprep.formats.speech.manifests import BadEntry, ManifestPiece, SpeechManife
 from dprep.formats.speech.sections import SetConfig
 from dprep.preprocess.runner import rejects
 from dprep.preprocess.runner.choices import OnError, RunFlags, check_choices
-from dprep.preprocess.runner.job import Job, Remaining, RunOptions, Stage
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.parts import Remaining
 from dprep.preprocess.runner.rejects import RejectPolicy
 from dprep.preprocess.runner.run import run_part
 from dprep.preprocess.runner.task import Task, TaskContext

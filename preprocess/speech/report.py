@@ -9,7 +9,7 @@ from dprep.formats.base.units import count_of
 from dprep.formats.findings import Verdict
 from dprep.formats.speech.catalog import TRAIN, BatchSchedule, PlannedSet, SpeechCatalog
 from dprep.preprocess.runner import rejects
-from dprep.preprocess.runner.job import Remaining
+from dprep.preprocess.runner.parts import Remaining
 
 _IMPLICIT_DROPS = {
     "batch_duration": "that alone would exceed batch_duration",

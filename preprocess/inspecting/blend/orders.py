@@ -79,10 +79,8 @@ def check_range(array: Array, values: range, column: int | None = None) -> list[
 
 def check_split(documents: Array, ranges: Ranges, column: int | None) -> list[Finding]:
     wording = "entry {position} holds document {found}, which is in another split"
-    outside, edges = (
-        Violations(Rule("index-range", "entry", wording), documents.path),
-        np.array(ranges),
-    )
+    outside = Violations(Rule("index-range", "entry", wording), documents.path)
+    edges = np.array(ranges)
     for start, rows in documents.numbered_blocks(_ENTRIES):
         block = rows if column is None else rows[:, column]
         outside.check(~within(block, edges), start, block)
@@ -159,10 +157,8 @@ def check_draws(
             return [Finding.of("shape", array.path, problem, found=array.rows, expected=rows)]
     if found := check_range(datasets, range(len(sizes))):
         return found
-    overdrawn, unordered = (
-        Violations(_OVERDRAWN, samples.path),
-        Violations(_OUT_OF_TURN, samples.path),
-    )
+    overdrawn = Violations(_OVERDRAWN, samples.path)
+    unordered = Violations(_OUT_OF_TURN, samples.path)
     limits = np.array([np.iinfo(np.int64).max if size is None else size for size in sizes])
     drawn = np.zeros(len(sizes), np.int64)
     for start, chosen in datasets.numbered_blocks(_ROWS, range(used)):

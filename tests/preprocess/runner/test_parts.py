@@ -15,7 +15,8 @@ from dprep.formats.errors import InputError, OutputError, UsageError
 from dprep.formats.manifest import Output, Recipe
 from dprep.formats.storage import local
 from dprep.preprocess import Progress, convert, convert_criteo, inspect, tokenize
-from dprep.preprocess.runner.job import Job, JobPart, RunOptions, Stage
+from dprep.preprocess.runner.job import Job, RunOptions, Stage
+from dprep.preprocess.runner.parts import JobPart
 from dprep.preprocess.runner.run import run_part
 from dprep.preprocess.runner.task import Task
 from tests.criteo_support import MULTI_HOT_SIZES, write_days

@@ -8,7 +8,7 @@ import pytest
 from dprep.formats import storage
 from dprep.formats.errors import InputError
 from dprep.preprocess import build_blend, convert, plan_blend, tokenize
-from dprep.preprocess.runner import job
+from dprep.preprocess.runner import job, machine
 from tests.support import blend_config, jsonl, megatron_shard, numbered_source, prose, write
 
 
@@ -48,9 +48,12 @@ def test_when_every_record_is_rejected_the_first_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("limited", [".", "slurm/job_7"])
-def test_memory_is_that_of_the_container_or_slurm_job(tmp_path, monkeypatch, limited):
+def test_limits_are_those_of_the_container_or_slurm_job(tmp_path, monkeypatch, limited):
     write(tmp_path / "slurm/job_7/step_0/memory.max", "max\n")
+    write(tmp_path / "slurm/job_7/step_0/cpu.max", "max 100000\n")
     write(tmp_path / limited / "memory.max", "1000000\n")
-    monkeypatch.setattr(job, "_GROUPS", tmp_path)
-    monkeypatch.setattr(job, "_OWN_GROUP", write(tmp_path / "own", "0::/slurm/job_7/step_0\n"))
-    assert job.RunOptions().memory_allowed() == 1_000_000
+    write(tmp_path / limited / "cpu.max", "250000 100000\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
+    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUP", write(tmp_path / "own", "0::/slurm/job_7/step_0\n"))
+    assert (job.RunOptions().cores(), job.RunOptions().memory_allowed()) == (3, 1_000_000)
