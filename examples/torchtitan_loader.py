@@ -38,7 +38,7 @@ class BlendLoader(BaseDataLoader):
 
     def state_dict(self):
         """The same on every rank, so a run resumes at any world size and batch size."""
-        return {"key": self.data.key, "consumed_samples": self.consumed}
+        return {"key": self.data.order_key, "consumed_samples": self.consumed}
 
     def load_state_dict(self, state_dict):
         check_continues(self.data, state_dict["key"], state_dict["consumed_samples"])

@@ -81,6 +81,11 @@ class Blend(Generic[Value]):
                     "Give the blend one size, or train in a loop of your own that follows `steps`.",
                 )
 
+    @property
+    def order_key(self) -> str | None:
+        """What a checkpoint records. One source's samples are another order than the blend's."""
+        return self.key if self.source is None else f"{self.key}/{self.source}"
+
     def by_source(self) -> dict[str, Self]:
         """Each source's samples in this split, by name."""
         names = self.index.catalog.sources_in(self.split)

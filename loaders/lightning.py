@@ -61,7 +61,7 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "key": self.train_data.key,
+            "key": self.train_data.order_key,
             "consumed_samples": self.consumed_samples,
             "round_sizes": sorted(self._round_sizes),
             "epoch": self._epoch,
@@ -79,7 +79,7 @@ class BlendDataModule(ResumableDataModule, LightningDataModule):
         self._epoch = self.trainer.current_epoch
 
     def _resume(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["key"] != self.train_data.key:
+        if state_dict["key"] != self.train_data.order_key:
             check_continues(self.train_data, state_dict["key"], state_dict["consumed_samples"])
             epochs = state_dict["epoch"] + 2
             over = state_dict.get("used_up") and last_batch_ends_epoch(self.trainer)

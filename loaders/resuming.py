@@ -14,12 +14,12 @@ Index = TypeVar("Index")
 
 def check_continues(data: Blend[Any], key: str, consumed: int) -> None:
     """A checkpoint of another blend will do if this one continues it."""
-    if key == data.key:
+    if key == data.order_key:
         return
-    if (shared := data.index.catalog.samples_shared_with(key)) is None:
+    if data.source or (shared := data.index.catalog.samples_shared_with(key)) is None:
         raise UsageError(
             f"the checkpoint was trained on blend {key}, "
-            f"and this is {data.key}, whose order is another",
+            f"and this is {data.order_key}, whose order is another",
             "Resume with that blend or one that continues it, or load only the weights.",
         )
     if consumed > shared:

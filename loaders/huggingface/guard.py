@@ -50,7 +50,8 @@ class TrainerGuard(TrainerCallback):
         data.refuse_ramp("Trainer")
         if state.global_step:
             _check_resume(data, args, state.global_step, size, state.stateful_callbacks)
-        state.stateful_callbacks[_SAVED_AS] = {"version": 1, "key": data.key, "batch_size": size}
+        saved = {"version": 1, "key": data.order_key, "batch_size": size}
+        state.stateful_callbacks[_SAVED_AS] = saved
         self._model_checked = False  # `model_init` makes another for each run
         self._check_model(data)
         if data.steps and (planned := data.steps.size_of(1)) != size:

@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from itertools import product
 
 import lightning
 import pytest
@@ -14,6 +16,7 @@ from dprep.loaders import BlendDataset
 from dprep.loaders.lightning import BlendDataModule
 from dprep.preprocess import build_blend
 from tests.support import blend_config, numbered_source
+from tests.trainer_support import masked_blend
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -76,6 +79,16 @@ def test_a_checkpoint_of_another_blend_is_refused(tmp_path):
     fit(build(tmp_path)[0], tmp_path, max_steps=1)
     with pytest.raises(DprepError, match="whose order is another"):
         fit(build(tmp_path, seed=1)[0], tmp_path, resume=1)
+
+
+def test_one_sources_samples_are_another_order(tmp_path):
+    config = masked_blend(tmp_path, "plain")
+    sources = None, "a", "b"
+    for saved, resumed in product(sources, sources):
+        state = BlendDataModule(config, 2, source=saved).state_dict()
+        refused = pytest.raises(DprepError, match="whose order is another")
+        with nullcontext() if saved == resumed else refused:
+            BlendDataModule(config, 2, source=resumed).load_state_dict(state)
 
 
 def test_a_checkpoint_resumes_on_a_blend_that_continues_its_own(tmp_path):
