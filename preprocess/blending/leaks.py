@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 
 import numpy as np
 
@@ -13,13 +13,10 @@ from dprep.formats.blend.ranges import Ranges, subtract, within
 from dprep.formats.blend.sources import BlendSource
 from dprep.formats.blend.splits import DocumentHasher, SplitRule
 from dprep.formats.manifest import Output
-from dprep.formats.storage.inputs import InputFile, plain_name
+from dprep.formats.storage.inputs import Content, InputFile, plain_name
 from dprep.formats.tokens.origins import LINE_BITS
 from dprep.formats.tokens.store import Counts
 from dprep.preprocess.blending.opened_sources import OpenedSources
-
-Content = tuple[int, str]
-"""What an input file is known by, wherever it lies."""
 
 _MOST_COMPARED = 2**20
 _MANY_FILES = 10
@@ -46,9 +43,9 @@ class _Data:
         ranges = self.rule.ranges(split, sum(sizes))
         ranges = subtract(ranges, self.excluded) if split == "train" else ranges
         renumbered = {
-            output: np.array([numbers.get(_content(file), -1) for file in files])
+            output: np.array([numbers.get(file.content, -1) for file in files])
             for output, files in self.inputs.items()
-            if any(_content(file) in numbers for file in files)
+            if any(file.content in numbers for file in files)
         }
         for shard, size in zip(shards, sizes, strict=True) if ranges else ():
             first, end = end, end + size
@@ -76,13 +73,14 @@ def leak_warnings(opened: OpenedSources) -> Iterator[str]:
     for data in trained + valid:
         for file in chain(*data.inputs.values()):
             split_by = plain_name(file.path) if data.rule.hashed else data.source.fingerprint
-            rules[_content(file)].add((data.rule.shares, split_by))
-            paths[_content(file)] = file.path
+            rules[file.content].add((data.rule.shares, split_by))
+            paths[file.content] = file.path
     shared = [content for content, own in rules.items() if len(own) > 1]
     numbers = {content: number for number, content in enumerate(shared)}
+    drawn = list(compress(trained, opened.weights))
     for data in trained + valid if shared else ():
         held = _held_out(data, numbers)
-        for other in trained if len(held) else ():
+        for other in drawn if len(held) else ():
             met = np.zeros(len(held), bool)
             for places in other.places("train", numbers):
                 at = held.searchsorted(places) % len(held)
@@ -124,7 +122,3 @@ def _held_out(data: _Data, numbers: dict[Content, int]) -> Counts:
             found.append(places[:room])
             room -= len(found[-1])
     return np.unique(np.concatenate(found))
-
-
-def _content(file: InputFile) -> Content:
-    return file.size, file.sample_checksum

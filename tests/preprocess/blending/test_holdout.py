@@ -242,6 +242,7 @@ ODD, EVEN = {"where": "n in [1, 3]"}, {"where": "n in [0, 2]"}
     ("first", "second", "leaks"),
     [
         ({"holdout": "10%"}, {"tokenize": ODD}, True),
+        ({"holdout": "10%", "weight": 1}, {"tokenize": ODD, "weight": 0}, False),
         ({"holdout": "10%"}, {"tokenize": ODD, "holdout": "5%"}, True),
         ({"holdout": "10%"}, {"tokenize": ODD, "holdout": "10%"}, False),
         ({"holdout": "10%", "tokenize": EVEN}, {"tokenize": ODD}, False),
@@ -260,8 +261,9 @@ def test_sources_made_from_one_file_are_warned_of_just_if_they_leak(tmp_path, fi
     usual = {"input": "m.jsonl", "tokenizer": "bytes", "shard_size": "2kB"}
     report = build_blend(path := blend_config(tmp_path, sources=sources, tokenize=usual, **PACKED))
     both = texts(path, "train") & texts(path, "valid")
-    assert bool(both) == leaks == bool(report.warnings)
-    assert all(f"trains on {len(both)} records" in warning for warning in report.warnings)
+    warnings = [warning for warning in report.warnings if "weight of source" not in warning]
+    assert bool(both) == leaks == bool(warnings)
+    assert all(f"trains on {len(both)} records" in warning for warning in warnings)
 
 
 def test_short_files_of_one_name_are_warned_of(tmp_path):
