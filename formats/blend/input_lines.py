@@ -80,11 +80,7 @@ class InputLines:
             return []
         now = identify(place)
         recorded = [file for job, _ in self._jobs.values() for file in job.inputs]
-        same = {
-            f.path
-            for f in recorded
-            if (f.size, f.sample_checksum) == (now.size, now.sample_checksum)
-        }
+        same = {f.path for f in recorded if f.content == now.content}
         # Converted shards keep only their inputs' paths, so there the folder's name must agree.
         unrecorded = set(named) - {file.path for file in recorded}
         same |= {p for p in unrecorded if _common_suffix(p, place) > 1 and not os.path.exists(p)}

@@ -132,7 +132,7 @@ class Batches:
         archive = shard.companions[member.companion]
         if archive.path not in self._checked:
             now = identify(archive.path)
-            if (now.size, now.sample_checksum) != (archive.size, archive.sample_checksum):
+            if now.content != archive.content:
                 raise DamagedError(f"{archive.path} has changed since it was indexed", _REBUILD)
             self._checked.add(archive.path)
         return self._files.read(archive.path, member.offset, member.size)

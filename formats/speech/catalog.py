@@ -28,9 +28,7 @@ class SpeechShard(Struct, frozen=True):
 
     def identity(self) -> dict[str, tuple[int, str]]:
         files = {f"with {key}": file for key, file in self.companions.items()}
-        return {
-            key: (f.size, f.sample_checksum) for key, f in (files | {"": self.manifest}).items()
-        }
+        return {key: f.content for key, f in (files | {"": self.manifest}).items()}
 
 
 class Conversation(Struct, frozen=True, kw_only=True):

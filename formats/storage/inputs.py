@@ -13,6 +13,8 @@ from dprep.formats.base.units import KIB
 from dprep.formats.errors import InputError
 
 Result = TypeVar("Result")
+Content = tuple[int, str]
+"""What an input file is known by, wherever it lies."""
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 * KIB
 _IGNORED_NAMES = re.compile(r"\..*|_SUCCESS|_(common_)?metadata|__MACOSX|Thumbs\.db|desktop\.ini")
@@ -31,6 +33,10 @@ class InputFile(Struct, frozen=True):
     sample_checksum: str
     """For an object, the checksum of its ETag, which covers every byte. `mtime_ns` is then 0."""
     read_as: str = ""
+
+    @property
+    def content(self) -> Content:
+        return self.size, self.sample_checksum
 
     @property
     def wholly_sampled(self) -> bool:

@@ -169,8 +169,8 @@ def _can_resume(job: Job[Any], earlier: EarlierJob, options: RunOptions) -> bool
 
 def _lost_input(old: Recipe, new: Recipe) -> str | None:
     """One that is not among the new inputs, and is missing from its place or mostly gone."""
-    kept = {(file.size, file.sample_checksum) for file in new.inputs}
-    others = [file for file in old.inputs if (file.size, file.sample_checksum) not in kept]
+    kept = {file.content for file in new.inputs}
+    others = [file for file in old.inputs if file.content not in kept]
     left = {path: found.size for path, found in storage.stats(f.path for f in others).items()}
     return next((file.path for file in others if 2 * left.get(file.path, 0) < file.size), None)
 
@@ -261,7 +261,7 @@ def option_changes(old: Recipe, job: Job[Any]) -> Iterator[str]:
 
 
 def input_change(old: InputFile, file: InputFile, ignore_mtime: bool) -> str | None:
-    if (old.size, old.sample_checksum) != (file.size, file.sample_checksum):
+    if old.content != file.content:
         if old.path != file.path:
             return f"{file.path} takes the place of {old.path}"
         if old.size != file.size:

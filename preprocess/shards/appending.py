@@ -52,7 +52,7 @@ def match_inputs(old: Sequence[InputFile], now: Sequence[InputFile]) -> Matched:
         return moved.get(folder, folder), plain_name(file.path)
 
     keys: list[Callable[[InputFile], object]]
-    keys = [lambda f: f.path, lambda f: (f.size, f.sample_checksum), in_its_folder]
+    keys = [lambda f: f.path, lambda f: f.content, in_its_folder]
     for key in keys:
         waiting = defaultdict(list)
         for file in reversed(left):

@@ -205,7 +205,7 @@ def _check_data(planned: PlannedSet) -> Iterator[Finding]:
         for file in (shard.manifest, *shard.companions.values()):
             if (size := storage.file_size(path := file.path)) is None:
                 yield Finding(rule="missing", file=path, message=f"{path} is missing")
-            elif (size, sample_checksum(path, size)) != (file.size, file.sample_checksum) or (
+            elif (size, sample_checksum(path, size)) != file.content or (
                 file is shard.manifest and storage.checksum_file(path) != checksum
             ):
                 message = f"{path} has changed since the plan was built"
