@@ -273,9 +273,9 @@ def from_sentencepiece(name: str, content: bytes) -> TokenizerModel:
     bare = replace(TokenizerModel.built_in(name, "sentencepiece", 0, None), content=content)
     try:
         pieces = bare.sentencepiece
+        ids = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
     except (RuntimeError, ValueError) as error:
         raise TokenizerError(f"sentencepiece cannot load {name}: {error}", _FORMS) from error
-    ids = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
     special = [n for n in range(len(pieces)) if pieces.is_control(n) or pieces.is_unknown(n)]
     return amended(
         bare,

@@ -21,6 +21,11 @@ _TEXT, _SCORE, _TYPE = 1, 2, 3
 _MODEL_TYPE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
 _NAME, _RULES, _ADDS_PREFIX, _SQUEEZES_SPACES, _ESCAPES_SPACES = 1, 2, 3, 4, 5
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# The wire type of each field that is read. sentencepiece passes over a field that has another.
+_MODEL_WIRES = dict.fromkeys([_PIECES, _TRAINER, _NORMALIZER], 2)
+_PIECE_WIRES = {_TEXT: 2, _SCORE: 5, _TYPE: 0}
+_TRAINER_WIRES = dict.fromkeys([_MODEL_TYPE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK], 0)
+_NORMALIZER_WIRES = {_NAME: 2, _RULES: 2, _ADDS_PREFIX: 0, _SQUEEZES_SPACES: 0, _ESCAPES_SPACES: 0}
 _KINDS = {1: "Unigram", 2: "BPE"}
 _STANDARD_RULES = b"nmt_nfkc", b"nmt_nfkc_cf", b"nfkc", b"nfkc_cf"
 _LEAVES_SPACES = bytes(
@@ -45,10 +50,10 @@ class _Piece(NamedTuple):
 
 
 def structure_of(model: TokenizerModel, parse_special: bool) -> Structure:
-    fields = list(_fields(model.content))
+    fields = list(_fields(model.content, _MODEL_WIRES))
     trainer, settings = (
-        dict(_fields(b"".join(v for n, v in fields if n == wanted)))
-        for wanted in (_TRAINER, _NORMALIZER)
+        dict(_fields(b"".join(v for n, v in fields if n == wanted), wires))
+        for wanted, wires in ((_TRAINER, _TRAINER_WIRES), (_NORMALIZER, _NORMALIZER_WIRES))
     )
     messages = [value for number, value in fields if number == _PIECES]
     kind = _KINDS.get(trainer.get(_MODEL_TYPE, 1), "word or character")
@@ -131,12 +136,12 @@ def _unigram(pieces: list[_Piece], fallback: bool) -> SavedUnigram:
 
 
 def _piece(message: bytes) -> _Piece:
-    fields = dict(_fields(message))
+    fields = dict(_fields(message, _PIECE_WIRES))
     [score] = struct.unpack("<f", fields.get(_SCORE, bytes(4)))
     return _Piece(fields[_TEXT].decode(), score, fields.get(_TYPE, _NORMAL))
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+def _fields(message: bytes, wires: dict[int, int]) -> Iterator[tuple[int, Any]]:
     """Each field's number, and its integer or its bytes. sentencepiece has accepted the message."""
     at = 0
 
@@ -150,6 +155,8 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
     while at < len(message):
         number, wire_type = divmod(integer(), 8)
+        if wire_type in (3, 4) or wire_type != wires.get(number, wire_type):
+            raise NoFastEngine("its model has fields of an unknown form")
         if wire_type == 0:
             yield number, integer()
         else:

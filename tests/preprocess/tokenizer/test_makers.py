@@ -210,3 +210,15 @@ def test_sentencepiece_models_run_on_the_kernels(kind, settings):
 def test_other_sentencepiece_models_say_why_they_are_slow(settings, reason):
     engine = choose_engine(trained(**settings), parse_special=False, fast=True)
     assert (engine.name, reason in engine.note) == ("sentencepiece", True)
+
+
+def test_a_field_that_sentencepiece_passes_over_is_left_to_it():
+    model = from_sentencepiece("odd", trained().content + b"\x10\x01")
+    engine = choose_engine(model, parse_special=False, fast=True)
+    assert (engine.name, "unknown form" in engine.note) == ("sentencepiece", True)
+
+
+def test_a_piece_that_is_not_utf8_is_refused():
+    content = trained(model_type="bpe").content.replace(b"quick", b"qu\xffck")
+    with pytest.raises(TokenizerError, match="cannot load damaged"):
+        from_sentencepiece("damaged", content)
