@@ -44,7 +44,7 @@ from dprep.preprocess.tokenizer.model import FILE_NAMES
 ALGORITHM = 2
 """Raise it with any change that alters the bytes written for the same inputs and options."""
 
-# A thread holds Python's lock for a tenth of the time, so more would start to queue for it.
+# A thread holds Python's lock for up to a sixth of the time, so more would start to queue for it.
 _THREADS_PER_TASK = 4
 _ALL_CORES = 1 << 20
 _MEMORY_PER_TASK = 800 * MIB
