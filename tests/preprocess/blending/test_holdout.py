@@ -187,6 +187,7 @@ MEGATRON = {"version": "0.16", "tokenizer_type": "NullTokenizer", "vocab_size": 
 KINDS = [{"holdout": "25%"}, {"split": "3,1"}, {"holdout": "25%", "packing": "best-fit"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS, {"split": "3,1", "megatron": MEGATRON}])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_run_continues_on_a_source_that_grows(tmp_path, kind, seed):

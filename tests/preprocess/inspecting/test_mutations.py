@@ -31,6 +31,8 @@ from dprep.preprocess.inspecting.speech.steps import inspect_speech_steps
 from tests.damage_support import BLENDS, SHARDS
 from tests.support import jsonl, prose, write
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("MUTATIONS", "1"))
 MOST_BYTES = 64 << 20
 HANG_SECONDS = 120

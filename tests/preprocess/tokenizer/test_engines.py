@@ -39,6 +39,7 @@ PUBLISHED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("special_tokens", ["parse", "text"])
 @pytest.mark.parametrize(("name", "engine", "dtype", "bos", "eos"), PUBLISHED)
 def test_published_tokenizers(tmp_path, name, engine, dtype, bos, eos, special_tokens):
