@@ -159,6 +159,7 @@ def text(data):
 
 @target(columnar_seeds, max_size=1500)
 def columnar(data):
+    """A known failure: pyarrow 27 aborts on a footer whose level histogram has the wrong size."""
     read(saved(data))
     read(saved(data), record_keys=("text",))
 

@@ -296,6 +296,7 @@ def test_no_fault_leaves_a_partial_output_or_changes_the_result(tmp_path, monkey
 
     def run_afresh(before):
         shutil.rmtree(out)
+        out.mkdir()  # to be copied, even before the job has written there
         disk.watch(before)
         run()
 
