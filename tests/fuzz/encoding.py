@@ -3,8 +3,11 @@
 import functools
 import json
 import random
+from unittest import mock
 
 from dprep.preprocess.tokenizer.engines import AWKWARD, choose_engine
+from dprep.preprocess.tokenizer.kernels import pipeline
+from dprep.preprocess.tokenizer.kernels.word_cache import WordCache
 from dprep.preprocess.tokenizer.load import from_json
 from tests.fuzz.target import target
 from tests.preprocess.tokenizer.test_engines import ADMITTED
@@ -16,9 +19,12 @@ def engines():
     saved = [make() for make in ADMITTED.values()]
     saved += [json.dumps(random_tokenizer(random.Random(seed))) for seed in range(60)]
     models = [from_json("fuzzed", text) for text in saved]
-    return [
-        [choose_engine(m, parse_special=True, fast=fast) for fast in (True, False)] for m in models
-    ]
+    # So many caches of the usual size would take gigabytes, and would never fill up.
+    with mock.patch.object(pipeline, "WordCache", functools.partial(WordCache, max_words=256)):
+        return [
+            [choose_engine(m, parse_special=True, fast=fast) for fast in (True, False)]
+            for m in models
+        ]
 
 
 def text_seeds():
