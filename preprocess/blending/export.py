@@ -105,7 +105,8 @@ def export_blend(
         size, name = (last - first) * sample_bytes, shard_name(number, count)
         feed = BlendFeed(path, catalog.key, split, first, last, size, ids, format == "npy", source)
         tasks.append(ExportTask.of(name, feed, target, name, None))  # type: ignore[arg-type]
-    stages = [_stage(tasks, target, run.cores())]
+    # Reading holds Python's lock, so a task takes a second core only if no other task would.
+    stages: list[Stage[Any]] = [Stage("export", tasks, 2 if 2 * count <= run.cores() else 1)]
     summary: Task[Any] = TextSummary(tasks, name="summary", outputs=())
     if isinstance(target, ShardTarget):
         summary = summary_of(stages, target, tokenizer, [])
@@ -142,16 +143,6 @@ def export_blend(
         shards=count,
         plan=result.preview,
     )
-
-
-def _stage(tasks: list[ExportTask], target: object, cores: int) -> Stage[Any]:
-    """Reading holds Python's lock, so a task takes a second core only if no other task would."""
-    if 2 * len(tasks) <= cores:
-        return Stage("export", tasks, threads_per_task=2)
-    if cores == 2 and type(target) is ParquetTarget:
-        # Most of the time is pyarrow's, without the lock. Two threads spare the workers' start.
-        return Stage("export", tasks, threads_per_task=2, tasks_at_once=2)
-    return Stage("export", tasks)
 
 
 def _pairs_target(
