@@ -61,7 +61,7 @@ def structure_of(model: TokenizerModel, parse_special: bool) -> Structure:
         raise NoFastEngine("it puts spaces after words")
     if kind == "Unigram" and version("sentencepiece") in ("0.2.0", "0.2.1", "0.2.2"):
         raise NoFastEngine("sentencepiece rounds its scores otherwise before release 0.2.3")
-    own = {
+    own = {  # a message without that byte cannot be of that kind, and is not parsed
         piece.text: AddedToken(id_, piece.text, normalized=True)
         for id_, message in enumerate(messages)
         if _USER_DEFINED in message and (piece := _piece(message)).kind == _USER_DEFINED
