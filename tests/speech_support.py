@@ -90,7 +90,7 @@ MONO_CUT |= {"supervisions": [{"id": "a", "recording_id": "a", "start": 0, "dura
 MIXED_CUT = {"id": "b", "type": "MixedCut"}
 MIXED_CUT |= {"tracks": [{"type": "MonoCut", "offset": 0.5, "cut": MONO_CUT}]}
 
-OVERRIDDEN = {"a": 1, "empty": None, "todo": "???", "items": [{"b": 1}, 2], "map": {"c": 1}}
+OVERRIDDEN = {"a": 1, "empty": None, "unset": "???", "items": [{"b": 1}, 2], "map": {"c": 1}}
 OVERRIDES = {
     **{f"a={text}": {"a": text} for text in ("", "no", "010", "1:30", "/x/y_1.json", "${map.c}")},
     "a=1e3": {"a": 1000.0},
@@ -100,14 +100,14 @@ OVERRIDES = {
     "a='x,y.json'": {"a": "x,y.json"},
     'a="${map.c} and 2"': {"a": "${map.c} and 2"},
     "a=${oc.env:A,b}/c": {"a": "${oc.env:A,b}/c"},
-    "todo=[[1.5, 2],[x,${a}]]": {"todo": [[1.5, 2], ["x", "${a}"]]},
+    "unset=[[1.5, 2],[x,${a}]]": {"unset": [[1.5, 2], ["x", "${a}"]]},
     "items.0.b=two words": {"items": [{"b": "two words"}, 2]},
     "items.1={d:1}": {"items": [{"b": 1}, {"d": 1}]},
     "items=[3]": {"items": [3]},
     "+map={d:{e:2}}": {"map": {"c": 1, "d": {"e": 2}}},
     "+new.deep=1": {"new": {"deep": 1}},
     "+empty=1": {"empty": 1},
-    "+todo=1": {"todo": 1},
+    "+unset=1": {"unset": 1},
     "++a=2": {"a": 2},
     "~map.c": {"map": {}},
     "~map.c=1": {"map": {}},
